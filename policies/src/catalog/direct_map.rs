@@ -1,0 +1,11 @@
+//! All RAM is mapped and pinned for as long as the guest runs.
+
+use crate::{Definition, Key};
+
+pub static POLICY: Definition = Definition {
+    name: "direct-map",
+    wire_id: 0,
+    stops: &[],
+    maps_all_ram: true,
+    keys: &[Key::MaxPinned],
+};

@@ -1,0 +1,15 @@
+//! One file for each policy.
+
+use crate::Definition;
+
+mod direct_map;
+mod persistent;
+mod shared;
+mod single_use;
+
+pub(crate) use persistent::POLICY as DEFAULT;
+pub(crate) use single_use::POLICY as VIRTIO_SPEC;
+
+/// Every policy.
+pub static POLICIES: &[&Definition] =
+    &[&direct_map::POLICY, &single_use::POLICY, &shared::POLICY, &persistent::POLICY];

@@ -1,0 +1,11 @@
+//! A page stays reachable after its last use, until the cap or its idle time evicts it.
+
+use crate::{Definition, Fault, Key};
+
+pub static POLICY: Definition = Definition {
+    name: "persistent",
+    wire_id: 3,
+    stops: &[Fault::BadAddress],
+    maps_all_ram: false,
+    keys: &[Key::Cap, Key::Idle, Key::Allocator, Key::MaxPinned],
+};

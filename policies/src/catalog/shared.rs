@@ -1,0 +1,11 @@
+//! A page is reachable while any buffer in it is mapped.
+
+use crate::{Definition, Fault, Key};
+
+pub static POLICY: Definition = Definition {
+    name: "shared",
+    wire_id: 2,
+    stops: &[Fault::BadAddress, Fault::BadDevice],
+    maps_all_ram: false,
+    keys: &[Key::Invalidation, Key::Batch, Key::Delay, Key::Allocator, Key::MaxPinned],
+};

@@ -1,0 +1,38 @@
+use crate::Key;
+
+/// A way for DMA to go wrong inside a guest (Willmann et al., 2008).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The driver gives the device an address that it never mapped.
+    BadAddress,
+    /// The driver uses a mapping again after its transfer, before it unmaps.
+    InvalidUse,
+    /// The device goes back to a buffer that was unmapped.
+    BadDevice,
+}
+
+impl Fault {
+    pub const ALL: &[Self] = &[Self::BadAddress, Self::InvalidUse, Self::BadDevice];
+}
+
+/// The fixed facts of one policy.
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Definition {
+    pub name: &'static str,
+    /// Its number in the wire protocol.
+    pub wire_id: u8,
+    /// What it stops inside the guest. Every policy stops everything between guests.
+    pub stops: &'static [Fault],
+    /// Whether all RAM is mapped, with or without a guest driver.
+    pub maps_all_ram: bool,
+    /// The keys that it takes.
+    pub keys: &'static [Key],
+}
+
+impl Definition {
+    pub fn stops_all_that(&self, other: &Self) -> bool {
+        other.stops.iter().all(|fault| self.stops.contains(fault))
+    }
+}

@@ -1,0 +1,25 @@
+//! ringfence's protection policies: what each stops, what it keeps mapped, and its settings.
+//!
+//! ```
+//! let policy: ringfence_policies::Policy = "shared,invalidation=deferred".parse().unwrap();
+//! assert_eq!(policy.name(), "shared");
+//! ```
+#![forbid(unsafe_code)]
+
+mod budget;
+mod catalog;
+mod definition;
+mod negotiation;
+pub mod options;
+mod policy;
+mod settings;
+
+pub use budget::{FitError, HostResources};
+pub use catalog::POLICIES;
+pub use definition::{Definition, Fault};
+pub use negotiation::{Guest, InForce};
+pub use policy::Policy;
+pub use settings::{Allocator, Invalidation, Key, Settings};
+
+/// The unit in which the frontend maps memory.
+pub const PAGE_SIZE: u64 = 4096;

@@ -1,0 +1,140 @@
+//! A policy with its settings, as an operator writes it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::options::{self, OptionError, same_name};
+use crate::{Definition, Invalidation, Key, POLICIES, Settings, catalog};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Policy {
+    pub definition: &'static Definition,
+    pub settings: Settings,
+}
+
+impl Policy {
+    pub fn new(definition: &'static Definition) -> Self {
+        Self { definition, settings: Settings::default() }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.definition.name
+    }
+
+    /// Whether the frontend may queue unmaps. A policy without the key promises nothing about them.
+    pub fn defers_unmaps(&self) -> bool {
+        self.settings.invalidation == Invalidation::Deferred
+            || !self.definition.keys.contains(&Key::Invalidation)
+    }
+
+    fn key_named(&self, typed: &str) -> options::Result<Key> {
+        let find = |definition: &Definition| {
+            definition.keys.iter().copied().find(|key| same_name(typed, key.name()))
+        };
+        find(self.definition).ok_or_else(|| {
+            let names: Vec<_> = self.definition.keys.iter().map(|key| key.name()).collect();
+            match POLICIES.iter().find(|other| find(other).is_some()) {
+                Some(other) => OptionError::new(format!(
+                    "{typed:?} is a key of {}, not of {}; use one of: {}",
+                    other.name,
+                    self.name(),
+                    names.join(", ")
+                )),
+                None => OptionError::unknown("key", typed, &names),
+            }
+        })
+    }
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self::new(&catalog::DEFAULT)
+    }
+}
+
+impl FromStr for Policy {
+    type Err = OptionError;
+
+    fn from_str(text: &str) -> options::Result<Self> {
+        let (name, rest) = text.split_once(',').unwrap_or((text, ""));
+        let definition = POLICIES.iter().find(|known| same_name(name.trim(), known.name));
+        let mut policy = Self::new(definition.ok_or_else(|| {
+            let names: Vec<_> = POLICIES.iter().map(|known| known.name).collect();
+            OptionError::unknown("policy", name, &names)
+        })?);
+        for pair in options::pairs(rest)? {
+            let key = policy.key_named(pair.key)?;
+            policy.settings.set(key, pair)?;
+        }
+        Ok(policy)
+    }
+}
+
+/// The name, and the settings that are not defaults.
+impl fmt::Display for Policy {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(self.name())?;
+        for &key in self.definition.keys {
+            let value = self.settings.get(key);
+            if value != Settings::default().get(key) {
+                write!(out, ",{}={}", key.name(), value.unwrap_or_default())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_policy_prints_as_it_parses() {
+        for text in [
+            "direct-map",
+            "persistent,cap=100,idle=1500ms,max_pinned=64M",
+            "shared,invalidation=deferred,batch=8,delay=2s,allocator=eiovar",
+        ] {
+            assert_eq!(text.parse::<Policy>().unwrap().to_string(), text);
+        }
+        let typed: Policy = "Single_Use, batch=250, Max-Pinned=1 GiB".parse().unwrap();
+        assert_eq!(typed.to_string(), "single-use,max_pinned=1G");
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_fix() {
+        for (text, message) in [
+            ("persistant", r#"unknown policy "persistant" (did you mean "persistent"?)"#),
+            ("", "use one of: direct-map, single-use"),
+            ("persistent,idel=1s", r#"unknown key "idel" (did you mean "idle"?)"#),
+            ("persistent,batch=4", "a key of single-use, not of persistent"),
+            ("persistent,idle=5", "a time with its unit"),
+            ("shared,batch=513", "from 1 to 512"),
+            ("shared,batch=1,batch=2", "given twice"),
+            ("shared,invalidation=lazy", "use one of: strict, deferred"),
+            ("shared,max_pinned=64", "at least 4K"),
+        ] {
+            let error = text.parse::<Policy>().unwrap_err().to_string();
+            assert!(error.contains(message), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn only_an_operator_defers_what_a_policy_promises() {
+        let defers = |text: &str| text.parse::<Policy>().unwrap().defers_unmaps();
+        assert!(!defers("single-use") && !defers("shared"));
+        assert!(defers("shared,invalidation=deferred") && defers("persistent"));
+    }
+
+    #[test]
+    fn the_manual_lists_every_key_with_its_default() {
+        let manual = include_str!("../../docs/policies.md");
+        for &key in POLICIES.iter().flat_map(|definition| definition.keys) {
+            let default = Settings::default().get(key);
+            let default = default.map_or("none".into(), |value| format!("`{value}`"));
+            let row = format!("| `{}` | {default} |", key.name());
+            assert!(manual.contains(&row), "docs/policies.md lacks {row}");
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The keys of a policy, with their ranges and defaults.
+
+use std::time::Duration;
+
+use crate::PAGE_SIZE;
+use crate::options::{Pair, Result, format_duration, format_size};
+
+/// When an unmapped buffer stops being reachable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Invalidation {
+    /// Before unmap returns.
+    Strict,
+    /// At its vCPU's next flush.
+    Deferred,
+}
+
+/// Where the frontend gets I/O addresses. The values are the wire protocol's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Allocator {
+    Magazines = 0,
+    Eiovar = 1,
+    Identity = 2,
+    Kmalloc = 3,
+}
+
+const INVALIDATIONS: [(&str, Invalidation); 2] =
+    [("strict", Invalidation::Strict), ("deferred", Invalidation::Deferred)];
+const ALLOCATORS: [(&str, Allocator); 4] = [
+    ("magazines", Allocator::Magazines),
+    ("eiovar", Allocator::Eiovar),
+    ("identity", Allocator::Identity),
+    ("kmalloc", Allocator::Kmalloc),
+];
+
+/// One flush is one request, which holds this many operations.
+const MAX_BATCH: u32 = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Key {
+    Invalidation,
+    Batch,
+    Delay,
+    Allocator,
+    Cap,
+    Idle,
+    MaxPinned,
+}
+
+impl Key {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Invalidation => "invalidation",
+            Self::Batch => "batch",
+            Self::Delay => "delay",
+            Self::Allocator => "allocator",
+            Self::Cap => "cap",
+            Self::Idle => "idle",
+            Self::MaxPinned => "max_pinned",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    pub invalidation: Invalidation,
+    /// Queued unmaps at which a vCPU flushes.
+    pub batch: u32,
+    /// The longest that an unmap stays queued.
+    pub delay: Duration,
+    pub allocator: Allocator,
+    /// Pages that a domain keeps mapped for reuse.
+    pub cap: u32,
+    /// How long an unused page stays mapped.
+    pub idle: Duration,
+    /// Bytes that the tenant may pin.
+    pub max_pinned: Option<u64>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            invalidation: Invalidation::Strict,
+            batch: 250,
+            delay: Duration::from_millis(10),
+            allocator: Allocator::Magazines,
+            cap: 32_768,
+            idle: Duration::from_secs(10),
+            max_pinned: None,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn set(&mut self, key: Key, pair: Pair) -> Result<()> {
+        match key {
+            Key::Invalidation => self.invalidation = pair.choice(&INVALIDATIONS)?,
+            Key::Batch => self.batch = pair.number(1..=MAX_BATCH)?,
+            Key::Delay => {
+                self.delay = pair.duration(Duration::from_micros(100)..=Duration::from_secs(60))?;
+            }
+            Key::Allocator => self.allocator = pair.choice(&ALLOCATORS)?,
+            Key::Cap => self.cap = pair.number(1..=1 << 30)?,
+            Key::Idle => {
+                self.idle =
+                    pair.duration(Duration::from_millis(10)..=Duration::from_secs(86_400))?;
+            }
+            Key::MaxPinned => match pair.size()? {
+                ..PAGE_SIZE => return Err(pair.invalid("at least 4K, with its unit")),
+                bytes => self.max_pinned = Some(bytes),
+            },
+        }
+        Ok(())
+    }
+
+    /// The key's value as it would be typed, if it has one.
+    pub fn get(&self, key: Key) -> Option<String> {
+        fn name<T: PartialEq>(names: &[(&str, T)], value: T) -> Option<String> {
+            names.iter().find(|entry| entry.1 == value).map(|entry| entry.0.into())
+        }
+        match key {
+            Key::Invalidation => name(&INVALIDATIONS, self.invalidation),
+            Key::Batch => Some(self.batch.to_string()),
+            Key::Delay => Some(format_duration(self.delay)),
+            Key::Allocator => name(&ALLOCATORS, self.allocator),
+            Key::Cap => Some(self.cap.to_string()),
+            Key::Idle => Some(format_duration(self.idle)),
+            Key::MaxPinned => self.max_pinned.map(format_size),
+        }
+    }
+}
