@@ -1,0 +1,74 @@
+//! What the virtio-iommu device needs from the host. VFIO provides it; so do the tests.
+
+use std::io;
+use std::ops::RangeInclusive;
+
+use vm_memory::VolatileSlice;
+
+/// What a device may do with a mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access {
+    pub read: bool,
+    pub write: bool,
+}
+
+impl Access {
+    pub const READ_WRITE: Self = Self { read: true, write: true };
+}
+
+#[derive(Clone, Debug)]
+pub struct HostLimits {
+    /// A bit for each page size.
+    pub page_sizes: u64,
+    /// The I/O addresses that can be mapped: in order, apart, and at least one range.
+    pub usable: Vec<RangeInclusive<u64>>,
+    pub max_mappings: u32,
+}
+
+impl HostLimits {
+    /// From the first usable address to the last, holes included.
+    pub fn span(&self) -> RangeInclusive<u64> {
+        let first = self.usable.first().map_or(0, |range| *range.start());
+        first..=self.usable.last().map_or(0, |range| *range.end())
+    }
+
+    pub fn can_map(&self, first: u64, last: u64) -> bool {
+        self.usable.iter().any(|range| range.contains(&first) && range.contains(&last))
+    }
+
+    /// The parts of `span` that cannot be mapped.
+    pub fn holes(&self, span: RangeInclusive<u64>) -> Vec<RangeInclusive<u64>> {
+        let mut holes = Vec::new();
+        let mut next = Some(*span.start());
+        for range in &self.usable {
+            let Some(start) = next else { break };
+            if start < *range.start() {
+                holes.push(start..=(range.start() - 1).min(*span.end()));
+            }
+            next = range.end().checked_add(1).map(|after| after.max(start));
+        }
+        holes.extend(next.map(|start| start..=*span.end()));
+        holes.retain(|hole| !hole.is_empty());
+        holes
+    }
+}
+
+/// One address space of the host's IOMMU.
+pub trait HostIommu: Send {
+    fn limits(&self) -> &HostLimits;
+
+    /// Pins `memory` and maps it. A failure changes nothing.
+    fn map(&mut self, address: u64, memory: VolatileSlice, access: Access) -> io::Result<()>;
+
+    /// Removes the mappings in a range that splits none, and returns their total size.
+    fn unmap(&mut self, address: u64, size: u64) -> io::Result<u64>;
+}
+
+/// A device's bus mastering, which tells apart devices that share an address space.
+pub trait DmaGate: Send + Sync {
+    /// While the gate is closed the device makes no DMA, whatever its driver asks for.
+    fn set_open(&self, open: bool);
+
+    /// Stops DMA until the guest enables bus mastering again.
+    fn stop(&self);
+}

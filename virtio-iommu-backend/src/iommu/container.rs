@@ -1,0 +1,140 @@
+//! One host address space, and the account of what it holds and pins.
+
+use vm_memory::{GuestAddress, GuestMemoryBackend};
+
+use super::Refusal;
+use super::mappings::Mapping;
+use super::status::HostCounters;
+use crate::host_iommu::{HostIommu, HostLimits};
+use crate::ram::GuestRam;
+
+/// What all of a tenant's containers share.
+#[derive(Default)]
+pub struct Ledger {
+    pub pinned: u64,
+    pub pin_limit: Option<u64>,
+    pub counters: HostCounters,
+}
+
+/// Host mappings, and the bytes that they pin.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub mappings: u64,
+    pub bytes: u64,
+}
+
+impl Load {
+    pub fn of(mappings: &[Mapping], ram: &GuestRam) -> Self {
+        let mut load = Self::default();
+        for piece in mappings.iter().flat_map(|mapping| mapping.pieces(ram)) {
+            load.mappings += 1;
+            load.bytes += piece.end - piece.start;
+        }
+        load
+    }
+}
+
+pub struct Container {
+    host: Box<dyn HostIommu>,
+    load: Load,
+}
+
+impl Container {
+    pub fn new(host: Box<dyn HostIommu>) -> Self {
+        Self { host, load: Load::default() }
+    }
+
+    pub fn limits(&self) -> &HostLimits {
+        self.host.limits()
+    }
+
+    pub fn mappings(&self) -> u64 {
+        self.load.mappings
+    }
+
+    /// Maps all of it or nothing, unless the error is [`Refusal::Halted`].
+    pub fn map(
+        &mut self,
+        mapping: &Mapping,
+        ram: &GuestRam,
+        ledger: &mut Ledger,
+    ) -> Result<(), Refusal> {
+        let wanted = Load::of(&[*mapping], ram);
+        let max_mappings = self.limits().max_mappings;
+        if self.load.mappings + wanted.mappings > max_mappings.into() {
+            return Err(Refusal::MappingLimit(max_mappings));
+        }
+        if let Some(limit) = ledger.pin_limit.filter(|limit| ledger.pinned + wanted.bytes > *limit)
+        {
+            return Err(Refusal::PinLimit(limit));
+        }
+
+        let mut made = Load::default();
+        for piece in mapping.pieces(ram) {
+            let size = piece.end - piece.start;
+            let address = mapping.first + (piece.start - mapping.phys);
+            ledger.counters.map_ioctls += 1;
+            let result = ram
+                .get_slice(GuestAddress(piece.start), size as usize)
+                .map_err(std::io::Error::other)
+                .and_then(|memory| self.host.map(address, memory, mapping.access));
+            if let Err(error) = result {
+                self.unmap(mapping.first, mapping.last, made, ledger)?;
+                return Err(Refusal::Host(error));
+            }
+            for load in [&mut made, &mut self.load] {
+                load.mappings += 1;
+                load.bytes += size;
+            }
+            ledger.pinned += size;
+        }
+        Ok(())
+    }
+
+    /// One ioctl for a range that holds exactly `load`. Every error is [`Refusal::Halted`].
+    pub fn unmap(
+        &mut self,
+        first: u64,
+        last: u64,
+        load: Load,
+        ledger: &mut Ledger,
+    ) -> Result<(), Refusal> {
+        if load.mappings == 0 {
+            return Ok(());
+        }
+        ledger.counters.unmap_ioctls += 1;
+        match self.host.unmap(first, last - first + 1) {
+            Ok(bytes) if bytes == load.bytes => {
+                self.forget(load, ledger);
+                Ok(())
+            }
+            Ok(bytes) => {
+                Err(Refusal::Halted(format!("the host unmapped {bytes} bytes, not {}", load.bytes)))
+            }
+            Err(error) => Err(Refusal::Halted(format!("the host refused an unmap: {error}"))),
+        }
+    }
+
+    /// Does not rely on the account, which a failed unmap leaves in doubt.
+    pub fn clear(&mut self, ledger: &mut Ledger) -> Result<(), Refusal> {
+        if self.load.mappings == 0 {
+            return Ok(());
+        }
+        // Range by range, because the size of all 64 bits does not fit in 64 bits.
+        for range in self.limits().usable.clone() {
+            ledger.counters.unmap_ioctls += 1;
+            let size = (range.end() - range.start()).saturating_add(1);
+            self.host.unmap(*range.start(), size).map_err(|error| {
+                Refusal::Halted(format!("the host refused to unmap everything: {error}"))
+            })?;
+        }
+        self.forget(self.load, ledger);
+        Ok(())
+    }
+
+    fn forget(&mut self, load: Load, ledger: &mut Ledger) {
+        self.load.mappings -= load.mappings;
+        self.load.bytes -= load.bytes;
+        ledger.pinned -= load.bytes;
+    }
+}

@@ -1,0 +1,258 @@
+//! The virtio side: features, configuration, and taking requests off the queues.
+
+use std::error::Error;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ringfence_policies::{FitError, Policy};
+use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
+use zerocopy::IntoBytes;
+
+use super::service::Service;
+use super::status::{self, Protection};
+use super::{Endpoint, Refusal, probe, request, wire};
+use crate::guest_warn;
+use crate::host_iommu::HostIommu;
+use crate::ram::GuestRam;
+use crate::virtio::{ActiveQueue, F_VERSION_1, VirtioDevice};
+
+const EVENT_QUEUE: u16 = 1;
+const QUEUE_SIZE: u16 = 256;
+/// A lane carries one request at a time.
+const LANE_QUEUE_SIZE: u16 = 16;
+const MAX_LANES: u16 = 256;
+const MAX_CHAIN: usize = 64;
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct IommuConfig {
+    pub policy: Policy,
+    /// The frontend gets a request queue for each.
+    pub vcpus: u16,
+    /// Whether the guest's firmware has a VIOT that names the endpoints.
+    pub viot: bool,
+    /// Bytes that the process may pin, if there is a limit.
+    pub memlock: Option<u64>,
+}
+
+pub struct Iommu {
+    extension: wire::ExtensionConfig,
+    offers_bypass: bool,
+    /// Each is taken before `service`.
+    queues: Vec<Mutex<Option<RequestQueue>>>,
+    service: Mutex<Service>,
+}
+
+struct RequestQueue {
+    active: ActiveQueue,
+    request: Vec<u8>,
+    reply: Vec<u8>,
+    reply_buffers: Vec<(GuestAddress, usize)>,
+}
+
+impl RequestQueue {
+    fn gather(
+        &mut self,
+        chain: DescriptorChain<&GuestRam>,
+        ram: &GuestRam,
+    ) -> Result<(), Box<dyn Error>> {
+        self.request.clear();
+        self.reply_buffers.clear();
+        for (index, descriptor) in chain.enumerate() {
+            let (address, length) = (descriptor.addr(), descriptor.len() as usize);
+            if index == MAX_CHAIN {
+                return Err("its chain has over 64 descriptors, or is a loop".into());
+            } else if !ram.check_range(address, length) {
+                return Err("a buffer is not in RAM".into());
+            } else if descriptor.is_write_only() {
+                self.reply_buffers.push((address, length));
+            } else {
+                let start = self.request.len();
+                self.request.resize((start + length).min(request::MAX_SIZE), 0);
+                ram.read_slice(&mut self.request[start..], address)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the bytes written.
+    fn answer(
+        &mut self,
+        chain: DescriptorChain<&GuestRam>,
+        ram: &GuestRam,
+        service: &mut Service,
+    ) -> Result<u32, Box<dyn Error>> {
+        self.gather(chain, ram)?;
+        let room = self.reply_buffers.iter().map(|(_, length)| length).sum();
+        service.serve(&self.request, room, &mut self.reply);
+        let mut rest = &self.reply[..];
+        for &(address, length) in &self.reply_buffers {
+            let (part, later) = rest.split_at(length.min(rest.len()));
+            ram.write_slice(part, address)?;
+            rest = later;
+        }
+        Ok(self.reply.len() as u32)
+    }
+
+    /// At most one ring's worth, so a guest cannot hold the thread: what it adds has its own kick.
+    fn drain(&mut self, ram: &GuestRam, service: &mut Service) -> Result<(), virtio_queue::Error> {
+        for _ in 0..self.active.queue.size() {
+            let Some(chain) = self.active.queue.iter(ram)?.next() else { break };
+            let head = chain.head_index();
+            let written = self.answer(chain, ram, service).unwrap_or_else(|error| {
+                guest_warn!("dropped a request of the guest: {error}");
+                0
+            });
+            self.active.queue.add_used(ram, head, written)?;
+        }
+        Ok(())
+    }
+}
+
+impl Iommu {
+    /// It has no RAM and no endpoints yet.
+    pub fn new(config: IommuConfig) -> Self {
+        let lanes = config.vcpus.clamp(1, MAX_LANES);
+        Self {
+            extension: wire::ExtensionConfig {
+                magic: wire::MAGIC,
+                version: wire::VERSION,
+                lanes,
+                flags: if config.viot { wire::CONFIG_F_VIOT } else { 0 },
+                reserved: 0,
+            },
+            offers_bypass: config.policy.definition.maps_all_ram,
+            queues: (0..wire::FIRST_LANE_QUEUE + lanes).map(|_| Mutex::new(None)).collect(),
+            service: Mutex::new(Service::new(config.policy, config.memlock)),
+        }
+    }
+
+    /// Adds one host address space and the devices in it.
+    pub fn add_group(
+        &self,
+        host: Box<dyn HostIommu>,
+        endpoints: Vec<Endpoint>,
+    ) -> Result<(), Refusal> {
+        self.service.lock().domains.add_group(host, endpoints)
+    }
+
+    /// Stops the device, and removes everything that only it could reach.
+    pub fn remove_endpoint(&self, id: u32) -> Result<(), Refusal> {
+        self.service.lock().domains.remove_endpoint(id)
+    }
+
+    /// Whether the policy can serve this much RAM with the groups that were added.
+    pub fn check_fit(&self, ram: u64, ram_end: u64) -> Result<(), FitError> {
+        let service = self.service.lock();
+        service.policy.check_fit(&service.resources(), ram, ram_end)
+    }
+
+    pub fn set_ram(&self, ram: GuestRam) -> Result<(), Refusal> {
+        self.service.lock().domains.set_ram(Arc::new(ram))
+    }
+
+    pub fn status(&self) -> Protection {
+        let service = self.service.lock();
+        let (status, reachable) = (service.status(), service.domains.reachable());
+        drop(service);
+        Protection { reachable_bytes: status::distinct_bytes(reachable), ..status }
+    }
+}
+
+impl VirtioDevice for Iommu {
+    fn device_id(&self) -> u16 {
+        23
+    }
+
+    fn class(&self) -> u32 {
+        // Other system peripheral.
+        0x08_80_00
+    }
+
+    fn features(&self) -> u64 {
+        let always = [
+            wire::F_INPUT_RANGE,
+            wire::F_DOMAIN_RANGE,
+            wire::F_MAP_UNMAP,
+            wire::F_PROBE,
+            wire::F_EXTENSION,
+        ];
+        let bypass = self.offers_bypass.then_some(wire::F_BYPASS_CONFIG);
+        always.into_iter().chain(bypass).fold(F_VERSION_1, |features, bit| features | 1 << bit)
+    }
+
+    fn queue_sizes(&self) -> Vec<u16> {
+        let size =
+            |queue| if queue < wire::FIRST_LANE_QUEUE { QUEUE_SIZE } else { LANE_QUEUE_SIZE };
+        (0..self.queues.len() as u16).map(size).collect()
+    }
+
+    fn config(&self) -> Vec<u8> {
+        let service = self.service.lock();
+        let (start, end) = service.domains.input_range().into_inner();
+        let standard = wire::Config {
+            page_size_mask: service.domains.page_sizes(),
+            input_range: wire::Range64 { start, end },
+            domain_range: wire::Range32 { start: 0, end: u32::MAX },
+            probe_size: probe::SIZE as u32,
+            bypass: service.domains.bypass().into(),
+            reserved: [0; 3],
+        };
+        let mut bytes = standard.as_bytes().to_vec();
+        bytes.resize(wire::CONFIG_OFFSET, 0);
+        bytes.extend(self.extension.as_bytes());
+        bytes
+    }
+
+    fn write_config(&self, offset: u64, data: &[u8]) {
+        if let (true, &[value]) =
+            (offset == std::mem::offset_of!(wire::Config, bypass) as u64, data)
+        {
+            self.service.lock().write_bypass(value & 1 == 1);
+        }
+    }
+
+    fn activate(&self, features: u64, queues: Vec<Option<ActiveQueue>>) -> io::Result<()> {
+        self.service.lock().start(features);
+        let usable = match request::has(features, wire::F_EXTENSION) {
+            true => self.queues.len(),
+            false => wire::FIRST_LANE_QUEUE.into(),
+        };
+        for (slot, queue) in self.queues.iter().zip(queues).take(usable) {
+            *slot.lock() = queue.map(|active| RequestQueue {
+                active,
+                request: Vec::new(),
+                reply: Vec::new(),
+                reply_buffers: Vec::new(),
+            });
+        }
+        Ok(())
+    }
+
+    fn notify(&self, index: u16) {
+        let slot = self.queues.get(usize::from(index)).filter(|_| index != EVENT_QUEUE);
+        let Some(mut slot) = slot.map(Mutex::lock) else { return };
+        let Some(queue) = slot.as_mut() else { return };
+
+        let mut service = self.service.lock();
+        let (ram, unmaps) = (service.domains.ram().clone(), service.domains.ledger.counters.unmaps);
+        if let Err(error) = queue.drain(&ram, &mut service) {
+            guest_warn!("the guest's request queue {index} is broken: {error}");
+        }
+        let counters = &mut service.domains.ledger.counters;
+        counters.exits += 1;
+        counters.count_flush(counters.unmaps - unmaps);
+        queue.active.interrupt.signal();
+    }
+
+    fn reset(&self) {
+        self.queues.iter().for_each(|slot| *slot.lock() = None);
+        self.service.lock().reset(false);
+    }
+
+    fn power_on(&self) {
+        self.service.lock().reset(true);
+    }
+}

@@ -1,0 +1,47 @@
+//! Why a request fails, and the status that the guest gets for it.
+
+use std::io;
+
+use ringfence_policies::options::format_size;
+
+use super::wire;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    #[error("{0}")]
+    Invalid(&'static str),
+    #[error("{0}")]
+    Unsupported(&'static str),
+    #[error("there is no endpoint {0:#x}")]
+    NoEndpoint(u32),
+    #[error("there is no domain {0}")]
+    NoDomain(u32),
+    #[error("{first:#x}..={last:#x} {problem}")]
+    Range { first: u64, last: u64, problem: &'static str },
+    #[error("the host's {0} mappings are used up; raise vfio_iommu_type1.dma_entry_limit")]
+    MappingLimit(u32),
+    #[error("the tenant may pin no more than {}; raise max_pinned or the memlock limit", format_size(*.0))]
+    PinLimit(u64),
+    #[error("the host refused a map: {0}")]
+    Host(io::Error),
+    #[error("DMA is halted until the guest resets its IOMMU: {0}")]
+    Halted(String),
+}
+
+impl Refusal {
+    pub(super) fn status(&self) -> u8 {
+        match self {
+            Self::Invalid(_) => wire::S_INVAL,
+            Self::Unsupported(_) => wire::S_UNSUPP,
+            Self::NoEndpoint(_) | Self::NoDomain(_) => wire::S_NOENT,
+            Self::Range { .. } => wire::S_RANGE,
+            Self::MappingLimit(_) | Self::PinLimit(_) => wire::S_NOMEM,
+            Self::Host(error) => match error.kind() {
+                io::ErrorKind::OutOfMemory | io::ErrorKind::StorageFull => wire::S_NOMEM,
+                _ => wire::S_DEVERR,
+            },
+            Self::Halted(_) => wire::S_DEVERR,
+        }
+    }
+}

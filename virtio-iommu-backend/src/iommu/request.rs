@@ -1,0 +1,111 @@
+//! Decodes the host's own copy of a request, which the guest can no longer change.
+
+use zerocopy::FromBytes;
+
+use super::mappings::Mapping;
+use super::{Refusal, probe, wire};
+use crate::host_iommu::Access;
+
+/// The longest request: a full batch.
+pub const MAX_SIZE: usize = size_of::<wire::Batch>() + wire::BATCH_MAX * size_of::<wire::Op>();
+
+pub enum Request<'a> {
+    Attach { domain: u32, endpoint: u32, bypass: bool },
+    Detach { domain: u32, endpoint: u32 },
+    Map { domain: u32, mapping: Mapping },
+    Unmap { domain: u32, first: u64, last: u64 },
+    Probe { endpoint: u32 },
+    Hello { policies: u32 },
+    Batch { domain: u32, ops: &'a [wire::Op] },
+    Counters { cpu: u32, phys: u64 },
+}
+
+pub fn has(features: u64, bit: u32) -> bool {
+    features >> bit & 1 == 1
+}
+
+/// What precedes the tail in this type's reply. `None` if the type is unknown or not negotiated.
+pub fn reply_size(request_type: u8, features: u64) -> Option<usize> {
+    let (feature, size) = match request_type {
+        wire::T_ATTACH | wire::T_DETACH => return Some(0),
+        wire::T_MAP | wire::T_UNMAP => (wire::F_MAP_UNMAP, 0),
+        wire::T_PROBE => (wire::F_PROBE, probe::SIZE),
+        wire::T_HELLO => (wire::F_EXTENSION, size_of::<wire::Policy>()),
+        wire::T_BATCH => (wire::F_EXTENSION, size_of::<wire::BatchReply>()),
+        wire::T_COUNTERS => (wire::F_EXTENSION, 0),
+        _ => return None,
+    };
+    has(features, feature).then_some(size)
+}
+
+fn read<T: FromBytes>(bytes: &[u8]) -> Result<T, Refusal> {
+    let value = T::read_from_prefix(bytes).map(|(value, _)| value);
+    value.map_err(|_| Refusal::Invalid("the request is too short"))
+}
+
+fn require(holds: bool, otherwise: &'static str) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(Refusal::Invalid(otherwise)) }
+}
+
+pub fn access(flags: u32) -> Result<Access, Refusal> {
+    require(flags & !(wire::MAP_F_READ | wire::MAP_F_WRITE) == 0, "a map has an unknown flag")?;
+    Ok(Access { read: flags & wire::MAP_F_READ != 0, write: flags & wire::MAP_F_WRITE != 0 })
+}
+
+/// An operation's first and last address.
+pub fn op_range(op: &wire::Op) -> Result<(u64, u64), Refusal> {
+    let last = (u64::from(op.pages) << wire::PAGE_SHIFT).checked_sub(1);
+    let last = last.and_then(|last| op.address.checked_add(last));
+    Ok((op.address, last.ok_or(Refusal::Invalid("an operation's range is empty or wraps"))?))
+}
+
+impl<'a> Request<'a> {
+    pub fn decode(bytes: &'a [u8], features: u64) -> Result<Self, Refusal> {
+        Ok(match read::<u8>(bytes)? {
+            wire::T_ATTACH => {
+                let wire::Attach { domain, endpoint, flags, reserved, .. } = read(bytes)?;
+                let known =
+                    if has(features, wire::F_BYPASS_CONFIG) { wire::ATTACH_F_BYPASS } else { 0 };
+                require(flags & !known == 0, "an attach has an unknown flag")?;
+                require(reserved == 0, "an attach has reserved bits set")?;
+                Self::Attach { domain, endpoint, bypass: flags != 0 }
+            }
+            wire::T_DETACH => {
+                let wire::Detach { domain, endpoint, .. } = read(bytes)?;
+                Self::Detach { domain, endpoint }
+            }
+            wire::T_MAP => {
+                let map: wire::Map = read(bytes)?;
+                let (first, last) = (map.virt_start, map.virt_end);
+                require(first <= last, "a map ends before it starts")?;
+                let mapping =
+                    Mapping { first, last, phys: map.phys_start, access: access(map.flags)? };
+                Self::Map { domain: map.domain, mapping }
+            }
+            wire::T_UNMAP => {
+                let wire::Unmap { domain, virt_start: first, virt_end: last, .. } = read(bytes)?;
+                require(first <= last, "an unmap ends before it starts")?;
+                Self::Unmap { domain, first, last }
+            }
+            wire::T_PROBE => Self::Probe { endpoint: read::<wire::Probe>(bytes)?.endpoint },
+            wire::T_HELLO => Self::Hello { policies: read::<wire::Hello>(bytes)?.policies },
+            wire::T_BATCH => {
+                let wire::Batch { domain, count, .. } = read(bytes)?;
+                require(count as usize <= wire::BATCH_MAX, "a batch has over 512 operations")?;
+                let rest = &bytes[size_of::<wire::Batch>()..];
+                let (ops, _) = <[wire::Op]>::ref_from_prefix_with_elems(rest, count as usize)
+                    .map_err(|_| Refusal::Invalid("a batch is shorter than its count"))?;
+                Self::Batch { domain, ops }
+            }
+            wire::T_COUNTERS => {
+                let wire::ShareCounters { cpu, phys, size, .. } = read(bytes)?;
+                require(
+                    size as usize >= size_of::<wire::Counters>(),
+                    "the counters are too short",
+                )?;
+                Self::Counters { cpu, phys }
+            }
+            _ => return Err(Refusal::Unsupported("the request's type is unknown")),
+        })
+    }
+}

@@ -1,0 +1,239 @@
+//! Answers requests, under the tenant's policy.
+
+use std::collections::BTreeMap;
+
+use ringfence_policies::{Guest, HostResources, InForce, Policy};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::domains::Domains;
+use super::mappings::Mapping;
+use super::request::{self, Request, has};
+use super::status::{GuestCounters, Protection};
+use super::{Refusal, wire};
+use crate::{guest_warn, ram};
+
+/// Linux's limit on x86.
+const MAX_CPUS: u32 = 8192;
+
+pub struct Service {
+    pub domains: Domains,
+    pub policy: Policy,
+    pub memlock: Option<u64>,
+    guest: Guest,
+    features: u64,
+    /// Where each CPU's counters are in guest RAM.
+    counters: BTreeMap<u32, GuestAddress>,
+}
+
+impl Service {
+    pub fn new(policy: Policy, memlock: Option<u64>) -> Self {
+        let domains = Domains::default();
+        let mut service = Self {
+            domains,
+            policy,
+            memlock,
+            guest: Guest::NoDriver,
+            features: 0,
+            counters: BTreeMap::new(),
+        };
+        service.domains.ledger.pin_limit = service.policy.pin_limit(&service.resources());
+        service.reset(true);
+        service
+    }
+
+    pub fn resources(&self) -> HostResources {
+        self.domains.resources(self.memlock)
+    }
+
+    pub fn in_force(&self) -> InForce {
+        self.policy.in_force_for(self.guest)
+    }
+
+    pub fn start(&mut self, features: u64) {
+        self.features = features;
+        // A frontend says what it can do in its HELLO.
+        if !has(features, wire::F_EXTENSION) {
+            self.meet(Guest::Stock);
+        }
+    }
+
+    fn meet(&mut self, guest: Guest) {
+        self.guest = guest;
+        if let InForce { policy, reason: Some(reason), .. } = self.in_force() {
+            let instead = policy.map_or("DMA is blocked".into(), |policy| format!("{policy} is"));
+            guest_warn!("{} is not in force, {instead}: {reason}", self.policy);
+        }
+    }
+
+    /// A driver's choice of bypass outlasts a device reset, but not a machine's.
+    pub fn reset(&mut self, power_on: bool) {
+        (self.guest, self.features) = (Guest::NoDriver, 0);
+        self.counters.clear();
+        let bypass = self.policy.definition.maps_all_ram && (power_on || self.domains.bypass());
+        if let Err(refusal) = self.domains.reset(bypass) {
+            guest_warn!("after a reset of the IOMMU, DMA is blocked: {refusal}");
+        }
+    }
+
+    pub fn write_bypass(&mut self, bypass: bool) {
+        if let Err(refusal) = self.domains.set_bypass(bypass && self.policy.definition.maps_all_ram)
+        {
+            guest_warn!("cannot change bypass: {refusal}");
+        }
+    }
+
+    /// Fills `reply` with at most `room` bytes. It stays empty if the request gets no answer.
+    pub fn serve(&mut self, request: &[u8], room: usize, reply: &mut Vec<u8>) {
+        reply.clear();
+        self.domains.ledger.counters.requests += 1;
+        let size = request.first().and_then(|&kind| request::reply_size(kind, self.features));
+        let (Some(size), Some(room)) = (size, room.checked_sub(wire::TAIL_SIZE)) else {
+            self.count_refusal(&Refusal::Invalid(
+                "a request is unknown, or has no room for a status",
+            ));
+            return;
+        };
+        let result = match room < size {
+            true => Err(Refusal::Invalid("a request has too little room for its reply")),
+            false => Request::decode(request, self.features).and_then(|it| self.execute(it, reply)),
+        };
+        let status = match result {
+            Ok(()) => wire::S_OK,
+            // The frontend asks about every PCI device, so this is an answer and no mistake.
+            Err(Refusal::NoEndpoint(_)) if request[0] == wire::T_PROBE => wire::S_NOENT,
+            Err(refusal) => self.count_refusal(&refusal),
+        };
+        reply.resize(size.min(room), 0);
+        reply.extend([status, 0, 0, 0]);
+    }
+
+    fn count_refusal(&mut self, refusal: &Refusal) -> u8 {
+        let counters = &mut self.domains.ledger.counters;
+        counters.refused += 1;
+        counters.refused_at_limit += u64::from(refusal.status() == wire::S_NOMEM);
+        guest_warn!("refused a request of the guest: {refusal}");
+        refusal.status()
+    }
+
+    fn execute(&mut self, request: Request, reply: &mut Vec<u8>) -> Result<(), Refusal> {
+        match request {
+            Request::Attach { domain, endpoint, bypass } => {
+                self.policy_in_force()?;
+                self.domains.attach(domain, endpoint, bypass)
+            }
+            Request::Detach { domain, endpoint } => self.domains.detach(domain, endpoint),
+            Request::Map { domain, mapping } => self.domains.map(domain, mapping),
+            Request::Unmap { domain, first, last } => {
+                self.domains.unmap(domain, std::iter::once(Ok((first, last)))).1
+            }
+            Request::Probe { endpoint } => {
+                let extension = has(self.features, wire::F_EXTENSION);
+                self.domains.probe(endpoint, extension).map(|properties| reply.extend(properties))
+            }
+            Request::Hello { policies } => {
+                self.meet(Guest::Frontend { policies });
+                self.describe_policy().map(|policy| reply.extend(policy.as_bytes()))
+            }
+            Request::Batch { domain, ops } => {
+                let mut done = 0;
+                let result = self.apply(domain, ops, &mut done);
+                reply.extend(wire::BatchReply { done }.as_bytes());
+                result
+            }
+            Request::Counters { cpu, phys } => {
+                let address = GuestAddress(phys);
+                if cpu >= MAX_CPUS
+                    || !self.domains.ram().check_range(address, size_of::<wire::Counters>())
+                {
+                    return Err(Refusal::Invalid("counters are of no CPU, or not in RAM"));
+                }
+                self.counters.insert(cpu, address);
+                Ok(())
+            }
+        }
+    }
+
+    fn policy_in_force(&self) -> Result<Policy, Refusal> {
+        let InForce { policy, reason, .. } = self.in_force();
+        policy.ok_or(Refusal::Unsupported(reason.unwrap_or_default()))
+    }
+
+    fn describe_policy(&self) -> Result<wire::Policy, Refusal> {
+        let policy = self.policy_in_force()?;
+        let settings = &policy.settings;
+        Ok(wire::Policy {
+            generation: 1,
+            id: policy.definition.wire_id,
+            allocator: settings.allocator as u8,
+            deferred: policy.defers_unmaps().into(),
+            flush_batch: settings.batch,
+            flush_delay_us: settings.delay.as_micros() as u32,
+            cache_pages: policy.cache_pages(&self.resources()),
+            idle_ms: settings.idle.as_millis() as u32,
+            ram_end: ram::end(self.domains.ram()),
+            ..Default::default()
+        })
+    }
+
+    fn apply(&mut self, domain: u32, ops: &[wire::Op], done: &mut u32) -> Result<(), Refusal> {
+        let is_unmap = |op: &wire::Op| op.r#type == wire::OP_UNMAP;
+        for run in ops.chunk_by(|left, right| is_unmap(left) && is_unmap(right)) {
+            let op = &run[0];
+            match op.r#type {
+                wire::OP_UNMAP => {
+                    let (unmapped, result) =
+                        self.domains.unmap(domain, run.iter().map(request::op_range));
+                    *done += unmapped as u32;
+                    result?;
+                    continue;
+                }
+                wire::OP_MAP => {
+                    let (first, last) = request::op_range(op)?;
+                    let access = request::access(op.access.into())?;
+                    self.domains.map(domain, Mapping { first, last, phys: op.phys, access })?;
+                }
+                wire::OP_MAP_RAM if self.policy_in_force()?.definition.maps_all_ram => {
+                    self.domains.map_ram(domain, op.address)?;
+                }
+                _ => {
+                    return Err(Refusal::Unsupported(
+                        "an operation is unknown or not this policy's",
+                    ));
+                }
+            }
+            *done += 1;
+        }
+        Ok(())
+    }
+
+    fn guest_counters(&self) -> Option<GuestCounters> {
+        const FIELDS: usize = size_of::<wire::Counters>() / 8;
+        let mut sum = [0u64; FIELDS];
+        for &address in self.counters.values() {
+            let mut cpu = <[u64; FIELDS]>::new_zeroed();
+            self.domains.ram().read_slice(cpu.as_mut_bytes(), address).ok()?;
+            sum.iter_mut().zip(cpu).for_each(|(sum, count)| *sum = sum.wrapping_add(count));
+        }
+        let sum: wire::Counters = zerocopy::transmute!(sum);
+        (!self.counters.is_empty()).then(|| sum.into())
+    }
+
+    /// All but the reachable bytes, which take too long to add up under the lock.
+    pub fn status(&self) -> Protection {
+        let InForce { policy, reason, .. } = self.in_force();
+        let halted = self.domains.halted().map(|why| Refusal::Halted(why.into()).to_string());
+        Protection {
+            requested_policy: self.policy.to_string(),
+            policy_in_force: policy.filter(|_| halted.is_none()).map(|policy| policy.to_string()),
+            reason: halted.or(reason.map(String::from)),
+            pinned_bytes: self.domains.ledger.pinned,
+            pin_limit_bytes: self.domains.ledger.pin_limit,
+            reachable_bytes: 0,
+            host_mappings: self.domains.host_mappings(),
+            devices: self.domains.devices(),
+            host: self.domains.ledger.counters.clone(),
+            guest: self.guest_counters(),
+        }
+    }
+}

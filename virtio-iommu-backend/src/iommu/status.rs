@@ -1,0 +1,136 @@
+//! The one description of a tenant's protection that every view of it is made from.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::wire;
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Protection {
+    pub requested_policy: String,
+    /// `None` while DMA is blocked.
+    pub policy_in_force: Option<String>,
+    /// Why the two differ.
+    pub reason: Option<String>,
+    /// As the memlock limit counts it: a page that is mapped twice counts twice.
+    pub pinned_bytes: u64,
+    pub pin_limit_bytes: Option<u64>,
+    /// Guest RAM that some device can reach now.
+    pub reachable_bytes: u64,
+    pub host_mappings: u64,
+    pub devices: Vec<DeviceStatus>,
+    pub host: HostCounters,
+    /// The guest's own word. `None` unless it runs `ringfence.ko`.
+    pub guest: Option<GuestCounters>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct DeviceStatus {
+    pub host_address: String,
+    pub guest_address: String,
+    pub domain: Option<u32>,
+    pub dma: Dma,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Dma {
+    Blocked,
+    Translated,
+    AllRam,
+}
+
+/// Counted since launch.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct HostCounters {
+    /// Kicks of a request queue.
+    pub exits: u64,
+    pub requests: u64,
+    pub maps: u64,
+    pub unmaps: u64,
+    pub map_ioctls: u64,
+    pub unmap_ioctls: u64,
+    /// Requests that failed, and those of them that failed at a limit.
+    pub refused: u64,
+    pub refused_at_limit: u64,
+    /// Entry n counts the exits that removed from 2^n to 2^(n+1) - 1 mappings; the last has no end.
+    pub flush_sizes: [u64; 10],
+}
+
+impl HostCounters {
+    pub(super) fn count_flush(&mut self, mappings: u64) {
+        if let Some(order) = mappings.checked_ilog2() {
+            self.flush_sizes[(order as usize).min(self.flush_sizes.len() - 1)] += 1;
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct ByDirection {
+    pub to_device: u64,
+    pub from_device: u64,
+    pub both_ways: u64,
+}
+
+impl ByDirection {
+    pub fn total(&self) -> u64 {
+        self.to_device.wrapping_add(self.from_device).wrapping_add(self.both_ways)
+    }
+}
+
+/// Counted since the frontend started.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct GuestCounters {
+    pub maps: ByDirection,
+    /// Maps that needed nothing from the host.
+    pub reuses: ByDirection,
+    pub unmaps: u64,
+    pub failures: u64,
+    pub exits: u64,
+    pub flushes: u64,
+    pub flushed: u64,
+    pub evictions: u64,
+    pub take_backs: u64,
+    pub pool_misses: u64,
+    pub mapped_bytes: u64,
+}
+
+impl From<wire::Counters> for GuestCounters {
+    fn from(sum: wire::Counters) -> Self {
+        let by_direction = |[to_device, from_device, both_ways]: [u64; 3]| ByDirection {
+            to_device,
+            from_device,
+            both_ways,
+        };
+        Self {
+            maps: by_direction(sum.maps),
+            reuses: by_direction(sum.reuses),
+            unmaps: sum.unmaps,
+            failures: sum.failures,
+            exits: sum.exits,
+            flushes: sum.flushes,
+            flushed: sum.flushed,
+            evictions: sum.evictions,
+            take_backs: sum.take_backs,
+            pool_misses: sum.pool_misses,
+            mapped_bytes: sum.pages_mapped.saturating_sub(sum.pages_unmapped) << wire::PAGE_SHIFT,
+        }
+    }
+}
+
+/// The size of the ranges' union.
+pub(super) fn distinct_bytes(mut ranges: Vec<Range<u64>>) -> u64 {
+    ranges.sort_unstable_by_key(|range| range.start);
+    let (mut bytes, mut covered) = (0, 0);
+    for range in ranges {
+        bytes += range.end.saturating_sub(range.start.max(covered));
+        covered = covered.max(range.end);
+    }
+    bytes
+}

@@ -1,0 +1,77 @@
+//! PCI functions as an engine sees them. The split is VFIO's: the function has config space,
+//! BAR contents and interrupt eventfds; the engine decodes BARs and emulates MSI and MSI-X tables.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use vmm_sys_util::eventfd::EventFd;
+
+mod config_space;
+pub mod registers;
+
+pub use config_space::ConfigSpace;
+
+#[derive(Clone, Debug)]
+pub struct Bar {
+    pub index: u8,
+    pub size: u64,
+    /// The parts that the guest reaches without an exit. The rest is trapped.
+    pub direct: Option<DirectRanges>,
+}
+
+#[derive(Clone, Debug)]
+pub struct DirectRanges {
+    pub file: Arc<File>,
+    /// Where the BAR starts in the file.
+    pub offset: u64,
+    /// Whole pages, as offsets into the BAR.
+    pub ranges: Vec<Range<u64>>,
+}
+
+/// In VFIO's order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Irq {
+    Intx,
+    Msi,
+    MsiX,
+}
+
+/// Offsets and sizes come from the guest. An access that makes no sense is dropped, or reads ones.
+pub trait PciFunction: Send + Sync {
+    fn read_config(&self, offset: u16, data: &mut [u8]);
+    fn write_config(&self, offset: u16, data: &[u8]);
+
+    fn bars(&self) -> Vec<Bar>;
+    fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]);
+    fn write_bar(&self, bar: u8, offset: u64, data: &[u8]);
+
+    fn irq_count(&self, irq: Irq) -> u32;
+    /// Makes `irq` the kind in use, and signals `triggers` for its vectors from `first` on.
+    fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()>;
+    fn disconnect_irqs(&self, irq: Irq);
+    /// INTx masks itself when it fires. This unmasks it now, or whenever `on` is signalled.
+    fn unmask_intx(&self, _on: Option<&EventFd>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// As at power-on. Reset assigned devices first, so that DMA stops before its mappings go.
+    fn reset(&self);
+}
+
+/// Adds to or replaces a function's interrupt eventfds, of which it has at most `count`.
+pub(crate) fn splice_triggers(
+    connected: &mut Vec<EventFd>,
+    count: u32,
+    first: u32,
+    triggers: Vec<EventFd>,
+) -> io::Result<()> {
+    let (first, end) = (first as usize, first as usize + triggers.len());
+    if first > connected.len() || end > count as usize {
+        let message = format!("vectors {first}..{end} of {count} leave a gap or do not exist");
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+    }
+    connected.splice(first..end.min(connected.len()), triggers);
+    Ok(())
+}

@@ -1,0 +1,224 @@
+//! A host device on vfio-pci, as a guest's PCI function.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
+use vfio_ioctls::VfioDevice;
+use vmm_sys_util::eventfd::EventFd;
+
+use super::{HostDevice, regions};
+use crate::guest_warn;
+use crate::host_iommu::DmaGate;
+use crate::pci::registers::{self, COMMAND, COMMAND_BUS_MASTER, MsixLayout, copy_overlap};
+use crate::pci::{Bar, Irq, PciFunction, splice_triggers};
+
+/// Extended capabilities that belong to the host: ACS, ARI, ATS, SR-IOV, PRI, resizable BARs, PASID.
+const HIDDEN_CAPABILITIES: [u16; 7] = [0x0d, 0x0e, 0x0f, 0x10, 0x13, 0x15, 0x1b];
+const BUS_MASTER: u8 = COMMAND_BUS_MASTER as u8;
+
+pub struct AssignedDevice {
+    host: HostDevice,
+    /// Declared before `device`, whose drop needs every descriptor of it closed.
+    file: Arc<File>,
+    bars: Vec<Bar>,
+    device: VfioDevice,
+    /// The offsets of capabilities that read as the null capability.
+    hidden: Vec<u16>,
+    mastering: Mutex<Mastering>,
+    interrupts: Mutex<Option<(Irq, Vec<EventFd>)>>,
+}
+
+/// The device is a bus master only while both hold.
+#[derive(Default)]
+struct Mastering {
+    guest_enabled: bool,
+    gate_open: bool,
+}
+
+#[allow(unsafe_code)]
+fn duplicate(device: &VfioDevice) -> io::Result<File> {
+    // SAFETY: the device owns the descriptor, and outlives the borrow.
+    Ok(unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) }.try_clone_to_owned()?.into())
+}
+
+impl AssignedDevice {
+    pub(super) fn new(host: HostDevice, device: VfioDevice) -> io::Result<Self> {
+        let mut assigned = Self {
+            host,
+            file: Arc::new(duplicate(&device)?),
+            bars: Vec::new(),
+            device,
+            hidden: Vec::new(),
+            mastering: Mutex::default(),
+            interrupts: Mutex::default(),
+        };
+        assigned.stop();
+        let msix = MsixLayout::of(&assigned);
+        assigned.bars = regions::bars(&assigned.device, &assigned.file, msix.as_ref());
+        assigned.hidden = assigned.find_hidden();
+        Ok(assigned)
+    }
+
+    pub fn host(&self) -> &HostDevice {
+        &self.host
+    }
+
+    fn find_hidden(&self) -> Vec<u16> {
+        let header = |offset| (offset, registers::read_u32(self, offset));
+        let next = |&(_, value): &(u16, u32)| {
+            let offset = (value >> 20) as u16 & !3;
+            (offset >= registers::EXTENDED).then(|| header(offset))
+        };
+        std::iter::successors(Some(header(registers::EXTENDED)), next)
+            // The device's list may be a loop.
+            .take(usize::from(registers::CONFIG_SIZE) / 4)
+            .filter(|(_, value)| HIDDEN_CAPABILITIES.contains(&(*value as u16)))
+            .map(|(offset, _)| offset)
+            .collect()
+    }
+
+    /// The place in the device file, if the access lies within the region.
+    fn position(&self, region: u32, offset: u64, length: usize) -> Option<u64> {
+        (offset.checked_add(length as u64)? <= self.device.get_region_size(region))
+            .then(|| self.device.get_region_offset(region) + offset)
+    }
+
+    fn read(&self, region: u32, offset: u64, data: &mut [u8]) {
+        let position = self.position(region, offset, data.len());
+        if position.is_none_or(|position| self.file.read_exact_at(data, position).is_err()) {
+            data.fill(0xff);
+        }
+    }
+
+    fn write(&self, region: u32, offset: u64, data: &[u8]) {
+        let position = self.position(region, offset, data.len());
+        if let Some(Err(error)) = position.map(|position| self.file.write_all_at(data, position)) {
+            let address = &self.host.address;
+            guest_warn!("{address}: a write to region {region} at {offset:#x} failed: {error}");
+        }
+    }
+
+    fn apply(&self, mastering: &Mastering) {
+        let mut command = [0];
+        self.read(CONFIG, COMMAND.into(), &mut command);
+        let enabled = mastering.guest_enabled && mastering.gate_open;
+        command[0] = command[0] & !BUS_MASTER | if enabled { BUS_MASTER } else { 0 };
+        self.write(CONFIG, COMMAND.into(), &command);
+        // The read cannot pass DMA writes that the device has already sent.
+        self.read(CONFIG, COMMAND.into(), &mut command);
+    }
+
+    fn disable(&self, irq: Irq) {
+        if let Err(error) = self.device.disable_irq(irq as u32) {
+            guest_warn!("{}: cannot turn {irq:?} off: {error}", self.host.address);
+        }
+    }
+}
+
+/// The index of the command register's low byte in an access, if the access covers it.
+fn command_index(offset: u16, length: usize) -> Option<usize> {
+    COMMAND.checked_sub(offset).map(usize::from).filter(|index| *index < length)
+}
+
+impl DmaGate for AssignedDevice {
+    fn set_open(&self, open: bool) {
+        let mut mastering = self.mastering.lock();
+        if std::mem::replace(&mut mastering.gate_open, open) != open {
+            self.apply(&mastering);
+        }
+    }
+
+    fn stop(&self) {
+        let mut mastering = self.mastering.lock();
+        mastering.guest_enabled = false;
+        self.apply(&mastering);
+    }
+}
+
+impl PciFunction for AssignedDevice {
+    fn read_config(&self, offset: u16, data: &mut [u8]) {
+        self.read(CONFIG, offset.into(), data);
+        copy_overlap(data, offset, &[0; 4], registers::ROM);
+        for &capability in &self.hidden {
+            copy_overlap(data, offset, &[0; 2], capability);
+        }
+        if let Some(index) = command_index(offset, data.len()) {
+            data[index] |= if self.mastering.lock().guest_enabled { BUS_MASTER } else { 0 };
+        }
+    }
+
+    fn write_config(&self, offset: u16, data: &[u8]) {
+        // Held for every write: one that resets the function saves and restores the command.
+        let mut mastering = self.mastering.lock();
+        let mut data = data.to_vec();
+        if let Some(index) = command_index(offset, data.len()) {
+            mastering.guest_enabled = data[index] & BUS_MASTER != 0;
+            data[index] &= if mastering.gate_open { !0 } else { !BUS_MASTER };
+        }
+        self.write(CONFIG, offset.into(), &data);
+    }
+
+    fn bars(&self) -> Vec<Bar> {
+        self.bars.clone()
+    }
+
+    fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]) {
+        match bar {
+            0..6 => self.read(bar.into(), offset, data),
+            _ => data.fill(0xff),
+        }
+    }
+
+    fn write_bar(&self, bar: u8, offset: u64, data: &[u8]) {
+        if bar < 6 {
+            self.write(bar.into(), offset, data);
+        }
+    }
+
+    fn irq_count(&self, irq: Irq) -> u32 {
+        self.device.get_irq_info(irq as u32).map_or(0, |info| info.count)
+    }
+
+    fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
+        let mut interrupts = self.interrupts.lock();
+        let mut connected = Vec::new();
+        // VFIO changes neither the kind nor the number of vectors while interrupts are on.
+        if let Some((old, vectors)) = interrupts.take() {
+            self.disable(old);
+            connected.extend(vectors.into_iter().filter(|_| old == irq));
+        }
+        splice_triggers(&mut connected, self.irq_count(irq), first, triggers)?;
+        self.device.enable_irq(irq as u32, connected.iter().collect()).map_err(io::Error::other)?;
+        *interrupts = Some((irq, connected));
+        Ok(())
+    }
+
+    fn disconnect_irqs(&self, irq: Irq) {
+        let mut interrupts = self.interrupts.lock();
+        if interrupts.take_if(|(current, _)| *current == irq).is_some() {
+            self.disable(irq);
+        }
+    }
+
+    fn unmask_intx(&self, on: Option<&EventFd>) -> io::Result<()> {
+        let result = match on {
+            Some(event) => self.device.set_irq_resample_fd(Irq::Intx as u32, vec![event]),
+            None => self.device.unmask_irq(Irq::Intx as u32),
+        };
+        result.map_err(io::Error::other)
+    }
+
+    fn reset(&self) {
+        self.stop();
+        for irq in [Irq::Intx, Irq::Msi, Irq::MsiX] {
+            self.disconnect_irqs(irq);
+        }
+        // Also brings the device back from D3, where a guest that shuts down may leave it.
+        self.device.reset();
+    }
+}

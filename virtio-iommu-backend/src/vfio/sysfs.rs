@@ -1,0 +1,95 @@
+//! What sysfs says about devices and their isolation.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::AssignError;
+
+/// A PCI device of the host that is ready to be assigned.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct HostDevice {
+    pub path: PathBuf,
+    /// Such as `0000:03:00.0`.
+    pub address: String,
+    pub group: u32,
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn link_name(path: PathBuf) -> Option<String> {
+    fs::read_link(path).ok().map(|target| file_name(&target))
+}
+
+impl HostDevice {
+    pub fn find(given: &Path) -> Result<Self, AssignError> {
+        let path = given.canonicalize().ok();
+        let path = path.filter(|path| link_name(path.join("subsystem")).as_deref() == Some("pci"));
+        let path = path.ok_or_else(|| AssignError::NotPci(given.into()))?;
+        let address = file_name(&path);
+
+        let group = link_name(path.join("iommu_group")).and_then(|name| name.parse().ok());
+        let made_up = fs::read_to_string(path.join("iommu_group/name"))
+            .is_ok_and(|name| name.trim() == "vfio-noiommu");
+        let Some(group) = group.filter(|_| !made_up) else {
+            return Err(AssignError::NoIommu(address));
+        };
+        let driver = link_name(path.join("driver")).unwrap_or_else(|| "no driver".into());
+        // Vendors' variants are named like mlx5_vfio_pci.
+        if !driver.replace('_', "-").ends_with("vfio-pci") {
+            return Err(AssignError::NotOnVfio { address, driver });
+        }
+        Ok(Self { path, address, group })
+    }
+
+    /// Bridges are left out: they cannot be assigned, and make no DMA of their own.
+    fn group_members(&self) -> Result<Vec<String>, AssignError> {
+        let folder = self.path.join("iommu_group/devices");
+        let is_bridge = |path: &PathBuf| {
+            fs::read_to_string(path.join("class")).is_ok_and(|class| class.starts_with("0x0604"))
+        };
+        let paths = fs::read_dir(&folder)
+            .and_then(|entries| {
+                entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, _>>()
+            })
+            .map_err(|error| AssignError::Access { path: folder.display().to_string(), error })?;
+        Ok(paths.iter().filter(|path| !is_bridge(path)).map(|path| file_name(path)).collect())
+    }
+}
+
+/// The devices by IOMMU group, in the order given. Every group must be there whole.
+pub fn whole_groups(paths: &[&Path]) -> Result<Vec<Vec<HostDevice>>, AssignError> {
+    let mut groups: Vec<Vec<HostDevice>> = Vec::new();
+    for path in paths {
+        let device = HostDevice::find(path)?;
+        match groups.iter_mut().find(|group| group[0].group == device.group) {
+            Some(group) if group.iter().any(|other| other.address == device.address) => {
+                return Err(AssignError::Repeated(device.address));
+            }
+            Some(group) => group.push(device),
+            None => groups.push(vec![device]),
+        }
+    }
+    for group in &groups {
+        let mut missing = group[0].group_members()?;
+        missing.retain(|address| group.iter().all(|device| device.address != *address));
+        if !missing.is_empty() {
+            missing.sort();
+            let HostDevice { address, group, .. } = group[0].clone();
+            return Err(AssignError::PartialGroup { address, group, missing: missing.join(", ") });
+        }
+    }
+    Ok(groups)
+}
+
+/// VFIO itself refuses a host without interrupt remapping, unless it was told not to.
+pub fn interrupts_are_unsafe() -> bool {
+    let waived = ["vfio_iommu_type1", "iommufd"].iter().any(|module| {
+        fs::read_to_string(format!("/sys/module/{module}/parameters/allow_unsafe_interrupts"))
+            .is_ok_and(|value| value.trim() == "Y")
+    });
+    // Remapped interrupt chips are named IR-IO-APIC, IR-PCI-MSI and so on.
+    waived && !fs::read_to_string("/proc/interrupts").is_ok_and(|table| table.contains(" IR-"))
+}

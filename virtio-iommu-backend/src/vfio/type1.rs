@@ -1,0 +1,111 @@
+//! The host IOMMU as a VFIO type1 container. `vfio-ioctls` maps everything writable, so the
+//! ioctls are made here.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use vfio_bindings::bindings::vfio::*;
+use vfio_ioctls::VfioContainer;
+use vm_memory::VolatileSlice;
+use zerocopy::FromBytes;
+
+use crate::host_iommu::{Access, HostIommu, HostLimits};
+
+const GET_INFO: u32 = 12;
+const MAP_DMA: u32 = 13;
+const UNMAP_DMA: u32 = 14;
+
+pub struct Type1 {
+    container: Arc<VfioContainer>,
+    limits: HostLimits,
+}
+
+/// # Safety
+/// `argument` must be what the ioctl takes, and as long as its `argsz` says.
+unsafe fn ioctl<T: ?Sized>(
+    container: &VfioContainer,
+    number: u32,
+    argument: &mut T,
+) -> io::Result<()> {
+    let request = u32::from(VFIO_TYPE) << 8 | (VFIO_BASE + number);
+    let argument = std::ptr::from_mut(argument).cast::<u8>();
+    // SAFETY: the descriptor is an open container, and the caller vouches for the argument.
+    match unsafe { libc::ioctl(container.as_raw_fd(), request as _, argument) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn field<T: FromBytes>(info: &[u8], offset: usize) -> Option<T> {
+    T::read_from_prefix(info.get(offset..)?).ok().map(|(value, _)| value)
+}
+
+/// Reads a `vfio_iommu_type1_info` and its chain of capabilities.
+fn parse_limits(info: &[u8]) -> Option<HostLimits> {
+    let (mut usable, mut max_mappings) = (Vec::new(), None);
+    let mut at = field::<u32>(info, 16)? as usize;
+    while at != 0 {
+        let count = field::<u32>(info, at + 8)?;
+        match field::<u16>(info, at)?.into() {
+            VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE => {
+                for index in 0..count as usize {
+                    let [first, last] = field::<[u64; 2]>(info, at + 16 + 16 * index)?;
+                    usable.push(first..=last);
+                }
+            }
+            VFIO_IOMMU_TYPE1_INFO_DMA_AVAIL => max_mappings = Some(count),
+            _ => {}
+        }
+        at = field::<u32>(info, at + 4)? as usize;
+    }
+    usable.first()?;
+    Some(HostLimits { page_sizes: field(info, 8)?, usable, max_mappings: max_mappings? })
+}
+
+impl Type1 {
+    /// The container must hold its group already.
+    pub(super) fn new(container: Arc<VfioContainer>) -> io::Result<Self> {
+        let mut info = [0u8; 4096];
+        info[..4].copy_from_slice(&4096u32.to_ne_bytes());
+        // SAFETY: GET_INFO writes at most `argsz` bytes, which is the buffer's size.
+        unsafe { ioctl(&container, GET_INFO, &mut info) }?;
+        let limits = parse_limits(&info).ok_or_else(|| {
+            io::Error::other("the kernel does not report the IOMMU's limits (Linux 5.10 does)")
+        })?;
+        Ok(Self { container, limits })
+    }
+}
+
+impl HostIommu for Type1 {
+    fn limits(&self) -> &HostLimits {
+        &self.limits
+    }
+
+    fn map(&mut self, address: u64, memory: VolatileSlice, access: Access) -> io::Result<()> {
+        let mut request = vfio_iommu_type1_dma_map {
+            argsz: size_of::<vfio_iommu_type1_dma_map>() as u32,
+            flags: if access.read { VFIO_DMA_MAP_FLAG_READ } else { 0 }
+                | if access.write { VFIO_DMA_MAP_FLAG_WRITE } else { 0 },
+            vaddr: memory.ptr_guard_mut().as_ptr() as u64,
+            iova: address,
+            size: memory.len() as u64,
+        };
+        // SAFETY: the request is MAP_DMA's. The memory is volatile, so a device may change it at
+        // any time, and the kernel pins its pages, so they cannot come to hold anything else.
+        unsafe { ioctl(&self.container, MAP_DMA, &mut request) }
+    }
+
+    fn unmap(&mut self, address: u64, size: u64) -> io::Result<u64> {
+        let mut request = vfio_iommu_type1_dma_unmap {
+            argsz: size_of::<vfio_iommu_type1_dma_unmap>() as u32,
+            iova: address,
+            size,
+            ..Default::default()
+        };
+        // SAFETY: the request is UNMAP_DMA's, and without flags nothing follows it.
+        unsafe { ioctl(&self.container, UNMAP_DMA, &mut request) }?;
+        Ok(request.size)
+    }
+}

@@ -1,0 +1,157 @@
+//! A virtio device as a PCI function with one BAR.
+
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+use vmm_sys_util::eventfd::EventFd;
+
+use super::VirtioDevice;
+use super::common_config::{self, CommonConfig};
+use crate::pci::registers::{CAP_MSIX, CAP_VENDOR, copy_overlap};
+use crate::pci::{Bar, ConfigSpace, Irq, PciFunction, splice_triggers};
+
+// A page of the BAR for each structure.
+const COMMON: u64 = 0x0000;
+const ISR: u64 = 0x1000;
+const DEVICE: u64 = 0x2000;
+const NOTIFY: u64 = 0x3000;
+const MSIX_TABLE: u32 = 0x4000;
+const MSIX_PENDING: u32 = 0x5000;
+const BAR_SIZE: u64 = 0x8000;
+const PAGE: u64 = 0x1000;
+
+const NOTIFY_STRIDE: u32 = 4;
+const MAX_VECTORS: usize = 256;
+
+pub struct VirtioPci {
+    device: Arc<dyn VirtioDevice>,
+    power_on_config: ConfigSpace,
+    config: Mutex<ConfigSpace>,
+    /// The capability through which config space reaches the BAR.
+    window: u16,
+    common: Mutex<CommonConfig>,
+    vectors: u16,
+    triggers: Arc<RwLock<Vec<EventFd>>>,
+}
+
+/// A `virtio_pci_cap` without its id and link.
+fn structure(kind: u8, offset: u64, length: u32, extra: &[u8]) -> Vec<u8> {
+    let head = [16 + extra.len() as u8, kind, 0, 0, 0, 0];
+    [&head[..], &(offset as u32).to_le_bytes(), &length.to_le_bytes(), extra].concat()
+}
+
+impl VirtioPci {
+    pub fn new(device: Arc<dyn VirtioDevice>) -> Self {
+        let vectors = (device.queue_sizes().len() + 1).min(MAX_VECTORS) as u16;
+        let mut config = ConfigSpace::new(0x1af4, 0x1040 + device.device_id(), device.class());
+        config.define_bar(BAR_SIZE);
+        for body in [
+            structure(1, COMMON, common_config::SIZE, &[]),
+            structure(2, NOTIFY, PAGE as u32, &NOTIFY_STRIDE.to_le_bytes()),
+            structure(3, ISR, 1, &[]),
+            structure(4, DEVICE, device.config().len() as u32, &[]),
+        ] {
+            config.add_capability(CAP_VENDOR, &body, &[]);
+        }
+        let writable = [&[0, 0, 0xff, 0, 0, 0][..], &[0xff; 12]].concat();
+        let window = config.add_capability(CAP_VENDOR, &structure(5, 0, 0, &[0; 4]), &writable);
+        let places = [MSIX_TABLE, MSIX_PENDING].map(u32::to_le_bytes).concat();
+        let msix = [&(vectors - 1).to_le_bytes()[..], &places].concat();
+        config.add_capability(CAP_MSIX, &msix, &[0, 0xc0]);
+
+        let triggers = Arc::new(RwLock::new(Vec::new()));
+        Self {
+            common: Mutex::new(CommonConfig::new(&*device, vectors, triggers.clone())),
+            config: Mutex::new(config.clone()),
+            power_on_config: config,
+            device,
+            window,
+            vectors,
+            triggers,
+        }
+    }
+
+    /// The BAR, offset and length that the window is aimed at, if `offset` is its data register.
+    fn window_target(&self, offset: u16) -> Option<(u8, u64, usize)> {
+        let mut fields = [0; 12];
+        self.config.lock().read(self.window + 4, &mut fields);
+        let [bar, _, _, _, a, b, c, d, length, ..] = fields;
+        (offset == self.window + 16 && matches!(length, 1 | 2 | 4))
+            .then(|| (bar, u32::from_le_bytes([a, b, c, d]).into(), length.into()))
+    }
+}
+
+impl PciFunction for VirtioPci {
+    fn read_config(&self, offset: u16, data: &mut [u8]) {
+        self.config.lock().read(offset, data);
+        if let Some((bar, at, length)) = self.window_target(offset) {
+            let length = length.min(data.len());
+            self.read_bar(bar, at, &mut data[..length]);
+        }
+    }
+
+    fn write_config(&self, offset: u16, data: &[u8]) {
+        self.config.lock().write(offset, data);
+        if let Some((bar, at, length)) = self.window_target(offset) {
+            self.write_bar(bar, at, &data[..length.min(data.len())]);
+        }
+    }
+
+    fn bars(&self) -> Vec<Bar> {
+        vec![Bar { index: 0, size: BAR_SIZE, direct: None }]
+    }
+
+    fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]) {
+        data.fill(0);
+        let within = offset % PAGE;
+        match (bar, offset - within) {
+            (0, COMMON) => {
+                let common = self.common.lock();
+                for (at, word) in (within..).step_by(4).zip(data.chunks_mut(4)) {
+                    copy_overlap(word, 0, &common.read(&*self.device, at).to_le_bytes(), 0);
+                }
+            }
+            (0, DEVICE) => copy_overlap(data, within as u16, &self.device.config(), 0),
+            _ => {}
+        }
+    }
+
+    fn write_bar(&self, bar: u8, offset: u64, data: &[u8]) {
+        let within = offset % PAGE;
+        match (bar, offset - within) {
+            (0, NOTIFY) => self.device.notify(within as u16 / NOTIFY_STRIDE as u16),
+            (0, COMMON) => {
+                let mut common = self.common.lock();
+                for (at, word) in (within..).step_by(4).zip(data.chunks(4)) {
+                    let mut value = [0; 4];
+                    copy_overlap(&mut value, 0, word, 0);
+                    common.write(&*self.device, at, u32::from_le_bytes(value));
+                }
+            }
+            (0, DEVICE) => self.device.write_config(within, data),
+            _ => {}
+        }
+    }
+
+    fn irq_count(&self, irq: Irq) -> u32 {
+        if irq == Irq::MsiX { self.vectors.into() } else { 0 }
+    }
+
+    fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
+        splice_triggers(&mut self.triggers.write(), self.irq_count(irq), first, triggers)
+    }
+
+    fn disconnect_irqs(&self, irq: Irq) {
+        if irq == Irq::MsiX {
+            self.triggers.write().clear();
+        }
+    }
+
+    fn reset(&self) {
+        self.common.lock().reset(&*self.device);
+        self.device.power_on();
+        self.disconnect_irqs(Irq::MsiX);
+        *self.config.lock() = self.power_on_config.clone();
+    }
+}
