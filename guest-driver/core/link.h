@@ -1,0 +1,55 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The frontend's connection to one ringfence device: its lanes, its policy and its domains. */
+#ifndef RF_LINK_H
+#define RF_LINK_H
+
+#include "port.h"
+
+/* One vCPU's way to the host. Its lock also covers that vCPU's flush queues and magazines. */
+struct rf_lane {
+	spinlock_t lock;
+	unsigned int index;
+	unsigned int count;
+	/* The transport's queue. */
+	void *queue;
+	/* For each queued map, the cached page that waits for it, if any. */
+	atomic_t *waiting[RINGFENCE_BATCH_MAX];
+	struct {
+		struct ringfence_batch head;
+		struct ringfence_op ops[RINGFENCE_BATCH_MAX];
+	} request;
+	struct {
+		struct ringfence_batch_reply body;
+		struct virtio_iommu_req_tail tail;
+	} reply;
+};
+
+struct rf_settings {
+	const struct rf_policy *policy;
+	const struct rf_allocator_ops *allocator;
+	bool deferred;
+	u32 flush_batch;
+	u32 flush_delay_us;
+	u32 cache_pages;
+	u32 idle_ms;
+	u64 ram_pages;
+};
+
+struct rf_link {
+	struct rf_settings settings;
+	struct ringfence_counters __percpu *counters;
+	unsigned int nr_lanes;
+	struct rf_lane **lanes;
+	/* Taken before any lane's lock. */
+	spinlock_t domains_lock;
+	struct rf_domain *domains;
+};
+
+#define rf_count(link, counter, n) this_cpu_add((link)->counters->counter, (n))
+
+int rf_link_init(struct rf_link *link, unsigned int nr_lanes);
+void rf_link_destroy(struct rf_link *link);
+/* Takes the host's reply to HELLO. */
+int rf_link_set_policy(struct rf_link *link, const struct ringfence_policy *policy);
+
+#endif

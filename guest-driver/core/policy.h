@@ -1,0 +1,31 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* A policy decides where a streaming mapping goes and how long it lasts. */
+#ifndef RF_POLICY_H
+#define RF_POLICY_H
+
+#include "txn.h"
+
+struct rf_policy {
+	const char *name;
+	u8 id;
+	/* Optional. Prepares an attached domain, and may sleep. */
+	int (*start)(struct rf_domain *domain);
+	/* The span's first I/O page, or 0 with txn->error set. */
+	u64 (*map)(struct rf_txn *txn, const struct rf_span *span);
+};
+
+/* Each is a file in policies/. */
+#define RF_POLICIES(X) \
+	X(rf_direct_map) \
+	X(rf_single_use) \
+	X(rf_shared) \
+	X(rf_persistent)
+
+#define RF_DECLARE_POLICY(policy) extern const struct rf_policy policy;
+RF_POLICIES(RF_DECLARE_POLICY)
+
+const struct rf_policy *rf_policy_find(u8 id);
+/* Bit n: policy n is built in. */
+u32 rf_policy_mask(void);
+
+#endif

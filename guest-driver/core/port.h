@@ -1,0 +1,24 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* All that core/ needs from its surroundings: the kernel, or user/ for tests and benchmarks. */
+#ifndef RF_PORT_H
+#define RF_PORT_H
+
+#ifdef __KERNEL__
+#include "../kernel/port.h"
+#else
+#include "../user/port.h"
+#endif
+
+#include "../include/ringfence_protocol.h"
+
+struct rf_lane;
+
+/* Sends the lane's batch to the host, and waits until lane->reply is written. */
+void rf_host_submit(struct rf_lane *lane);
+
+void rf_timer_init(struct rf_timer *timer, void (*expired)(struct rf_timer *timer));
+void rf_timer_arm(struct rf_timer *timer, u32 delay_us);
+/* Also waits for a running `expired`. */
+void rf_timer_cancel(struct rf_timer *timer);
+
+#endif

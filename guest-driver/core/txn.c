@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: GPL-2.0
+#include "txn.h"
+#include "flush.h"
+#include "page_state.h"
+
+struct rf_lane *rf_txn_take_lane(struct rf_txn *txn, unsigned int index)
+{
+	struct rf_lane *lane = txn->domain->link->lanes[index];
+
+	rf_lock_until_later(&lane->lock, txn->irq_flags);
+	txn->lane = lane;
+	return lane;
+}
+
+void rf_txn_release(struct rf_txn *txn)
+{
+	rf_flush_when_due(txn);
+	rf_unlock_from_earlier(&txn->lane->lock, txn->irq_flags);
+	txn->lane = NULL;
+}
+
+bool rf_txn_reserve(struct rf_txn *txn)
+{
+	if (rf_txn_lane(txn)->count == RINGFENCE_BATCH_MAX)
+		rf_txn_commit(txn);
+	return !txn->error;
+}
+
+void rf_txn_add(struct rf_txn *txn, u8 type, u64 io_page, const struct rf_span *span,
+		atomic_t *waiting)
+{
+	struct rf_lane *lane = txn->lane;
+
+	lockdep_assert_held(&lane->lock);
+	lane->waiting[lane->count] = waiting;
+	lane->request.ops[lane->count++] = (struct ringfence_op) {
+		.type = type,
+		.access = span->access,
+		.pages = cpu_to_le32(span->pages),
+		.address = cpu_to_le64(io_page << PAGE_SHIFT),
+		.phys = cpu_to_le64(span->pfn << PAGE_SHIFT),
+	};
+	txn->asked_host = true;
+}
+
+bool rf_txn_awaits(const struct rf_txn *txn, const atomic_t *state)
+{
+	for (unsigned int i = 0; txn->lane && i < txn->lane->count; i++)
+		if (txn->lane->waiting[i] == state)
+			return true;
+	return false;
+}
+
+unsigned int rf_txn_commit(struct rf_txn *txn)
+{
+	struct rf_link *link = txn->domain->link;
+	struct rf_lane *lane = txn->lane;
+	unsigned int done;
+
+	if (!lane || !lane->count)
+		return 0;
+
+	lane->request.head = (struct ringfence_batch) {
+		.type = cpu_to_le32(RINGFENCE_T_BATCH),
+		.domain = cpu_to_le32(txn->domain->id),
+		.count = cpu_to_le32(lane->count),
+	};
+	/* What stands if the host writes no reply. */
+	lane->reply.body.done = 0;
+	lane->reply.tail.status = VIRTIO_IOMMU_S_IOERR;
+	rf_host_submit(lane);
+	rf_count(link, exits, 1);
+
+	done = le32_to_cpu(lane->reply.body.done);
+	if (done < lane->count && !txn->error)
+		txn->error = lane->reply.tail.status == VIRTIO_IOMMU_S_NOMEM ? -ENOMEM : -EIO;
+	for (unsigned int i = 0; i < lane->count; i++)
+		if (lane->waiting[i])
+			rf_page_mapped(lane->waiting[i], i < done);
+	lane->count = 0;
+	return done;
+}

@@ -1,0 +1,47 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * A transaction gathers the host's share of one DMA API call into one exit.
+ * It takes its vCPU's lane only when it first needs it, so a cache hit takes no lock.
+ */
+#ifndef RF_TXN_H
+#define RF_TXN_H
+
+#include "domain.h"
+
+struct rf_txn {
+	struct rf_domain *domain;
+	struct rf_lane *lane;
+	unsigned long irq_flags;
+	/* The first failure. No map is queued after it. */
+	int error;
+	/* Flush at the end even if invalidation is deferred. */
+	bool flush;
+	bool asked_host;
+};
+
+struct rf_lane *rf_txn_take_lane(struct rf_txn *txn, unsigned int index);
+void rf_txn_release(struct rf_txn *txn);
+
+static inline struct rf_lane *rf_txn_lane(struct rf_txn *txn)
+{
+	return txn->lane ?: rf_txn_take_lane(txn, raw_smp_processor_id() %
+						  txn->domain->link->nr_lanes);
+}
+
+/* Makes room for one operation. False if the transaction has failed. */
+bool rf_txn_reserve(struct rf_txn *txn);
+void rf_txn_add(struct rf_txn *txn, u8 type, u64 io_page, const struct rf_span *span,
+		atomic_t *waiting);
+/* Whether this transaction has queued the map that `state` waits for. */
+bool rf_txn_awaits(const struct rf_txn *txn, const atomic_t *state);
+/* Sends what is queued. Returns how many operations the host applied. */
+unsigned int rf_txn_commit(struct rf_txn *txn);
+
+/* Flushes if that is due, and gives the lane back. */
+static inline void rf_txn_end(struct rf_txn *txn)
+{
+	if (txn->lane)
+		rf_txn_release(txn);
+}
+
+#endif

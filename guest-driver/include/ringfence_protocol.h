@@ -1,0 +1,135 @@
+/* SPDX-License-Identifier: GPL-2.0 OR Apache-2.0 */
+/*
+ * ringfence's extension of virtio-iommu. docs/protocol.md says how it is used.
+ * Requests start with virtio-iommu's head and end with its tail.
+ */
+#ifndef RINGFENCE_PROTOCOL_H
+#define RINGFENCE_PROTOCOL_H
+
+#include <linux/types.h>
+
+#define RINGFENCE_F_EXTENSION		23
+#define RINGFENCE_MAGIC			0x434e4652 /* "RFNC" */
+#define RINGFENCE_VERSION		1
+
+#define RINGFENCE_CONFIG_OFFSET		64
+#define RINGFENCE_CONFIG_F_VIOT		1
+
+struct ringfence_config {
+	__le32 magic;
+	__le16 version;
+	/* Request queues that follow virtio-iommu's two, one for each vCPU. */
+	__le16 lanes;
+	__le32 flags;
+	__le32 reserved;
+};
+
+#define RINGFENCE_FIRST_LANE_QUEUE	2
+
+#define RINGFENCE_T_HELLO		0x80
+#define RINGFENCE_T_BATCH		0x81
+#define RINGFENCE_T_COUNTERS		0x82
+
+#define RINGFENCE_POLICY_DIRECT_MAP	0
+#define RINGFENCE_POLICY_SINGLE_USE	1
+#define RINGFENCE_POLICY_SHARED		2
+#define RINGFENCE_POLICY_PERSISTENT	3
+
+#define RINGFENCE_ALLOCATOR_MAGAZINES	0
+#define RINGFENCE_ALLOCATOR_EIOVAR	1
+#define RINGFENCE_ALLOCATOR_IDENTITY	2
+#define RINGFENCE_ALLOCATOR_KMALLOC	3
+
+struct ringfence_hello {
+	__le32 type;
+	__le32 version;
+	/* Bit n: the frontend can run policy n. */
+	__le32 policies;
+	__le32 reserved;
+};
+
+/* The reply to HELLO, ahead of the tail. */
+struct ringfence_policy {
+	__le32 generation;
+	__u8 id;
+	__u8 allocator;
+	__u8 deferred;
+	__u8 reserved0;
+	__le32 flush_batch;
+	__le32 flush_delay_us;
+	/* The most pages that one domain keeps mapped for reuse. */
+	__le32 cache_pages;
+	__le32 idle_ms;
+	/* The guest-physical address just past the last byte of RAM. */
+	__le64 ram_end;
+	__u8 reserved1[32];
+};
+
+#define RINGFENCE_OP_MAP		1
+#define RINGFENCE_OP_UNMAP		2
+/* Maps all RAM, each page at its physical address plus `address`. */
+#define RINGFENCE_OP_MAP_RAM		3
+
+#define RINGFENCE_PAGE_SHIFT		12
+
+struct ringfence_op {
+	__u8 type;
+	/* VIRTIO_IOMMU_MAP_F_READ and _WRITE. */
+	__u8 access;
+	__le16 reserved;
+	__le32 pages;
+	__le64 address;
+	__le64 phys;
+};
+
+#define RINGFENCE_BATCH_MAX		512
+
+/* Followed by `count` operations. */
+struct ringfence_batch {
+	__le32 type;
+	__le32 domain;
+	__le32 count;
+	__le32 reserved;
+};
+
+/* The reply to BATCH, ahead of the tail. */
+struct ringfence_batch_reply {
+	/* Operations applied. If it is below `count`, the tail says why the next one failed. */
+	__le32 done;
+};
+
+struct ringfence_share_counters {
+	__le32 type;
+	__le32 cpu;
+	/* Of that CPU's struct ringfence_counters, which may grow at its end. */
+	__le64 phys;
+	__le32 size;
+	__le32 reserved;
+};
+
+/* Arrays are by direction: to the device, from it, both. */
+struct ringfence_counters {
+	__u64 maps[3];
+	__u64 reuses[3];
+	__u64 unmaps;
+	__u64 failures;
+	__u64 exits;
+	__u64 flushes;
+	__u64 flushed;
+	__u64 evictions;
+	__u64 take_backs;
+	__u64 pool_misses;
+	__u64 pages_mapped;
+	__u64 pages_unmapped;
+};
+
+#define RINGFENCE_PROBE_T_GROUP		0xf00
+
+/* Endpoints with one group number cannot be isolated from each other, and share a domain. */
+struct ringfence_probe_group {
+	__le16 type;
+	__le16 length;
+	__le32 group;
+};
+
+#endif

@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The per-CPU counters, as the host and the guest's sysfs see them. */
+#include "../core/policy.h"
+#include "frontend.h"
+
+int rf_counters_share(struct rf_frontend *frontend)
+{
+	int cpu, error = 0;
+
+	for_each_possible_cpu(cpu) {
+		struct ringfence_share_counters request = {
+			.type = cpu_to_le32(RINGFENCE_T_COUNTERS),
+			.cpu = cpu_to_le32(cpu),
+			.phys = cpu_to_le64(slow_virt_to_phys(per_cpu_ptr(frontend->link.counters,
+									  cpu))),
+			.size = cpu_to_le32(sizeof(struct ringfence_counters)),
+		};
+
+		error = error ?: rf_request(frontend, &request, sizeof(request), NULL, 0);
+	}
+	return error;
+}
+
+static struct rf_link *link_of(struct device *dev)
+{
+	return &((struct rf_frontend *)dev_to_virtio(dev)->priv)->link;
+}
+
+static ssize_t show_sum(struct device *dev, struct device_attribute *attribute, char *text)
+{
+	size_t offset = (size_t)container_of(attribute, struct dev_ext_attribute, attr)->var;
+	u64 sum = 0;
+	int cpu;
+
+	for_each_possible_cpu(cpu)
+		sum += READ_ONCE(*(u64 *)((u8 *)per_cpu_ptr(link_of(dev)->counters, cpu) + offset));
+	return sysfs_emit(text, "%llu\n", sum);
+}
+
+static ssize_t policy_show(struct device *dev, struct device_attribute *attribute, char *text)
+{
+	return sysfs_emit(text, "%s\n", link_of(dev)->settings.policy->name);
+}
+static DEVICE_ATTR_RO(policy);
+
+#define COUNTERS(X) \
+	X(maps_to_device, maps[0]) \
+	X(maps_from_device, maps[1]) \
+	X(maps_both_ways, maps[2]) \
+	X(reuses_to_device, reuses[0]) \
+	X(reuses_from_device, reuses[1]) \
+	X(reuses_both_ways, reuses[2]) \
+	X(unmaps, unmaps) \
+	X(failures, failures) \
+	X(exits, exits) \
+	X(flushes, flushes) \
+	X(flushed, flushed) \
+	X(evictions, evictions) \
+	X(take_backs, take_backs) \
+	X(pool_misses, pool_misses) \
+	X(pages_mapped, pages_mapped) \
+	X(pages_unmapped, pages_unmapped)
+
+#define DEFINE_COUNTER(name, field) \
+	static struct dev_ext_attribute counter_##name = { \
+		__ATTR(name, 0444, show_sum, NULL), \
+		(void *)offsetof(struct ringfence_counters, field), \
+	};
+COUNTERS(DEFINE_COUNTER)
+
+#define LIST_COUNTER(name, field) &counter_##name.attr.attr,
+static struct attribute *attributes[] = {
+	&dev_attr_policy.attr,
+	COUNTERS(LIST_COUNTER)
+	NULL
+};
+
+static const struct attribute_group group = { .name = KBUILD_MODNAME, .attrs = attributes };
+
+const struct attribute_group *rf_attribute_groups[] = { &group, NULL };

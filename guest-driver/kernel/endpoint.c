@@ -1,0 +1,169 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Asking the host about a PCI device, and attaching it to its group's domain. */
+#include <linux/virtio_config.h>
+
+#include "frontend.h"
+
+struct description {
+	u32 group;
+	struct rf_geometry geometry;
+};
+
+static __le32 endpoint_id(struct pci_dev *pdev)
+{
+	return cpu_to_le32(pci_domain_nr(pdev->bus) << 16 | pci_dev_id(pdev));
+}
+
+static int add_property(struct description *description, u16 type, const void *property)
+{
+	const struct virtio_iommu_probe_resv_mem *hole = property;
+	const struct ringfence_probe_group *group = property;
+	struct rf_geometry *geometry = &description->geometry;
+
+	if (type == RINGFENCE_PROBE_T_GROUP) {
+		description->group = le32_to_cpu(group->group);
+	} else if (type == VIRTIO_IOMMU_PROBE_T_RESV_MEM) {
+		if (geometry->nr_holes == RF_MAX_HOLES)
+			return -E2BIG;
+		geometry->holes[geometry->nr_holes].first = le64_to_cpu(hole->start) >> PAGE_SHIFT;
+		geometry->holes[geometry->nr_holes++].last = le64_to_cpu(hole->end) >> PAGE_SHIFT;
+	}
+	return 0;
+}
+
+/* -ENODEV if the device is not ringfence's. */
+static int describe(struct rf_frontend *frontend, struct pci_dev *pdev,
+		    struct description *description)
+{
+	struct virtio_iommu_req_probe request = {
+		.head.type = VIRTIO_IOMMU_T_PROBE,
+		.endpoint = endpoint_id(pdev),
+	};
+	struct virtio_iommu_probe_property *head;
+	u64 first, last;
+	u8 *properties;
+	int error;
+	u32 size;
+
+	virtio_cread_le(frontend->vdev, struct virtio_iommu_config, probe_size, &size);
+	/* With slack, so that a property at the very end can be read whole. */
+	properties = kzalloc(size + sizeof(struct virtio_iommu_probe_resv_mem), GFP_KERNEL);
+	if (!properties)
+		return -ENOMEM;
+
+	memset(description, 0, sizeof(*description));
+	error = rf_request(frontend, &request, sizeof(request), properties, size);
+	for (u32 at = 0; !error && at < size; at += sizeof(*head) + le16_to_cpu(head->length)) {
+		head = (void *)(properties + at);
+		error = add_property(description,
+				     le16_to_cpu(head->type) & VIRTIO_IOMMU_PROBE_T_MASK, head);
+	}
+	kfree(properties);
+	if (error)
+		return error;
+
+	virtio_cread_le(frontend->vdev, struct virtio_iommu_config, input_range.start, &first);
+	virtio_cread_le(frontend->vdev, struct virtio_iommu_config, input_range.end, &last);
+	description->geometry.first = first >> PAGE_SHIFT;
+	description->geometry.last = last >> PAGE_SHIFT;
+	return 0;
+}
+
+bool rf_protects(struct rf_frontend *frontend, struct pci_dev *pdev)
+{
+	struct description description;
+
+	return !describe(frontend, pdev, &description);
+}
+
+/* ATTACH and DETACH have the same layout. */
+static int send_membership(struct rf_frontend *frontend, u8 type, u32 domain, struct pci_dev *pdev)
+{
+	struct virtio_iommu_req_attach request = {
+		.head.type = type,
+		.domain = cpu_to_le32(domain),
+		.endpoint = endpoint_id(pdev),
+	};
+
+	return rf_request(frontend, &request, offsetof(typeof(request), tail), NULL, 0);
+}
+
+static void sweep(struct work_struct *work)
+{
+	struct rf_group *group = container_of(to_delayed_work(work), struct rf_group, sweep);
+	u32 delay_ms = rf_domain_sweep(&group->domain);
+
+	if (delay_ms)
+		queue_delayed_work(system_unbound_wq, &group->sweep, msecs_to_jiffies(delay_ms));
+}
+
+static struct rf_group *find_or_create_group(struct rf_frontend *frontend,
+					     const struct description *description)
+{
+	struct rf_group *group;
+	int error;
+
+	lockdep_assert_held(&frontend->groups_lock);
+	list_for_each_entry(group, &frontend->groups, node)
+		if (group->domain.id == description->group)
+			return group;
+
+	group = kzalloc(sizeof(*group), GFP_KERNEL);
+	if (!group)
+		return ERR_PTR(-ENOMEM);
+	error = rf_domain_init(&group->domain, &frontend->link, description->group,
+			       &description->geometry);
+	if (!error) {
+		group->iommu_group = iommu_group_alloc();
+		error = PTR_ERR_OR_ZERO(group->iommu_group);
+	}
+	if (error) {
+		rf_domain_destroy(&group->domain);
+		kfree(group);
+		return ERR_PTR(error);
+	}
+	group->frontend = frontend;
+	list_add(&group->node, &frontend->groups);
+	INIT_DELAYED_WORK(&group->sweep, sweep);
+	queue_delayed_work(system_unbound_wq, &group->sweep, 0);
+	return group;
+}
+
+struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev *pdev)
+{
+	struct description description;
+	struct rf_group *group;
+	int error;
+
+	guard(mutex)(&frontend->groups_lock);
+	error = describe(frontend, pdev, &description) ?:
+		send_membership(frontend, VIRTIO_IOMMU_T_ATTACH, description.group, pdev);
+	if (error)
+		return ERR_PTR(error);
+
+	group = find_or_create_group(frontend, &description);
+	if (IS_ERR(group)) {
+		pci_err(pdev, "ringfence cannot set up its domain (%pe), so DMA stays blocked\n",
+			group);
+		send_membership(frontend, VIRTIO_IOMMU_T_DETACH, description.group, pdev);
+	} else {
+		group->nr_devices++;
+	}
+	return group;
+}
+
+void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev)
+{
+	struct rf_frontend *frontend = group->frontend;
+	u32 domain = group->domain.id;
+
+	guard(mutex)(&frontend->groups_lock);
+	if (!--group->nr_devices) {
+		list_del(&group->node);
+		cancel_delayed_work_sync(&group->sweep);
+		rf_domain_destroy(&group->domain);
+		iommu_group_put(group->iommu_group);
+		kfree(group);
+	}
+	send_membership(frontend, VIRTIO_IOMMU_T_DETACH, domain, pdev);
+}

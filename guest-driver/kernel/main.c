@@ -1,0 +1,116 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The virtio driver: finds a ringfence device, agrees on a policy, and takes over its endpoints. */
+#include <linux/module.h>
+#include <linux/virtio_config.h>
+#include <linux/virtio_ids.h>
+
+#include "../core/policy.h"
+#include "frontend.h"
+
+static_assert(PAGE_SHIFT == RINGFENCE_PAGE_SHIFT);
+
+/* Returns the number of lanes, or 0 if this is some other virtio-iommu. */
+static unsigned int read_extension(struct rf_frontend *frontend)
+{
+	struct ringfence_config config;
+
+	if (!virtio_has_feature(frontend->vdev, RINGFENCE_F_EXTENSION))
+		return 0;
+	virtio_cread_bytes(frontend->vdev, RINGFENCE_CONFIG_OFFSET, &config, sizeof(config));
+	if (le32_to_cpu(config.magic) != RINGFENCE_MAGIC)
+		return 0;
+	frontend->viot = le32_to_cpu(config.flags) & RINGFENCE_CONFIG_F_VIOT;
+	return min_t(unsigned int, le16_to_cpu(config.lanes), nr_cpu_ids);
+}
+
+static int agree_on_policy(struct rf_frontend *frontend)
+{
+	struct ringfence_hello hello = {
+		.type = cpu_to_le32(RINGFENCE_T_HELLO),
+		.version = cpu_to_le32(RINGFENCE_VERSION),
+		.policies = cpu_to_le32(rf_policy_mask()),
+	};
+	struct ringfence_policy policy;
+	int error;
+
+	error = rf_request(frontend, &hello, sizeof(hello), &policy, sizeof(policy)) ?:
+		rf_link_set_policy(&frontend->link, &policy);
+	if (error)
+		dev_err(&frontend->vdev->dev,
+			"cannot run the host's policy, so DMA stays blocked; update ringfence.ko\n");
+	return error;
+}
+
+static int ringfence_probe(struct virtio_device *vdev)
+{
+	struct rf_frontend *frontend = devm_kzalloc(&vdev->dev, sizeof(*frontend), GFP_KERNEL);
+	unsigned int nr_lanes;
+	int error;
+
+	if (!frontend)
+		return -ENOMEM;
+	vdev->priv = frontend;
+	frontend->vdev = vdev;
+	mutex_init(&frontend->control_lock);
+	mutex_init(&frontend->groups_lock);
+	INIT_LIST_HEAD(&frontend->groups);
+
+	nr_lanes = read_extension(frontend);
+	if (!nr_lanes)
+		return -ENODEV;
+	error = rf_link_init(&frontend->link, nr_lanes);
+	if (error)
+		return error;
+	error = rf_transport_start(frontend);
+	if (error)
+		goto destroy_link;
+	error = agree_on_policy(frontend) ?: rf_counters_share(frontend) ?:
+		rf_iommu_register(frontend);
+	if (error)
+		goto stop_transport;
+
+	dev_info(&vdev->dev, "policy %s, %u lanes\n", frontend->link.settings.policy->name, nr_lanes);
+	return 0;
+
+stop_transport:
+	rf_transport_stop(frontend);
+destroy_link:
+	rf_link_destroy(&frontend->link);
+	return error;
+}
+
+static void ringfence_remove(struct virtio_device *vdev)
+{
+	struct rf_frontend *frontend = vdev->priv;
+
+	rf_iommu_unregister(frontend);
+	rf_transport_stop(frontend);
+	rf_link_destroy(&frontend->link);
+}
+
+static const unsigned int features[] = {
+	VIRTIO_IOMMU_F_INPUT_RANGE,
+	VIRTIO_IOMMU_F_MAP_UNMAP,
+	VIRTIO_IOMMU_F_PROBE,
+	RINGFENCE_F_EXTENSION,
+};
+
+static const struct virtio_device_id ids[] = {
+	{ VIRTIO_ID_IOMMU, VIRTIO_DEV_ANY_ID },
+	{ 0 },
+};
+MODULE_DEVICE_TABLE(virtio, ids);
+
+static struct virtio_driver ringfence_driver = {
+	.driver.name = KBUILD_MODNAME,
+	.driver.dev_groups = rf_attribute_groups,
+	.id_table = ids,
+	.feature_table = features,
+	.feature_table_size = ARRAY_SIZE(features),
+	.probe = ringfence_probe,
+	.remove = ringfence_remove,
+};
+module_virtio_driver(ringfence_driver);
+
+MODULE_DESCRIPTION("Guest frontend of the ringfence paravirtual IOMMU");
+MODULE_LICENSE("GPL");
