@@ -1,0 +1,85 @@
+//! Where tenants' sockets live, and who owns a name.
+
+use std::env;
+use std::fs::{self, DirBuilder, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use rustix::fs::{FlockOperation, Mode, flock};
+use rustix::process::{geteuid, umask};
+
+use super::TenantName;
+
+const FOLDER_VARIABLE: &str = "RINGFENCE_RUNTIME_DIR";
+
+pub fn folder() -> PathBuf {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let own = variable("XDG_RUNTIME_DIR").filter(|_| !geteuid().is_root());
+    variable(FOLDER_VARIABLE).unwrap_or_else(|| own.unwrap_or("/run".into()).join("ringfence"))
+}
+
+pub fn path_in(folder: &Path, name: &TenantName) -> PathBuf {
+    folder.join(format!("{name}.sock"))
+}
+
+/// A listening socket that only its owner can use. Its file goes with it.
+pub struct Socket {
+    pub listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Socket {
+    /// Call it before starting threads: it changes the umask for a moment.
+    pub fn claim(name: &TenantName) -> anyhow::Result<Self> {
+        Self::claim_in(&folder(), name)
+    }
+
+    fn claim_in(folder: &Path, name: &TenantName) -> anyhow::Result<Self> {
+        let path = path_in(folder, name);
+        let unusable = || {
+            format!("cannot make {} (set {FOLDER_VARIABLE} to a folder of yours)", path.display())
+        };
+        DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(unusable)?;
+        // Of two launches that both find a dead tenant's socket, only one may replace it.
+        let lock = File::open(folder).with_context(unusable)?;
+        flock(&lock, FlockOperation::LockExclusive).with_context(unusable)?;
+
+        let is_socket = fs::symlink_metadata(&path).is_ok_and(|file| file.file_type().is_socket());
+        match UnixStream::connect(&path) {
+            Ok(_) => bail!("a tenant called {name} is running; stop it, or choose another --name"),
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused && is_socket => {
+                fs::remove_file(&path).with_context(unusable)?;
+            }
+            Err(_) => {}
+        }
+        let mask = umask(Mode::RWXG | Mode::RWXO);
+        let listener = UnixListener::bind(&path);
+        umask(mask);
+        Ok(Self { listener: listener.with_context(unusable)?, path })
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // A file that stays is replaced by the next launch.
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+#[test]
+fn a_name_is_held_while_its_tenant_lives() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let (folder, name) = (tempfile::tempdir().unwrap(), "t1".parse().unwrap());
+    let path = path_in(folder.path(), &name);
+    drop(UnixListener::bind(&path).unwrap());
+
+    let socket = Socket::claim_in(folder.path(), &name).expect("a dead tenant's name is free");
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o077, 0);
+    assert!(Socket::claim_in(folder.path(), &name).is_err());
+    drop(socket);
+    assert!(!path.exists());
+}

@@ -1,0 +1,144 @@
+//! Loads a kernel, by whichever boot protocol it speaks.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use ringfence_backend::ram::{self, GuestRam};
+use ringfence_policies::PAGE_SIZE;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, ReadVolatile};
+
+use super::config::BootConfig;
+use super::layout;
+
+mod bzimage;
+mod multiboot;
+mod pvh;
+
+/// Linux's limit on x86, with the final NUL.
+const MAX_CMDLINE: usize = 2048;
+const HEAD_SIZE: u64 = 8192;
+const TOO_SMALL: &str = "it does not fit in the guest's RAM; raise --memory size=";
+
+/// The registers that a kernel starts with.
+#[derive(Clone, Copy, Default)]
+pub struct Entry {
+    pub eip: u64,
+    pub eax: u64,
+    pub ebx: u64,
+    pub esi: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Protocol {
+    Pvh,
+    BzImage,
+    Multiboot,
+}
+
+/// The files stay open, so a reboot finds them even if they were replaced.
+pub struct Images {
+    protocol: Protocol,
+    kernel: File,
+    kernel_path: PathBuf,
+    initramfs: Option<File>,
+    cmdline: String,
+}
+
+fn open_file(flag: &str, path: &Path) -> anyhow::Result<File> {
+    let unreadable = || format!("{flag}: cannot read {} (check the path)", path.display());
+    // Opening a pipe would wait for its writer.
+    let is_file = path.metadata().with_context(unreadable)?.is_file();
+    ensure!(is_file, "{flag}: {} is not a regular file; give one", path.display());
+    File::open(path).with_context(unreadable)
+}
+
+fn detect(head: &[u8]) -> Option<Protocol> {
+    match head {
+        [0x7f, b'E', b'L', b'F', 2, ..] => Some(Protocol::Pvh),
+        [0x7f, b'E', b'L', b'F', 1, ..] if multiboot::has_header(head) => Some(Protocol::Multiboot),
+        _ => (head.get(0x202..0x206)? == b"HdrS").then_some(Protocol::BzImage),
+    }
+}
+
+impl Images {
+    pub fn open(config: &BootConfig) -> anyhow::Result<Self> {
+        let (kernel, path) = (open_file("--kernel", &config.kernel)?, config.kernel.display());
+        let mut head = Vec::new();
+        (&kernel).take(HEAD_SIZE).read_to_end(&mut head).context("--kernel")?;
+        let Some(protocol) = detect(&head) else {
+            bail!("--kernel: {path} is not a kernel; give an x86-64 vmlinux or bzImage");
+        };
+        let length = config.cmdline.len();
+        ensure!(length < MAX_CMDLINE, "--cmdline has {length} bytes; keep it under {MAX_CMDLINE}");
+        let initramfs = config.initramfs.as_deref().map(|path| open_file("--initramfs", path));
+        Ok(Self {
+            protocol,
+            kernel,
+            kernel_path: config.kernel.clone(),
+            initramfs: initramfs.transpose()?,
+            cmdline: config.cmdline.clone(),
+        })
+    }
+
+    pub fn is_multiboot(&self) -> bool {
+        self.protocol == Protocol::Multiboot
+    }
+
+    pub fn load(&self, ram: &GuestRam) -> anyhow::Result<Entry> {
+        let load = match self.protocol {
+            Protocol::Pvh => pvh::load,
+            Protocol::BzImage => bzimage::load,
+            Protocol::Multiboot => multiboot::load,
+        };
+        load(self, ram).with_context(|| format!("cannot boot {}", self.kernel_path.display()))
+    }
+
+    /// Puts the initramfs at the top of `free`, and returns its place.
+    fn load_initramfs(
+        &self,
+        ram: &GuestRam,
+        free: Range<u64>,
+    ) -> anyhow::Result<Option<Range<u64>>> {
+        ensure!(free.start <= free.end, TOO_SMALL);
+        let Some(mut file) = self.initramfs.as_ref() else { return Ok(None) };
+        let size = file.metadata()?.len();
+        let start = free.end.saturating_sub(size) / PAGE_SIZE * PAGE_SIZE;
+        ensure!(start >= free.start, "with its initramfs {TOO_SMALL}");
+        file.rewind()?;
+        file.read_exact_volatile(&mut ram.get_slice(GuestAddress(start), size as usize)?)?;
+        Ok(Some(start..start + size))
+    }
+}
+
+fn write_cmdline(ram: &GuestRam, cmdline: &str) -> anyhow::Result<()> {
+    Ok(ram.write_slice(format!("{cmdline}\0").as_bytes(), GuestAddress(layout::CMDLINE))?)
+}
+
+fn low_ram_end(ram: &GuestRam) -> u64 {
+    ram::regions(ram).next().map_or(0, |region| region.end)
+}
+
+/// The start, size and E820 type of each range.
+fn memory_map(ram: &GuestRam) -> Vec<(u64, u64, u32)> {
+    const USABLE: u32 = 1;
+    const RESERVED: u32 = 2;
+
+    let mut map = vec![
+        (0..layout::CONVENTIONAL_END, USABLE),
+        (layout::CONVENTIONAL_END..layout::HIGH_MEMORY, RESERVED),
+        (layout::HIGH_MEMORY..low_ram_end(ram), USABLE),
+        (layout::ECAM, RESERVED),
+    ];
+    map.extend(ram::regions(ram).skip(1).map(|region| (region, USABLE)));
+    map.into_iter().map(|(range, kind)| (range.start, range.end - range.start, kind)).collect()
+}
+
+#[test]
+fn short_and_foreign_files_are_no_kernels() {
+    for head in [&b""[..], b"#!/bin/sh\n", b"\x7fELF\x01", &[0; 4096]] {
+        assert_eq!(detect(head), None);
+    }
+}

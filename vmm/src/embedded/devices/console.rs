@@ -1,0 +1,131 @@
+//! The serial port, and the terminal or file behind it.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::Context;
+use parking_lot::{Condvar, Mutex};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
+use vm_superio::serial::NoEvents;
+use vm_superio::{Serial, Trigger};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use super::place;
+use crate::embedded::bus::{BusDevice, Claim};
+use crate::embedded::config::SerialConfig;
+use crate::embedded::layout;
+use crate::embedded::vm::Vm;
+
+pub struct Console {
+    port: Arc<Port>,
+    output: Output,
+    /// The terminal's settings before it was made raw.
+    cooked: Option<Termios>,
+}
+
+#[derive(Default)]
+struct Port {
+    /// New at each boot.
+    uart: Mutex<Option<Serial<Line, NoEvents, Output>>>,
+    accessed: Condvar,
+}
+
+struct Line(EventFd);
+
+impl Trigger for Line {
+    type E = io::Error;
+
+    fn trigger(&self) -> io::Result<()> {
+        self.0.write(1)
+    }
+}
+
+#[derive(Clone)]
+struct Output(Option<Arc<File>>);
+
+impl Write for Output {
+    /// One try only: a reader that is gone or stuck must not keep a vCPU from stopping.
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(self.0.as_deref().and_then(|mut file| file.write(bytes).ok()).unwrap_or(bytes.len()))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Console {
+    pub fn open(config: &SerialConfig) -> anyhow::Result<Self> {
+        let file = match config {
+            SerialConfig::Null => None,
+            SerialConfig::Tty => Some(io::stdout().as_fd().try_clone_to_owned()?.into()),
+            SerialConfig::File(path) => {
+                let failed = || format!("--serial: cannot create {}", path.display());
+                Some(File::create(path).with_context(failed)?)
+            }
+        };
+        let output = Output(file.map(Arc::new));
+        let mut console = Self { port: Arc::default(), output, cooked: None };
+        if let SerialConfig::Tty = config {
+            console.cooked = tcgetattr(io::stdin()).ok();
+            if let Some(mut raw) = console.cooked.clone() {
+                raw.make_raw();
+                tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+            }
+            let port = console.port.clone();
+            thread::Builder::new().name("console".into()).spawn(move || port.feed(io::stdin()))?;
+        }
+        Ok(console)
+    }
+
+    pub fn install(&self, vm: &Vm) -> anyhow::Result<Claim> {
+        let line = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
+        vm.fd.register_irqfd(&line, layout::SERIAL_IRQ)?;
+        *self.port.uart.lock() = Some(Serial::new(Line(line), self.output.clone()));
+        place(&vm.ports, layout::SERIAL_PORTS, self.port.clone())
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        if let Some(cooked) = &self.cooked {
+            // It fails only if the terminal is gone.
+            let _ = tcsetattr(io::stdin(), OptionalActions::Now, cooked);
+        }
+    }
+}
+
+impl Port {
+    /// Passes input on as fast as the guest takes it.
+    fn feed(&self, mut input: impl Read) {
+        let mut buffer = [0; 64];
+        while let Ok(length @ 1..) = input.read(&mut buffer) {
+            let (mut rest, mut uart) = (&buffer[..length], self.uart.lock());
+            while !rest.is_empty() {
+                match uart.as_mut().map(|uart| uart.enqueue_raw_bytes(rest)) {
+                    Some(Ok(taken @ 1..)) => rest = &rest[taken..],
+                    _ => self.accessed.wait(&mut uart),
+                }
+            }
+        }
+    }
+}
+
+impl BusDevice for Port {
+    fn read(&self, offset: u64, data: &mut [u8]) {
+        if let Some(uart) = &mut *self.uart.lock() {
+            data.fill_with(|| uart.read(offset as u8));
+        }
+        self.accessed.notify_one();
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) {
+        if let Some(uart) = &mut *self.uart.lock() {
+            // Only raising an interrupt can fail, and then one is pending already.
+            data.iter().for_each(|byte| drop(uart.write(offset as u8, *byte)));
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! A disk that another process serves, straight from the guest's RAM.
+
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use parking_lot::Mutex;
+use ringfence_backend::guest_warn;
+use ringfence_backend::ram::GuestRam;
+use ringfence_backend::virtio::{ActiveQueue, F_VERSION_1, VirtioDevice};
+use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserProtocolFeatures};
+use vhost::vhost_user::{Frontend, VhostUserFrontend};
+use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
+use virtio_queue::QueueT;
+use vm_memory::{GuestAddress, GuestMemoryBackend};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use super::{CLASS, CONFIG_SIZE, DEVICE_ID, QUEUE_SIZE};
+
+const F_PROTOCOL_FEATURES: u64 = 1 << 30;
+/// Those that need nothing from us: the limits, read-only, flush, discard, zeroes, and ring options.
+const PASSED_FEATURES: u64 = F_VERSION_1 | 0b110_0110_0111_0110 | 0b11 << 28;
+
+pub struct VhostUserDisk {
+    ram: GuestRam,
+    features: u64,
+    config: Vec<u8>,
+    kick: EventFd,
+    server: Mutex<Server>,
+}
+
+struct Server {
+    link: Frontend,
+    running: bool,
+}
+
+impl VhostUserDisk {
+    pub fn connect(socket: &Path, ram: &GuestRam) -> anyhow::Result<Self> {
+        Self::greet(socket, ram).with_context(|| {
+            format!("no vhost-user-blk server answers at {} (start it first)", socket.display())
+        })
+    }
+
+    fn greet(socket: &Path, ram: &GuestRam) -> anyhow::Result<Self> {
+        let mut link = Frontend::connect(socket, 1)?;
+        link.set_owner()?;
+        let features = link.get_features()?;
+        let needed = F_VERSION_1 | F_PROTOCOL_FEATURES;
+        ensure!(features & needed == needed, "it is too old for virtio 1.0");
+        let protocol = link.get_protocol_features()? & VhostUserProtocolFeatures::CONFIG;
+        link.set_protocol_features(protocol)?;
+        let (size, flags) = (CONFIG_SIZE as u32, VhostUserConfigFlags::empty());
+        let (_, config) = link.get_config(0, size, flags, &[0; CONFIG_SIZE])?;
+        Ok(Self {
+            ram: ram.clone(),
+            features: features & PASSED_FEATURES,
+            config,
+            kick: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
+            server: Mutex::new(Server { link, running: false }),
+        })
+    }
+
+    fn start(
+        &self,
+        features: u64,
+        ActiveQueue { queue, interrupt }: ActiveQueue,
+    ) -> anyhow::Result<()> {
+        ensure!(queue.is_valid(&self.ram), "its queue is not in RAM");
+        let here = |address| self.ram.get_host_address(GuestAddress(address)).map(|at| at as u64);
+        let rings = VringConfigData {
+            queue_max_size: QUEUE_SIZE,
+            queue_size: queue.size(),
+            flags: 0,
+            desc_table_addr: here(queue.desc_table())?,
+            used_ring_addr: here(queue.used_ring())?,
+            avail_ring_addr: here(queue.avail_ring())?,
+            log_addr: None,
+        };
+        let regions = self.ram.iter().map(VhostUserMemoryRegionInfo::from_guest_region);
+        // A driver that polls has no vector, but the server wants something to signal.
+        let call = interrupt.eventfd()?.map_or_else(|| EventFd::new(EFD_NONBLOCK), Ok)?;
+
+        let Server { link, running } = &mut *self.server.lock();
+        link.set_features(features | F_PROTOCOL_FEATURES)?;
+        link.set_mem_table(&regions.collect::<Result<Vec<_>, _>>()?)?;
+        link.set_vring_num(0, queue.size())?;
+        link.set_vring_base(0, 0)?;
+        link.set_vring_addr(0, &rings)?;
+        link.set_vring_call(0, &call)?;
+        link.set_vring_kick(0, &self.kick)?;
+        *running = true;
+        Ok(link.set_vring_enable(0, true)?)
+    }
+}
+
+impl VirtioDevice for VhostUserDisk {
+    fn device_id(&self) -> u16 {
+        DEVICE_ID
+    }
+
+    fn class(&self) -> u32 {
+        CLASS
+    }
+
+    fn features(&self) -> u64 {
+        self.features
+    }
+
+    fn queue_sizes(&self) -> Vec<u16> {
+        vec![QUEUE_SIZE]
+    }
+
+    fn config(&self) -> Vec<u8> {
+        self.config.clone()
+    }
+
+    fn activate(&self, features: u64, queues: Vec<Option<ActiveQueue>>) -> io::Result<()> {
+        let Some(active) = queues.into_iter().flatten().next() else { return Ok(()) };
+        self.start(features, active).map_err(io::Error::other)
+    }
+
+    fn notify(&self, _queue: u16) {
+        // Only a full counter fails, and then a kick is pending already.
+        let _ = self.kick.write(1);
+    }
+
+    fn reset(&self) {
+        let Server { link, running } = &mut *self.server.lock();
+        if std::mem::take(running) {
+            // The server answers the second once it has let go of the ring.
+            if let Err(error) = link.set_vring_enable(0, false).and(link.get_vring_base(0)) {
+                guest_warn!("a disk's vhost-user server did not stop its queue: {error}");
+            }
+        }
+    }
+}

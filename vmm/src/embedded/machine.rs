@@ -1,0 +1,75 @@
+//! One boot of the guest. A reboot builds a new KVM machine, so no state of the last one survives.
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use ringfence_backend::pci::PciFunction;
+use ringfence_backend::ram;
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+
+use super::acpi::{self, Platform};
+use super::bus::Claim;
+use super::cpu::{self, CpuModel};
+use super::pci::PciRoot;
+use super::vcpu::Vcpus;
+use super::vm::{MemorySlot, Vm};
+use super::{Engine, devices, layout};
+
+/// Fields are dropped in order: the vCPUs stop first.
+pub struct Machine {
+    _vcpus: Vcpus,
+    _devices: Vec<Claim>,
+    _ram: Vec<MemorySlot>,
+}
+
+impl Machine {
+    pub fn start(engine: &Engine) -> anyhow::Result<Self> {
+        let model =
+            CpuModel::new(&engine.kvm, engine.vcpus).context("KVM lists no CPU features")?;
+        let (ram_end, address_bits) = (ram::end(&engine.ram), model.address_bits());
+        ensure!(
+            ram_end <= 1 << address_bits,
+            "--memory: this host's CPU addresses only {address_bits} bits; give the guest less"
+        );
+        let vm = Vm::new(&engine.kvm).context("KVM cannot create a machine")?;
+        let ram = engine.ram.iter().map(|region| vm.map(region.start_addr().0, region.get_mmap()));
+        let ram = ram.collect::<Result<_, _>>().context("KVM cannot take the guest's RAM")?;
+
+        let assigned = &engine.protected.devices;
+        let behind_iommu = assigned.iter().filter(|device| device.behind_iommu);
+        let platform = Platform {
+            vcpus: engine.vcpus,
+            serial: engine.console.is_some(),
+            pci_high: layout::pci_high(ram_end, address_bits),
+            iommu: engine.iommu_address,
+            endpoints: behind_iommu.map(|device| device.address).collect(),
+        };
+        let entry = engine.images.load(&engine.ram)?;
+        acpi::write_tables(&engine.ram, &platform)?;
+
+        let halt = &engine.handle.halt;
+        let assigned = assigned
+            .iter()
+            .map(|protected| (protected.address, protected.device.clone() as Arc<dyn PciFunction>));
+        let functions = assigned.chain(engine.emulated.iter().cloned());
+        let mut claims = PciRoot::install(&vm, functions.collect(), platform.pci_high, halt)?;
+        claims.extend(devices::install_power(&vm, &engine.ram, halt)?);
+        if let Some(console) = &engine.console {
+            claims.push(console.install(&vm)?);
+        }
+        if engine.images.is_multiboot() {
+            let memory_bytes = engine.handle.memory_bytes;
+            claims.extend(devices::install_test_devices(&vm, engine.vcpus, memory_bytes, halt)?);
+        }
+
+        let mut vcpus = Vec::new();
+        for id in 0..engine.vcpus {
+            let vcpu = vm.fd.create_vcpu(id.into()).context("KVM cannot create a vCPU")?;
+            model.configure(&vcpu, id).context("KVM refuses a vCPU's first state")?;
+            vcpus.push(vcpu);
+        }
+        cpu::enter(&vcpus[0], &engine.ram, &entry).context("KVM refuses the kernel's entry")?;
+        let vcpus = Vcpus::start(vcpus, &vm, halt).context("cannot start the vCPU threads")?;
+        Ok(Self { _vcpus: vcpus, _devices: claims, _ram: ram })
+    }
+}

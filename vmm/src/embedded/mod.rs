@@ -1,0 +1,156 @@
+//! The embedded engine. RAM and devices last as long as the tenant; a [`Machine`] lasts one boot.
+
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow};
+use kvm_ioctls::Kvm;
+use ringfence_backend::iommu::status::Protection;
+use ringfence_backend::iommu::{Iommu, IommuConfig};
+use ringfence_backend::pci::PciFunction;
+use ringfence_backend::ram::GuestRam;
+use ringfence_backend::virtio::VirtioPci;
+use ringfence_policies::Policy;
+
+use crate::control::EngineHandle;
+use crate::flags::DeviceFlag;
+use crate::limits;
+use crate::protected::{IOMMU_SLOT, Protected};
+use crate::slots::{PciAddress, Slots};
+
+mod acpi;
+mod boot;
+mod bus;
+mod config;
+mod cpu;
+mod devices;
+mod disk;
+mod dsdt;
+mod halt;
+mod layout;
+mod machine;
+mod memory;
+mod pci;
+mod vcpu;
+mod vm;
+
+pub use config::Config;
+use devices::Console;
+use halt::{Halt, Reason};
+use machine::Machine;
+
+pub struct Engine {
+    kvm: Kvm,
+    vcpus: u8,
+    images: boot::Images,
+    console: Option<Console>,
+    protected: Protected,
+    /// Where the guest finds the IOMMU, unless every device is hidden from it.
+    iommu_address: Option<PciAddress>,
+    /// The IOMMU and the disks.
+    emulated: Vec<(PciAddress, Arc<dyn PciFunction>)>,
+    ram: GuestRam,
+    handle: Arc<Handle>,
+}
+
+struct Handle {
+    vcpus: u8,
+    memory_bytes: u64,
+    iommu: Arc<Iommu>,
+    halt: Arc<Halt>,
+}
+
+fn open_kvm() -> anyhow::Result<Kvm> {
+    Kvm::new().map_err(|error| {
+        let fix = match error.errno() {
+            libc::EACCES | libc::EPERM => "add this user to the kvm group",
+            _ => "enable virtualization in the firmware, and load kvm_intel or kvm_amd",
+        };
+        anyhow!("cannot open /dev/kvm: {error}; {fix}")
+    })
+}
+
+impl Engine {
+    pub fn new(config: Config, devices: &[DeviceFlag], policy: Policy) -> anyhow::Result<Self> {
+        let images = boot::Images::open(&config.boot)?;
+        let kvm = open_kvm()?;
+        let named = devices.iter().map(|device| device.slot);
+        let mut slots =
+            Slots::reserving(named.chain(config.disks.iter().map(|disk| disk.slot)).flatten())?;
+        let visible = devices.iter().any(|device| device.iommu);
+        let iommu_slot = visible.then(|| slots.take(IOMMU_SLOT)).transpose()?;
+        let iommu_address = iommu_slot.map(|slot| PciAddress::new(slot, 0));
+
+        let mut iommu_config = IommuConfig::default();
+        iommu_config.policy = policy;
+        iommu_config.vcpus = config.vcpus.into();
+        iommu_config.viot = true;
+        iommu_config.memlock = limits::memlock();
+        let protected = Protected::open(devices, iommu_config, &mut slots)?;
+        let (iommu, memory_bytes) = (protected.iommu.clone(), config.memory.size);
+        if !devices.is_empty() {
+            iommu.check_fit(memory_bytes, layout::ram_end(memory_bytes))?;
+        }
+        let ram = memory::allocate(&config.memory)?;
+        iommu.set_ram(ram.clone()).context("cannot map the guest's RAM for its devices")?;
+
+        let mut emulated: Vec<(_, Arc<dyn PciFunction>)> = Vec::new();
+        if let Some(address) = iommu_address {
+            emulated.push((address, Arc::new(VirtioPci::new(iommu.clone()))));
+        }
+        for disk in &config.disks {
+            let slot = disk.slot.map_or_else(|| slots.take(1), Ok)?;
+            let device = disk::open(&disk.source, &ram).context("--disk")?;
+            emulated.push((PciAddress::new(slot, 0), Arc::new(VirtioPci::new(device))));
+        }
+        // A kernel that does not fit is refused before the console's file is made.
+        images.load(&ram)?;
+        let console = config.serial.as_ref().map(Console::open).transpose()?;
+        let vcpus = config.vcpus;
+        let handle = Arc::new(Handle { vcpus, memory_bytes, iommu, halt: Arc::default() });
+        Ok(Self { kvm, vcpus, images, console, protected, iommu_address, emulated, ram, handle })
+    }
+
+    pub fn handle(&self) -> Arc<dyn EngineHandle> {
+        self.handle.clone()
+    }
+
+    /// Boots the guest, again after each reset, and returns the process's exit code.
+    pub fn run(self) -> anyhow::Result<u8> {
+        let halt = &self.handle.halt;
+        loop {
+            let machine = Machine::start(&self)?;
+            halt.wait();
+            drop(machine);
+            // DMA stops before its mappings go.
+            self.protected.reset_devices();
+            self.emulated.iter().for_each(|(_, function)| function.reset());
+            match halt.take() {
+                Some(Reason::Exit(code)) => return Ok(code),
+                Some(Reason::Failed(error)) => return Err(error),
+                Some(Reason::Reset) | None => log::info!("the guest reboots"),
+            }
+        }
+    }
+}
+
+impl EngineHandle for Handle {
+    fn name(&self) -> &'static str {
+        "embedded"
+    }
+
+    fn vcpus(&self) -> u16 {
+        self.vcpus.into()
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        self.memory_bytes
+    }
+
+    fn protection(&self) -> Protection {
+        self.iommu.status()
+    }
+
+    fn stop(&self) {
+        self.halt.request(Reason::Exit(0));
+    }
+}

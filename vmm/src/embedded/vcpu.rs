@@ -1,0 +1,75 @@
+//! vCPU threads. A device serves a trapped access on the thread that took the exit.
+
+use std::io;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use kvm_ioctls::{VcpuExit, VcpuFd};
+use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
+
+use super::halt::{Halt, Reason};
+use super::vm::Vm;
+
+/// The threads, which stop when this is dropped.
+pub struct Vcpus {
+    threads: Vec<JoinHandle<()>>,
+    halt: Arc<Halt>,
+}
+
+/// The signal's only job is to interrupt `KVM_RUN`.
+extern "C" fn on_kick(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+
+impl Vcpus {
+    pub fn start(vcpus: Vec<VcpuFd>, vm: &Arc<Vm>, halt: &Arc<Halt>) -> io::Result<Self> {
+        register_signal_handler(SIGRTMIN(), on_kick)?;
+        let mut started = Self { threads: Vec::new(), halt: halt.clone() };
+        for (id, mut vcpu) in vcpus.into_iter().enumerate() {
+            let (vm, halt) = (vm.clone(), halt.clone());
+            let run = move || {
+                while !halt.is_requested() {
+                    if let Err(error) = run_to_exit(&mut vcpu, &vm, &halt) {
+                        halt.request(Reason::Failed(anyhow!("vCPU {id} cannot go on: {error}")));
+                    }
+                }
+            };
+            started.threads.push(thread::Builder::new().name(format!("vcpu{id}")).spawn(run)?);
+        }
+        Ok(started)
+    }
+}
+
+fn run_to_exit(vcpu: &mut VcpuFd, vm: &Vm, halt: &Halt) -> anyhow::Result<()> {
+    match vcpu.run() {
+        Ok(VcpuExit::MmioRead(address, data)) => vm.mmio.read(address, data),
+        Ok(VcpuExit::MmioWrite(address, data)) => vm.mmio.write(address, data),
+        Ok(VcpuExit::IoIn(port, data)) => vm.ports.read(port.into(), data),
+        Ok(VcpuExit::IoOut(port, data)) => vm.ports.write(port.into(), data),
+        // A triple fault.
+        Ok(VcpuExit::Shutdown) => halt.request(Reason::Reset),
+        Ok(VcpuExit::InternalError) => {
+            let address = vcpu.get_regs()?.rip;
+            bail!("KVM cannot run the guest's instruction at {address:#x}");
+        }
+        Ok(exit) => bail!("KVM stopped it with {exit:x?}"),
+        Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
+        Err(error) => bail!("KVM_RUN failed: {error}"),
+    }
+    Ok(())
+}
+
+impl Drop for Vcpus {
+    fn drop(&mut self) {
+        self.halt.request(Reason::Reset);
+        // A kick that comes just before a thread enters the guest is lost, so they are repeated.
+        while self.threads.iter().any(|thread| !thread.is_finished()) {
+            for thread in &self.threads {
+                // It fails only for a thread that has just ended.
+                let _ = thread.kill(SIGRTMIN());
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}

@@ -1,0 +1,134 @@
+//! A KVM virtual machine: its memory slots, its interrupt routes and its two buses.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use kvm_bindings::{
+    KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQ_ROUTING_MSI, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER,
+    KVM_IRQCHIP_PIC_SLAVE, KvmIrqRouting, kvm_irq_routing_entry, kvm_irq_routing_irqchip,
+    kvm_irq_routing_msi, kvm_userspace_memory_region,
+};
+use kvm_ioctls::{Kvm, VmFd};
+use parking_lot::Mutex;
+use vm_memory::MmapRegion;
+
+use super::bus::Bus;
+use super::layout;
+
+const IO_APIC_PINS: u32 = 24;
+
+pub struct Vm {
+    pub fd: VmFd,
+    pub mmio: Arc<Bus>,
+    pub ports: Arc<Bus>,
+    /// Each slot's mapping, which KVM uses until the slot is deleted.
+    slots: Mutex<BTreeMap<u32, Arc<MmapRegion>>>,
+    /// The lines above the I/O APIC's. One that has no message yet is not routed.
+    lines: Mutex<Vec<Option<Message>>>,
+}
+
+/// An MSI, as the guest programmed it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Message {
+    pub address: u64,
+    pub data: u32,
+}
+
+/// Host memory in the guest's address space, until this is dropped.
+pub struct MemorySlot {
+    vm: Arc<Vm>,
+    slot: u32,
+}
+
+impl Vm {
+    pub fn new(kvm: &Kvm) -> io::Result<Arc<Self>> {
+        let fd = loop {
+            match kvm.create_vm() {
+                Err(error) if error.errno() == libc::EINTR => {}
+                result => break result?,
+            }
+        };
+        fd.set_tss_address(layout::KVM_TSS)?;
+        fd.create_irq_chip()?;
+        let (mmio, ports) = Default::default();
+        Ok(Arc::new(Self { fd, mmio, ports, slots: Mutex::default(), lines: Mutex::default() }))
+    }
+
+    #[allow(unsafe_code)]
+    pub fn map(self: &Arc<Self>, address: u64, memory: Arc<MmapRegion>) -> io::Result<MemorySlot> {
+        let mut slots = self.slots.lock();
+        let slot = (0..).find(|slot| !slots.contains_key(slot)).unwrap_or_default();
+        let region = kvm_userspace_memory_region {
+            slot,
+            flags: 0,
+            guest_phys_addr: address,
+            memory_size: memory.size() as u64,
+            userspace_addr: memory.as_ptr() as u64,
+        };
+        // SAFETY: `slots` keeps the mapping for as long as KVM has it. KVM refuses overlaps.
+        unsafe { self.fd.set_user_memory_region(region) }?;
+        slots.insert(slot, memory);
+        Ok(MemorySlot { vm: self.clone(), slot })
+    }
+
+    pub fn new_line(&self) -> u32 {
+        let mut lines = self.lines.lock();
+        lines.push(None);
+        IO_APIC_PINS + lines.len() as u32 - 1
+    }
+
+    /// Makes a line from [`Self::new_line`] send this message.
+    pub fn route(&self, line: u32, message: Message) -> io::Result<()> {
+        let mut lines = self.lines.lock();
+        if lines[(line - IO_APIC_PINS) as usize].replace(message) == Some(message) {
+            return Ok(());
+        }
+        // KVM takes only the whole table.
+        let messages = (IO_APIC_PINS..).zip(&*lines);
+        let messages =
+            messages.filter_map(|(line, message)| Some(message_route(line, (*message)?)));
+        let entries: Vec<_> = pin_routes().chain(messages).collect();
+        let table = KvmIrqRouting::from_entries(&entries).map_err(io::Error::other)?;
+        Ok(self.fd.set_gsi_routing(&table)?)
+    }
+}
+
+/// KVM's default routes.
+fn pin_routes() -> impl Iterator<Item = kvm_irq_routing_entry> {
+    let route = |gsi, irqchip, pin| {
+        let mut entry =
+            kvm_irq_routing_entry { gsi, type_: KVM_IRQ_ROUTING_IRQCHIP, ..Default::default() };
+        entry.u.irqchip = kvm_irq_routing_irqchip { irqchip, pin };
+        entry
+    };
+    let pics = (0..16).map(move |line| match line {
+        0..8 => route(line, KVM_IRQCHIP_PIC_MASTER, line),
+        _ => route(line, KVM_IRQCHIP_PIC_SLAVE, line - 8),
+    });
+    (0..IO_APIC_PINS).map(move |line| route(line, KVM_IRQCHIP_IOAPIC, line)).chain(pics)
+}
+
+fn message_route(gsi: u32, message: Message) -> kvm_irq_routing_entry {
+    let mut entry = kvm_irq_routing_entry { gsi, type_: KVM_IRQ_ROUTING_MSI, ..Default::default() };
+    entry.u.msi = kvm_irq_routing_msi {
+        address_lo: message.address as u32,
+        address_hi: (message.address >> 32) as u32,
+        data: message.data,
+        ..Default::default()
+    };
+    entry
+}
+
+impl Drop for MemorySlot {
+    #[allow(unsafe_code)]
+    fn drop(&mut self) {
+        let mut slots = self.vm.slots.lock();
+        let empty = kvm_userspace_memory_region { slot: self.slot, ..Default::default() };
+        // SAFETY: a size of zero deletes the slot, and gives KVM no memory.
+        match unsafe { self.vm.fd.set_user_memory_region(empty) } {
+            Ok(()) => drop(slots.remove(&self.slot)),
+            Err(error) => log::warn!("KVM kept memory slot {}: {error}", self.slot),
+        }
+    }
+}

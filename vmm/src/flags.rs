@@ -1,0 +1,109 @@
+//! The flags that describe a tenant, in cloud-hypervisor's syntax.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use ringfence_policies::Policy;
+use ringfence_policies::options::{self, OptionError, Pair};
+
+/// Kept as typed: the engine decides which keys it has.
+#[derive(Args, Clone, Default)]
+pub struct MachineFlags {
+    /// A vmlinux with a PVH entry point, a bzImage, or a multiboot ELF file
+    #[arg(long)]
+    pub kernel: Option<PathBuf>,
+    /// The kernel's initramfs
+    #[arg(long)]
+    pub initramfs: Option<PathBuf>,
+    /// The kernel's command line
+    #[arg(long, allow_hyphen_values = true)]
+    pub cmdline: Option<String>,
+    /// boot=<vCPUs> [default: boot=1]
+    #[arg(long)]
+    pub cpus: Option<String>,
+    /// size=<bytes>[,shared=on][,hugepages=on][,hugepage_size=<bytes>][,prefault=on][,thp=off] [default: size=512M]
+    #[arg(long)]
+    pub memory: Option<String>,
+    /// tty, null, off or file=<path> [default: null]
+    #[arg(long)]
+    pub serial: Option<String>,
+    /// The virtio console; the embedded engine has none, and takes only off or null
+    #[arg(long)]
+    pub console: Option<String>,
+    /// path=<raw image>[,readonly=on][,direct=on], or vhost_user=on,socket=<path>
+    #[arg(long, num_args = 1..)]
+    pub disk: Vec<String>,
+}
+
+/// One `--device`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceFlag {
+    pub path: PathBuf,
+    /// Whether the guest sees an IOMMU in front of it.
+    pub iommu: bool,
+    pub slot: Option<u8>,
+}
+
+/// The value of `pci_device_id=`. Slot 0 is the host bridge's.
+pub fn slot(pair: &Pair) -> options::Result<u8> {
+    Ok(pair.number(1..=31)? as u8)
+}
+
+impl DeviceFlag {
+    pub fn parse(text: &str, policy: &Policy) -> options::Result<Self> {
+        let (mut path, mut iommu, mut slot) = (None, true, None);
+        for pair in options::pairs(text)? {
+            match pair.key {
+                "path" => path = Some(pair.text()?.into()),
+                "iommu" => iommu = pair.toggle()?,
+                "pci_device_id" => slot = Some(self::slot(&pair)?),
+                "id" => drop(pair.text()?),
+                key if key.starts_with('/') => {
+                    return Err(OptionError::new(format!("write path={key}")));
+                }
+                key => {
+                    let known = ["path", "iommu", "id", "pci_device_id"];
+                    return Err(OptionError::unknown("key", key, &known));
+                }
+            }
+        }
+        if !iommu && !policy.definition.maps_all_ram {
+            return Err(OptionError::new(format!(
+                "iommu=off hides the IOMMU that {} needs; remove it, or use --policy direct-map",
+                policy.name()
+            )));
+        }
+        let missing = "path= is missing; give one such as path=/sys/bus/pci/devices/0000:03:00.0";
+        Ok(Self { path: path.ok_or(OptionError::new(missing))?, iommu, slot })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str, policy: &str) -> options::Result<DeviceFlag> {
+        DeviceFlag::parse(text, &policy.parse().unwrap())
+    }
+
+    #[test]
+    fn the_iommu_is_on_unless_direct_map_turns_it_off() {
+        assert!(parse("path=/d", "persistent").unwrap().iommu);
+        assert!(!parse("path=/d,iommu=off", "direct-map").unwrap().iommu);
+        let error = parse("path=/d,iommu=off", "persistent").unwrap_err().to_string();
+        assert!(error.contains("--policy direct-map"), "{error}");
+    }
+
+    #[test]
+    fn mistakes_name_their_fix() {
+        for (text, fix) in [
+            ("/sys/d", "path=/sys/d"),
+            ("pth=/d", "did you mean \"path\""),
+            ("iommu=on", "path= is missing"),
+            ("path=/d,pci_device_id=0", "from 1 to 31"),
+        ] {
+            let error = parse(text, "persistent").unwrap_err().to_string();
+            assert!(error.contains(fix), "{text}: {error}");
+        }
+    }
+}
