@@ -1,1 +1,33 @@
+//! Launches tenants on the lab's emulated host and drives their guests.
 
+use std::time::{Duration, Instant};
+
+mod edu;
+mod guest;
+pub mod host;
+mod launch;
+mod net;
+mod process;
+mod status;
+
+pub use edu::{Buffer, Direction, Edu, PAGE};
+pub use guest::Guest;
+pub use launch::Launch;
+pub use net::Nic;
+pub use process::Process;
+pub use status::Status;
+
+/// For any one step. It is generous because it only turns a hang into a failure.
+pub const DEADLINE: Duration = Duration::from_secs(180);
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < DEADLINE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}

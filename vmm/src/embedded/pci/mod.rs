@@ -97,7 +97,7 @@ impl ConfigPorts {
     fn target(&self, port: u64) -> Option<u64> {
         let selected = u64::from(self.selected.load(Ordering::Relaxed));
         (port >= 4 && selected >> 16 == 0x8000)
-            .then(|| (selected & 0xff00) << 4 | selected & 0xfc | port & 3)
+            .then_some((selected & 0xff00) << 4 | selected & 0xfc | port & 3)
     }
 }
 

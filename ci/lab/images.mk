@@ -1,0 +1,20 @@
+# What the lab's machines boot. Runs in the lab's root, from the top of the repository.
+KDIR := $(wildcard /lib/modules/*/build)
+SHARE := target/lab
+MODULES := guest-driver/ringfence.ko tests/edu-driver/edu.ko
+
+all: $(SHARE)/host.cpio $(SHARE)/guest.cpio
+
+$(SHARE)/host.cpio: ci/lab/host-init ci/lab/make-initramfs /cache/recipe
+	ci/lab/make-initramfs $@ $< virtio_blk crc32c_generic ext4 9pnet_virtio 9p virtio_console
+
+$(SHARE)/guest.cpio: ci/lab/guest-init ci/lab/guest-net-up ci/lab/make-initramfs /cache/recipe $(MODULES)
+	ci/lab/make-initramfs $@ $< $(MODULES) igb e1000e virtio_iommu virtio_blk crc32c_generic ext4 \
+		$(CURDIR)/ci/lab/guest-net-up /usr/bin/socat
+
+# Every build is checked, by sparse too, and any warning fails it.
+$(MODULES): always
+	$(MAKE) -C $(KDIR) M=$(CURDIR)/$(@D) W=1 C=1 KCFLAGS=-Werror CF=-Wsparse-error modules
+
+.PHONY: all always
+.DELETE_ON_ERROR:

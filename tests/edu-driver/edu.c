@@ -1,0 +1,313 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * A driver for QEMU's edu device that does whatever a test says, right or wrong.
+ * Write a command and its numbers to the device's `command` file; read its result from there.
+ */
+#include <linux/delay.h>
+#include <linux/dma-mapping.h>
+#include <linux/interrupt.h>
+#include <linux/io-64-nonatomic-lo-hi.h>
+#include <linux/iopoll.h>
+#include <linux/module.h>
+#include <linux/pci.h>
+
+#define IRQ_STATUS	0x24
+#define IRQ_RAISE	0x60
+#define IRQ_ACKNOWLEDGE	0x64
+#define DMA_SOURCE	0x80
+#define DMA_TARGET	0x88
+#define DMA_COUNT	0x90
+#define DMA_COMMAND	0x98
+#define DMA_RUN		1
+#define DMA_TO_RAM	2
+
+/* In the device's own memory: what `read` fetched, and bytes that stay zero. */
+#define FETCHED		0x40000
+#define ZEROS		0x40800
+#define WORD		8
+
+#define MAX_HELD	4096
+#define TIMEOUT_US	(20 * USEC_PER_SEC)
+
+struct edu {
+	struct pci_dev *pdev;
+	struct device *dev;
+	void __iomem *registers;
+	u64 result;
+	struct sg_table list;
+	void *coherent;
+	dma_addr_t coherent_address;
+	struct completion interrupted;
+	unsigned int nr_held;
+	dma_addr_t held[MAX_HELD];
+};
+
+/* Arguments are named in each command's comment. A direction is an enum dma_data_direction. */
+#define COMMAND(name) static s64 command_##name(struct edu *edu, const u64 *arg)
+
+/* size: the physical address of new pages, which last as long as the device is bound. */
+COMMAND(alloc)
+{
+	unsigned long pages = devm_get_free_pages(edu->dev, GFP_KERNEL, get_order(arg[0]));
+
+	return pages ? virt_to_phys((void *)pages) : -ENOMEM;
+}
+
+/* phys, value */
+COMMAND(poke)
+{
+	WRITE_ONCE(*(u64 *)phys_to_virt(arg[0]), arg[1]);
+	return 0;
+}
+
+/* phys */
+COMMAND(peek)
+{
+	return READ_ONCE(*(u64 *)phys_to_virt(arg[0])) & S64_MAX;
+}
+
+/* bits */
+COMMAND(mask)
+{
+	return dma_set_mask_and_coherent(edu->dev, DMA_BIT_MASK(arg[0]));
+}
+
+static s64 checked(struct edu *edu, dma_addr_t address)
+{
+	return dma_mapping_error(edu->dev, address) ? -ENOMEM : address;
+}
+
+/* phys, size, direction */
+COMMAND(map)
+{
+	return checked(edu, dma_map_single(edu->dev, phys_to_virt(arg[0]), arg[1], arg[2]));
+}
+
+/* phys, size, direction */
+COMMAND(map_page)
+{
+	return checked(edu, dma_map_page(edu->dev, pfn_to_page(PHYS_PFN(arg[0])),
+					 offset_in_page(arg[0]), arg[1], arg[2]));
+}
+
+/* address, size, direction */
+COMMAND(unmap)
+{
+	dma_unmap_single(edu->dev, arg[0], arg[1], arg[2]);
+	return 0;
+}
+
+/* address, size, direction */
+COMMAND(sync)
+{
+	dma_sync_single_for_cpu(edu->dev, arg[0], arg[1], arg[2]);
+	dma_sync_single_for_device(edu->dev, arg[0], arg[1], arg[2]);
+	return 0;
+}
+
+/* phys, count, stride: a list of single pages that the device may write. */
+COMMAND(map_list)
+{
+	struct scatterlist *sg;
+	int i, error = sg_alloc_table(&edu->list, arg[1], GFP_KERNEL);
+
+	if (error)
+		return error;
+	for_each_sgtable_sg(&edu->list, sg, i)
+		sg_set_buf(sg, phys_to_virt(arg[0] + i * arg[2]), PAGE_SIZE);
+	error = dma_map_sgtable(edu->dev, &edu->list, DMA_FROM_DEVICE, 0);
+	if (error)
+		sg_free_table(&edu->list);
+	return error;
+}
+
+/* index: the address of that page of the list. */
+COMMAND(list_address)
+{
+	struct sg_dma_page_iter pages;
+
+	for_each_sgtable_dma_page(&edu->list, &pages, arg[0])
+		return sg_page_iter_dma_address(&pages);
+	return -ENOENT;
+}
+
+COMMAND(unmap_list)
+{
+	dma_sync_sgtable_for_cpu(edu->dev, &edu->list, DMA_FROM_DEVICE);
+	dma_unmap_sgtable(edu->dev, &edu->list, DMA_FROM_DEVICE, 0);
+	sg_free_table(&edu->list);
+	return 0;
+}
+
+/* The address of a new coherent page. */
+COMMAND(coherent)
+{
+	edu->coherent = dma_alloc_coherent(edu->dev, PAGE_SIZE, &edu->coherent_address, GFP_KERNEL);
+	if (!edu->coherent)
+		return -ENOMEM;
+	/* So that a test can still watch the page once it is freed. */
+	get_page(virt_to_page(edu->coherent));
+	return edu->coherent_address;
+}
+
+COMMAND(coherent_phys)
+{
+	return virt_to_phys(edu->coherent);
+}
+
+COMMAND(free_coherent)
+{
+	dma_free_coherent(edu->dev, PAGE_SIZE, edu->coherent, edu->coherent_address);
+	return 0;
+}
+
+/* phys, pages: maps them one by one until one fails, and says how many it holds in all. */
+COMMAND(hold)
+{
+	for (u64 i = 0; i < arg[1] && edu->nr_held < MAX_HELD; i++) {
+		dma_addr_t address = dma_map_single(edu->dev, phys_to_virt(arg[0] + i * PAGE_SIZE),
+						    PAGE_SIZE, DMA_FROM_DEVICE);
+
+		if (dma_mapping_error(edu->dev, address))
+			break;
+		edu->held[edu->nr_held++] = address;
+	}
+	return edu->nr_held;
+}
+
+COMMAND(release)
+{
+	while (edu->nr_held)
+		dma_unmap_single(edu->dev, edu->held[--edu->nr_held], PAGE_SIZE, DMA_FROM_DEVICE);
+	return 0;
+}
+
+static int transfer(struct edu *edu, u64 source, u64 target, u32 direction)
+{
+	u32 command;
+
+	writeq(source, edu->registers + DMA_SOURCE);
+	writeq(target, edu->registers + DMA_TARGET);
+	writeq(WORD, edu->registers + DMA_COUNT);
+	writel(DMA_RUN | direction, edu->registers + DMA_COMMAND);
+	return readl_poll_timeout(edu->registers + DMA_COMMAND, command, !(command & DMA_RUN),
+				  10 * USEC_PER_MSEC, TIMEOUT_US);
+}
+
+/* address: the device writes a word of zeros there. */
+COMMAND(zero)
+{
+	return transfer(edu, ZEROS, arg[0], DMA_TO_RAM);
+}
+
+/* from, to: the device reads a word and writes it. */
+COMMAND(copy)
+{
+	return transfer(edu, arg[0], FETCHED, 0) ?: transfer(edu, FETCHED, arg[1], DMA_TO_RAM);
+}
+
+static irqreturn_t on_interrupt(int irq, void *context)
+{
+	struct edu *edu = context;
+	u32 status = readl(edu->registers + IRQ_STATUS);
+
+	if (!status)
+		return IRQ_NONE;
+	writel(status, edu->registers + IRQ_ACKNOWLEDGE);
+	complete(&edu->interrupted);
+	return IRQ_HANDLED;
+}
+
+/* msi, count: raises that many interrupts in turn, and says how many came. */
+COMMAND(interrupts)
+{
+	int came = 0, error;
+
+	error = pci_alloc_irq_vectors(edu->pdev, 1, 1, arg[0] ? PCI_IRQ_MSI : PCI_IRQ_INTX);
+	if (error < 0)
+		return error;
+	error = pci_request_irq(edu->pdev, 0, on_interrupt, NULL, edu, KBUILD_MODNAME);
+	if (!error) {
+		for (u64 i = 0; i < arg[1]; i++) {
+			writel(1, edu->registers + IRQ_RAISE);
+			came += !!wait_for_completion_timeout(&edu->interrupted,
+							      usecs_to_jiffies(TIMEOUT_US));
+		}
+		pci_free_irq(edu->pdev, 0, edu);
+	}
+	pci_free_irq_vectors(edu->pdev);
+	return error ?: came;
+}
+
+#define ENTRY(name) { #name, command_##name }
+static const struct {
+	const char *name;
+	s64 (*run)(struct edu *edu, const u64 *arg);
+} commands[] = {
+	ENTRY(alloc), ENTRY(poke), ENTRY(peek), ENTRY(mask), ENTRY(map), ENTRY(map_page),
+	ENTRY(unmap), ENTRY(sync), ENTRY(map_list), ENTRY(list_address), ENTRY(unmap_list),
+	ENTRY(coherent), ENTRY(coherent_phys), ENTRY(free_coherent), ENTRY(hold), ENTRY(release),
+	ENTRY(zero), ENTRY(copy), ENTRY(interrupts),
+};
+
+static ssize_t command_store(struct device *dev, struct device_attribute *attribute,
+			     const char *text, size_t length)
+{
+	struct edu *edu = dev_get_drvdata(dev);
+	u64 arg[3] = {};
+	char name[16];
+
+	if (sscanf(text, "%15s %llu %llu %llu", name, &arg[0], &arg[1], &arg[2]) < 1)
+		return -EINVAL;
+	for (unsigned int i = 0; i < ARRAY_SIZE(commands); i++) {
+		if (!strcmp(name, commands[i].name)) {
+			edu->result = commands[i].run(edu, arg);
+			return length;
+		}
+	}
+	return -EINVAL;
+}
+
+/* Negative for an error. */
+static ssize_t command_show(struct device *dev, struct device_attribute *attribute, char *text)
+{
+	return sysfs_emit(text, "%lld\n", ((struct edu *)dev_get_drvdata(dev))->result);
+}
+static DEVICE_ATTR_RW(command);
+
+static struct attribute *edu_attrs[] = { &dev_attr_command.attr, NULL };
+ATTRIBUTE_GROUPS(edu);
+
+static int edu_probe(struct pci_dev *pdev, const struct pci_device_id *id)
+{
+	struct edu *edu = devm_kzalloc(&pdev->dev, sizeof(*edu), GFP_KERNEL);
+	int error;
+
+	if (!edu)
+		return -ENOMEM;
+	error = pcim_enable_device(pdev) ?: dma_set_mask_and_coherent(&pdev->dev, DMA_BIT_MASK(48));
+	if (error)
+		return error;
+	edu->registers = pcim_iomap(pdev, 0, 0);
+	if (!edu->registers)
+		return -ENOMEM;
+	edu->pdev = pdev;
+	edu->dev = &pdev->dev;
+	init_completion(&edu->interrupted);
+	pci_set_drvdata(pdev, edu);
+	pci_set_master(pdev);
+	return 0;
+}
+
+static const struct pci_device_id ids[] = { { PCI_DEVICE(0x1234, 0x11e8) }, {} };
+
+static struct pci_driver edu_driver = {
+	.name = KBUILD_MODNAME,
+	.id_table = ids,
+	.probe = edu_probe,
+	.dev_groups = edu_groups,
+};
+module_pci_driver(edu_driver);
+
+MODULE_DESCRIPTION("A scriptable driver for QEMU's edu device");
+MODULE_LICENSE("GPL");

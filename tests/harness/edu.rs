@@ -1,0 +1,110 @@
+//! The edu device under `tests/edu-driver`: real DMA, to wherever a test aims it.
+
+use crate::Guest;
+
+pub const PAGE: u64 = 4096;
+const CANARY: u64 = 0x5a5a_5a5a_5a5a_5a5a;
+
+/// Linux's `enum dma_data_direction`.
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    BothWays = 0,
+    ToDevice = 1,
+    FromDevice = 2,
+}
+
+/// A mapped buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    pub phys: u64,
+    pub address: u64,
+    pub size: u64,
+    pub direction: Direction,
+}
+
+impl Buffer {
+    /// Where a driver that miscounts from this buffer would aim, to hit `phys`.
+    pub fn aim_at(&self, phys: u64) -> u64 {
+        (self.address + phys).wrapping_sub(self.phys)
+    }
+}
+
+#[derive(Clone)]
+pub struct Edu<'a> {
+    guest: &'a Guest,
+    file: String,
+    /// What goes in front of each command.
+    prefix: String,
+}
+
+impl<'a> Edu<'a> {
+    pub fn of(guest: &'a Guest, host_address: &str) -> Self {
+        let file = format!("{}/command", guest.sysfs(host_address));
+        guest.sh(&format!("until [ -e {file} ]; do sleep 0.1; done"));
+        Self { guest, file, prefix: String::new() }
+    }
+
+    /// The same device, driven from one vCPU.
+    pub fn on_cpu(&self, cpu: u32) -> Self {
+        Self { prefix: format!("taskset -c {cpu} "), ..self.clone() }
+    }
+
+    /// `None` if the command failed.
+    #[track_caller]
+    pub fn try_run(&self, command: &str, arguments: &[u64]) -> Option<u64> {
+        let arguments: String = arguments.iter().map(|number| format!(" {number}")).collect();
+        let Self { file, prefix, .. } = self;
+        let line =
+            format!("f={file}; {prefix}echo {command}{arguments} >$f && read r <$f; echo $r");
+        self.guest.sh(&line).parse::<i64>().unwrap().try_into().ok()
+    }
+
+    #[track_caller]
+    pub fn run(&self, command: &str, arguments: &[u64]) -> u64 {
+        let result = self.try_run(command, arguments);
+        result.unwrap_or_else(|| panic!("{command} {arguments:x?} failed"))
+    }
+
+    /// The physical address of adjacent new pages.
+    pub fn alloc(&self, pages: u64) -> u64 {
+        self.run("alloc", &[pages * PAGE])
+    }
+
+    #[track_caller]
+    pub fn map(&self, phys: u64, size: u64, direction: Direction) -> Buffer {
+        Buffer { phys, address: self.run("map", &[phys, size, direction as u64]), size, direction }
+    }
+
+    /// A new page that the device may write.
+    pub fn map_new_page(&self) -> Buffer {
+        self.map(self.alloc(1), PAGE, Direction::FromDevice)
+    }
+
+    pub fn unmap(&self, buffer: &Buffer) {
+        self.run("unmap", &[buffer.address, buffer.size, buffer.direction as u64]);
+    }
+
+    /// Whether the word at `phys` is changed by what happens meanwhile.
+    pub fn changes(&self, phys: u64, meanwhile: impl FnOnce()) -> bool {
+        self.run("poke", &[phys, CANARY]);
+        meanwhile();
+        self.run("peek", &[phys]) != CANARY
+    }
+
+    /// Whether a write by the device to `address` lands at `phys`.
+    pub fn write_lands(&self, address: u64, phys: u64) -> bool {
+        self.changes(phys, || _ = self.run("zero", &[address]))
+    }
+
+    pub fn can_write(&self, buffer: &Buffer) -> bool {
+        self.write_lands(buffer.address, buffer.phys)
+    }
+
+    /// What the device gets when it reads `address`.
+    pub fn fetch(&self, address: u64) -> u64 {
+        let inbox = self.map_new_page();
+        assert!(self.changes(inbox.phys, || _ = self.run("copy", &[address, inbox.address])));
+        self.unmap(&inbox);
+        self.run("peek", &[inbox.phys])
+    }
+}

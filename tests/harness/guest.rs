@@ -1,0 +1,73 @@
+//! A Linux guest, driven through a shell on its serial port.
+
+use crate::{Process, Status};
+
+/// Runs each line that it is sent, and frames its output. The quotes keep an echo from matching.
+const SERVER: &str = r#"stty -echo; dmesg -n 1; echo '@''ready'; while read -r line; do eval "$line" </dev/null; echo "@""status $?@"; done"#;
+
+pub struct Guest {
+    pub name: String,
+    pub process: Process,
+}
+
+impl Guest {
+    pub fn new(name: &str, process: Process) -> Self {
+        Self { name: name.into(), process }
+    }
+
+    /// Waits for a boot, and loads these modules in order.
+    pub fn log_in(&self, modules: &str) {
+        self.process.expect("lab guest ready");
+        self.process.expect("# ");
+        self.process.send(SERVER);
+        self.process.expect("@ready\n");
+        if !modules.is_empty() {
+            self.sh(&format!("modprobe -a {modules}"));
+        }
+    }
+
+    /// Whether the command succeeded, and its output.
+    #[track_caller]
+    pub fn try_sh(&self, command: &str) -> (bool, String) {
+        self.process.send(command);
+        let output = self.process.expect("@status ");
+        (self.process.expect("@\n") == "0", output.trim().into())
+    }
+
+    #[track_caller]
+    pub fn sh(&self, command: &str) -> String {
+        let (succeeded, output) = self.try_sh(command);
+        assert!(succeeded, "{command}: {output}\n{}", self.try_sh("dmesg | tail -n 30").1);
+        output
+    }
+
+    #[track_caller]
+    pub fn number(&self, command: &str) -> u64 {
+        let output = self.sh(command);
+        output.parse().unwrap_or_else(|_| panic!("{command} printed {output:?}"))
+    }
+
+    pub fn status(&self) -> Status {
+        Status::of(&self.name)
+    }
+
+    /// Where the guest finds a device of the host, as a sysfs path.
+    pub fn sysfs(&self, host_address: &str) -> String {
+        let address = self.status().device(host_address)["guest_address"].clone();
+        crate::host::sysfs(address.as_str().unwrap())
+    }
+
+    #[track_caller]
+    pub fn assert_no_kernel_warning(&self) {
+        let (found, text) = self.try_sh("dmesg | grep -E -A 30 'WARNING:|BUG:|Oops|ACPI Error'");
+        assert!(!found, "the guest's kernel warned:\n{text}");
+    }
+
+    /// The tenant must end with status 0, and its kernel must not have warned.
+    #[track_caller]
+    pub fn power_off(mut self) {
+        self.assert_no_kernel_warning();
+        self.process.send("poweroff -f");
+        assert_eq!(self.process.wait(), Some(0), "{}", self.process.errors());
+    }
+}

@@ -1,0 +1,87 @@
+//! The command line of a tenant.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::{Guest, Process, host};
+
+/// Most of it only shortens a boot under emulation.
+const CMDLINE: &str = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
+    init_on_alloc=0 lsm=capability audit=0 tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1";
+
+#[derive(Clone)]
+pub struct Launch {
+    flags: BTreeMap<&'static str, String>,
+    repeated: Vec<String>,
+}
+
+impl Launch {
+    pub fn new(policy: &str) -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let name = format!("t{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let flags = [
+            ("--name", &*name),
+            ("--kernel", "/boot/vmlinux"),
+            ("--initramfs", "/lab/guest.cpio"),
+            ("--cmdline", CMDLINE),
+            ("--memory", "size=512M"),
+            ("--serial", "tty"),
+            ("--policy", policy),
+        ];
+        Self { flags: flags.map(|(flag, value)| (flag, value.into())).into(), repeated: Vec::new() }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.flags["--name"]
+    }
+
+    pub fn set(mut self, flag: &'static str, value: &str) -> Self {
+        self.flags.insert(flag, value.into());
+        self
+    }
+
+    pub fn without(mut self, flag: &str) -> Self {
+        self.flags.remove(flag);
+        self
+    }
+
+    /// For a flag that repeats.
+    pub fn with(mut self, flag: &str, value: &str) -> Self {
+        self.repeated.extend([flag.into(), value.into()]);
+        self
+    }
+
+    pub fn vcpus(self, count: u32) -> Self {
+        self.set("--cpus", &format!("boot={count}"))
+    }
+
+    pub fn cmdline(self, more: &str) -> Self {
+        let cmdline = format!("{} {more}", self.flags["--cmdline"]);
+        self.set("--cmdline", &cmdline)
+    }
+
+    /// A host address, then any `,key=value`.
+    pub fn device(self, device: &str) -> Self {
+        self.with("--device", &format!("path={}", host::sysfs(device)))
+    }
+
+    /// `ringfence run`, behind a wrapper such as `prlimit` if one is given.
+    pub fn spawn_under(&self, wrapper: &[&str]) -> Process {
+        let mut words = wrapper.iter().chain(&["ringfence", "run"]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).args(self.flags.iter().flat_map(|(flag, value)| [*flag, value]));
+        Process::spawn(command.args(&self.repeated))
+    }
+
+    pub fn spawn(&self) -> Process {
+        self.spawn_under(&[])
+    }
+
+    /// Boots to a shell, and loads these modules in order.
+    pub fn boot(&self, modules: &str) -> Guest {
+        let guest = Guest::new(self.name(), self.spawn());
+        guest.log_in(modules);
+        guest
+    }
+}

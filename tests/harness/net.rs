@@ -1,0 +1,55 @@
+//! An assigned NIC, and traffic between it and the lab's peer.
+
+use crate::{Guest, host};
+
+const PEER: &str = "10.0.0.1";
+
+pub struct Nic<'a> {
+    guest: &'a Guest,
+    pub interface: String,
+}
+
+impl<'a> Nic<'a> {
+    /// Returns once the peer answers. Only one NIC of a guest may be up, or the route is unclear.
+    pub fn up(guest: &'a Guest, host_address: &str) -> Self {
+        let net = format!("{}/net", guest.sysfs(host_address));
+        let interface = guest.sh(&format!("until ls {net} 2>/dev/null; do sleep 0.2; done"));
+        let address = if host_address == host::IGB { "10.0.0.3" } else { "10.0.0.4" };
+        guest.sh(&format!("guest-net-up {interface} {address}"));
+        Self { guest, interface }
+    }
+
+    pub fn down(self) {
+        self.guest.sh(&format!("ip link set {} down", self.interface));
+    }
+
+    /// Sends random bytes to the peer and back, and compares them.
+    #[track_caller]
+    pub fn assert_carries_data(&self) {
+        self.guest.sh("[ -e /tmp/sent ] || head -c 1000000 /dev/urandom >/tmp/sent");
+        self.guest.sh(&format!("socat -b 65536 -t 120 - TCP:{PEER}:7 </tmp/sent >/tmp/back"));
+        self.guest.sh("cmp /tmp/sent /tmp/back");
+    }
+
+    pub fn send(&self, bytes: u64) {
+        self.guest.sh(&format!("socat -b 65536 -u /dev/zero,readbytes={bytes} TCP:{PEER}:9"));
+    }
+
+    pub fn receive(&self, bytes: u64) {
+        self.guest.sh(&format!("socat -b 65536 -u TCP:{PEER}:19,readbytes={bytes} /dev/null"));
+    }
+
+    /// Streams both ways until the guest ends.
+    pub fn start_endless_traffic(&self) {
+        let before = self.packets();
+        self.guest.sh(&format!("(socat -u /dev/zero TCP:{PEER}:9 >/dev/null 2>&1 &)"));
+        self.guest.sh(&format!("(socat -u TCP:{PEER}:19 /dev/null >/dev/null 2>&1 &)"));
+        crate::wait_until("traffic flows", || self.packets() > before + 1000);
+    }
+
+    /// Sent and received.
+    pub fn packets(&self) -> u64 {
+        let files = format!("/sys/class/net/{}/statistics/?x_packets", self.interface);
+        self.guest.number(&format!("awk '{{ sum += $1 }} END {{ print sum }}' {files}"))
+    }
+}

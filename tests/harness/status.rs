@@ -1,0 +1,40 @@
+//! `ringfence status --json`.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+#[derive(Debug)]
+pub struct Status(pub Value);
+
+impl Status {
+    #[track_caller]
+    pub fn of(name: &str) -> Self {
+        let output = Command::new("ringfence").args(["status", name, "--json"]).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Self(serde_json::from_slice(&output.stdout).unwrap())
+    }
+
+    /// By a path such as `host/exits`. An object's numbers are added up.
+    #[track_caller]
+    pub fn count(&self, path: &str) -> u64 {
+        match self.0.pointer(&format!("/{path}")) {
+            Some(Value::Object(parts)) => parts.values().filter_map(Value::as_u64).sum(),
+            value => value.and_then(Value::as_u64).unwrap_or_else(|| panic!("no {path}: {self:?}")),
+        }
+    }
+
+    #[track_caller]
+    pub fn since(&self, earlier: &Self, path: &str) -> u64 {
+        self.count(path) - earlier.count(path)
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.0[key].as_str()
+    }
+
+    pub fn device(&self, host_address: &str) -> &Value {
+        let mut devices = self.0["devices"].as_array().unwrap().iter();
+        devices.find(|device| device["host_address"] == host_address).unwrap()
+    }
+}
