@@ -4,13 +4,14 @@ SHARE := target/lab
 MODULES := guest-driver/ringfence.ko tests/edu-driver/edu.ko
 
 all: $(SHARE)/host.cpio $(SHARE)/guest.cpio
+	$(MAKE) -C tests/bare-metal OUT=$(CURDIR)/$(SHARE)/bare-metal
 
 $(SHARE)/host.cpio: ci/lab/host-init ci/lab/make-initramfs /cache/recipe
 	ci/lab/make-initramfs $@ $< virtio_blk crc32c_generic ext4 9pnet_virtio 9p virtio_console
 
 $(SHARE)/guest.cpio: ci/lab/guest-init ci/lab/guest-net-up ci/lab/make-initramfs /cache/recipe $(MODULES)
 	ci/lab/make-initramfs $@ $< $(MODULES) igb e1000e virtio_iommu virtio_blk crc32c_generic ext4 \
-		$(CURDIR)/ci/lab/guest-net-up /usr/bin/socat
+		$(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
 
 # Every build is checked, by sparse too, and any warning fails it.
 $(MODULES): always

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 mod edu;
+mod flat;
 mod guest;
 pub mod host;
 mod launch;
@@ -11,6 +12,7 @@ mod process;
 mod status;
 
 pub use edu::{Buffer, Direction, Edu, PAGE};
+pub use flat::FlatTest;
 pub use guest::Guest;
 pub use launch::Launch;
 pub use net::Nic;

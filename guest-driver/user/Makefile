@@ -1,0 +1,33 @@
+# SPDX-License-Identifier: GPL-2.0
+# Builds the module's core/ in user space: `make test` under sanitizers, `make bench` optimized.
+OUT ?= ../../target/guest-user
+FIRST_SEED ?= 1
+SEEDS ?= 400
+
+CFLAGS := -std=gnu11 -g -pthread -Wall -Werror
+COMMON := $(wildcard ../core/*.c ../core/*/*.c) port.c tokens.c model_host.c
+HEADERS := $(wildcard *.h ../core/*.h ../core/*/*.h ../include/*.h)
+SANITIZE_asan-ubsan := address,undefined
+SANITIZE_tsan := thread
+
+test: test-asan-ubsan test-tsan
+
+# Older sanitizers crash at random where the kernel randomizes addresses widely.
+test-%: $(OUT)/properties-%
+	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1 \
+		TSAN_OPTIONS=halt_on_error=1:abort_on_error=1 setarch -R $< $(FIRST_SEED) $(SEEDS)
+
+bench: $(OUT)/benchmark
+	$<
+
+$(OUT)/properties-%: properties.c $(COMMON) $(HEADERS) | $(OUT)
+	$(CC) $(CFLAGS) -O1 -fsanitize=$(SANITIZE_$*) -fno-sanitize-recover=all -o $@ $(filter %.c,$^)
+
+$(OUT)/benchmark: benchmark.c cached_tree.c $(COMMON) $(HEADERS) | $(OUT)
+	$(CC) $(CFLAGS) -O2 -o $@ $(filter %.c,$^)
+
+$(OUT):
+	mkdir -p $@
+
+.PHONY: test bench
+.SECONDARY:

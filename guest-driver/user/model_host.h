@@ -1,0 +1,15 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The host as a table of pages. It fails the test at any request that a real one would refuse. */
+#ifndef RF_MODEL_HOST_H
+#define RF_MODEL_HOST_H
+
+#include "../core/space.h"
+
+/* Maps beyond `max_pages` get NOMEM. */
+void host_reset(const struct rf_geometry *geometry, u64 ram_pages, u64 max_pages);
+bool host_translates(u64 io_page, u64 pfn, u32 access);
+/* How many I/O pages lead to this page with exactly this access. All RAM's window is left out. */
+u32 host_aliases(u64 pfn, u32 access);
+u64 host_pages(void);
+
+#endif

@@ -1,0 +1,142 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The kernel interfaces that core/ uses, in user space. A thread stands for a CPU. */
+#ifndef RF_USER_PORT_H
+#define RF_USER_PORT_H
+
+#include <endian.h>
+#include <errno.h>
+#include <linux/virtio_iommu.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef __u8 u8;
+typedef __u32 u32;
+typedef __u64 u64;
+
+#define PAGE_SHIFT 12
+#define PAGE_SIZE (1UL << PAGE_SHIFT)
+#define BITS_PER_LONG 64
+#define U64_MAX UINT64_MAX
+#define ____cacheline_aligned __attribute__((aligned(64)))
+
+#define BIT_ULL(n) (1ULL << (n))
+#define ALIGN(value, to) (((value) + (to) - 1) / (to) * (to))
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+#define container_of(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
+#define struct_size(pointer, member, count) \
+	(sizeof(*(pointer)) + (count) * sizeof((pointer)->member[0]))
+#define min_t(type, a, b) ((type)(a) < (type)(b) ? (type)(a) : (type)(b))
+#define max_t(type, a, b) ((type)(a) > (type)(b) ? (type)(a) : (type)(b))
+#define swap(a, b) do { typeof(a) swapped = (a); (a) = (b); (b) = swapped; } while (0)
+#define order_base_2(n) ((n) > 1 ? 64U - __builtin_clzll((n) - 1) : 0)
+#define roundup_pow_of_two(n) BIT_ULL(order_base_2(n))
+#define __ffs64 __builtin_ctzll
+#define cpu_to_le32 htole32
+#define cpu_to_le64 htole64
+#define le32_to_cpu le32toh
+#define le64_to_cpu le64toh
+
+/* Whatever the kernel would log is a failure here. */
+#define check(holds) ((holds) ? (void)0 : rf_fail(__FILE__, __LINE__, #holds))
+#define WARN_ONCE(wrong, text) (check(!(wrong)), false)
+#define pr_err_ratelimited(text, ...) rf_fail(__FILE__, __LINE__, text)
+_Noreturn void rf_fail(const char *file, int line, const char *what);
+
+/* Memory */
+
+#define GFP_KERNEL 0
+#define GFP_ATOMIC 1
+#define __GFP_NOWARN 0
+/* If set, it decides whether an atomic allocation fails. */
+extern bool (*rf_memory_is_short)(void);
+void *kzalloc(size_t size, int flags);
+#define kvzalloc kzalloc
+#define kcalloc(count, size, flags) kzalloc((count) * (size), flags)
+#define kvcalloc kcalloc
+#define kfree free
+#define kvfree free
+
+/* Tokens come from a model of a slab allocator, in RAM of this size. */
+void rf_tokens_reset(u64 ram_pages);
+void *rf_token_alloc(size_t size);
+void rf_token_free(u64 phys);
+#define rf_token_to_phys(token) ((u64)(uintptr_t)(token))
+
+/* CPUs */
+
+#define RF_CPUS 4
+#define RF_PER_CPU_STRIDE 256
+extern _Thread_local unsigned int rf_cpu;
+#define __percpu
+#define raw_smp_processor_id() rf_cpu
+#define per_cpu_ptr(pointer, cpu) ((typeof(pointer))((char *)(pointer) + (cpu) * RF_PER_CPU_STRIDE))
+#define this_cpu_add(variable, n) (*per_cpu_ptr(&(variable), rf_cpu) += (n))
+#define __alloc_percpu(size, align) kcalloc(RF_CPUS, RF_PER_CPU_STRIDE, GFP_KERNEL)
+#define free_percpu free
+/* Unlike a CPU with interrupts off, the thread that is waited for may not be running. */
+#define cpu_relax() sched_yield()
+
+/* Atomics, no stronger than the kernel's, so that TSan finds a missing barrier. */
+
+typedef struct { int counter; } atomic_t;
+
+#define READ_ONCE(x) __atomic_load_n(&(x), __ATOMIC_RELAXED)
+#define WRITE_ONCE(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELAXED)
+#define smp_load_acquire(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
+#define smp_store_release(pointer, value) __atomic_store_n(pointer, value, __ATOMIC_RELEASE)
+#define cmpxchg __sync_val_compare_and_swap
+#define atomic_read(atomic) READ_ONCE((atomic)->counter)
+#define atomic_set_release(atomic, value) smp_store_release(&(atomic)->counter, value)
+#define atomic_add(n, atomic) __atomic_fetch_add(&(atomic)->counter, n, __ATOMIC_RELAXED)
+#define atomic_try_cmpxchg(atomic, old, new) \
+	__atomic_compare_exchange_n(&(atomic)->counter, old, new, false, __ATOMIC_SEQ_CST, \
+				    __ATOMIC_RELAXED)
+
+static inline bool test_and_set_bit_lock(u64 bit, unsigned long *bits)
+{
+	unsigned long mask = 1UL << bit % 64;
+
+	return __atomic_fetch_or(&bits[bit / 64], mask, __ATOMIC_ACQUIRE) & mask;
+}
+
+static inline void clear_bit_unlock(u64 bit, unsigned long *bits)
+{
+	__atomic_fetch_and(&bits[bit / 64], ~(1UL << bit % 64), __ATOMIC_RELEASE);
+}
+
+/* Locks */
+
+typedef struct { unsigned int holder; } spinlock_t;
+
+static inline void spin_lock(spinlock_t *lock)
+{
+	for (unsigned int spins = 1; cmpxchg(&lock->holder, 0, rf_cpu + 1); spins++) {
+		check(READ_ONCE(lock->holder) != rf_cpu + 1);
+		if (spins % 1024 == 0)
+			cpu_relax();
+	}
+}
+
+#define spin_lock_init(lock) ((lock)->holder = 0)
+#define spin_unlock(lock) smp_store_release(&(lock)->holder, 0)
+#define spin_lock_irqsave(lock, flags) ((flags) = 0, spin_lock(lock))
+#define spin_unlock_irqrestore(lock, flags) ((void)(flags), spin_unlock(lock))
+#define rf_lock_until_later spin_lock_irqsave
+#define rf_unlock_from_earlier spin_unlock_irqrestore
+#define lockdep_assert_held(lock) check(READ_ONCE((lock)->holder) == rf_cpu + 1)
+
+/* Timers expire when a test says so. */
+
+struct rf_timer {
+	bool armed;
+	void (*expired)(struct rf_timer *timer);
+};
+
+void rf_timer_expire(struct rf_timer *timer);
+
+#endif

@@ -1,0 +1,261 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * properties FIRST_SEED COUNT
+ * Each seed picks a policy, an allocator and a host, and runs random DMA API calls against them:
+ * on one thread, compared exactly with a count of each page's users, and then on several.
+ */
+#include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
+
+#include "../core/flush.h"
+#include "../core/policy.h"
+#include "model_host.h"
+#include "random.h"
+
+/* Few pages, so that buffers and CPUs meet on them. */
+#define RAM_PAGES 512
+#define LISTS 24
+#define SEGMENTS 5
+#define STEPS 1500
+#define DEADLINE_SECONDS 120
+
+struct list {
+	struct rf_map_request request;
+	struct rf_segment segments[SEGMENTS];
+};
+
+static struct {
+	u64 seed;
+	struct ringfence_policy policy;
+	/* Whether maps may fail, for lack of host mappings or guest memory. */
+	bool scarce;
+	bool threaded;
+	struct rf_link link;
+	struct rf_domain domain;
+	struct list lists[RF_CPUS][LISTS];
+	atomic_t users[RAM_PAGES][RF_ACCESS_KINDS];
+} run;
+
+#define total(counter) ({ \
+	u64 sum = 0; \
+	for (unsigned int cpu = 0; cpu < RF_CPUS; cpu++) \
+		sum += per_cpu_ptr(run.link.counters, cpu)->counter; \
+	sum; \
+})
+
+/* Checks that the device reaches each page of the list, and counts the list as its user or not. */
+static void check_reachable(const struct list *list, int users)
+{
+	for (unsigned int i = 0; i < list->request.count; i++) {
+		const struct rf_segment *segment = &list->segments[i];
+		u64 first = segment->phys >> PAGE_SHIFT, io_page = segment->address >> PAGE_SHIFT;
+
+		check(segment->address % PAGE_SIZE == segment->phys % PAGE_SIZE);
+		check(segment->address + segment->size - 1 <= list->request.dma_mask);
+		for (u64 pfn = first; pfn << PAGE_SHIFT < segment->phys + segment->size; pfn++) {
+			check(host_translates(io_page + pfn - first, pfn, list->request.access));
+			atomic_add(users, &run.users[pfn][list->request.access - 1]);
+		}
+	}
+}
+
+static void map(struct list *list)
+{
+	static const u64 masks[] = { U64_MAX, U64_MAX, U64_MAX, BIT_ULL(32) - 1, BIT_ULL(28) - 1 };
+	u64 exits = run.threaded ? 0 : total(exits);
+
+	list->request = (struct rf_map_request) {
+		.segments = list->segments,
+		.count = one_in(3) ? 1 + random_below(SEGMENTS) : 1,
+		.access = 1 + random_below(RF_ACCESS_KINDS),
+		.dma_mask = masks[random_below(ARRAY_SIZE(masks))],
+		.own_mapping = one_in(16),
+	};
+	for (unsigned int i = 0; i < list->request.count; i++) {
+		u64 size = 1 + random_below(one_in(20) ? 70 * PAGE_SIZE : 2 * PAGE_SIZE);
+		u64 room = (one_in(2) && size < 8 * PAGE_SIZE ? 16 : RAM_PAGES) * PAGE_SIZE - size;
+
+		list->segments[i] = (struct rf_segment) { random_below(room), size };
+	}
+	if (rf_map(&run.domain, &list->request)) {
+		check(run.scarce);
+		list->request.count = 0;
+		return;
+	}
+	check_reachable(list, 1);
+	if (!run.threaded && !run.scarce && run.policy.id == RINGFENCE_POLICY_SINGLE_USE)
+		check(total(exits) == exits + 1);
+}
+
+static void unmap(struct list *list)
+{
+	struct rf_txn txn = { .domain = &run.domain };
+
+	check_reachable(list, -1);
+	while (list->request.count) {
+		const struct rf_segment *segment = &list->segments[--list->request.count];
+
+		rf_unmap(&txn, segment->address, segment->size);
+	}
+	rf_txn_end(&txn);
+}
+
+static void expire_timers(void)
+{
+	for (unsigned int lane = 0; lane < run.link.nr_lanes; lane++)
+		rf_timer_expire(&run.domain.flush_queues[lane]->timer);
+}
+
+/* With no unmap queued, the host may hold no more than `spare` pages that nobody uses. */
+static void check_nothing_else_is_reachable(u32 spare)
+{
+	for (u64 pfn = 0; pfn < RAM_PAGES; pfn++) {
+		for (u32 access = 1; access <= RF_ACCESS_KINDS; access++) {
+			u32 users = atomic_read(&run.users[pfn][access - 1]);
+
+			if (run.policy.id == RINGFENCE_POLICY_SINGLE_USE)
+				check(host_aliases(pfn, access) == users);
+			else if (!users && host_aliases(pfn, access))
+				check(spare--);
+		}
+	}
+}
+
+static void check_against_model(void)
+{
+	bool keeps = run.policy.id == RINGFENCE_POLICY_PERSISTENT ||
+		     run.policy.id == RINGFENCE_POLICY_DIRECT_MAP;
+
+	if (run.policy.deferred)
+		expire_timers();
+	check_nothing_else_is_reachable(keeps ? run.policy.cache_pages : 0);
+	if (!one_in(4))
+		return;
+	/* One and a half idle times. */
+	for (unsigned int i = 0; i < 3; i++)
+		rf_domain_sweep(&run.domain);
+	expire_timers();
+	check_nothing_else_is_reachable(0);
+}
+
+static void step(struct list *lists)
+{
+	struct list *list = &lists[random_below(LISTS)];
+
+	if (list->request.count)
+		unmap(list);
+	else
+		map(list);
+	if (one_in(100))
+		rf_domain_sweep(&run.domain);
+	if (one_in(100))
+		expire_timers();
+	if (one_in(500))
+		rf_reclaim(&run.link);
+}
+
+static void *run_thread(void *cpu)
+{
+	rf_cpu = (uintptr_t)cpu;
+	random_state = run.seed << 8 | rf_cpu;
+	for (unsigned int i = 0; i < STEPS; i++)
+		step(run.lists[rf_cpu]);
+	return NULL;
+}
+
+static bool sometimes(void)
+{
+	return one_in(8);
+}
+
+static void start(u64 seed)
+{
+	static const unsigned int widths[] = { 48, 48, 39, 33 };
+	struct rf_geometry geometry = {
+		.nr_holes = 3,
+		.holes = { { 0x100, 0x13f }, { 0xfee00, 0xfeeff }, { 0x200010, 0x200010 } },
+	};
+
+	memset(&run, 0, sizeof(run));
+	run.seed = random_state = seed;
+	run.scarce = one_in(3);
+	run.policy = (struct ringfence_policy) {
+		.id = seed % 4,
+		.allocator = seed / 4 % 4,
+		.deferred = one_in(2),
+		.flush_batch = 1 + random_below(one_in(2) ? 8 : RINGFENCE_BATCH_MAX),
+		.cache_pages = 1 + random_below(one_in(2) ? 64 : 2048),
+		.ram_end = RAM_PAGES * PAGE_SIZE,
+	};
+	geometry.last = BIT_ULL(widths[run.policy.allocator == RINGFENCE_ALLOCATOR_KMALLOC ?
+				       0 : random_below(ARRAY_SIZE(widths))] - PAGE_SHIFT) - 1;
+	host_reset(&geometry, RAM_PAGES, run.scarce ? 20 + random_below(200) : U64_MAX);
+	rf_tokens_reset(RAM_PAGES);
+	rf_memory_is_short = run.scarce ? sometimes : NULL;
+	check(!rf_link_init(&run.link, 1 + random_below(RF_CPUS)));
+	check(!rf_link_set_policy(&run.link, &run.policy));
+	check(!rf_domain_init(&run.domain, &run.link, 1, &geometry));
+}
+
+/* Every mapping and every address must have come back. */
+static void finish(void)
+{
+	struct rf_arena fresh;
+
+	for (unsigned int cpu = 0; cpu < RF_CPUS; cpu++)
+		for (unsigned int i = 0; i < LISTS; i++)
+			unmap(&run.lists[cpu][i]);
+	rf_reclaim(&run.link);
+	check(!host_pages());
+	check(total(pages_mapped) == total(pages_unmapped));
+	check(total(maps[0]) + total(maps[1]) + total(maps[2]) == total(unmaps));
+	check(!rf_arena_init(&fresh, &run.link, &run.domain.space));
+	check(!memcmp(fresh.taken, run.domain.arena.taken, fresh.nr_words * sizeof(u64)));
+	rf_arena_destroy(&fresh);
+	rf_domain_destroy(&run.domain);
+	rf_link_destroy(&run.link);
+}
+
+static void run_seed(u64 seed)
+{
+	pthread_t threads[RF_CPUS];
+
+	alarm(DEADLINE_SECONDS);
+	start(seed);
+	for (unsigned int i = 0; i < STEPS; i++) {
+		rf_cpu = random_below(RF_CPUS);
+		step(run.lists[0]);
+		if (one_in(30))
+			check_against_model();
+	}
+	run.threaded = true;
+	for (uintptr_t cpu = 0; cpu < RF_CPUS; cpu++)
+		check(!pthread_create(&threads[cpu], NULL, run_thread, (void *)cpu));
+	for (unsigned int cpu = 0; cpu < RF_CPUS; cpu++)
+		check(!pthread_join(threads[cpu], NULL));
+	run.threaded = false;
+	check_against_model();
+	finish();
+}
+
+static void name_the_seed(int signal)
+{
+	dprintf(STDERR_FILENO, "seed %llu %s\n", run.seed, signal == SIGALRM ? "hangs" : "fails");
+	_exit(1);
+}
+
+int main(int argc, char **argv)
+{
+	u64 first, count;
+
+	check(argc == 3);
+	first = strtoull(argv[1], NULL, 0);
+	count = strtoull(argv[2], NULL, 0);
+	signal(SIGABRT, name_the_seed);
+	signal(SIGALRM, name_the_seed);
+	for (u64 seed = first; seed < first + count; seed++)
+		run_seed(seed);
+	printf("%s: %llu seeds pass\n", argv[0], count);
+	return 0;
+}

@@ -1,0 +1,8 @@
+ENTRY(start)
+
+SECTIONS {
+	. = 4M;
+	.text : { *(.multiboot) *(.text*) *(.rodata*) }
+	.data : { *(.data*) }
+	.bss : { *(.bss*) }
+}

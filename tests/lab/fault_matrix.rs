@@ -1,0 +1,147 @@
+//! What each policy stops, by real DMA. The expected cells are the manual's.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use ringfence_lab::host::{self, EDU, SECOND_EDU};
+use ringfence_lab::{Direction, Edu, Guest, Launch, MIB, PAGE, wait_until};
+use ringfence_policies::{Fault, POLICIES, Policy};
+
+const MANUAL: &str = include_str!("../../docs/policies.md");
+const ATTACKER_RAM: u64 = 256 * MIB;
+const SECRET: u64 = 0x5ec2_e75e_c2e7;
+
+/// The policy and the six cells of each row.
+fn manuals_rows() -> Vec<(&'static str, Vec<&'static str>)> {
+    let table = MANUAL.lines().skip_while(|line| !line.starts_with("| policy | bad address |"));
+    let rows = table.skip(2).take_while(|line| line.starts_with('|')).map(|line| {
+        let mut cells = line.split('|').map(str::trim).filter(|cell| !cell.is_empty());
+        (cells.next().unwrap().trim_matches('`'), cells.collect())
+    });
+    rows.collect()
+}
+
+fn cell(landed: bool) -> &'static str {
+    if landed { "lands" } else { "stopped" }
+}
+
+fn inside_the_guest(edu: &Edu, deferred: bool) -> [&'static str; 3] {
+    let buffer = edu.map(edu.alloc(2), PAGE, Direction::FromDevice);
+    assert!(edu.can_write(&buffer), "the transfer that the driver meant must land");
+    let never_mapped = buffer.phys + PAGE;
+    let bad_address = cell(edu.write_lands(buffer.aim_at(never_mapped), never_mapped));
+    let invalid_use = cell(edu.can_write(&buffer));
+    edu.unmap(&buffer);
+    let mut bad_device = cell(edu.can_write(&buffer));
+    if deferred && bad_device == "lands" {
+        edu.run("hold", &[edu.alloc(250), 250]);
+        edu.run("release", &[]);
+        bad_device = if edu.can_write(&buffer) { "lands" } else { "lands until the flush" };
+    }
+    [bad_address, invalid_use, bad_device]
+}
+
+/// A page of another tenant.
+struct Victim<'a> {
+    edu: Edu<'a>,
+    phys: u64,
+    host_phys: u64,
+}
+
+impl<'a> Victim<'a> {
+    fn new(guest: &'a Guest) -> Self {
+        let (edu, pid) = (Edu::of(guest, SECOND_EDU), guest.process.id());
+        let ram = host::sh(&format!("grep -m 1 guest-ram /proc/{pid}/maps | cut -d - -f 1"));
+        let ram = u64::from_str_radix(&ram, 16).unwrap();
+        let pagemap = File::open(format!("/proc/{pid}/pagemap")).unwrap();
+        loop {
+            // It stays mapped, and so pinned, so that the host cannot move it.
+            let phys = edu.map(edu.alloc(1024), PAGE, Direction::ToDevice).phys;
+            let mut entry = [0; 8];
+            pagemap.read_exact_at(&mut entry, (ram + phys) / PAGE * 8).unwrap();
+            let host_phys = (u64::from_le_bytes(entry) & ((1 << 55) - 1)) * PAGE;
+            // Elsewhere the address would also name RAM of the attacker, which must survive.
+            if host_phys % (1 << 32) >= ATTACKER_RAM {
+                return Self { edu, phys, host_phys };
+            }
+        }
+    }
+
+    /// Writes to its host address, and reads from the address that its own device uses.
+    fn is_reached_by(&self, attacker: &Edu, io_address: u64) -> bool {
+        let written = self.edu.changes(self.phys, || _ = attacker.run("zero", &[self.host_phys]));
+        self.edu.run("poke", &[self.phys, SECRET]);
+        written || [self.host_phys, io_address].iter().any(|at| attacker.fetch(*at) == SECRET)
+    }
+
+    /// The page when it was never given out for writing, after its transfer, and after its unmap.
+    fn attacked_by(&self, attacker: &Edu) -> [&'static str; 3] {
+        let bad_address = self.is_reached_by(attacker, self.phys);
+        let buffer = self.edu.map(self.phys, PAGE, Direction::BothWays);
+        self.edu.run("poke", &[self.phys, SECRET]);
+        assert_eq!(self.edu.fetch(buffer.address), SECRET, "its own device must reach it");
+        let invalid_use = self.is_reached_by(attacker, buffer.address);
+        self.edu.unmap(&buffer);
+        [bad_address, invalid_use, self.is_reached_by(attacker, buffer.address)].map(cell)
+    }
+
+    /// The control: the attacker's device, with the host's IOMMU out of its way.
+    fn is_written_without_the_iommu(&self) -> bool {
+        let (device, _unbound) = (host::sysfs(EDU), host::unbind(EDU));
+        let kind = format!("{device}/iommu_group/type");
+        let _identity =
+            host::change(&format!("echo identity >{kind}"), &format!("echo auto >{kind}"));
+        let command = |value| format!("setpci -s {EDU} COMMAND={value}");
+        let _mastering = host::change(&command(6), &command(0));
+        let register = |offset, value: &str| {
+            let bar = format!("$(head -c 18 {device}/resource)");
+            host::sh(&format!("busybox devmem $(({bar} + {offset})) 64 {value}"))
+        };
+        self.edu.changes(self.phys, || {
+            for (offset, value) in [(0x80, 0x40800), (0x88, self.host_phys), (0x90, 8), (0x98, 3)] {
+                register(offset, &value.to_string());
+            }
+            wait_until("the transfer ends", || register(0x98, "").ends_with('2'));
+        })
+    }
+}
+
+#[test]
+fn real_dma_does_what_the_manual_says() {
+    let neighbour = Launch::new("persistent").set("--memory", "size=1G,shared=on");
+    let neighbour = neighbour.device(SECOND_EDU).boot("ringfence edu");
+    let victim = Victim::new(&neighbour);
+    for (policy, expected) in manuals_rows() {
+        let deferred = policy.contains("deferred");
+        // Times that no test outlasts, so that only the test closes a window.
+        let patience = match policy {
+            "persistent" => ",idle=60min",
+            _ if deferred => ",delay=60s",
+            _ => "",
+        };
+        let launch = Launch::new(&format!("{policy}{patience}")).device(EDU);
+        let guest = launch.set("--memory", &format!("size={ATTACKER_RAM}")).boot("ringfence edu");
+        let edu = Edu::of(&guest, EDU);
+        let found = [inside_the_guest(&edu, deferred), victim.attacked_by(&edu)].concat();
+        assert_eq!(found, expected, "{policy}");
+        guest.power_off();
+    }
+    assert!(victim.is_written_without_the_iommu(), "the attack misses, so it proves nothing");
+    neighbour.power_off();
+}
+
+#[test]
+fn the_manual_has_every_policy_as_its_definition_has_it() {
+    for definition in POLICIES {
+        let rows = manuals_rows();
+        let (_, cells) = rows.iter().find(|(name, _)| *name == definition.name).unwrap();
+        for (fault, found) in Fault::ALL.iter().zip(cells) {
+            assert_eq!(*found, cell(!definition.stops.contains(fault)), "{}", definition.name);
+        }
+        let deferred = format!("{},invalidation=deferred", definition.name);
+        assert_eq!(
+            deferred.parse::<Policy>().is_ok(),
+            rows.iter().any(|(name, _)| *name == deferred)
+        );
+    }
+}

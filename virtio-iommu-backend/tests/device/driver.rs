@@ -1,0 +1,145 @@
+//! A guest's driver: it sets the device up through its BAR and sends requests on a real queue.
+
+use std::sync::Arc;
+
+use ringfence_backend::host_iommu::Access;
+use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, wire};
+use ringfence_backend::pci::PciFunction;
+use ringfence_backend::ram::GuestRam;
+use ringfence_backend::virtio::{VirtioDevice, VirtioPci};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
+use zerocopy::{Immutable, IntoBytes};
+
+use crate::fake_host::FakeHost;
+
+pub const PAGE: u64 = 4096;
+/// Two regions that touch, so that one mapping can span both.
+pub const REGION: u64 = 1 << 20;
+pub const RAM: u64 = 2 * REGION;
+pub const READ: u32 = wire::MAP_F_READ;
+pub const BOTH: u32 = wire::MAP_F_READ | wire::MAP_F_WRITE;
+pub const ENDPOINTS: [u32; 2] = [0x80, 0x88];
+
+pub const QUEUE_SIZE: u16 = 8;
+pub const DESCRIPTORS: u64 = 0x1000;
+const AVAILABLE: u64 = 0x2000;
+const USED: u64 = 0x3000;
+const REPLY: u64 = 0x4000;
+const REQUEST: u64 = 0x8000;
+
+pub struct Driver {
+    pub iommu: Arc<Iommu>,
+    pub pci: VirtioPci,
+    pub ram: GuestRam,
+    /// Of each endpoint.
+    pub hosts: Vec<FakeHost>,
+}
+
+impl Driver {
+    pub fn new() -> Self {
+        Self::with("single-use", 65_535)
+    }
+
+    pub fn with(policy: &str, max_mappings: u32) -> Self {
+        let mut config = IommuConfig::default();
+        config.policy = policy.parse().unwrap();
+        let iommu = Arc::new(Iommu::new(config));
+        let regions = [0, REGION].map(|start| (GuestAddress(start), REGION as usize));
+        let (ram, pci) = (GuestRam::from_ranges(&regions).unwrap(), VirtioPci::new(iommu.clone()));
+        iommu.set_ram(ram.clone()).unwrap();
+        let mut driver = Self { iommu, pci, ram, hosts: Vec::new() };
+        driver.hosts = ENDPOINTS.map(|id| driver.plug(id, max_mappings)).into();
+        driver.start(false);
+        driver
+    }
+
+    pub fn plug(&self, id: u32, max_mappings: u32) -> FakeHost {
+        let host = FakeHost::new(max_mappings);
+        let endpoint =
+            Endpoint { id, name: id.to_string(), gate: Arc::new(host.clone()), hidden: false };
+        self.iommu.add_group(Box::new(host.clone()), vec![endpoint]).unwrap();
+        host
+    }
+
+    /// Resets the device first.
+    pub fn start(&self, extension: bool) {
+        self.ram.write_slice(&[0; 2 * PAGE as usize], GuestAddress(AVAILABLE)).unwrap();
+        let features = self.iommu.features() & !(u64::from(!extension) << wire::F_EXTENSION);
+        for (register, value) in [
+            (0x14, 0),
+            (0x0c, features),
+            (0x08, 1),
+            (0x0c, features >> 32),
+            (0x14, 0xb),
+            (0x18, QUEUE_SIZE.into()),
+            (0x20, DESCRIPTORS),
+            (0x28, AVAILABLE),
+            (0x30, USED),
+            (0x1c, 1),
+            (0x14, 0xf),
+        ] {
+            self.pci.write_bar(0, register, &(value as u32).to_le_bytes());
+        }
+    }
+
+    /// Sends the chain that starts at descriptor 0, and returns how many bytes the device wrote.
+    pub fn kick(&self) -> u32 {
+        let turn: u16 = self.ram.read_obj(GuestAddress(AVAILABLE + 2)).unwrap();
+        self.ram.write_obj(turn.wrapping_add(1), GuestAddress(AVAILABLE + 2)).unwrap();
+        self.pci.write_bar(0, 0x3000, &[0, 0]);
+        self.ram.read_obj(GuestAddress(USED + 8 + 8 * u64::from(turn % QUEUE_SIZE))).unwrap()
+    }
+
+    /// The reply, with its tail.
+    pub fn exchange(&self, request: &[u8], room: usize) -> Vec<u8> {
+        const NEXT_IS_1: u64 = 0x0001_0001 << 32;
+        const WRITABLE: u64 = 2 << 32;
+        let chain = [REQUEST, request.len() as u64 | NEXT_IS_1, REPLY, room as u64 | WRITABLE];
+        self.ram.write_obj(chain, GuestAddress(DESCRIPTORS)).unwrap();
+        self.ram.write_slice(request, GuestAddress(REQUEST)).unwrap();
+        let mut reply = vec![0; self.kick() as usize];
+        self.ram.read_slice(&mut reply, GuestAddress(REPLY)).unwrap();
+        reply
+    }
+
+    pub fn send(&self, request: impl IntoBytes + Immutable) -> u8 {
+        self.exchange(request.as_bytes(), wire::TAIL_SIZE)[0]
+    }
+
+    pub fn attach(&self, domain: u32, endpoint: u32) -> u8 {
+        self.send(wire::Attach {
+            head: wire::T_ATTACH.into(),
+            domain,
+            endpoint,
+            ..Default::default()
+        })
+    }
+
+    pub fn detach(&self, domain: u32, endpoint: u32) -> u8 {
+        self.send(wire::Detach { head: wire::T_DETACH.into(), domain, endpoint, reserved: 0 })
+    }
+
+    pub fn map(&self, domain: u32, first: u64, size: u64, phys: u64, flags: u32) -> u8 {
+        let (head, virt_end) = (wire::T_MAP.into(), first.wrapping_add(size - 1));
+        self.send(wire::Map { head, domain, virt_start: first, virt_end, phys_start: phys, flags })
+    }
+
+    pub fn unmap(&self, domain: u32, first: u64, size: u64) -> u8 {
+        let (head, virt_end) = (wire::T_UNMAP.into(), first.wrapping_add(size - 1));
+        self.send(wire::Unmap { head, domain, virt_start: first, virt_end, reserved: 0 })
+    }
+
+    /// What the host must hold for this guest address.
+    pub fn expected(&self, phys: u64, flags: u32) -> Option<(u64, Access)> {
+        let access = Access { read: flags & READ != 0, write: flags & wire::MAP_F_WRITE != 0 };
+        (flags != 0)
+            .then(|| (self.ram.get_host_address(GuestAddress(phys)).unwrap() as u64, access))
+    }
+}
+
+/// A driver with the first endpoint in domain 1.
+pub fn attached() -> Driver {
+    let driver = Driver::new();
+    assert_eq!(driver.attach(1, ENDPOINTS[0]), wire::S_OK);
+    driver
+}
