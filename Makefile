@@ -18,8 +18,17 @@ test-unit: tools
 test-lab:
 	@ci/lab/lab test $(TEST)
 
+test-external:
+	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
+	$(if $(KVM_UNIT_TESTS),,$(error set KVM_UNIT_TESTS to a built checkout of kvm-unit-tests))
+	@ci/lab/lab test external::
+	@LAB_ENGINE=cloud-hypervisor ci/lab/lab test any_engine::
+
 shell:
 	@ci/lab/lab shell $(LAB_HOST)
+
+bench-persistent:
+	@ci/lab/lab run standard bench-persistent
 
 bench-allocators: tools
 	@$(MAKE) -s -C guest-driver/user bench
@@ -27,5 +36,5 @@ bench-allocators: tools
 tools:
 	@ci/install-tools
 
-.PHONY: demo test lint test-unit test-lab shell bench-allocators tools
+.PHONY: demo test lint test-unit test-lab test-external shell bench-persistent bench-allocators tools
 .NOTPARALLEL:

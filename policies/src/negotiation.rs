@@ -47,7 +47,7 @@ impl Policy {
         InForce {
             policy: acceptable.then_some(policy),
             reason: Some(match guest {
-                Guest::NoDriver => "the guest has no IOMMU driver; load ringfence.ko in it",
+                Guest::NoDriver => "waiting for the guest to load ringfence.ko",
                 Guest::Stock => "the guest uses the stock virtio_iommu driver, not ringfence.ko",
                 Guest::Frontend { .. } => "the guest's ringfence.ko is too old for this policy",
             }),

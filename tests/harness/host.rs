@@ -1,5 +1,8 @@
 //! The emulated host, as `ci/lab/boot-host` builds it.
 
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
 use std::process::Command;
 
 pub const IGB: &str = "0000:00:03.0";
@@ -8,6 +11,34 @@ pub const EDU: &str = "0000:00:05.0";
 pub const SECOND_EDU: &str = "0000:00:06.0";
 /// Two functions in one IOMMU group.
 pub const EDU_PAIR: [&str; 2] = ["0000:00:07.0", "0000:00:07.1"];
+/// A virtio-serial device with 32 MSI-X vectors.
+pub const WIDE: &str = "0000:00:08.0";
+
+/// The path in this variable. Without it the caller skips its test, and this says so.
+pub fn external(variable: &str) -> Option<String> {
+    let path = std::env::var(variable).ok();
+    if path.is_none() {
+        // Not `eprint!`, which the test runner would hide.
+        std::io::stderr().write_all(format!("SKIPPED without {variable}: ").as_bytes()).unwrap();
+    }
+    path
+}
+
+/// The memory that every process has pinned, in KiB.
+pub fn pinned_kib() -> u64 {
+    let sum = "cat /proc/[0-9]*/status 2>/dev/null | awk '/VmLck/ { sum += $2 } END { print sum }'";
+    sh(sum).parse().unwrap()
+}
+
+/// Whether a process holds the device.
+pub fn is_in_use(address: &str) -> bool {
+    let group = std::fs::read_link(format!("{}/iommu_group", sysfs(address))).unwrap();
+    File::open(Path::new("/dev/vfio").join(group.file_name().unwrap())).is_err()
+}
+
+pub fn is_bus_master(address: &str) -> bool {
+    std::fs::read(format!("{}/config", sysfs(address))).unwrap()[4] & 4 != 0
+}
 
 pub fn sysfs(address: &str) -> String {
     format!("/sys/bus/pci/devices/{address}")

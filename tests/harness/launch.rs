@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use crate::{Guest, Process, host};
 
 /// Most of it only shortens a boot under emulation.
-const CMDLINE: &str = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
+pub const CMDLINE: &str = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
     init_on_alloc=0 lsm=capability audit=0 tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1";
 
 #[derive(Clone)]
@@ -20,7 +20,9 @@ impl Launch {
     pub fn new(policy: &str) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!("t{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let engine = std::env::var("LAB_ENGINE").unwrap_or("embedded".into());
         let flags = [
+            ("--engine", &*engine),
             ("--name", &*name),
             ("--kernel", "/boot/vmlinux"),
             ("--initramfs", "/lab/guest.cpio"),

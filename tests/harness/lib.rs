@@ -10,14 +10,16 @@ mod launch;
 mod net;
 mod process;
 mod status;
+mod stream;
 
 pub use edu::{Buffer, Direction, Edu, PAGE};
 pub use flat::FlatTest;
 pub use guest::Guest;
-pub use launch::Launch;
+pub use launch::{CMDLINE, Launch};
 pub use net::Nic;
 pub use process::Process;
 pub use status::Status;
+pub use stream::{Costs, Stream};
 
 /// For any one step. It is generous because it only turns a hang into a failure.
 pub const DEADLINE: Duration = Duration::from_secs(180);

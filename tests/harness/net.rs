@@ -15,6 +15,11 @@ impl<'a> Nic<'a> {
         let net = format!("{}/net", guest.sysfs(host_address));
         let interface = guest.sh(&format!("until ls {net} 2>/dev/null; do sleep 0.2; done"));
         let address = if host_address == host::IGB { "10.0.0.3" } else { "10.0.0.4" };
+        Self::named(guest, interface, address)
+    }
+
+    /// For a guest that is no tenant, and so has no status to find its NIC by.
+    pub fn named(guest: &'a Guest, interface: String, address: &str) -> Self {
         guest.sh(&format!("guest-net-up {interface} {address}"));
         Self { guest, interface }
     }

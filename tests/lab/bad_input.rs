@@ -79,8 +79,23 @@ fn flags_that_cannot_work() {
         (tenant().device(&format!("{SECOND_EDU},iommu=off")), ["iommu=off", "direct-map"]),
         (tenant().set("--memory", "size=16M"), ["does not fit", "raise --memory"]),
         (tenant().set("--memory", "size=1G,hugepages=on"), ["cannot allocate", "reserve them"]),
+        (tenant().with("--vsock", "cid=3"), ["\"vsock\"", "--engine cloud-hypervisor"]),
         (tenant().with("--disk", "vhost_user=on,socket=/s"), ["vhost-user", "shared=on"]),
     ] {
         assert_refused(&launch, &[], words);
+    }
+}
+
+#[test]
+fn a_cloud_hypervisor_that_is_missing_or_too_old() {
+    host::sh("printf '#!/bin/sh\\necho cloud-hypervisor v41.0\\n' >/tmp/old; chmod +x /tmp/old");
+    for (binary, words) in [
+        ("", ["not in PATH", "set CLOUD_HYPERVISOR"]),
+        ("/absent", ["cannot run /absent", "set CLOUD_HYPERVISOR"]),
+        ("/usr/bin/true", ["is not cloud-hypervisor", "set CLOUD_HYPERVISOR"]),
+        ("/tmp/old", ["v41, which is too old", "install v53"]),
+    ] {
+        let launch = tenant().set("--engine", "cloud-hypervisor");
+        assert_refused(&launch, &["env", &format!("CLOUD_HYPERVISOR={binary}")], words);
     }
 }

@@ -35,6 +35,17 @@ pub struct MachineFlags {
     pub disk: Vec<String>,
 }
 
+/// The flags that say what is protected, and how.
+#[derive(Args)]
+pub struct ProtectionFlags {
+    /// A host device on vfio-pci: path=<sysfs path>[,iommu=on|off][,id=<name>][,pci_device_id=<slot>]
+    #[arg(long, num_args = 1..)]
+    pub device: Vec<String>,
+    /// direct-map, single-use, shared or persistent, then any ,key=value [default: the host's, or persistent]
+    #[arg(long)]
+    pub policy: Option<String>,
+}
+
 /// One `--device`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceFlag {
@@ -42,6 +53,8 @@ pub struct DeviceFlag {
     /// Whether the guest sees an IOMMU in front of it.
     pub iommu: bool,
     pub slot: Option<u8>,
+    /// What cloud-hypervisor's API calls it.
+    pub id: Option<String>,
 }
 
 /// The value of `pci_device_id=`. Slot 0 is the host bridge's.
@@ -50,14 +63,32 @@ pub fn slot(pair: &Pair) -> options::Result<u8> {
 }
 
 impl DeviceFlag {
-    pub fn parse(text: &str, policy: &Policy) -> options::Result<Self> {
-        let (mut path, mut iommu, mut slot) = (None, true, None);
+    /// `honour_iommu` is false for cloud-hypervisor's callers, whose default is `iommu=off`.
+    pub fn parse_all(
+        texts: &[String],
+        policy: &Policy,
+        honour_iommu: bool,
+    ) -> options::Result<Vec<Self>> {
+        let mut flags =
+            texts.iter().map(|text| Self::parse(text)).collect::<Result<Vec<_>, _>>()?;
+        flags.iter_mut().for_each(|flag| flag.iommu |= !honour_iommu);
+        if flags.iter().any(|flag| !flag.iommu) && !policy.definition.maps_all_ram {
+            return Err(OptionError::new(format!(
+                "iommu=off hides the IOMMU that {} needs; remove it, or use --policy direct-map",
+                policy.name()
+            )));
+        }
+        Ok(flags)
+    }
+
+    fn parse(text: &str) -> options::Result<Self> {
+        let (mut path, mut iommu, mut slot, mut id) = (None, true, None, None);
         for pair in options::pairs(text)? {
             match pair.key {
                 "path" => path = Some(pair.text()?.into()),
                 "iommu" => iommu = pair.toggle()?,
                 "pci_device_id" => slot = Some(self::slot(&pair)?),
-                "id" => drop(pair.text()?),
+                "id" => id = Some(pair.text()?.into()),
                 key if key.starts_with('/') => {
                     return Err(OptionError::new(format!("write path={key}")));
                 }
@@ -67,14 +98,8 @@ impl DeviceFlag {
                 }
             }
         }
-        if !iommu && !policy.definition.maps_all_ram {
-            return Err(OptionError::new(format!(
-                "iommu=off hides the IOMMU that {} needs; remove it, or use --policy direct-map",
-                policy.name()
-            )));
-        }
         let missing = "path= is missing; give one such as path=/sys/bus/pci/devices/0000:03:00.0";
-        Ok(Self { path: path.ok_or(OptionError::new(missing))?, iommu, slot })
+        Ok(Self { path: path.ok_or(OptionError::new(missing))?, iommu, slot, id })
     }
 }
 
@@ -83,7 +108,7 @@ mod tests {
     use super::*;
 
     fn parse(text: &str, policy: &str) -> options::Result<DeviceFlag> {
-        DeviceFlag::parse(text, &policy.parse().unwrap())
+        Ok(DeviceFlag::parse_all(&[text.into()], &policy.parse().unwrap(), true)?.remove(0))
     }
 
     #[test]

@@ -3,18 +3,20 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
-
 mod cli;
+mod cloud_hypervisor;
 mod control;
 mod embedded;
+mod export;
 mod flags;
+mod host_config;
 mod limits;
+mod policy_choice;
 mod protected;
 mod slots;
 
 fn main() -> ExitCode {
-    let cli = cli::Cli::parse();
+    let cli = cli::Cli::from_arguments(std::env::args_os().collect());
     // Other crates log what a guest makes them do, without a rate limit.
     env_logger::Builder::new()
         .filter_module("ringfence", cli.log_level())

@@ -4,26 +4,38 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
-use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig};
-use ringfence_backend::pci::PciFunction;
+use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, Refusal};
 use ringfence_backend::vfio::{self, AssignedDevice};
+use ringfence_policies::Policy;
 
 use crate::flags::DeviceFlag;
+use crate::limits;
 use crate::slots::{PciAddress, Slots};
 
 /// Engines fill the bus from slot 1, so these leave a NIC's name alone when a disk is added.
 pub const IOMMU_SLOT: u8 = 15;
 const FIRST_DEVICE_SLOT: u8 = 16;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Packing {
+    /// As functions of one slot, a group's devices are one group to a stock guest too.
+    SlotPerGroup,
+    SlotPerDevice,
+}
+
+/// When it is dropped, the device stops and what it could reach is unmapped.
 pub struct ProtectedDevice {
     pub device: Arc<AssignedDevice>,
     pub address: PciAddress,
-    pub behind_iommu: bool,
+    pub flag: DeviceFlag,
+    iommu: Arc<Iommu>,
 }
 
-pub struct Protected {
-    pub iommu: Arc<Iommu>,
-    pub devices: Vec<ProtectedDevice>,
+pub fn new_iommu(policy: Policy, vcpus: u16, viot: bool) -> Arc<Iommu> {
+    let mut config = IommuConfig::default();
+    (config.policy, config.vcpus, config.viot) = (policy, vcpus, viot);
+    config.memlock = limits::memlock();
+    Arc::new(Iommu::new(config))
 }
 
 fn flag_of<'a>(device: &AssignedDevice, flags: &'a [DeviceFlag]) -> Option<&'a DeviceFlag> {
@@ -31,43 +43,52 @@ fn flag_of<'a>(device: &AssignedDevice, flags: &'a [DeviceFlag]) -> Option<&'a D
     flags.iter().find(|flag| resolve(&flag.path) == resolve(&device.host().path))
 }
 
-impl Protected {
-    /// Opens the devices with their DMA blocked.
-    pub fn open(
-        flags: &[DeviceFlag],
-        config: IommuConfig,
-        slots: &mut Slots,
-    ) -> anyhow::Result<Self> {
-        let paths: Vec<_> = flags.iter().map(|flag| flag.path.as_path()).collect();
-        let mut protected = Self { iommu: Arc::new(Iommu::new(config)), devices: Vec::new() };
-        for group in vfio::open(&paths)? {
-            let mut endpoints = Vec::new();
-            // As functions of one slot, a group's devices are one group to the guest too.
-            let mut previous: Option<PciAddress> = None;
-            for device in group.devices {
-                let name = device.host().address.clone();
-                let flag = flag_of(&device, flags).with_context(|| format!("{name} is gone"))?;
-                let address = match (flag.slot, previous.filter(|last| last.function() < 7)) {
-                    (Some(slot), _) => PciAddress::new(slot, 0),
-                    (None, Some(last)) => PciAddress(last.0 + 1),
-                    (None, None) => PciAddress::new(slots.take(FIRST_DEVICE_SLOT)?, 0),
-                };
-                previous = Some(address);
-                let (id, gate) = (address.0.into(), device.clone());
-                endpoints.push(Endpoint { id, name, gate, hidden: !flag.iommu });
-                protected.devices.push(ProtectedDevice {
-                    device,
-                    address,
-                    behind_iommu: flag.iommu,
-                });
-            }
-            protected.iommu.add_group(Box::new(group.iommu), endpoints)?;
+/// Opens all of the devices or none, and puts them behind the IOMMU.
+pub fn open(
+    iommu: &Arc<Iommu>,
+    flags: &[DeviceFlag],
+    slots: &mut Slots,
+    packing: Packing,
+) -> anyhow::Result<Vec<ProtectedDevice>> {
+    let paths: Vec<_> = flags.iter().map(|flag| flag.path.as_path()).collect();
+    let mut protected = Vec::new();
+    for group in vfio::open(&paths)? {
+        let (mut endpoints, mut members) = (Vec::new(), Vec::new());
+        let mut previous: Option<PciAddress> = None;
+        for device in group.devices {
+            let name = device.host().address.clone();
+            let flag = flag_of(&device, flags).with_context(|| format!("{name} is gone"))?.clone();
+            let address = match (flag.slot, previous.filter(|last| last.function() < 7)) {
+                (Some(slot), _) => PciAddress::new(slot, 0),
+                (None, Some(last)) if packing == Packing::SlotPerGroup => PciAddress(last.0 + 1),
+                (None, _) => PciAddress::new(slots.take(FIRST_DEVICE_SLOT)?, 0),
+            };
+            previous = Some(address);
+            let (id, gate) = (address.0.into(), device.clone());
+            endpoints.push(Endpoint { id, name, gate, hidden: !flag.iommu });
+            members.push((device, address, flag));
         }
-        Ok(protected)
+        iommu.add_group(Box::new(group.iommu), endpoints)?;
+        protected.extend(members.into_iter().map(|(device, address, flag)| ProtectedDevice {
+            device,
+            address,
+            flag,
+            iommu: iommu.clone(),
+        }));
     }
+    Ok(protected)
+}
 
-    /// Stops all DMA, as before a reboot.
-    pub fn reset_devices(&self) {
-        self.devices.iter().for_each(|protected| protected.device.reset());
+/// Stops a device and unmaps what it could reach, unless that is done already.
+pub fn withdraw(iommu: &Iommu, address: PciAddress) {
+    match iommu.remove_endpoint(address.0.into()) {
+        Ok(()) | Err(Refusal::NoEndpoint(_)) => {}
+        Err(refusal) => log::warn!("a device was removed, but {refusal}"),
+    }
+}
+
+impl Drop for ProtectedDevice {
+    fn drop(&mut self) {
+        withdraw(&self.iommu, self.address);
     }
 }

@@ -35,6 +35,11 @@ impl Slots {
         Ok(Self { taken })
     }
 
+    /// For a slot that is in use already, however often it is reported.
+    pub fn avoid(&mut self, slot: u8) {
+        self.taken |= 1u32.checked_shl(slot.into()).unwrap_or(0);
+    }
+
     /// The first free slot from `first` on, or failing that before it.
     pub fn take(&mut self, first: u8) -> anyhow::Result<u8> {
         let free = (first..32).chain(0..first).find(|slot| self.taken & 1 << slot == 0);

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use ringfence_policies::{FitError, Policy};
@@ -125,7 +126,7 @@ impl Iommu {
             },
             offers_bypass: config.policy.definition.maps_all_ram,
             queues: (0..wire::FIRST_LANE_QUEUE + lanes).map(|_| Mutex::new(None)).collect(),
-            service: Mutex::new(Service::new(config.policy, config.memlock)),
+            service: Mutex::new(Service::new(config)),
         }
     }
 
@@ -135,7 +136,9 @@ impl Iommu {
         host: Box<dyn HostIommu>,
         endpoints: Vec<Endpoint>,
     ) -> Result<(), Refusal> {
-        self.service.lock().domains.add_group(host, endpoints)
+        let mut service = self.service.lock();
+        service.waiting_since = Instant::now();
+        service.domains.add_group(host, endpoints)
     }
 
     /// Stops the device, and removes everything that only it could reach.
@@ -151,6 +154,11 @@ impl Iommu {
 
     pub fn set_ram(&self, ram: GuestRam) -> Result<(), Refusal> {
         self.service.lock().domains.set_ram(Arc::new(ram))
+    }
+
+    /// What to tell the operator, if devices have waited too long for the guest's driver.
+    pub fn driver_overdue(&self) -> Option<&'static str> {
+        self.service.lock().driver_overdue()
     }
 
     pub fn status(&self) -> Protection {

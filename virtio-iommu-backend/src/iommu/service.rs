@@ -1,6 +1,7 @@
 //! Answers requests, under the tenant's policy.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use ringfence_policies::{Guest, HostResources, InForce, Policy};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
@@ -10,30 +11,37 @@ use super::domains::Domains;
 use super::mappings::Mapping;
 use super::request::{self, Request, has};
 use super::status::{GuestCounters, Protection};
-use super::{Refusal, wire};
+use super::{IommuConfig, Refusal, wire};
 use crate::{guest_warn, ram};
 
 /// Linux's limit on x86.
 const MAX_CPUS: u32 = 8192;
+const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
+const DRIVER_OVERDUE: &str = "the guest has no frontend after 30 s; load ringfence.ko in it, or launch it with --policy direct-map";
 
 pub struct Service {
     pub domains: Domains,
     pub policy: Policy,
     pub memlock: Option<u64>,
+    viot: bool,
     guest: Guest,
+    /// When the guest last got a reason to start a driver.
+    pub waiting_since: Instant,
     features: u64,
     /// Where each CPU's counters are in guest RAM.
     counters: BTreeMap<u32, GuestAddress>,
 }
 
 impl Service {
-    pub fn new(policy: Policy, memlock: Option<u64>) -> Self {
+    pub fn new(IommuConfig { policy, memlock, viot, .. }: IommuConfig) -> Self {
         let domains = Domains::default();
         let mut service = Self {
             domains,
             policy,
             memlock,
+            viot,
             guest: Guest::NoDriver,
+            waiting_since: Instant::now(),
             features: 0,
             counters: BTreeMap::new(),
         };
@@ -50,10 +58,17 @@ impl Service {
         self.policy.in_force_for(self.guest)
     }
 
+    pub fn driver_overdue(&self) -> Option<&'static str> {
+        let running = ram::end(self.domains.ram()) > 0 && self.domains.has_endpoints();
+        let blocked = self.guest == Guest::NoDriver && self.in_force().policy.is_none();
+        (running && blocked && self.waiting_since.elapsed() >= DRIVER_PATIENCE)
+            .then_some(DRIVER_OVERDUE)
+    }
+
     pub fn start(&mut self, features: u64) {
         self.features = features;
-        // A frontend says what it can do in its HELLO.
-        if !has(features, wire::F_EXTENSION) {
+        // A frontend says what it can do in its HELLO. Without a VIOT, no other driver finds a device.
+        if !has(features, wire::F_EXTENSION) && self.viot {
             self.meet(Guest::Stock);
         }
     }
@@ -69,6 +84,7 @@ impl Service {
     /// A driver's choice of bypass outlasts a device reset, but not a machine's.
     pub fn reset(&mut self, power_on: bool) {
         (self.guest, self.features) = (Guest::NoDriver, 0);
+        self.waiting_since = Instant::now();
         self.counters.clear();
         let bypass = self.policy.definition.maps_all_ram && (power_on || self.domains.bypass());
         if let Err(refusal) = self.domains.reset(bypass) {
@@ -226,7 +242,7 @@ impl Service {
         Protection {
             requested_policy: self.policy.to_string(),
             policy_in_force: policy.filter(|_| halted.is_none()).map(|policy| policy.to_string()),
-            reason: halted.or(reason.map(String::from)),
+            reason: halted.or(self.driver_overdue().or(reason).map(String::from)),
             pinned_bytes: self.domains.ledger.pinned,
             pin_limit_bytes: self.domains.ledger.pin_limit,
             reachable_bytes: 0,

@@ -43,6 +43,7 @@ impl Driver {
     pub fn with(policy: &str, max_mappings: u32) -> Self {
         let mut config = IommuConfig::default();
         config.policy = policy.parse().unwrap();
+        config.viot = true;
         let iommu = Arc::new(Iommu::new(config));
         let regions = [0, REGION].map(|start| (GuestAddress(start), REGION as usize));
         let (ram, pci) = (GuestRam::from_ranges(&regions).unwrap(), VirtioPci::new(iommu.clone()));

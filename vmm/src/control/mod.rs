@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ringfence_backend::iommu::Iommu;
 use ringfence_backend::iommu::status::Protection;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,7 @@ mod socket;
 pub use client::status;
 pub use name::TenantName;
 pub use server::serve;
-pub use socket::Socket;
+pub use socket::{Folder, Socket};
 
 const STATUS_ROUTE: &str = "/api/v1/tenant.status";
 
@@ -22,7 +23,7 @@ pub trait EngineHandle: Send + Sync {
     fn name(&self) -> &'static str;
     fn vcpus(&self) -> u16;
     fn memory_bytes(&self) -> u64;
-    fn protection(&self) -> Protection;
+    fn iommu(&self) -> Arc<Iommu>;
     /// Ends the tenant without waiting for its guest.
     fn stop(&self);
 }
@@ -51,7 +52,7 @@ impl Tenant {
             engine: self.engine.name().into(),
             vcpus: self.engine.vcpus(),
             memory_bytes: self.engine.memory_bytes(),
-            protection: self.engine.protection(),
+            protection: self.engine.iommu().status(),
         }
     }
 }

@@ -9,8 +9,8 @@ const MAX_LENGTH: usize = 64;
 pub struct TenantName(String);
 
 impl TenantName {
-    pub fn of_this_process() -> Self {
-        Self(format!("tenant-{}", std::process::id()))
+    pub fn of_process(id: u32) -> Self {
+        Self(format!("tenant-{id}"))
     }
 }
 

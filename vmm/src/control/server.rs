@@ -24,7 +24,8 @@ const MAX_CLIENTS: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serves until the process ends.
-pub fn serve(socket: &Socket, tenant: Arc<Tenant>) -> anyhow::Result<()> {
+pub fn serve(socket: &Socket, tenant: Tenant) -> anyhow::Result<()> {
+    let tenant = Arc::new(tenant);
     let start = || {
         let runtime = super::runtime()?;
         let context = runtime.enter();
@@ -36,6 +37,7 @@ pub fn serve(socket: &Socket, tenant: Arc<Tenant>) -> anyhow::Result<()> {
                 }
             });
         }
+        runtime.spawn(watch_for_frontend(tenant.clone()));
         socket.listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(socket.listener.try_clone()?)?;
         drop(context);
@@ -43,6 +45,19 @@ pub fn serve(socket: &Socket, tenant: Arc<Tenant>) -> anyhow::Result<()> {
         thread.spawn(move || runtime.block_on(accept(listener, tenant)))
     };
     start().map(drop).context("cannot start the control socket")
+}
+
+/// Says once for each boot that the guest's driver is overdue.
+async fn watch_for_frontend(tenant: Arc<Tenant>) {
+    let mut reported = false;
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let overdue = tenant.engine.iommu().driver_overdue();
+        if let Some(reason) = overdue.filter(|_| !reported) {
+            log::warn!("DMA stays blocked: {reason}");
+        }
+        reported = overdue.is_some();
+    }
 }
 
 async fn accept(listener: UnixListener, tenant: Arc<Tenant>) {

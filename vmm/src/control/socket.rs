@@ -2,7 +2,7 @@
 
 use std::env;
 use std::fs::{self, DirBuilder, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -47,18 +47,45 @@ impl Socket {
         let lock = File::open(folder).with_context(unusable)?;
         flock(&lock, FlockOperation::LockExclusive).with_context(unusable)?;
 
-        let is_socket = fs::symlink_metadata(&path).is_ok_and(|file| file.file_type().is_socket());
-        match UnixStream::connect(&path) {
-            Ok(_) => bail!("a tenant called {name} is running; stop it, or choose another --name"),
-            Err(error) if error.kind() == ErrorKind::ConnectionRefused && is_socket => {
-                fs::remove_file(&path).with_context(unusable)?;
+        match Self::bind(path.clone()) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                bail!("a tenant called {name} is running; stop it, or choose another --name")
             }
-            Err(_) => {}
+            result => result.with_context(unusable),
+        }
+    }
+
+    /// Replaces a socket that nobody listens on. Call it before starting threads too.
+    pub fn bind(path: PathBuf) -> io::Result<Self> {
+        let is_socket = fs::symlink_metadata(&path).is_ok_and(|file| file.file_type().is_socket());
+        let refused = |error: io::Error| error.kind() == ErrorKind::ConnectionRefused;
+        if is_socket && UnixStream::connect(&path).is_err_and(refused) {
+            fs::remove_file(&path)?;
         }
         let mask = umask(Mode::RWXG | Mode::RWXO);
         let listener = UnixListener::bind(&path);
         umask(mask);
-        Ok(Self { listener: listener.with_context(unusable)?, path })
+        Ok(Self { listener: listener?, path })
+    }
+
+    /// A private folder for the tenant's other sockets. A killed tenant's is emptied.
+    pub fn make_folder(&self) -> anyhow::Result<Folder> {
+        let path = self.path.with_extension("d");
+        // If it stays, making it fails below.
+        let _ = fs::remove_dir_all(&path);
+        let made = DirBuilder::new().mode(0o700).create(&path);
+        made.with_context(|| format!("cannot make {}", path.display()))?;
+        Ok(Folder(path))
+    }
+}
+
+/// Removed with its contents when it is dropped.
+pub struct Folder(pub PathBuf);
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        // What stays is removed by the next launch.
+        let _ = fs::remove_dir_all(&self.0);
     }
 }
 

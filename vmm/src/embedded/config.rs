@@ -80,7 +80,7 @@ impl Config {
         );
         ensure!(
             matches!(flags.console.as_deref(), None | Some("off" | "null")),
-            "--console: the embedded engine has no virtio console; use --serial, with console=ttyS0 in --cmdline"
+            "--console: the embedded engine has no virtio console; use --serial, or --engine cloud-hypervisor"
         );
         Ok(Self {
             vcpus: parse_cpus(&text(&flags.cpus)).context("--cpus")?,
@@ -103,7 +103,13 @@ impl MachineFlags {
 }
 
 fn unknown_key(key: &str, known: &[&str]) -> OptionError {
-    OptionError::unknown("key for the embedded engine", key, known)
+    only_elsewhere(OptionError::unknown("key", key, known))
+}
+
+fn only_elsewhere(error: OptionError) -> OptionError {
+    OptionError::new(format!(
+        "{error} (for cloud-hypervisor's others, add --engine cloud-hypervisor)"
+    ))
 }
 
 fn parse_cpus(text: &str) -> Result<u8> {
@@ -117,7 +123,7 @@ fn parse_cpus(text: &str) -> Result<u8> {
     }
     if max.is_some_and(|max| max != boot) {
         return Err(OptionError::new(
-            "the embedded engine cannot add vCPUs; make max= equal boot=",
+            "the embedded engine cannot add vCPUs; make max= equal boot=, or use --engine cloud-hypervisor",
         ));
     }
     Ok(boot as u8)
@@ -162,7 +168,7 @@ fn parse_serial(text: &str) -> Result<Option<SerialConfig>> {
         (_, [pair]) if pair.key == "file" => Ok(Some(SerialConfig::File(pair.text()?.into()))),
         _ => {
             let known = ["tty", "null", "off", "file=<path>"];
-            Err(OptionError::unknown("mode for the embedded engine", text, &known))
+            Err(only_elsewhere(OptionError::unknown("mode", text, &known)))
         }
     }
 }
@@ -227,7 +233,7 @@ mod tests {
             (parse_memory("size=512").unwrap_err(), "from 4M"),
             (parse_memory("hugepage=on").unwrap_err(), "did you mean \"hugepages\""),
             (parse_memory("hugepage_size=2M").unwrap_err(), "hugepages=on"),
-            (parse_serial("pty").unwrap_err(), "embedded engine"),
+            (parse_serial("pty").unwrap_err(), "--engine cloud-hypervisor"),
             (parse_disk("vhost_user=on").unwrap_err(), "socket="),
             (parse_disk("path=a,vhost_user=on,socket=b").unwrap_err(), "either"),
         ] {

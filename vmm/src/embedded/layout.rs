@@ -43,11 +43,12 @@ pub fn ram_end(size: u64) -> u64 {
 }
 
 /// Room for large BARs, above RAM. It is empty if the CPU's addresses end too soon.
+/// It stays under 39 bits because Linux gives devices no I/O address inside it.
 pub fn pci_high(ram_end: u64, address_bits: u32) -> Range<u64> {
     let start = ram_end.next_multiple_of(HIGH_RAM);
     // AMD reserves the last 12 GiB below 1 TiB.
     let limit = (1u64 << address_bits.min(52)).saturating_sub(16 * GIB);
-    start..limit.min(start + 512 * GIB).max(start)
+    start..limit.min(start + 256 * GIB).max(start)
 }
 
 /// The I/O APIC input of a slot's interrupt pin, counted from 0 for INTA.
@@ -59,5 +60,5 @@ pub fn intx_line(slot: u8, pin: u8) -> u32 {
 fn ram_goes_around_the_hole() {
     assert_eq!(ram_ranges(3 * GIB).len(), 1);
     assert_eq!(ram_ranges(5 * GIB), [0..3 * GIB, 4 * GIB..6 * GIB]);
-    assert_eq!(pci_high(6 * GIB, 39), 8 * GIB..496 * GIB);
+    assert_eq!(pci_high(6 * GIB, 39), 8 * GIB..264 * GIB);
 }

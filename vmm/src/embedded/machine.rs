@@ -35,8 +35,8 @@ impl Machine {
         let ram = engine.ram.iter().map(|region| vm.map(region.start_addr().0, region.get_mmap()));
         let ram = ram.collect::<Result<_, _>>().context("KVM cannot take the guest's RAM")?;
 
-        let assigned = &engine.protected.devices;
-        let behind_iommu = assigned.iter().filter(|device| device.behind_iommu);
+        let assigned = &engine.assigned;
+        let behind_iommu = assigned.iter().filter(|device| device.flag.iommu);
         let platform = Platform {
             vcpus: engine.vcpus,
             serial: engine.console.is_some(),

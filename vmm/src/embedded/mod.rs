@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use kvm_ioctls::Kvm;
-use ringfence_backend::iommu::status::Protection;
-use ringfence_backend::iommu::{Iommu, IommuConfig};
+use ringfence_backend::iommu::Iommu;
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::ram::GuestRam;
 use ringfence_backend::virtio::VirtioPci;
@@ -13,8 +12,7 @@ use ringfence_policies::Policy;
 
 use crate::control::EngineHandle;
 use crate::flags::DeviceFlag;
-use crate::limits;
-use crate::protected::{IOMMU_SLOT, Protected};
+use crate::protected::{self, IOMMU_SLOT, Packing, ProtectedDevice};
 use crate::slots::{PciAddress, Slots};
 
 mod acpi;
@@ -43,7 +41,7 @@ pub struct Engine {
     vcpus: u8,
     images: boot::Images,
     console: Option<Console>,
-    protected: Protected,
+    assigned: Vec<ProtectedDevice>,
     /// Where the guest finds the IOMMU, unless every device is hidden from it.
     iommu_address: Option<PciAddress>,
     /// The IOMMU and the disks.
@@ -80,13 +78,9 @@ impl Engine {
         let iommu_slot = visible.then(|| slots.take(IOMMU_SLOT)).transpose()?;
         let iommu_address = iommu_slot.map(|slot| PciAddress::new(slot, 0));
 
-        let mut iommu_config = IommuConfig::default();
-        iommu_config.policy = policy;
-        iommu_config.vcpus = config.vcpus.into();
-        iommu_config.viot = true;
-        iommu_config.memlock = limits::memlock();
-        let protected = Protected::open(devices, iommu_config, &mut slots)?;
-        let (iommu, memory_bytes) = (protected.iommu.clone(), config.memory.size);
+        let iommu = protected::new_iommu(policy, config.vcpus.into(), true);
+        let assigned = protected::open(&iommu, devices, &mut slots, Packing::SlotPerGroup)?;
+        let memory_bytes = config.memory.size;
         if !devices.is_empty() {
             iommu.check_fit(memory_bytes, layout::ram_end(memory_bytes))?;
         }
@@ -107,7 +101,7 @@ impl Engine {
         let console = config.serial.as_ref().map(Console::open).transpose()?;
         let vcpus = config.vcpus;
         let handle = Arc::new(Handle { vcpus, memory_bytes, iommu, halt: Arc::default() });
-        Ok(Self { kvm, vcpus, images, console, protected, iommu_address, emulated, ram, handle })
+        Ok(Self { kvm, vcpus, images, console, assigned, iommu_address, emulated, ram, handle })
     }
 
     pub fn handle(&self) -> Arc<dyn EngineHandle> {
@@ -122,7 +116,7 @@ impl Engine {
             halt.wait();
             drop(machine);
             // DMA stops before its mappings go.
-            self.protected.reset_devices();
+            self.assigned.iter().for_each(|assigned| assigned.device.reset());
             self.emulated.iter().for_each(|(_, function)| function.reset());
             match halt.take() {
                 Some(Reason::Exit(code)) => return Ok(code),
@@ -146,8 +140,8 @@ impl EngineHandle for Handle {
         self.memory_bytes
     }
 
-    fn protection(&self) -> Protection {
-        self.iommu.status()
+    fn iommu(&self) -> Arc<Iommu> {
+        self.iommu.clone()
     }
 
     fn stop(&self) {

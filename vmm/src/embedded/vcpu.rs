@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use kvm_ioctls::{VcpuExit, VcpuFd};
+use ringfence_backend::guest_warn;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::halt::{Halt, Reason};
@@ -46,8 +47,10 @@ fn run_to_exit(vcpu: &mut VcpuFd, vm: &Vm, halt: &Halt) -> anyhow::Result<()> {
         Ok(VcpuExit::MmioWrite(address, data)) => vm.mmio.write(address, data),
         Ok(VcpuExit::IoIn(port, data)) => vm.ports.read(port.into(), data),
         Ok(VcpuExit::IoOut(port, data)) => vm.ports.write(port.into(), data),
-        // A triple fault.
-        Ok(VcpuExit::Shutdown) => halt.request(Reason::Reset),
+        Ok(VcpuExit::Shutdown) => {
+            guest_warn!("the guest had a triple fault, and reboots");
+            halt.request(Reason::Reset);
+        }
         Ok(VcpuExit::InternalError) => {
             let address = vcpu.get_regs()?.rip;
             bail!("KVM cannot run the guest's instruction at {address:#x}");

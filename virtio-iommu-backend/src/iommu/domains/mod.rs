@@ -46,6 +46,10 @@ impl Domains {
         self.bypass
     }
 
+    pub fn has_endpoints(&self) -> bool {
+        !self.groups.is_empty()
+    }
+
     fn members(&self) -> impl Iterator<Item = &Member> {
         self.groups.iter().flat_map(|group| &group.members)
     }

@@ -50,7 +50,7 @@ impl Image {
         file.read_at(&mut head.0[..4096], 0).with_context(unreadable)?;
         ensure!(
             config.declared_raw || !(head.0.starts_with(b"QFI\xfb") || head.0.starts_with(b"vhdx")),
-            "{path} is not a raw image, which the embedded engine needs; convert it with qemu-img, or say image_type=raw"
+            "{path} is not a raw image, which the embedded engine needs; use --engine cloud-hypervisor, or say image_type=raw"
         );
         let sectors = (&file).seek(SeekFrom::End(0)).with_context(unreadable)? / SECTOR;
         let mut serial = config.serial.clone().into_bytes();

@@ -7,7 +7,7 @@ use ringfence_lab::host::{self, EDU, SECOND_EDU};
 use ringfence_lab::{Direction, Edu, Guest, Launch, MIB, PAGE, wait_until};
 use ringfence_policies::{Fault, POLICIES, Policy};
 
-const MANUAL: &str = include_str!("../../docs/policies.md");
+const MANUAL: &str = include_str!("../../../docs/policies.md");
 const ATTACKER_RAM: u64 = 256 * MIB;
 const SECRET: u64 = 0x5ec2_e75e_c2e7;
 
@@ -51,7 +51,7 @@ struct Victim<'a> {
 impl<'a> Victim<'a> {
     fn new(guest: &'a Guest) -> Self {
         let (edu, pid) = (Edu::of(guest, SECOND_EDU), guest.process.id());
-        let ram = host::sh(&format!("grep -m 1 guest-ram /proc/{pid}/maps | cut -d - -f 1"));
+        let ram = host::sh(&format!("grep -m 1 memfd: /proc/{pid}/maps | cut -d - -f 1"));
         let ram = u64::from_str_radix(&ram, 16).unwrap();
         let pagemap = File::open(format!("/proc/{pid}/pagemap")).unwrap();
         loop {

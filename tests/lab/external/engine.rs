@@ -1,0 +1,67 @@
+//! `ringfence run --engine cloud-hypervisor`, beyond what both engines do.
+
+use std::path::Path;
+
+use ringfence_lab::host::{self, EDU, IGB};
+use ringfence_lab::{Edu, Launch, Nic, wait_until};
+
+use crate::bad_input::assert_refused;
+
+fn tenant() -> Option<Launch> {
+    host::external("CLOUD_HYPERVISOR")?;
+    Some(Launch::new("persistent").set("--engine", "cloud-hypervisor"))
+}
+
+#[test]
+fn its_own_flags_are_passed_on_and_dma_waits_for_the_frontend() {
+    let Some(launch) = tenant() else { return };
+    host::sh(
+        "echo packed >/tmp/raw; truncate -s 1M /tmp/raw; qemu-img convert -O qcow2 /tmp/raw /tmp/qcow2",
+    );
+    let guest = launch
+        .with("--disk", "path=/tmp/qcow2,image_type=qcow2")
+        .with("--vsock", "cid=3,socket=/tmp/vsock")
+        .device(EDU)
+        .boot("virtio_blk edu");
+    assert_eq!(guest.sh("head -n 1 /dev/vda"), "packed");
+    assert!(Path::new("/tmp/vsock").exists());
+
+    let edu = Edu::of(&guest, EDU);
+    assert!(!edu.can_write(&edu.map_new_page()));
+    // The stock driver finds no device without a VIOT, so it counts as none.
+    guest.sh("modprobe virtio_iommu || true");
+    wait_until("the log says so", || guest.process.errors().contains("has no frontend"));
+    assert!(guest.status().text("reason").unwrap().contains("load ringfence.ko"));
+
+    guest.process.send("reboot -f");
+    guest.log_in("edu ringfence");
+    assert!(edu.can_write(&edu.map_new_page()));
+    assert_eq!(edu.run("interrupts", &[1, 5]), 5);
+    guest.power_off();
+}
+
+#[test]
+fn what_cannot_work_is_refused_up_front() {
+    let Some(launch) = tenant().map(|launch| launch.device(EDU)) else { return };
+    let virtio_mem = "size=512M,hotplug_method=virtio-mem,hotplug_size=1G";
+    for (launch, words) in [
+        (launch.clone().set("--memory", virtio_mem), ["virtio-mem", "hotplug_method=acpi"]),
+        (launch.clone().with("--balloon", "size=0"), ["balloon", "remove it"]),
+        (launch.with("--restore", "source_url=file:///tmp"), ["not protected", "vm.restore"]),
+    ] {
+        assert_refused(&launch, &[], words);
+    }
+}
+
+#[test]
+fn when_either_process_is_killed_under_traffic_both_end_and_dma_stops() {
+    let Some(launch) = tenant().map(|launch| launch.device(IGB)) else { return };
+    for (victim, code) in [("ringfence", None), ("cloud-hyperviso", Some(1))] {
+        let mut guest = launch.boot("ringfence igb");
+        Nic::up(&guest, IGB).start_endless_traffic();
+        assert!(host::is_bus_master(IGB) && host::pinned_kib() > 0);
+        host::sh(&format!("pkill -KILL -x {victim}"));
+        assert_eq!(guest.process.wait(), code);
+        super::fleet::assert_all_is_released(IGB);
+    }
+}

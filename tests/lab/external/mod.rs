@@ -1,0 +1,8 @@
+//! Tests that need programs from no package registry. Each skips, and says so, without its own.
+
+mod engine;
+mod fleet;
+mod kata;
+mod kvm_unit_tests;
+mod stand_in;
+mod systemd;

@@ -1,0 +1,59 @@
+//! `ringfence serve`, with QEMU as the vfio-user client.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use ringfence_lab::host::{self, EDU, IGB};
+use ringfence_lab::{CMDLINE, Edu, Guest, Nic, Process, wait_until};
+use rustix::process::Signal;
+use serde_json::json;
+
+const QEMU_ROOT: &str = "/opt/backports";
+
+fn serve(name: &str) -> Process {
+    let devices = [IGB, EDU].map(|address| format!("path={}", host::sysfs(address)));
+    Process::spawn(
+        Command::new("ringfence").args(["serve", "--name", name, "--device"]).args(devices),
+    )
+}
+
+fn start_qemu(server: &Process) -> Process {
+    let mut qemu = Command::new(format!("{QEMU_ROOT}/usr/bin/qemu-system-x86_64"));
+    qemu.env("LD_LIBRARY_PATH", format!("{QEMU_ROOT}/usr/lib/x86_64-linux-gnu"));
+    let machine = "-accel kvm -M q35,memory-backend=ram -cpu host -nodefaults -display none \
+        -serial stdio -object memory-backend-memfd,id=ram,size=512M,share=on -L /usr/share/seabios \
+        -kernel /boot/vmlinux -initrd /lab/guest.cpio -append";
+    qemu.args(machine.split_whitespace()).arg(CMDLINE);
+    for offer in server.expect("\n").split(' ').skip(1) {
+        let keys: BTreeMap<_, _> =
+            offer.split(',').filter_map(|pair| pair.split_once('=')).collect();
+        let slot = format!("{:x}", keys["pci_device_id"].parse::<u8>().unwrap());
+        let socket = json!({ "type": "unix", "path": keys["socket"] });
+        let device = json!({ "driver": "vfio-user-pci", "socket": socket, "addr": slot });
+        qemu.arg("-device").arg(device.to_string());
+    }
+    Process::spawn(&mut qemu)
+}
+
+#[test]
+fn another_vmm_gets_protected_devices() {
+    let mut server = serve("served");
+    let guest = Guest::new("served", start_qemu(&server));
+    guest.log_in("edu igb");
+    let edu = Edu::of(&guest, EDU);
+    assert!(!edu.can_write(&edu.map_new_page()), "DMA is blocked until the frontend is there");
+    wait_until("the log says so", || server.errors().contains("has no frontend"));
+    assert!(guest.status().text("reason").unwrap().contains("has no frontend"));
+
+    guest.sh("modprobe ringfence");
+    Nic::up(&guest, IGB).assert_carries_data();
+    let (buffer, other) = (edu.map_new_page(), edu.alloc(1));
+    assert!(edu.can_write(&buffer) && !edu.write_lands(buffer.aim_at(other), other));
+
+    // A stop takes the devices' DMA away, even from a VMM that stays.
+    assert!(host::is_bus_master(EDU) && host::pinned_kib() > 0);
+    server.signal(Signal::TERM);
+    assert_eq!(server.wait(), Some(0));
+    assert!(!host::is_bus_master(EDU) && !host::is_bus_master(IGB));
+    assert_eq!(host::sh("ls /run/ringfence | grep -c served || true"), "0");
+}

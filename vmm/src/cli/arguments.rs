@@ -1,0 +1,86 @@
+//! Sorts a command line into our flags and cloud-hypervisor's, which clap cannot do.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::CommandFactory;
+
+use super::Cli;
+
+/// Without a command, one of these shows that the caller takes us for cloud-hypervisor.
+const TELLTALES: [&str; 3] = ["api-socket", "kernel", "firmware"];
+
+#[derive(Debug, Default)]
+pub struct Sorted {
+    pub own: Vec<OsString>,
+    /// Flags of `run` that we do not know, with their values.
+    pub passed_on: Vec<OsString>,
+    pub standing_in: bool,
+}
+
+/// `name` in `--name` and `--name=value`.
+pub fn long_name(argument: &OsString) -> Option<&str> {
+    let name =
+        argument.as_encoded_bytes().strip_prefix(b"--")?.split(|byte| *byte == b'=').next()?;
+    std::str::from_utf8(name).ok()
+}
+
+fn is_verbosity(argument: &OsString) -> bool {
+    matches!(argument.as_encoded_bytes(), [b'-', rest @ ..] if !rest.is_empty() && rest.iter().all(|c| *c == b'v'))
+}
+
+/// The long flags of `run`.
+pub fn run_flags() -> Vec<String> {
+    let command = Cli::command();
+    let flags = command.find_subcommand("run").into_iter().flat_map(|run| run.get_arguments());
+    flags.filter_map(|flag| flag.get_long().map(String::from)).collect()
+}
+
+pub fn sort(arguments: Vec<OsString>) -> Sorted {
+    let Some((program, rest)) = arguments.split_first() else { return Sorted::default() };
+    let command = rest.iter().position(|argument| !is_verbosity(argument));
+    let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
+    let standing_in = name.starts_with("cloud-hypervisor")
+        || command.is_some_and(|at| long_name(&rest[at]).is_some())
+            && rest.iter().filter_map(long_name).any(|name| TELLTALES.contains(&name));
+
+    let (own, flags) = match command {
+        _ if standing_in => {
+            (["ringfence", "run", "--engine=cloud-hypervisor"].map(Into::into).into(), rest)
+        }
+        Some(at) if rest[at] == "run" => (arguments[..at + 2].to_vec(), &rest[at + 1..]),
+        _ => return Sorted { own: arguments, ..Default::default() },
+    };
+    let (mut sorted, known) = (Sorted { own, passed_on: Vec::new(), standing_in }, run_flags());
+    let (mut ours, mut is_cmdline) = (true, false);
+    for argument in flags {
+        if !is_cmdline && argument.as_encoded_bytes().starts_with(b"-") {
+            ours = match long_name(argument) {
+                Some(name) if name != "help" => known.iter().any(|flag| flag == name),
+                _ => !standing_in,
+            };
+        }
+        is_cmdline = !is_cmdline && argument == "--cmdline";
+        if ours { &mut sorted.own } else { &mut sorted.passed_on }.push(argument.clone());
+    }
+    sorted
+}
+
+#[test]
+fn flags_go_to_whoever_knows_them() {
+    for (line, own, passed_on) in [
+        ("ringfence status t1 --json", "status t1 --json", ""),
+        ("ringfence --version", "--version", ""),
+        (
+            "ringfence -v run --net a b --cmdline --x --rng=c -h",
+            "-v run --cmdline --x -h",
+            "--net a b --rng=c",
+        ),
+        ("ringfence -v --api-socket s", "run --engine=cloud-hypervisor --api-socket s", "-v"),
+        ("/bin/cloud-hypervisor --help", "run --engine=cloud-hypervisor", "--help"),
+    ] {
+        let sorted = sort(line.split(' ').map(Into::into).collect());
+        let text = |words: &[OsString]| words.join(" ".as_ref()).into_string().unwrap();
+        assert_eq!([text(&sorted.own[1..]), text(&sorted.passed_on)], [own, passed_on]);
+    }
+}

@@ -1,0 +1,247 @@
+//! cloud-hypervisor's REST API, with VFIO devices turned into protected ones.
+
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::http::{Request, Response, Stream};
+use super::vm_config::{self, Shape, items};
+use crate::export::{Exports, Offer, Shared};
+use crate::policy_choice::PolicyChoice;
+
+const ROOT: &str = "/api/v1/";
+/// For cloud-hypervisor to make its socket.
+const START_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Api {
+    folder: PathBuf,
+    upstream: PathBuf,
+    policies: PolicyChoice,
+    /// Held for a whole request, as cloud-hypervisor too serves one at a time.
+    exports: Mutex<Exports>,
+    /// That of `exports`, for status, which must not wait for a request.
+    shared: ArcSwap<Shared>,
+    started: Instant,
+}
+
+fn json_object(request: &Request) -> anyhow::Result<Value> {
+    let body: Value = serde_json::from_slice(&request.body).context("the body is not JSON")?;
+    ensure!(body.is_object(), "the body is not a JSON object");
+    Ok(body)
+}
+
+/// The name after the API's root, in a target that may be a whole URL.
+fn action(target: &str) -> &str {
+    let path =
+        target.strip_prefix("http://").map_or(target, |url| url.trim_start_matches(|c| c != '/'));
+    path.strip_prefix(ROOT).unwrap_or_default()
+}
+
+impl Api {
+    pub fn new(folder: &Path, exports: Exports, policies: PolicyChoice) -> Self {
+        Self {
+            folder: folder.into(),
+            upstream: folder.join("vmm.sock"),
+            policies,
+            shared: exports.shared.clone().into(),
+            exports: Mutex::new(exports),
+            started: Instant::now(),
+        }
+    }
+
+    /// Where cloud-hypervisor is to listen.
+    pub fn upstream(&self) -> &Path {
+        &self.upstream
+    }
+
+    pub fn shared(&self) -> Arc<Shared> {
+        self.shared.load_full()
+    }
+
+    /// Lets the last response out, and gives the devices back.
+    pub fn finish(&self) {
+        if let Some(mut exports) = self.exports.try_lock_for(Duration::from_secs(1)) {
+            exports.clear();
+        }
+    }
+
+    pub fn answer<T>(&self, request: Request, respond: impl FnOnce(&Response) -> T) -> T {
+        let mut exports = self.exports.lock();
+        let response = self.route(&mut exports, request).unwrap_or_else(|error| {
+            // Fleet engines often hide the body of an error.
+            log::warn!("refused an API request: {error:#}");
+            Response::error(400, &error)
+        });
+        self.shared.store(exports.shared.clone());
+        respond(&response)
+    }
+
+    fn route(&self, exports: &mut Exports, mut request: Request) -> anyhow::Result<Response> {
+        let action = action(&request.target).to_owned();
+        // cloud-hypervisor gets the name that we judged, however the client spelt the rest.
+        request.target = format!("{ROOT}{action}");
+        match (request.method.as_str(), action.as_str()) {
+            ("GET", "vm.info") => self.info(exports, &request),
+            ("PUT", "vm.create") => self.create(exports, &request),
+            ("PUT", "vm.add-device") => self.add_device(exports, &request),
+            ("PUT", "vm.remove-device") => self.remove_device(exports, &request),
+            ("PUT", "vm.restore" | "vm.receive-migration") => self.receive(&request),
+            ("PUT", "vm.snapshot" | "vm.send-migration") if !exports.is_empty() => {
+                bail!(
+                    "{action} cannot work: an assigned device's and the IOMMU's state cannot be saved"
+                )
+            }
+            ("PUT", "vm.delete") => self.forward(&request).inspect(|response| {
+                if response.is_success() {
+                    exports.clear();
+                }
+            }),
+            ("PUT", _) if action.starts_with("vm.add-") => {
+                let mut body = json_object(&request)?;
+                vm_config::remove_own_iommu(&mut body);
+                self.forward(&Request { body: body.to_string().into(), ..request })
+            }
+            _ => self.forward(&request),
+        }
+    }
+
+    fn forward(&self, request: &Request) -> anyhow::Result<Response> {
+        let socket = loop {
+            match UnixStream::connect(&self.upstream) {
+                Err(_) if self.started.elapsed() < START_PATIENCE => {
+                    thread::sleep(Duration::from_millis(2));
+                }
+                result => break result.context("cannot reach cloud-hypervisor")?,
+            }
+        };
+        let mut stream = Stream::new(socket);
+        stream.send_request(request).context("cannot reach cloud-hypervisor")?;
+        stream.read_response().context("cloud-hypervisor did not answer")
+    }
+
+    fn call(&self, method: &str, action: &str, body: Option<Value>) -> anyhow::Result<Response> {
+        let body = body.map_or(Vec::new(), |body| body.to_string().into());
+        let (method, target) = (method.into(), format!("{ROOT}{action}"));
+        self.forward(&Request { method, target, body, ..Default::default() })
+    }
+
+    /// A VM's policy and queues are fixed with its first device.
+    fn fresh_exports(&self, shape: &Shape) -> anyhow::Result<Exports> {
+        Ok(Exports::new(&self.folder, self.policies.for_tenant(&shape.words)?, shape.vcpus))
+    }
+
+    fn create(&self, exports: &mut Exports, request: &Request) -> anyhow::Result<Response> {
+        ensure!(exports.is_empty(), "a VM is already created; delete it first");
+        let mut vm = json_object(request)?;
+        let devices = vm["devices"].take();
+        ensure!(devices.is_null() || devices.is_array(), "devices must be a list");
+        let flags =
+            items(&devices).iter().map(vm_config::device_flag).collect::<Result<Vec<_>, _>>()?;
+        vm_config::remove_own_iommu(&mut vm);
+        vm_config::share_memory(&mut vm);
+
+        let shape = Shape::of(&vm);
+        let mut fresh = self.fresh_exports(&shape)?;
+        if !flags.is_empty() {
+            shape.check_takes_devices()?;
+            let offers = fresh.add(&flags, &shape.used_slots, shape.memory_bytes)?;
+            let ours = offers.iter().map(vm_config::user_device);
+            vm["user_devices"] = ours.chain(items(&vm["user_devices"]).to_vec()).collect();
+        }
+        let response = self.call("PUT", "vm.create", Some(vm));
+        match &response {
+            Ok(response) if response.is_success() => *exports = fresh,
+            _ => fresh.clear(),
+        }
+        response
+    }
+
+    fn add_device(&self, exports: &mut Exports, request: &Request) -> anyhow::Result<Response> {
+        ensure!(request.files.is_empty(), "a protected device is given by path, not by descriptor");
+        let flag = vm_config::device_flag(&json_object(request)?)?;
+        let mut response = self.call("GET", "vm.info", None)?;
+        if !response.is_success() {
+            return Ok(response);
+        }
+        let info: Value = serde_json::from_slice(&response.body)?;
+        let (shape, used_slots) = (Shape::of(&info["config"]), vm_config::slots_in(&info));
+        shape.check_takes_devices()?;
+        exports.reap(&used_slots);
+        if exports.is_empty() {
+            *exports = self.fresh_exports(&shape)?;
+        }
+
+        let offers = exports.add(&[flag], &used_slots, shape.memory_bytes)?;
+        for (index, offer) in offers.iter().enumerate() {
+            let added = self.call("PUT", "vm.add-user-device", Some(vm_config::user_device(offer)));
+            if !added.as_ref().is_ok_and(Response::is_success) {
+                offers[index..].iter().for_each(|refused| exports.retire(&refused.id));
+                exports.reap(&used_slots);
+                return added;
+            }
+            response = added?;
+        }
+        Ok(response)
+    }
+
+    fn remove_device(&self, exports: &mut Exports, request: &Request) -> anyhow::Result<Response> {
+        let body = json_object(request)?;
+        let id = body["id"].as_str().unwrap_or_default();
+        let is_iommu = exports.find(id).is_some_and(|offer| offer.device.is_none());
+        ensure!(!is_iommu, "{id} is the IOMMU, which stays for as long as the VM does");
+        let response = self.forward(request)?;
+        if response.is_success() {
+            exports.retire(id);
+        }
+        Ok(response)
+    }
+
+    /// Shows the devices as the client gave them.
+    fn info(&self, exports: &Exports, request: &Request) -> anyhow::Result<Response> {
+        let response = self.forward(request)?;
+        if !response.is_success() || exports.is_empty() {
+            return Ok(response);
+        }
+        let mut info: Value = serde_json::from_slice(&response.body)?;
+        let config = info.get_mut("config").context("vm.info has no config")?;
+        let offer = |device: &Value| exports.find(device["id"].as_str()?);
+        let describe = |Offer { id, slot, device, .. }: &Offer| {
+            let path = device.as_ref()?.to_string_lossy();
+            Some(json!({ "path": path, "id": id, "pci_segment": 0, "pci_device_id": slot }))
+        };
+        let all = config["user_devices"].take();
+        config["devices"] = items(&all).iter().filter_map(offer).filter_map(describe).collect();
+        config["user_devices"] =
+            items(&all).iter().filter(|it| offer(it).is_none()).cloned().collect();
+        Ok(Response { body: info.to_string().into(), ..response })
+    }
+
+    /// A VM from elsewhere may bring VFIO devices, which cloud-hypervisor opens by itself.
+    fn receive(&self, request: &Request) -> anyhow::Result<Response> {
+        let response = self.forward(request)?;
+        if response.is_success() {
+            let info: Value = serde_json::from_slice(&self.call("GET", "vm.info", None)?.body)?;
+            if !items(&info["config"]["devices"]).is_empty() {
+                self.call("PUT", "vm.delete", None)?;
+                bail!(
+                    "that VM has assigned devices, which would not be protected, so it was deleted"
+                );
+            }
+        }
+        Ok(response)
+    }
+}
+
+#[test]
+fn an_action_is_found_in_a_path_and_in_a_url() {
+    assert_eq!(action("/api/v1/vm.create"), "vm.create");
+    assert_eq!(action("http://localhost/api/v1/vm.add-device"), "vm.add-device");
+    assert_eq!(action("/elsewhere/api/v1/vm.create"), "");
+}

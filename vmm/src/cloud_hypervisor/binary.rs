@@ -1,0 +1,77 @@
+//! Finds the real cloud-hypervisor.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, bail, ensure};
+
+use crate::host_config::HostConfig;
+
+const VARIABLE: &str = "CLOUD_HYPERVISOR";
+/// The oldest that the lab's tests have run against.
+const OLDEST: u32 = 53;
+/// Set while a candidate is asked for its version, so that a copy of ringfence does not ask again.
+const ASKING: &str = "RINGFENCE_ASKS_VERSION";
+const FIX: &str = "set CLOUD_HYPERVISOR, or cloud_hypervisor in /etc/ringfence/host.toml";
+
+pub struct Binary(pub PathBuf);
+
+/// It is us if we were installed under that name.
+fn is_another_program(path: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    path.is_file() && identity(path) != identity("/proc/self/exe".as_ref())
+}
+
+/// The number in `cloud-hypervisor v53.0`.
+fn major_version(output: &str) -> Option<u32> {
+    let version = output.split_whitespace().nth(1)?.trim_start_matches('v');
+    version.split('.').next()?.parse().ok()
+}
+
+impl Binary {
+    pub fn find(host: &HostConfig) -> anyhow::Result<Self> {
+        ensure!(env::var_os(ASKING).is_none(), "this is ringfence, not cloud-hypervisor");
+        let named = env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let path = named.or(host.cloud_hypervisor.clone()).or_else(|| {
+            let folders = env::var_os("PATH")?;
+            let paths = env::split_paths(&folders).map(|folder| folder.join("cloud-hypervisor"));
+            paths.into_iter().find(|path| is_another_program(path))
+        });
+        let path =
+            path.with_context(|| format!("cloud-hypervisor is not in PATH; install it, or {FIX}"))?;
+
+        let name = path.display();
+        let mut ask = Command::new(&path);
+        let answer = match ask.arg("--version").env(ASKING, "1").stdin(Stdio::null()).output() {
+            Ok(answer) => answer.stdout,
+            Err(error) => bail!("cannot run {name}: {error}; {FIX}"),
+        };
+        match major_version(&String::from_utf8_lossy(&answer)) {
+            Some(OLDEST..) => Ok(Self(path)),
+            Some(old) => bail!("{name} is v{old}, which is too old; install v{OLDEST} or later"),
+            None => bail!("{name} is not cloud-hypervisor; {FIX}"),
+        }
+    }
+
+    /// Fleet engines ask for the version, and read cloud-hypervisor's own answer.
+    pub fn become_it_if_only_asked(&self, arguments: &[OsString]) -> anyhow::Result<()> {
+        let is_question = |argument: &&OsString| {
+            matches!(argument.to_str(), Some("--version" | "-V" | "--help" | "-h"))
+        };
+        match arguments.iter().find(is_question) {
+            Some(question) => Err(Command::new(&self.0).arg(question).exec().into()),
+            None => Ok(()),
+        }
+    }
+}
+
+#[test]
+fn versions_are_read_from_releases_and_from_builds() {
+    assert_eq!(major_version("cloud-hypervisor v53.0-dirty\nMigration"), Some(53));
+    assert_eq!(major_version("cloud-hypervisor 41.0.0"), Some(41));
+    assert_eq!(major_version("true (GNU coreutils) 9.1"), None);
+}

@@ -1,0 +1,110 @@
+//! The cloud-hypervisor engine. It gets our functions over vfio-user, and its REST API passes
+//! through us, so that it never opens a VFIO device itself.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use ringfence_backend::iommu::Iommu;
+
+use crate::control::{EngineHandle, Folder};
+use crate::export::Exports;
+use crate::flags::{DeviceFlag, MachineFlags};
+use crate::policy_choice::PolicyChoice;
+
+mod api;
+mod binary;
+mod command_line;
+mod http;
+mod process;
+mod proxy;
+mod vm_config;
+
+use api::Api;
+pub use binary::Binary;
+pub use process::Launcher;
+use process::Process;
+use proxy::ApiSocket;
+
+pub struct Config {
+    pub machine: MachineFlags,
+    pub passed_on: Vec<OsString>,
+    pub api_socket: Option<String>,
+    /// Whether the caller takes us for cloud-hypervisor.
+    pub standing_in: bool,
+}
+
+pub struct Engine {
+    handle: Arc<Handle>,
+    _api_socket: Option<ApiSocket>,
+    _folder: Folder,
+}
+
+struct Handle {
+    process: Process,
+    api: Arc<Api>,
+}
+
+impl Engine {
+    pub fn start(
+        launcher: Launcher,
+        config: &Config,
+        devices: &[DeviceFlag],
+        policies: PolicyChoice,
+        folder: Folder,
+    ) -> anyhow::Result<Self> {
+        let shape = command_line::shape(config)?;
+        ensure!(
+            command_line::boots(config) || (config.api_socket.is_some() && devices.is_empty()),
+            "there is nothing to boot; give --kernel or --firmware"
+        );
+        if !devices.is_empty() {
+            shape.check_takes_devices()?;
+        }
+        let api_socket = config.api_socket.as_deref().map(ApiSocket::open).transpose()?;
+        let mut exports = Exports::new(&folder.0, policies.for_tenant(&shape.words)?, shape.vcpus);
+        let offers = exports.add(devices, &shape.used_slots, shape.memory_bytes)?;
+
+        let api = Arc::new(Api::new(&folder.0, exports, policies));
+        let upstream = api_socket.as_ref().map(|_| api.upstream());
+        let process = launcher.launch(command_line::arguments(config, &offers, upstream)?)?;
+        if let Some(socket) = &api_socket {
+            socket.serve(api.clone()).context("cannot serve --api-socket")?;
+        }
+        let handle = Arc::new(Handle { process, api });
+        Ok(Self { handle, _api_socket: api_socket, _folder: folder })
+    }
+
+    pub fn handle(&self) -> Arc<dyn EngineHandle> {
+        self.handle.clone()
+    }
+
+    /// Returns cloud-hypervisor's exit code.
+    pub fn wait(self) -> anyhow::Result<u8> {
+        let code = self.handle.process.wait();
+        self.handle.api.finish();
+        code
+    }
+}
+
+impl EngineHandle for Handle {
+    fn name(&self) -> &'static str {
+        "cloud-hypervisor"
+    }
+
+    fn vcpus(&self) -> u16 {
+        self.api.shared().vcpus
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        self.api.shared().ram.bytes()
+    }
+
+    fn iommu(&self) -> Arc<Iommu> {
+        self.api.shared().iommu.clone()
+    }
+
+    fn stop(&self) {
+        self.process.stop();
+    }
+}

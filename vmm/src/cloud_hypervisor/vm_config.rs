@@ -1,0 +1,161 @@
+//! Reading and changing a VM's configuration, in the JSON of cloud-hypervisor's API.
+
+use anyhow::{Context, bail, ensure};
+use serde_json::{Value, json};
+
+use crate::export::Offer;
+use crate::flags::DeviceFlag;
+
+const DEFAULT_MEMORY: u64 = 512 << 20;
+
+/// What we need to know of a VM before it gets a device.
+pub struct Shape {
+    pub vcpus: u16,
+    pub memory_bytes: u64,
+    pub used_slots: Vec<u8>,
+    /// Where the tenant may name its policy.
+    pub words: String,
+    obstacle: Option<&'static str>,
+}
+
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The slots on the first segment that anything in here names or has.
+pub fn slots_in(value: &Value) -> Vec<u8> {
+    let named =
+        value["pci_device_id"].as_u64().filter(|_| value["pci_segment"].as_u64().unwrap_or(0) == 0);
+    let address = value["pci_bdf"].as_str().and_then(|address| address.strip_prefix("0000:00:"));
+    let had = address.and_then(|address| u8::from_str_radix(address.get(..2)?, 16).ok());
+    let children =
+        value.as_object().into_iter().flat_map(|fields| fields.values()).chain(items(value));
+    let own = named.and_then(|slot| slot.try_into().ok()).into_iter().chain(had);
+    own.chain(children.flat_map(slots_in)).collect()
+}
+
+fn is_private_file(zone: &Value) -> bool {
+    zone["file"].is_string() && zone["shared"] != true
+}
+
+fn obstacle(vm: &Value) -> Option<&'static str> {
+    let (memory, zones) = (&vm["memory"], items(&vm["memory"]["zones"]));
+    let anywhere = |holds: fn(&Value) -> bool| holds(memory) || zones.iter().any(holds);
+    if memory["hotplug_method"] == "VirtioMem" && anywhere(|part| !part["hotplug_size"].is_null()) {
+        Some("virtio-mem cannot tell us which RAM is plugged; use hotplug_method=acpi")
+    } else if !vm["balloon"].is_null() || !vm["pvmemcontrol"].is_null() {
+        Some(
+            "a balloon or pvmemcontrol would swap pages that the device still has mapped; remove it",
+        )
+    } else if anywhere(|part| part["mergeable"] == true) {
+        Some("mergeable memory cannot be shared with us; turn it off")
+    } else if zones.iter().any(is_private_file) {
+        Some("a private copy of a file cannot be shared with us; make that memory zone shared")
+    } else {
+        None
+    }
+}
+
+impl Shape {
+    pub fn of(vm: &Value) -> Self {
+        let vcpus = ["boot_vcpus", "max_vcpus"].map(|key| vm["cpus"][key].as_u64().unwrap_or(1));
+        let zones = items(&vm["memory"]["zones"]).iter().filter_map(|zone| zone["size"].as_u64());
+        let size = vm["memory"]["size"].as_u64().unwrap_or(DEFAULT_MEMORY);
+        let words = items(&vm["platform"]["oem_strings"]).iter().chain([&vm["payload"]["cmdline"]]);
+        Self {
+            vcpus: vcpus[0].max(vcpus[1]).try_into().unwrap_or(u16::MAX),
+            memory_bytes: zones.fold(size, u64::saturating_add),
+            used_slots: slots_in(vm),
+            words: words.filter_map(Value::as_str).collect::<Vec<_>>().join(" "),
+            obstacle: obstacle(vm),
+        }
+    }
+
+    pub fn check_takes_devices(&self) -> anyhow::Result<()> {
+        match self.obstacle {
+            Some(obstacle) => bail!("this VM cannot have an assigned device: {obstacle}"),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Shares what can be shared, so that a device can be added at any time.
+pub fn share_memory(vm: &mut Value) {
+    fn share(part: &mut Value) {
+        if part.is_object()
+            && part["size"] != 0
+            && part["mergeable"] != true
+            && !is_private_file(part)
+        {
+            part["shared"] = json!(true);
+        }
+    }
+    if vm["memory"].is_null() {
+        vm["memory"] = json!({ "size": DEFAULT_MEMORY });
+    }
+    share(&mut vm["memory"]);
+    let zones = vm.pointer_mut("/memory/zones").and_then(Value::as_array_mut);
+    zones.into_iter().flatten().for_each(share);
+}
+
+/// Turns cloud-hypervisor's own virtio-iommu off. Its driver would claim ours too.
+pub fn remove_own_iommu(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|key, _| key != "iommu" && key != "iommu_segments");
+            fields.values_mut().for_each(remove_own_iommu);
+        }
+        Value::Array(items) => items.iter_mut().for_each(remove_own_iommu),
+        _ => {}
+    }
+}
+
+/// A `DeviceConfig`. It is protected whatever its `iommu` says.
+pub fn device_flag(device: &Value) -> anyhow::Result<DeviceFlag> {
+    for (key, value) in device.as_object().context("a device must be a JSON object")? {
+        let unset = value.is_null() || *value == 0 && key == "pci_segment" || *value == json!([]);
+        let known = ["path", "iommu", "id", "pci_device_id"].contains(&key.as_str());
+        ensure!(unset || known, "a protected device cannot have {key}; remove it");
+    }
+    let slot = match &device["pci_device_id"] {
+        Value::Null => None,
+        slot => {
+            let slot = slot.as_u64().filter(|slot| (1..32).contains(slot));
+            Some(slot.context("pci_device_id must be from 1 to 31")? as u8)
+        }
+    };
+    let path = device["path"].as_str().context("a device needs its path in sysfs")?.into();
+    Ok(DeviceFlag { path, iommu: true, slot, id: device["id"].as_str().map(Into::into) })
+}
+
+/// A `UserDeviceConfig`.
+pub fn user_device(offer: &Offer) -> Value {
+    json!({ "socket": offer.socket.to_string_lossy(), "id": offer.id, "pci_device_id": offer.slot })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_template_file_is_never_shared_for_writing() {
+        let zones = json!([{ "size": 1 }, { "size": 1, "file": "/template", "shared": false }]);
+        let mut vm = json!({ "memory": { "size": 0, "zones": zones } });
+        share_memory(&mut vm);
+        let shared: Vec<_> =
+            items(&vm["memory"]["zones"]).iter().map(|zone| &zone["shared"]).collect();
+        assert_eq!(shared, [true, false]);
+    }
+
+    #[test]
+    fn a_device_is_protected_or_refused() {
+        let usual =
+            json!({ "path": "/d", "iommu": false, "pci_segment": 0, "x_exclude_mmap_bars": [] });
+        assert!(device_flag(&usual).unwrap().iommu);
+        for device in
+            [json!([]), json!({}), json!({ "path": "/d", "pci_segment": 1 }), json!({ "fd": 3 })]
+        {
+            assert!(device_flag(&device).is_err(), "{device}");
+        }
+    }
+}

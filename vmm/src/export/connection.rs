@@ -1,0 +1,135 @@
+//! A VMM's vfio-user messages, as calls of a PCI function.
+//! None is answered with an error: cloud-hypervisor would wait for ever for the reply it expects.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{FromRawFd, IntoRawFd};
+
+use ringfence_backend::guest_warn;
+use ringfence_backend::pci::registers::CONFIG_SIZE;
+use ringfence_backend::pci::{Irq, PciFunction};
+use vfio_bindings::bindings::vfio::*;
+use vfio_user::{DmaMapFlags, DmaUnmapFlags, ServerBackend};
+use vmm_sys_util::eventfd::EventFd;
+
+use super::ram::{Lease, SharedRam};
+
+/// By VFIO's index.
+pub const IRQS: [Irq; 3] = [Irq::Intx, Irq::Msi, Irq::MsiX];
+
+/// When it ends, the function is reset before the RAM is let go.
+pub struct Connection<'a> {
+    function: &'a dyn PciFunction,
+    ram: &'a SharedRam,
+    leases: Vec<Lease<'a>>,
+    used: bool,
+}
+
+impl<'a> Connection<'a> {
+    pub fn new(function: &'a dyn PciFunction, ram: &'a SharedRam) -> Self {
+        Self { function, ram, leases: Vec::new(), used: false }
+    }
+}
+
+#[allow(unsafe_code)]
+fn into_eventfd(file: File) -> EventFd {
+    // SAFETY: the descriptor is open, and its only owner gives it up.
+    unsafe { EventFd::from_raw_fd(file.into_raw_fd()) }
+}
+
+fn config_offset(region: u32, offset: u64, length: usize) -> Option<u16> {
+    let fits = offset.saturating_add(length as u64) <= CONFIG_SIZE.into();
+    (region == VFIO_PCI_CONFIG_REGION_INDEX && fits).then_some(offset as u16)
+}
+
+impl ServerBackend for Connection<'_> {
+    fn region_read(&mut self, region: u32, offset: u64, data: &mut [u8]) -> io::Result<()> {
+        match (config_offset(region, offset, data.len()), region) {
+            (Some(offset), _) => self.function.read_config(offset, data),
+            (None, 0..6) => self.function.read_bar(region as u8, offset, data),
+            _ => data.fill(0xff),
+        }
+        Ok(())
+    }
+
+    fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
+        self.used = true;
+        match (config_offset(region, offset, data.len()), region) {
+            (Some(offset), _) => self.function.write_config(offset, data),
+            (None, 0..6) => self.function.write_bar(region as u8, offset, data),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// This only tells us where the guest's RAM is. The policy decides what a device reaches.
+    fn dma_map(
+        &mut self,
+        flags: DmaMapFlags,
+        offset: u64,
+        address: u64,
+        size: u64,
+        file: Option<File>,
+    ) -> io::Result<()> {
+        // Anything else is a ROM, or a device's BAR.
+        let is_ram = |file: &File| {
+            flags.contains(DmaMapFlags::READ_WRITE) && file.metadata().is_ok_and(|it| it.is_file())
+        };
+        if let Some(file) = file.filter(is_ram) {
+            match self.ram.lease(file, offset, address, size) {
+                Ok(lease) => self.leases.push(lease),
+                Err(error) => guest_warn!("no device can use the RAM at {address:#x}: {error:#}"),
+            }
+        }
+        Ok(())
+    }
+
+    fn dma_unmap(&mut self, flags: DmaUnmapFlags, address: u64, size: u64) -> io::Result<()> {
+        let all = flags.contains(DmaUnmapFlags::UNMAP_ALL);
+        self.leases.retain(|lease| !all && !lease.overlaps(address, size));
+        Ok(())
+    }
+
+    fn reset(&mut self) -> io::Result<()> {
+        self.function.reset();
+        Ok(())
+    }
+
+    fn set_irqs(
+        &mut self,
+        index: u32,
+        flags: u32,
+        start: u32,
+        count: u32,
+        files: Vec<File>,
+    ) -> io::Result<()> {
+        let Some(&irq) = IRQS.get(index as usize) else { return Ok(()) };
+        let events: Vec<_> = files.into_iter().map(into_eventfd).collect();
+        let result = match flags & VFIO_IRQ_SET_ACTION_TYPE_MASK {
+            VFIO_IRQ_SET_ACTION_TRIGGER if count == 0 => {
+                self.function.disconnect_irqs(irq);
+                Ok(())
+            }
+            VFIO_IRQ_SET_ACTION_TRIGGER if !events.is_empty() => {
+                self.used = true;
+                self.function.connect_irqs(irq, start, events)
+            }
+            VFIO_IRQ_SET_ACTION_UNMASK if irq == Irq::Intx => {
+                self.function.unmask_intx(events.first())
+            }
+            _ => Err(io::ErrorKind::Unsupported.into()),
+        };
+        if let Err(error) = result {
+            guest_warn!("the host cannot set up a device's {irq:?} interrupts: {error}");
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Connection<'_> {
+    fn drop(&mut self) {
+        if self.used {
+            self.function.reset();
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The IOMMU and the assigned devices, offered to another VMM over vfio-user.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::ensure;
+use ringfence_backend::iommu::Iommu;
+use ringfence_backend::virtio::VirtioPci;
+use ringfence_policies::Policy;
+
+use crate::flags::DeviceFlag;
+use crate::protected::{self, IOMMU_SLOT, Packing};
+use crate::slots::{PciAddress, Slots};
+
+mod connection;
+mod listener;
+mod ram;
+
+use listener::Listener;
+use ram::SharedRam;
+
+const IOMMU_ID: &str = "_ringfence";
+/// VMMs leave a hole of up to this size below 4 GiB.
+const RAM_HOLE: u64 = 1 << 30;
+
+/// What the VMM has to be told of one function.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub id: String,
+    pub socket: PathBuf,
+    /// The IOMMU knows a device by its address, so the VMM may not choose another.
+    pub slot: u8,
+    /// The host's device; `None` for the IOMMU.
+    pub device: Option<PathBuf>,
+}
+
+impl Offer {
+    /// For cloud-hypervisor's `--user-device`.
+    pub fn flag_value(&self) -> String {
+        format!("socket={},id={},pci_device_id={}", self.socket.display(), self.id, self.slot)
+    }
+}
+
+pub struct Shared {
+    pub iommu: Arc<Iommu>,
+    pub ram: SharedRam,
+    pub vcpus: u16,
+}
+
+/// When it is dropped, all DMA stops, even if the VMM is still there.
+pub struct Exports {
+    pub shared: Arc<Shared>,
+    folder: PathBuf,
+    offered: Vec<(Offer, Listener)>,
+    /// Functions that the VMM was told to remove, and whose guest may still have them.
+    leaving: Vec<(Offer, Listener)>,
+}
+
+impl Exports {
+    pub fn new(folder: &Path, policy: Policy, vcpus: u16) -> Self {
+        let iommu = protected::new_iommu(policy, vcpus, false);
+        let shared = Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus });
+        Self { shared, folder: folder.into(), offered: Vec::new(), leaving: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.offered.is_empty() && self.leaving.is_empty()
+    }
+
+    pub fn find(&self, id: &str) -> Option<&Offer> {
+        self.offered.iter().map(|(offer, _)| offer).find(|offer| offer.id == id)
+    }
+
+    /// Offers all of the devices or none. The IOMMU comes first, with the first that needs it.
+    pub fn add(
+        &mut self,
+        flags: &[DeviceFlag],
+        used_slots: &[u8],
+        memory_bytes: u64,
+    ) -> anyhow::Result<Vec<Offer>> {
+        let mut slots = Slots::reserving(flags.iter().filter_map(|flag| flag.slot))?;
+        let ours = self.offered.iter().chain(&self.leaving).map(|(offer, _)| offer.slot);
+        for slot in ours.chain(used_slots.iter().copied()) {
+            let wanted = flags.iter().any(|flag| flag.slot == Some(slot));
+            ensure!(!wanted, "pci_device_id={slot} is taken; choose another");
+            slots.avoid(slot);
+        }
+        let needs_iommu = flags.iter().any(|flag| flag.iommu) && self.find(IOMMU_ID).is_none();
+        let iommu_slot = needs_iommu.then(|| slots.take(IOMMU_SLOT)).transpose()?;
+        let iommu = self.shared.iommu.clone();
+        let devices = protected::open(&iommu, flags, &mut slots, Packing::SlotPerDevice)?;
+        if !devices.is_empty() {
+            let hole = if memory_bytes > 3 * RAM_HOLE { RAM_HOLE } else { 0 };
+            iommu.check_fit(memory_bytes, memory_bytes.saturating_add(hole))?;
+        }
+
+        let mut added = Vec::new();
+        if let Some(slot) = iommu_slot {
+            let offer = self.offer(IOMMU_ID.into(), slot, None)?;
+            let function = Arc::new(VirtioPci::new(iommu));
+            added.push((Listener::start(&offer.socket, function, &self.shared, None)?, offer));
+        }
+        for device in devices {
+            let slot = device.address.slot();
+            let id = device.flag.id.clone().unwrap_or(format!("_vfio{slot}"));
+            let offer = self.offer(id, slot, Some(device.flag.path.clone()))?;
+            let function = device.device.clone();
+            added.push((
+                Listener::start(&offer.socket, function, &self.shared, Some(device))?,
+                offer,
+            ));
+        }
+        let offers = added.iter().map(|(_, offer)| offer.clone()).collect();
+        self.offered.extend(added.into_iter().map(|(listener, offer)| (offer, listener)));
+        Ok(offers)
+    }
+
+    fn offer(&self, id: String, slot: u8, device: Option<PathBuf>) -> anyhow::Result<Offer> {
+        ensure!(self.find(&id).is_none(), "the id {id} is taken; choose another");
+        Ok(Offer { id, socket: self.folder.join(format!("slot{slot}.sock")), slot, device })
+    }
+
+    /// Takes no new connection. The device goes back to the host when the VMM lets go of it.
+    pub fn retire(&mut self, id: &str) {
+        if let Some(index) = self.offered.iter().position(|(offer, _)| offer.id == id) {
+            let (offer, listener) = self.offered.remove(index);
+            listener.close();
+            self.leaving.push((offer, listener));
+        }
+    }
+
+    /// Waits until the retired functions are gone, except those that the guest still has.
+    pub fn reap(&mut self, used_slots: &[u8]) {
+        let leaving = std::mem::take(&mut self.leaving).into_iter();
+        let (kept, gone): (_, Vec<_>) =
+            leaving.partition(|(offer, _)| used_slots.contains(&offer.slot));
+        self.leaving = kept;
+        gone.into_iter().for_each(|(_, listener)| listener.join());
+    }
+
+    /// For when the VMM has dropped its machine.
+    pub fn clear(&mut self) {
+        self.leaving.append(&mut self.offered);
+        self.reap(&[]);
+    }
+}
+
+impl Drop for Exports {
+    fn drop(&mut self) {
+        for (offer, _) in self.offered.iter().chain(&self.leaving) {
+            protected::withdraw(&self.shared.iommu, PciAddress::new(offer.slot, 0));
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The host's settings, for tenants whose command line is written by someone else.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use anyhow::{Context, anyhow, ensure};
+use ringfence_policies::Policy;
+use serde::Deserialize;
+
+const PATH_VARIABLE: &str = "RINGFENCE_HOST_CONFIG";
+const DEFAULT_PATH: &str = "/etc/ringfence/host.toml";
+const VERSION: i64 = 1;
+
+#[derive(Debug, Default)]
+pub struct HostConfig {
+    pub policy: Policy,
+    pub cloud_hypervisor: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Version1 {
+    policy: Option<String>,
+    cloud_hypervisor: Option<PathBuf>,
+}
+
+impl HostConfig {
+    /// Only the default file may be absent.
+    pub fn load() -> anyhow::Result<Self> {
+        let named = env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
+        let path = named.clone().map_or(DEFAULT_PATH.into(), PathBuf::from);
+        match fs::read_to_string(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => {
+                Ok(Self::default())
+            }
+            text => text.map_err(Into::into).and_then(|text| Self::parse(&text)),
+        }
+        .with_context(|| path.display().to_string())
+    }
+
+    fn parse(text: &str) -> anyhow::Result<Self> {
+        let mut table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
+            let line = 1 + before.iter().filter(|byte| **byte == b'\n').count();
+            anyhow!("line {line}: {}", error.message())
+        })?;
+        let version = table.remove("version").and_then(|version| version.as_integer());
+        let version = version.with_context(|| format!("start it with version = {VERSION}"))?;
+        ensure!(version == VERSION, "it has version {version}; this ringfence reads {VERSION}");
+        let file: Version1 = table.try_into().map_err(|error: toml::de::Error| {
+            anyhow!(error.to_string().trim().replace('\n', " "))
+        })?;
+        let policy = file.policy.map(|policy| policy.parse()).transpose()?;
+        Ok(Self { policy: policy.unwrap_or_default(), cloud_hypervisor: file.cloud_hypervisor })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_read_as_editors_write_it() {
+        let config =
+            HostConfig::parse("\u{feff}# note\r\nversion = 1\r\npolicy = 'shared'").unwrap();
+        assert_eq!(config.policy.name(), "shared");
+    }
+
+    #[test]
+    fn mistakes_are_named_in_one_line() {
+        for (text, cause) in [
+            ("", "version = 1"),
+            ("version = 2\nnew = 1", "version 2"),
+            ("version = 1\npolcy = 'shared'", "polcy"),
+            ("version = 1\npolicy = 3", "policy"),
+            ("version = 1\npolicy = shared", "line 2"),
+            ("version = 1\npolicy = 'sharde'", "did you mean"),
+        ] {
+            let error = HostConfig::parse(text).unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains('\n'), "{text}: {error}");
+        }
+    }
+}
