@@ -20,7 +20,8 @@ const COLUMNS: [(&str, usize); 7] = [
 ];
 
 fn cells(stream: &Stream) -> Vec<f64> {
-    let Stream { megabits_out, megabits_in, kvm_exits_per_packet, mmio_exits_per_packet, .. } = *stream;
+    let Stream { megabits_out, megabits_in, kvm_exits_per_packet, mmio_exits_per_packet, .. } =
+        *stream;
     vec![megabits_out, megabits_in, kvm_exits_per_packet, mmio_exits_per_packet]
 }
 
@@ -29,7 +30,8 @@ fn protected(engine: &str, nic: &str) -> Vec<f64> {
     let guest = launch.device(nic).boot("ringfence igb e1000e");
     let (stream, costs) = Costs::of_warm_stream(&guest, &Nic::up(&guest, nic));
     guest.power_off();
-    [cells(&stream), vec![costs.requests_per_packet, costs.reuse_percent, costs.pinned_mib]].concat()
+    [cells(&stream), vec![costs.requests_per_packet, costs.reuse_percent, costs.pinned_mib]]
+        .concat()
 }
 
 fn unprotected(binary: &str) -> Vec<f64> {
@@ -68,7 +70,10 @@ fn main() {
             let mut values: Vec<_> = trials.iter().filter_map(|cells| cells.get(column)).collect();
             values.sort_by(|left, right| left.total_cmp(right));
             if let [low, .., high] = values[..] {
-                print!(" {:.decimals$} ({low:.decimals$} to {high:.decimals$})", values[TRIALS / 2]);
+                print!(
+                    " {:.decimals$} ({low:.decimals$} to {high:.decimals$})",
+                    values[TRIALS / 2]
+                );
             }
             print!(" |");
         }

@@ -13,10 +13,15 @@ fn stream(guest: &Guest) {
     println!("Streaming TCP through the assigned igb NIC...");
     let (stream, costs) = Costs::of_warm_stream(guest, &nic);
     let Stream { megabits_out, megabits_in, packets, .. } = stream;
-    println!("  throughput           {megabits_out:.0} Mbit/s out, {megabits_in:.0} Mbit/s in (emulated)");
+    println!(
+        "  throughput           {megabits_out:.0} Mbit/s out, {megabits_in:.0} Mbit/s in (emulated)"
+    );
     println!("  reuse                {:.2}% of maps", costs.reuse_percent);
     println!("  requests per packet  {:.4}, over {packets} packets", costs.requests_per_packet);
-    println!("  pinned memory        {:.1} MiB, {:.1}% of RAM", costs.pinned_mib, costs.pinned_percent);
+    println!(
+        "  pinned memory        {:.1} MiB, {:.1}% of RAM",
+        costs.pinned_mib, costs.pinned_percent
+    );
 }
 
 /// The device is given one page, and then writes to the next.

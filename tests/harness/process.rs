@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -10,6 +11,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 
 use crate::DEADLINE;
 
@@ -43,9 +46,22 @@ impl Stream {
     }
 }
 
+/// Our end and the child's. cloud-hypervisor reads its input only from a terminal.
+fn raw_terminal() -> rustix::io::Result<(File, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = openpt(flags)?;
+    unlockpt(&ours)?;
+    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
+    let mut settings = tcgetattr(&theirs)?;
+    settings.make_raw();
+    tcsetattr(&theirs, OptionalActions::Now, &settings)?;
+    Ok((ours.into(), theirs))
+}
+
 /// Killed when it is dropped.
 pub struct Process {
     child: Child,
+    input: File,
     command: String,
     output: Arc<Stream>,
     errors: Arc<Stream>,
@@ -56,12 +72,13 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let (input, terminal) = raw_terminal().unwrap();
+        command.stdin(terminal).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
         let (output, first) = Stream::follow(child.stdout.take().unwrap());
         let (errors, second) = Stream::follow(child.stderr.take().unwrap());
         let (command, readers) = (format!("{command:?}"), vec![first, second]);
-        Self { child, command, output, errors, readers, consumed: Mutex::new(0) }
+        Self { child, input, command, output, errors, readers, consumed: Mutex::new(0) }
     }
 
     pub fn id(&self) -> u32 {
@@ -77,7 +94,7 @@ impl Process {
     }
 
     pub fn send(&self, line: &str) {
-        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+        writeln!(&self.input, "{line}").unwrap();
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -60,7 +60,8 @@ impl Costs {
         let (before, stream, after) = (guest.status(), Stream::measure(nic), guest.status());
         let [maps, reuses, requests] = ["guest/maps", "guest/reuses", "host/requests"]
             .map(|path| after.since(&before, path) as f64);
-        let [pinned, memory] = ["pinned_bytes", "memory_bytes"].map(|path| after.count(path) as f64);
+        let [pinned, memory] =
+            ["pinned_bytes", "memory_bytes"].map(|path| after.count(path) as f64);
         let costs = Self {
             reuse_percent: 100.0 * reuses / maps,
             requests_per_packet: requests / stream.packets as f64,

@@ -43,11 +43,11 @@ fn msix_vectors_above_16_are_delivered() {
     let guest = Launch::new("persistent").device(WIDE).boot("ringfence virtio_console");
     let address = guest.sysfs(WIDE).rsplit('/').next().unwrap().to_owned();
     // The transmit queue of port 10.
-    let count = format!("awk '/{address} +24-edge/ {{ print $2 }}' /proc/interrupts");
-    assert_eq!(guest.number(&count), 0);
+    let count = format!("awk '/{address} +23-edge/ {{ print $2 }}' /proc/interrupts");
     guest.sh("until [ -e /dev/vport*p10 ]; do sleep 0.1; done");
+    let before = guest.number(&count);
     wait_until("the vector fires", || {
-        guest.number(&format!("echo text >$(ls /dev/vport*p10); {count}")) > 0
+        guest.number(&format!("echo text 2>/dev/null >$(ls /dev/vport*p10); {count}")) > before
     });
     guest.power_off();
 }

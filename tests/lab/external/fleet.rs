@@ -12,7 +12,10 @@ const HOST_CONFIG: &str = "/tmp/stand-in/host.toml";
 /// The program, set up as the manual says. The host's default policy is `shared`.
 pub fn stand_in() -> Option<Command> {
     let real = host::external("CLOUD_HYPERVISOR")?;
-    host::sh(&format!("mkdir -p /tmp/stand-in; ln -sf /lab/bin/ringfence {PROGRAM}"));
+    wait_until("the last test's ringfence has ended", nothing_runs);
+    host::sh(&format!(
+        "rm -rf /tmp/stand-in; mkdir /tmp/stand-in; ln -s /lab/bin/ringfence {PROGRAM}"
+    ));
     let settings = format!("version = 1\npolicy = 'shared'\ncloud_hypervisor = '{real}'\n");
     std::fs::write(HOST_CONFIG, settings).unwrap();
     let mut command = Command::new(PROGRAM);
@@ -45,11 +48,12 @@ pub fn payload(more_cmdline: &str) -> Value {
     json!({ "kernel": "/boot/vmlinux", "initramfs": "/lab/guest.cpio", "cmdline": cmdline })
 }
 
+fn nothing_runs() -> bool {
+    host::sh("pgrep -c -r RSD -x 'ringfence|cloud-hyperviso' || true") == "0"
+}
+
 pub fn assert_all_is_released(device: &str) {
-    let running = "pgrep -c -r RSD -x 'ringfence|cloud-hyperviso' || true";
-    wait_until("both processes have ended", || {
-        host::sh(running) == "0" && !host::is_in_use(device)
-    });
+    wait_until("both processes have ended", || nothing_runs() && !host::is_in_use(device));
     assert!(!host::is_bus_master(device));
     assert_eq!(host::pinned_kib(), 0);
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ringfence_lab::{FlatTest, Process, host};
 
 const MEMORY: &str = "256M";
-const LIMIT: Duration = Duration::from_secs(40);
+const LIMIT: Duration = Duration::from_secs(20);
 
 fn on_qemu(test: &FlatTest) -> Command {
     let mut command = Command::new("qemu-system-x86_64");

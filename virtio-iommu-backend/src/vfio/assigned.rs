@@ -142,7 +142,11 @@ impl DmaGate for AssignedDevice {
 
 impl PciFunction for AssignedDevice {
     fn read_config(&self, offset: u16, data: &mut [u8]) {
-        self.read(CONFIG, offset.into(), data);
+        // A device without extended config space has an empty list of capabilities there.
+        let room = self.device.get_region_size(CONFIG).saturating_sub(offset.into());
+        let (present, absent) = data.split_at_mut(data.len().min(room as usize));
+        self.read(CONFIG, offset.into(), present);
+        absent.fill(0);
         copy_overlap(data, offset, &[0; 4], registers::ROM);
         for &capability in &self.hidden {
             copy_overlap(data, offset, &[0; 2], capability);
@@ -189,13 +193,15 @@ impl PciFunction for AssignedDevice {
         let mut connected = Vec::new();
         // VFIO changes neither the kind nor the number of vectors while interrupts are on.
         if let Some((old, vectors)) = interrupts.take() {
-            self.disable(old);
+            if old != irq || first as usize + triggers.len() > vectors.len() {
+                self.disable(old);
+            }
             connected.extend(vectors.into_iter().filter(|_| old == irq));
         }
-        splice_triggers(&mut connected, self.irq_count(irq), first, triggers)?;
-        self.device.enable_irq(irq as u32, connected.iter().collect()).map_err(io::Error::other)?;
-        *interrupts = Some((irq, connected));
-        Ok(())
+        let result = splice_triggers(&mut connected, self.irq_count(irq), first, triggers);
+        let (_, connected) = interrupts.insert((irq, connected));
+        result?;
+        self.device.enable_irq(irq as u32, connected.iter().collect()).map_err(io::Error::other)
     }
 
     fn disconnect_irqs(&self, irq: Irq) {

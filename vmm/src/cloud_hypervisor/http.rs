@@ -7,7 +7,6 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, bail, ensure};
 use httparse::{EMPTY_HEADER, Header, Status};
-use hyper::StatusCode;
 use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -162,10 +161,9 @@ impl Stream {
         self.send(&head, body, files)
     }
 
-    /// ch-remote knows these headers only in this spelling.
+    /// ch-remote knows these headers only in this spelling, and fails on a reason after the code.
     pub fn send_response(&mut self, Response { code, body }: &Response) -> io::Result<()> {
-        let reason = StatusCode::from_u16(*code).ok().and_then(|code| code.canonical_reason());
-        let mut head = format!("HTTP/1.1 {code} {}\r\n", reason.unwrap_or_default());
+        let mut head = format!("HTTP/1.1 {code} \r\n");
         if *code != 204 {
             head +=
                 &format!("Content-Type: application/json\r\nContent-Length: {}\r\n", body.len());

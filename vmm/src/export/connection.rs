@@ -10,7 +10,7 @@ use ringfence_backend::pci::registers::CONFIG_SIZE;
 use ringfence_backend::pci::{Irq, PciFunction};
 use vfio_bindings::bindings::vfio::*;
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, ServerBackend};
-use vmm_sys_util::eventfd::EventFd;
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::ram::{Lease, SharedRam};
 
@@ -23,11 +23,36 @@ pub struct Connection<'a> {
     ram: &'a SharedRam,
     leases: Vec<Lease<'a>>,
     used: bool,
+    msix_enabled: bool,
 }
 
 impl<'a> Connection<'a> {
     pub fn new(function: &'a dyn PciFunction, ram: &'a SharedRam) -> Self {
-        Self { function, ram, leases: Vec::new(), used: false }
+        Self { function, ram, leases: Vec::new(), used: false, msix_enabled: false }
+    }
+
+    /// VMMs send MSI-X vectors a few at a time, in any order, and some without an eventfd. VFIO
+    /// cannot add vectors later, so all are enabled at once, and the missing ones signal nobody.
+    fn connect(
+        &mut self,
+        irq: Irq,
+        start: u32,
+        count: u32,
+        events: Vec<EventFd>,
+    ) -> io::Result<()> {
+        let total = self.function.irq_count(irq);
+        let end = start.checked_add(count).filter(|end| *end <= total);
+        let mut vectors = start..end.ok_or(io::ErrorKind::InvalidInput)?;
+        if irq == Irq::MsiX && !self.msix_enabled {
+            vectors = 0..total;
+        }
+        (self.used, self.msix_enabled) = (true, irq == Irq::MsiX);
+        let mut given = events.into_iter();
+        let triggers = vectors.clone().map(|vector| {
+            let event = if vector >= start { given.next() } else { None };
+            event.map_or_else(|| EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC), Ok)
+        });
+        self.function.connect_irqs(irq, vectors.start, triggers.collect::<Result<_, _>>()?)
     }
 }
 
@@ -92,6 +117,7 @@ impl ServerBackend for Connection<'_> {
 
     fn reset(&mut self) -> io::Result<()> {
         self.function.reset();
+        self.msix_enabled = false;
         Ok(())
     }
 
@@ -108,12 +134,14 @@ impl ServerBackend for Connection<'_> {
         let result = match flags & VFIO_IRQ_SET_ACTION_TYPE_MASK {
             VFIO_IRQ_SET_ACTION_TRIGGER if count == 0 => {
                 self.function.disconnect_irqs(irq);
+                self.msix_enabled &= irq != Irq::MsiX;
                 Ok(())
             }
-            VFIO_IRQ_SET_ACTION_TRIGGER if !events.is_empty() => {
-                self.used = true;
-                self.function.connect_irqs(irq, start, events)
+            VFIO_IRQ_SET_ACTION_TRIGGER if flags & VFIO_IRQ_SET_DATA_EVENTFD != 0 => {
+                self.connect(irq, start, count, events)
             }
+            // INTx masks itself when it fires, which is all that a VMM needs of this.
+            VFIO_IRQ_SET_ACTION_MASK if irq == Irq::Intx => Ok(()),
             VFIO_IRQ_SET_ACTION_UNMASK if irq == Irq::Intx => {
                 self.function.unmask_intx(events.first())
             }
