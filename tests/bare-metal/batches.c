@@ -36,6 +36,8 @@ int main(void)
 	report(iommu_request(&hello, sizeof(hello), sizeof(*policy)) == STATUS(OK) &&
 	       policy->id == RINGFENCE_POLICY_SHARED && policy->deferred && policy->flush_batch == 7,
 	       "HELLO gets the operator's policy");
+	report(iommu_request(&hello, sizeof(hello), sizeof(*policy)) == STATUS(INVAL),
+	       "a second HELLO: INVAL");
 	iommu_attach(1, edu, 0);
 
 	add(RINGFENCE_OP_MAP, 0);

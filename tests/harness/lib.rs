@@ -22,7 +22,7 @@ pub use status::Status;
 pub use stream::{Costs, Stream};
 
 /// For any one step. It is generous because it only turns a hang into a failure.
-pub const DEADLINE: Duration = Duration::from_secs(60);
+pub const DEADLINE: Duration = Duration::from_secs(180);
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;

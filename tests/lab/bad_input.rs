@@ -32,6 +32,9 @@ fn a_device_that_cannot_be_assigned() {
     assert_refused(&tenant().device("0000:00:1d.0"), &[], ["is not a PCI device", "give a path"]);
     assert_refused(&tenant().device(EDU), &[], ["is given twice", "keep one"]);
     assert_refused(&tenant().device(EDU_PAIR[0]), &[], [EDU_PAIR[1], "assign the whole group"]);
+    let mixed =
+        Launch::new("direct-map").device(EDU_PAIR[0]).device(&format!("{},iommu=off", EDU_PAIR[1]));
+    assert_refused(&mixed, &[], ["shares its IOMMU group", "the same iommu="]);
     let _unbound = host::unbind(EDU);
     assert_refused(&tenant(), &[], ["not to vfio-pci", "driverctl set-override"]);
 }
@@ -98,4 +101,12 @@ fn a_cloud_hypervisor_that_is_missing_or_too_old() {
         let launch = tenant().set("--engine", "cloud-hypervisor");
         assert_refused(&launch, &["env", &format!("CLOUD_HYPERVISOR={binary}")], words);
     }
+}
+
+#[test]
+fn a_disk_server_that_never_answers() {
+    let _silent = std::os::unix::net::UnixListener::bind("/tmp/silent").unwrap();
+    let launch = tenant().set("--memory", "size=512M,shared=on");
+    let launch = launch.with("--disk", "vhost_user=on,socket=/tmp/silent");
+    assert_refused(&launch, &[], ["no vhost-user-blk server answers", "start it first"]);
 }

@@ -89,6 +89,8 @@ impl DeviceFlag {
                 "iommu" => iommu = pair.toggle()?,
                 "pci_device_id" => slot = Some(self::slot(&pair)?),
                 "id" => id = Some(pair.text()?.into()),
+                "pci_segment" if pair.value == "0" => {}
+                "pci_segment" => return Err(pair.invalid("0, the only segment that is protected")),
                 key if key.starts_with('/') => {
                     return Err(OptionError::new(format!("write path={key}")));
                 }

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, Refusal};
-use ringfence_backend::vfio::{self, AssignedDevice};
+use ringfence_backend::vfio::{self, AssignError, AssignedDevice, Group};
 use ringfence_policies::Policy;
 
 use crate::flags::DeviceFlag;
@@ -15,6 +16,8 @@ use crate::slots::{PciAddress, Slots};
 /// Engines fill the bus from slot 1, so these leave a NIC's name alone when a disk is added.
 pub const IOMMU_SLOT: u8 = 15;
 const FIRST_DEVICE_SLOT: u8 = 16;
+/// A tenant that has just ended takes a moment to give its devices back.
+const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Packing {
@@ -43,6 +46,35 @@ fn flag_of<'a>(device: &AssignedDevice, flags: &'a [DeviceFlag]) -> Option<&'a D
     flags.iter().find(|flag| resolve(&flag.path) == resolve(&device.host().path))
 }
 
+fn open_groups(paths: &[&Path]) -> Result<Vec<Group>, AssignError> {
+    let start = Instant::now();
+    loop {
+        match vfio::open(paths) {
+            Err(AssignError::InUse(_)) if start.elapsed() < BUSY_PATIENCE => {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            result => return result,
+        }
+    }
+}
+
+/// A group has one address space, so the guest must not get cause to give its devices two.
+fn check_groupmates(
+    device: &AssignedDevice,
+    first: &DeviceFlag,
+    later: &DeviceFlag,
+    packing: Packing,
+) -> anyhow::Result<()> {
+    let pair =
+        format!("{} shares its IOMMU group with {}", later.path.display(), device.host().address);
+    ensure!(first.iommu == later.iommu, "{pair}; give both the same iommu=");
+    ensure!(
+        later.slot.is_none() || packing == Packing::SlotPerDevice,
+        "{pair}, and so its slot; remove its pci_device_id="
+    );
+    Ok(())
+}
+
 /// Opens all of the devices or none, and puts them behind the IOMMU.
 pub fn open(
     iommu: &Arc<Iommu>,
@@ -52,12 +84,15 @@ pub fn open(
 ) -> anyhow::Result<Vec<ProtectedDevice>> {
     let paths: Vec<_> = flags.iter().map(|flag| flag.path.as_path()).collect();
     let mut protected = Vec::new();
-    for group in vfio::open(&paths)? {
-        let (mut endpoints, mut members) = (Vec::new(), Vec::new());
+    for group in open_groups(&paths)? {
+        let (mut endpoints, mut members) = (Vec::new(), Vec::<(Arc<_>, _, _)>::new());
         let mut previous: Option<PciAddress> = None;
         for device in group.devices {
             let name = device.host().address.clone();
             let flag = flag_of(&device, flags).with_context(|| format!("{name} is gone"))?.clone();
+            if let Some((other, _, first)) = members.first() {
+                check_groupmates(other, first, &flag, packing)?;
+            }
             let address = match (flag.slot, previous.filter(|last| last.function() < 7)) {
                 (Some(slot), _) => PciAddress::new(slot, 0),
                 (None, Some(last)) if packing == Packing::SlotPerGroup => PciAddress(last.0 + 1),

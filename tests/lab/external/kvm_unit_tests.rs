@@ -1,9 +1,8 @@
 //! kvm-unit-tests' x86 files, on the embedded engine and on QEMU. The results must be the same.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ringfence_lab::{FlatTest, Process, host};
 
@@ -12,20 +11,56 @@ const LIMIT: Duration = Duration::from_secs(20);
 
 fn on_qemu(test: &FlatTest) -> Command {
     let mut command = Command::new("qemu-system-x86_64");
-    let machine = "-accel kvm -cpu host,migratable=no -nodefaults -display none -no-reboot -serial stdio \
+    let machine = "-accel kvm -cpu host,migratable=no -nodefaults -display none -no-reboot -machine vmport=off -serial stdio \
         -device pc-testdev -device isa-debug-exit,iobase=0xf4,iosize=4";
     command.args(machine.split_whitespace()).args(["-m", MEMORY, "-kernel", &test.file]);
     command.args(["-smp", &test.vcpus().to_string(), "-append", test.key("test_args")]);
     command
 }
 
-/// The exit code, and how many lines pass, fail and skip.
-fn outcome(mut command: Command) -> (Option<i32>, [usize; 3]) {
-    let mut process = Process::spawn(&mut command);
-    let code = process.wait_for(LIMIT);
+#[derive(Debug, PartialEq)]
+enum End {
+    Exit(i32),
+    TripleFault,
+    Timeout,
+}
+
+/// How it ends, and its PASS, FAIL and SKIP words in order.
+fn outcome(command: &mut Command) -> (End, Vec<String>) {
+    let (mut process, start) = (Process::spawn(command), Instant::now());
+    let end = loop {
+        match process.wait_for(Duration::from_millis(200)) {
+            // QEMU exits there, and ringfence reboots.
+            Some(0) => break End::TripleFault,
+            _ if process.errors().contains("triple fault") => break End::TripleFault,
+            Some(code) => break End::Exit(code),
+            None if start.elapsed() > LIMIT => break End::Timeout,
+            None => {}
+        }
+    };
     let output = process.output();
-    let count = |word| output.lines().filter(|line| line.starts_with(word)).count();
-    (code, ["PASS", "FAIL", "SKIP"].map(count))
+    let first_boot = output.split("\nenabling apic\nsmp: waiting").next().unwrap();
+    let words = first_boot.lines().filter_map(|line| line.get(..5));
+    (end, words.filter(|word| ["PASS:", "FAIL:", "SKIP:"].contains(word)).map(Into::into).collect())
+}
+
+fn difference(test: &FlatTest) -> Option<String> {
+    let (mut ours, mut theirs) = (test.on_ringfence(MEMORY), on_qemu(test));
+    if test.name == "eventinj" {
+        // It would ask QEMU's test device to unmap pages, which ours does not offer.
+        std::fs::write("/tmp/environment", "TEST_DEVICE=0\n").unwrap();
+        ours.args(["--initramfs", "/tmp/environment"]);
+        theirs.args(["-initrd", "/tmp/environment"]);
+    }
+    let [mut ours, mut theirs] = [&mut ours, &mut theirs].map(outcome);
+    if (&ours.0, &theirs.0) == (&End::Timeout, &End::Timeout) {
+        let reached = ours.1.len().min(theirs.1.len());
+        [&mut ours.1, &mut theirs.1].into_iter().for_each(|words| words.truncate(reached));
+    }
+    let summary = |(end, words): &(End, Vec<_>)| format!("{end:?} after {} results", words.len());
+    println!("{}: {}", test.name, summary(&ours));
+    (ours != theirs)
+        .then(|| format!("{}: {}; QEMU: {}", test.name, summary(&ours), summary(&theirs)))
 }
 
 #[test]
@@ -37,18 +72,11 @@ fn results_are_qemus() {
     tests.retain(|test| {
         test.key("arch") != "i386"
             && !["nodefault", "vmx", "hyperv"].iter().any(|group| test.in_group(group))
+            && !test.key("qemu_params").contains("-device")
             && seen.insert((test.file.clone(), test.key("test_args").to_owned()))
     });
-    for test in tests {
-        let start = std::time::Instant::now();
-        let (ours, theirs) = (outcome(test.on_ringfence(MEMORY)), outcome(on_qemu(&test)));
-        writeln!(
-            std::io::stderr(),
-            "{} {} {ours:?} {theirs:?} {:?}",
-            ours == theirs,
-            test.name,
-            start.elapsed()
-        )
-        .unwrap();
-    }
+    assert!(tests.len() > 40, "{folder} has only {} tests", tests.len());
+    let differences: Vec<_> = tests.iter().filter_map(difference).collect();
+    // The embedded engine has no suspend to RAM.
+    assert!(matches!(&differences[..], [only] if only.starts_with("s3:")), "{differences:#?}");
 }

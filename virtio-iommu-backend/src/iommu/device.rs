@@ -83,11 +83,11 @@ impl RequestQueue {
         &mut self,
         chain: DescriptorChain<&GuestRam>,
         ram: &GuestRam,
-        service: &mut Service,
+        service: &Mutex<Service>,
     ) -> Result<u32, Box<dyn Error>> {
         self.gather(chain, ram)?;
         let room = self.reply_buffers.iter().map(|(_, length)| length).sum();
-        service.serve(&self.request, room, &mut self.reply);
+        service.lock().serve(&self.request, room, &mut self.reply);
         let mut rest = &self.reply[..];
         for &(address, length) in &self.reply_buffers {
             let (part, later) = rest.split_at(length.min(rest.len()));
@@ -98,7 +98,12 @@ impl RequestQueue {
     }
 
     /// At most one ring's worth, so a guest cannot hold the thread: what it adds has its own kick.
-    fn drain(&mut self, ram: &GuestRam, service: &mut Service) -> Result<(), virtio_queue::Error> {
+    /// The lock is taken for each request, so that status gets its turn.
+    fn drain(
+        &mut self,
+        ram: &GuestRam,
+        service: &Mutex<Service>,
+    ) -> Result<(), virtio_queue::Error> {
         for _ in 0..self.active.queue.size() {
             let Some(chain) = self.active.queue.iter(ram)?.next() else { break };
             let head = chain.head_index();
@@ -158,7 +163,8 @@ impl Iommu {
 
     /// What to tell the operator, if devices have waited too long for the guest's driver.
     pub fn driver_overdue(&self) -> Option<&'static str> {
-        self.service.lock().driver_overdue()
+        // If it is busy, a driver is there.
+        self.service.try_lock()?.driver_overdue()
     }
 
     pub fn status(&self) -> Protection {
@@ -244,14 +250,10 @@ impl VirtioDevice for Iommu {
         let Some(mut slot) = slot.map(Mutex::lock) else { return };
         let Some(queue) = slot.as_mut() else { return };
 
-        let mut service = self.service.lock();
-        let (ram, unmaps) = (service.domains.ram().clone(), service.domains.ledger.counters.unmaps);
-        if let Err(error) = queue.drain(&ram, &mut service) {
+        let ram = self.service.lock().count_exit();
+        if let Err(error) = queue.drain(&ram, &self.service) {
             guest_warn!("the guest's request queue {index} is broken: {error}");
         }
-        let counters = &mut service.domains.ledger.counters;
-        counters.exits += 1;
-        counters.count_flush(counters.unmaps - unmaps);
         queue.active.interrupt.signal();
     }
 

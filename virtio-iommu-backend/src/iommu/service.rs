@@ -1,6 +1,7 @@
 //! Answers requests, under the tenant's policy.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringfence_policies::{Guest, HostResources, InForce, Policy};
@@ -12,12 +13,13 @@ use super::mappings::Mapping;
 use super::request::{self, Request, has};
 use super::status::{GuestCounters, Protection};
 use super::{IommuConfig, Refusal, wire};
-use crate::{guest_warn, ram};
+use crate::guest_warn;
+use crate::ram::{self, GuestRam};
 
 /// Linux's limit on x86.
 const MAX_CPUS: u32 = 8192;
 const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
-const DRIVER_OVERDUE: &str = "the guest has no frontend after 30 s; load ringfence.ko in it, or launch it with --policy direct-map";
+const DRIVER_OVERDUE: &str = "the guest has no frontend after 30 s; load ringfence.ko in it, or launch it with --policy direct-map and iommu=off";
 
 pub struct Service {
     pub domains: Domains,
@@ -99,6 +101,12 @@ impl Service {
         }
     }
 
+    /// Returns the RAM that the queue is in.
+    pub fn count_exit(&mut self) -> Arc<GuestRam> {
+        self.domains.ledger.counters.exits += 1;
+        self.domains.ram().clone()
+    }
+
     /// Fills `reply` with at most `room` bytes. It stays empty if the request gets no answer.
     pub fn serve(&mut self, request: &[u8], room: usize, reply: &mut Vec<u8>) {
         reply.clear();
@@ -110,10 +118,13 @@ impl Service {
             ));
             return;
         };
+        let unmaps = self.domains.ledger.counters.unmaps;
         let result = match room < size {
             true => Err(Refusal::Invalid("a request has too little room for its reply")),
             false => Request::decode(request, self.features).and_then(|it| self.execute(it, reply)),
         };
+        let counters = &mut self.domains.ledger.counters;
+        counters.count_flush(counters.unmaps - unmaps);
         let status = match result {
             Ok(()) => wire::S_OK,
             // The frontend asks about every PCI device, so this is an answer and no mistake.
@@ -146,6 +157,9 @@ impl Service {
             Request::Probe { endpoint } => {
                 let extension = has(self.features, wire::F_EXTENSION);
                 self.domains.probe(endpoint, extension).map(|properties| reply.extend(properties))
+            }
+            Request::Hello { .. } if self.guest != Guest::NoDriver => {
+                Err(Refusal::Invalid("a second HELLO needs a reset first"))
             }
             Request::Hello { policies } => {
                 self.meet(Guest::Frontend { policies });

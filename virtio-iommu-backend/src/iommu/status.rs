@@ -58,7 +58,7 @@ pub struct HostCounters {
     /// Requests that failed, and those of them that failed at a limit.
     pub refused: u64,
     pub refused_at_limit: u64,
-    /// Entry n counts the exits that removed from 2^n to 2^(n+1) - 1 mappings; the last has no end.
+    /// Entry n counts the requests that removed from 2^n to 2^(n+1) - 1 mappings; the last has no end.
     pub flush_sizes: [u64; 10],
 }
 

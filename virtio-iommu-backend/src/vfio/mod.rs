@@ -63,12 +63,13 @@ pub fn open(paths: &[&Path]) -> Result<Vec<Group>, AssignError> {
 
 fn open_group(members: Vec<HostDevice>) -> Result<Group, AssignError> {
     let address = members[0].address.clone();
-    let explain = |error| explain(&address, error);
-    let container = Arc::new(VfioContainer::new(None).map_err(explain)?);
+    let container = Arc::new(VfioContainer::new(None).map_err(|error| explain(&address, error))?);
     let mut devices = Vec::new();
     for member in members {
-        let device = VfioDevice::new(&member.path, container.clone(), true).map_err(explain)?;
-        let assigned = AssignedDevice::new(member, device);
+        let address = member.address.clone();
+        let device = VfioDevice::new(&member.path, container.clone(), true);
+        let assigned =
+            AssignedDevice::new(member, device.map_err(|error| explain(&address, error))?);
         devices.push(Arc::new(assigned.map_err(|error| refused(&address, error))?));
     }
     let iommu = Type1::new(container).map_err(|error| refused(&address, error))?;

@@ -1,5 +1,7 @@
 //! cloud-hypervisor's REST API, with VFIO devices turned into protected ones.
 
+use std::fs::File;
+use std::io::BufReader;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -42,6 +44,20 @@ fn action(target: &str) -> &str {
     let path =
         target.strip_prefix("http://").map_or(target, |url| url.trim_start_matches(|c| c != '/'));
     path.strip_prefix(ROOT).unwrap_or_default()
+}
+
+/// cloud-hypervisor would open a snapshot's VFIO devices by itself.
+fn check_snapshot(request: &Request) -> anyhow::Result<()> {
+    let body = json_object(request)?;
+    let folder = body["source_url"].as_str().and_then(|url| url.strip_prefix("file://"));
+    let path = Path::new(folder.context("source_url must start with file://")?).join("config.json");
+    ensure!(path.is_file(), "{} is not a file", path.display());
+    let vm: Value = serde_json::from_reader(BufReader::new(File::open(&path)?))?;
+    ensure!(
+        vm.is_object() && items(&vm["devices"]).is_empty(),
+        "that snapshot has assigned devices, which would not be protected"
+    );
+    Ok(())
 }
 
 impl Api {
@@ -92,7 +108,10 @@ impl Api {
             ("PUT", "vm.create") => self.create(exports, &request),
             ("PUT", "vm.add-device") => self.add_device(exports, &request),
             ("PUT", "vm.remove-device") => self.remove_device(exports, &request),
-            ("PUT", "vm.restore" | "vm.receive-migration") => self.receive(&request),
+            ("PUT", "vm.restore") => check_snapshot(&request).and_then(|()| self.forward(&request)),
+            ("PUT", "vm.receive-migration") => {
+                bail!("{action} cannot work: the VM could bring devices that are not protected")
+            }
             ("PUT", "vm.snapshot" | "vm.send-migration") if !exports.is_empty() => {
                 bail!(
                     "{action} cannot work: an assigned device's and the IOMMU's state cannot be saved"
@@ -105,6 +124,9 @@ impl Api {
             }),
             ("PUT", _) if action.starts_with("vm.add-") => {
                 let mut body = json_object(&request)?;
+                if action == "vm.add-vdpa" {
+                    vm_config::check_vdpa(&body)?;
+                }
                 vm_config::remove_own_iommu(&mut body);
                 self.forward(&Request { body: body.to_string().into(), ..request })
             }
@@ -144,6 +166,7 @@ impl Api {
         ensure!(devices.is_null() || devices.is_array(), "devices must be a list");
         let flags =
             items(&devices).iter().map(vm_config::device_flag).collect::<Result<Vec<_>, _>>()?;
+        items(&vm["vdpa"]).iter().try_for_each(vm_config::check_vdpa)?;
         vm_config::remove_own_iommu(&mut vm);
         vm_config::share_memory(&mut vm);
 
@@ -222,21 +245,6 @@ impl Api {
             items(&all).iter().filter(|it| offer(it).is_none()).cloned().collect();
         Ok(Response { body: info.to_string().into(), ..response })
     }
-
-    /// A VM from elsewhere may bring VFIO devices, which cloud-hypervisor opens by itself.
-    fn receive(&self, request: &Request) -> anyhow::Result<Response> {
-        let response = self.forward(request)?;
-        if response.is_success() {
-            let info: Value = serde_json::from_slice(&self.call("GET", "vm.info", None)?.body)?;
-            if !items(&info["config"]["devices"]).is_empty() {
-                self.call("PUT", "vm.delete", None)?;
-                bail!(
-                    "that VM has assigned devices, which would not be protected, so it was deleted"
-                );
-            }
-        }
-        Ok(response)
-    }
 }
 
 #[test]
@@ -244,4 +252,15 @@ fn an_action_is_found_in_a_path_and_in_a_url() {
     assert_eq!(action("/api/v1/vm.create"), "vm.create");
     assert_eq!(action("http://localhost/api/v1/vm.add-device"), "vm.add-device");
     assert_eq!(action("/elsewhere/api/v1/vm.create"), "");
+}
+
+#[test]
+fn a_snapshot_with_a_device_is_not_restored() {
+    let folder = tempfile::tempdir().unwrap();
+    let body = json!({ "source_url": format!("file://{}", folder.path().display()) });
+    let request = Request { body: body.to_string().into(), ..Default::default() };
+    for (config, allowed) in [(r#"{"devices":null}"#, true), (r#"{"devices":[{}]}"#, false)] {
+        std::fs::write(folder.path().join("config.json"), config).unwrap();
+        assert_eq!(check_snapshot(&request).is_ok(), allowed);
+    }
 }

@@ -8,30 +8,31 @@ use ringfence_policies::options::{self, Pair};
 use serde_json::{Map, Value, json};
 
 use super::Config;
-use super::vm_config::Shape;
+use super::vm_config::{self, Shape};
 use crate::export::Offer;
 
-/// Each passed-on word, with the flag that it belongs to. `--flag=value` comes as two.
-fn passed_words(config: &Config) -> Vec<(String, OsString)> {
-    let (mut flag, mut words) = (String::new(), Vec::new());
-    for word in &config.passed_on {
-        match word.to_str().filter(|text| text.starts_with('-')) {
-            Some(text) => {
-                let (name, value) =
-                    text.split_once('=').map_or((text, None), |(n, v)| (n, Some(v)));
-                flag = name.into();
-                words.extend(
-                    [name].into_iter().chain(value).map(|word| (flag.clone(), word.into())),
-                );
-            }
-            None => words.push((flag.clone(), word.clone())),
+/// A passed-on word: a flag, one of its values, or both as `--flag=value`.
+struct Word<'a> {
+    whole: &'a OsString,
+    flag: &'a str,
+    /// The end of the word.
+    value: Option<&'a str>,
+}
+
+fn passed_words(config: &Config) -> impl Iterator<Item = Word<'_>> {
+    let mut flag = "";
+    config.passed_on.iter().map(move |whole| {
+        let mut value = whole.to_str();
+        if let Some(text) = value.filter(|text| text.starts_with('-')) {
+            (flag, value) =
+                text.split_once('=').map_or((text, None), |(flag, rest)| (flag, Some(rest)));
         }
-    }
-    words
+        Word { whole, flag, value }
+    })
 }
 
 fn has_flag(config: &Config, wanted: &str) -> bool {
-    passed_words(config).iter().any(|(flag, _)| flag == wanted)
+    passed_words(config).any(|word| word.flag == wanted)
 }
 
 pub fn boots(config: &Config) -> bool {
@@ -44,7 +45,11 @@ fn to_json(text: &str) -> options::Result<Value> {
         Ok(match pair.key {
             "boot" | "max" => (format!("{}_vcpus", pair.key), json!(pair.number(1..=u32::MAX)?)),
             "size" | "hotplug_size" => (pair.key.into(), json!(pair.size()?)),
-            "shared" | "mergeable" => (pair.key.into(), json!(pair.toggle()?)),
+            "shared" | "mergeable" | "iommu" => (pair.key.into(), json!(pair.toggle()?)),
+            "oem_strings" => {
+                let strings = options::split(pair.value.trim_matches(['[', ']']))?;
+                (pair.key.into(), strings.iter().map(|text| text.trim_matches('"')).collect())
+            }
             "pci_device_id" | "pci_segment" => (pair.key.into(), json!(pair.number(0..=u32::MAX)?)),
             "hotplug_method" if options::same_name(pair.value, "virtio-mem") => {
                 (pair.key.into(), json!("VirtioMem"))
@@ -64,24 +69,42 @@ pub fn shape(config: &Config) -> anyhow::Result<Shape> {
         !has_flag(config, "--restore"),
         "--restore could bring back devices that are not protected; use vm.restore on --api-socket"
     );
+    ensure!(
+        !has_flag(config, "--dbus-service-name"),
+        "the D-Bus API could add devices that are not protected; use --api-socket"
+    );
     let machine = &config.machine;
+    // What we cannot read is cloud-hypervisor's to judge.
+    let values = |flag| {
+        let words = passed_words(config).filter(move |word| word.flag == flag);
+        words.filter_map(|word| to_json(word.value?).ok())
+    };
     let parsed = |text: &Option<String>| to_json(text.as_deref().unwrap_or_default());
+    let all = passed_words(config).filter_map(|word| word.value);
+    let all = all.chain(machine.disk.iter().map(String::as_str));
     let mut vm = json!({
         "cpus": parsed(&machine.cpus).context("--cpus")?,
         "memory": parsed(&machine.memory).context("--memory")?,
         "payload": { "cmdline": machine.cmdline },
+        "platform": values("--platform").next(),
+        "balloon": has_flag(config, "--balloon").then_some(true),
+        "pvmemcontrol": has_flag(config, "--pvmemcontrol").then_some(true),
+        "anything_with_a_slot": all.filter_map(|text| to_json(text).ok()).collect::<Value>(),
     });
-    let disks = machine.disk.iter().map(|disk| ("--disk".into(), disk.into()));
-    let mut by_flag = Map::new();
-    for (flag, word) in passed_words(config).into_iter().chain(disks) {
-        let values = by_flag.entry(flag.trim_start_matches('-')).or_insert(json!([]));
-        // What we cannot read is cloud-hypervisor's to judge.
-        let value = word.to_str().filter(|word| *word != flag).and_then(|word| to_json(word).ok());
-        values.as_array_mut().into_iter().for_each(|values| values.extend(value.clone()));
-    }
-    vm["memory"]["zones"] = by_flag.remove("memory-zone").unwrap_or_default();
-    vm.as_object_mut().into_iter().for_each(|vm| vm.append(&mut by_flag));
+    vm["memory"]["zones"] = values("--memory-zone").collect();
+    values("--vdpa").try_for_each(|device| vm_config::check_vdpa(&device))?;
     Ok(Shape::of(&vm))
+}
+
+/// As `vm_config::remove_own_iommu`. What has no such key stays as it was typed.
+fn without_own_iommu(text: &str) -> String {
+    let is_own = |part: &&str| part.starts_with("iommu=") || part.starts_with("iommu_segments=");
+    match options::split(text) {
+        Ok(parts) if parts.iter().any(is_own) => {
+            parts.into_iter().filter(|part| !is_own(part)).collect::<Vec<_>>().join(",")
+        }
+        _ => text.into(),
+    }
 }
 
 /// We can map only RAM that is shared. A private copy of a file stays one: sharing would write to it.
@@ -107,7 +130,8 @@ pub fn arguments(
     };
     // cloud-hypervisor's virtio console would compete with the serial port for the terminal.
     let quiet_console = machine.serial.as_deref() == Some("tty") && !config.standing_in;
-    let console = machine.console.clone().or(quiet_console.then(|| "off".into()));
+    let console =
+        machine.console.as_deref().map(without_own_iommu).or(quiet_console.then(|| "off".into()));
     let memory = match boots(config) {
         true => Some(shared(machine.memory.as_deref().unwrap_or("size=512M"))?),
         false => machine.memory.clone(),
@@ -124,12 +148,16 @@ pub fn arguments(
     ] {
         add(flag, value.clone().map(Into::into));
     }
-    machine.disk.iter().for_each(|disk| add("--disk", Some(disk.into())));
+    machine.disk.iter().for_each(|disk| add("--disk", Some(without_own_iommu(disk).into())));
     offers.iter().for_each(|offer| add("--user-device", Some(offer.flag_value().into())));
-    for (flag, word) in passed_words(config) {
-        arguments.push(match word.to_str() {
-            Some(zone) if flag == "--memory-zone" && zone != flag => shared(zone)?.into(),
-            _ => word,
+    for Word { whole, flag, value } in passed_words(config) {
+        let start = whole.to_str().zip(value).and_then(|(whole, value)| whole.strip_suffix(value));
+        arguments.push(match start.zip(value) {
+            Some((start, zone)) if flag == "--memory-zone" => {
+                format!("{start}{}", shared(zone)?).into()
+            }
+            Some((start, value)) => format!("{start}{}", without_own_iommu(value)).into(),
+            None => whole.clone(),
         });
     }
     Ok(arguments)
@@ -151,11 +179,22 @@ mod tests {
         let flags = "--firmware f --memory-zone=id=a,size=1G,shared=off id=b,size=2G --net pci_device_id=15";
         let config = config("size=0", flags);
         let passed = arguments(&config, &[], None).unwrap().join(" ".as_ref());
-        let zones = "--memory-zone id=a,size=1G,shared=on id=b,size=2G,shared=on";
+        let zones = "--memory-zone=id=a,size=1G,shared=on id=b,size=2G,shared=on";
         assert_eq!(passed, *format!("--memory=size=0 --firmware f {zones} --net pci_device_id=15"));
         let shape = shape(&config).unwrap();
         assert_eq!((shape.memory_bytes, &shape.used_slots[..]), (3 << 30, &[15][..]));
         shape.check_takes_devices().unwrap();
+    }
+
+    #[test]
+    fn a_value_never_becomes_a_flag_and_there_is_no_second_iommu() {
+        let flags =
+            r#"--watchdog=--device=path=/d --platform iommu_segments=[0,1],oem_strings=[a,"b,c"]"#;
+        let config = config("size=0", flags);
+        let passed = ["--watchdog=--device=path=/d", "--platform", r#"oem_strings=[a,"b,c"]"#];
+        assert_eq!(arguments(&config, &[], None).unwrap()[1..], passed);
+        assert_eq!(shape(&config).unwrap().words, "a b,c");
+        assert!(shape(&self::config("size=0", "--vdpa path=/v,iommu=on")).is_err());
     }
 
     #[test]

@@ -36,7 +36,7 @@ pub struct Config {
 
 pub struct Engine {
     handle: Arc<Handle>,
-    _api_socket: Option<ApiSocket>,
+    api_socket: Option<ApiSocket>,
     _folder: Folder,
 }
 
@@ -72,7 +72,7 @@ impl Engine {
             socket.serve(api.clone()).context("cannot serve --api-socket")?;
         }
         let handle = Arc::new(Handle { process, api });
-        Ok(Self { handle, _api_socket: api_socket, _folder: folder })
+        Ok(Self { handle, api_socket, _folder: folder })
     }
 
     pub fn handle(&self) -> Arc<dyn EngineHandle> {
@@ -82,6 +82,7 @@ impl Engine {
     /// Returns cloud-hypervisor's exit code.
     pub fn wait(self) -> anyhow::Result<u8> {
         let code = self.handle.process.wait();
+        drop(self.api_socket);
         self.handle.api.finish();
         code
     }

@@ -8,7 +8,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -27,6 +27,8 @@ const F_SETSIG: libc::c_int = 10;
 
 pub struct Launcher {
     lifeline: OwnedFd,
+    /// The descriptors that were open when we started.
+    inherited: Vec<RawFd>,
     way: Way,
 }
 
@@ -68,24 +70,37 @@ fn hang_on(lifeline: &OwnedFd) -> io::Result<()> {
     }
 }
 
+/// Whether it is open and stays so in a new program. Nothing that we open or adopt does.
+pub fn passes_exec(fd: RawFd) -> bool {
+    // SAFETY: F_GETFD only reads the descriptor's flags, and fails if it is not open.
+    unsafe { libc::fcntl(fd, libc::F_GETFD) == 0 }
+}
+
 impl Launcher {
     /// A fleet engine looks for vCPU threads under the process id that it started. So when we
     /// stand in, that process becomes cloud-hypervisor, and this returns in a child of it.
     /// Call it before starting threads.
     pub fn new(binary: Binary, standing_in: bool) -> anyhow::Result<Self> {
+        let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
+        let mut inherited: Vec<_> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+        inherited.retain(|fd| *fd > 2 && passes_exec(*fd));
         let (their_end, lifeline) = pipe_with(PipeFlags::CLOEXEC)?;
         let mut command = Command::new(binary.0);
         // SAFETY: the closure makes only system calls, which are safe after a fork.
         unsafe { command.pre_exec(move || hang_on(&their_end)) };
         if !standing_in {
-            return Ok(Self { lifeline, way: Way::Spawn(command) });
+            return Ok(Self { lifeline, inherited, way: Way::Spawn(command) });
         }
 
         let pidfd = pidfd_open(getpid(), PidfdFlags::empty())?;
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
         // SAFETY: the process has one thread, so the child starts with no lock held.
         match unsafe { libc::fork() } {
-            0 => Ok(Self { lifeline, way: Way::Parent { arguments: writer.into(), pidfd } }),
+            0 => Ok(Self {
+                lifeline,
+                inherited,
+                way: Way::Parent { arguments: writer.into(), pidfd },
+            }),
             1.. => {
                 drop((writer, lifeline));
                 let mut message = Vec::new();
@@ -114,17 +129,21 @@ impl Launcher {
                 (pidfd, None)
             }
         };
+        // They are cloud-hypervisor's now: a tap must go when it closes it.
+        for fd in self.inherited.into_iter().filter(|fd| passes_exec(*fd)) {
+            // SAFETY: it was inherited and not adopted, so nothing here owns it.
+            unsafe { libc::close(fd) };
+        }
         let (child, asked_to_stop) = (Mutex::new(child), false.into());
         Ok(Process { pidfd, child, asked_to_stop, _lifeline: self.lifeline })
     }
 }
 
 impl Process {
-    /// Asks the first time, and kills the second.
     pub fn stop(&self) {
-        let again = self.asked_to_stop.swap(true, Ordering::Relaxed);
+        self.asked_to_stop.store(true, Ordering::Relaxed);
         // It fails only if the process has ended.
-        let _ = pidfd_send_signal(&self.pidfd, if again { Signal::KILL } else { Signal::TERM });
+        let _ = pidfd_send_signal(&self.pidfd, Signal::TERM);
     }
 
     pub fn wait(&self) -> anyhow::Result<u8> {

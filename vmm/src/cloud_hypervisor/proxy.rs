@@ -13,6 +13,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::api::Api;
 use super::http::{Response, Stream};
+use super::process::passes_exec;
 use crate::control::Socket;
 
 const MAX_CLIENTS: usize = 64;
@@ -26,9 +27,7 @@ pub enum ApiSocket {
 
 #[allow(unsafe_code)]
 fn inherit(fd: RawFd) -> anyhow::Result<UnixListener> {
-    // SAFETY: F_GETFD only reads the descriptor's flags, and fails if it is not open.
-    let flags = unsafe { libc::fcntl(fd, libc::F_GETFD) };
-    ensure!(flags == 0, "descriptor {fd} was not passed to this process");
+    ensure!(passes_exec(fd), "descriptor {fd} was not passed to this process");
     // SAFETY: everything that we open closes on exec. This does not, so nothing here owns it.
     let listener = unsafe { UnixListener::from_raw_fd(fd) };
     listener.local_addr().with_context(|| format!("descriptor {fd} is no Unix socket"))?;

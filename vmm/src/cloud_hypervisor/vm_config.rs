@@ -110,6 +110,15 @@ pub fn remove_own_iommu(value: &mut Value) {
     }
 }
 
+/// Without the IOMMU that it asks for, such a device's hardware would reach all RAM.
+pub fn check_vdpa(device: &Value) -> anyhow::Result<()> {
+    ensure!(
+        device["iommu"] != true,
+        "a vDPA device cannot be behind an IOMMU here; turn its iommu off if it may reach all RAM"
+    );
+    Ok(())
+}
+
 /// A `DeviceConfig`. It is protected whatever its `iommu` says.
 pub fn device_flag(device: &Value) -> anyhow::Result<DeviceFlag> {
     for (key, value) in device.as_object().context("a device must be a JSON object")? {

@@ -21,6 +21,7 @@ use tokio::sync::Semaphore;
 use super::{STATUS_ROUTE, Socket, Tenant};
 
 const MAX_CLIENTS: usize = 64;
+const STOP_PATIENCE: Duration = Duration::from_secs(20);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serves until the process ends.
@@ -32,9 +33,12 @@ pub fn serve(socket: &Socket, tenant: Tenant) -> anyhow::Result<()> {
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
             let (mut signals, tenant) = (signal(kind)?, tenant.clone());
             runtime.spawn(async move {
-                while signals.recv().await.is_some() {
-                    tenant.engine.stop();
-                }
+                signals.recv().await;
+                tenant.engine.stop();
+                tokio::time::sleep(STOP_PATIENCE).await;
+                // The end of the process ends the guest and its DMA, whatever is stuck.
+                log::error!("the tenant did not stop within {STOP_PATIENCE:?}, and is cut off");
+                std::process::exit(1);
             });
         }
         runtime.spawn(watch_for_frontend(tenant.clone()));

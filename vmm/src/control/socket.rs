@@ -3,7 +3,7 @@
 use std::env;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
@@ -29,6 +29,7 @@ pub fn path_in(folder: &Path, name: &TenantName) -> PathBuf {
 pub struct Socket {
     pub listener: UnixListener,
     path: PathBuf,
+    inode: u64,
 }
 
 impl Socket {
@@ -65,7 +66,7 @@ impl Socket {
         let mask = umask(Mode::RWXG | Mode::RWXO);
         let listener = UnixListener::bind(&path);
         umask(mask);
-        Ok(Self { listener: listener?, path })
+        Ok(Self { listener: listener?, inode: fs::metadata(&path)?.ino(), path })
     }
 
     /// A private folder for the tenant's other sockets. A killed tenant's is emptied.
@@ -91,8 +92,10 @@ impl Drop for Folder {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // A file that stays is replaced by the next launch.
-        let _ = fs::remove_file(&self.path);
+        // A successor may have replaced it already. One that stays is replaced by the next launch.
+        if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }
 

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 const GIB: u64 = 1 << 30;
 
-// What the loader leaves in low memory.
+// What the loader leaves in low memory, clear of real-mode programs.
 pub const GDT: u64 = 0x500;
-pub const BOOT_INFO: u64 = 0x7000;
-pub const MODULE_LIST: u64 = 0x8000;
-pub const MEMORY_MAP: u64 = 0x9000;
 pub const CMDLINE: u64 = 0x2_0000;
+pub const BOOT_INFO: u64 = 0x2_1000;
+pub const MODULE_LIST: u64 = 0x2_2000;
+pub const MEMORY_MAP: u64 = 0x2_3000;
 pub const CONVENTIONAL_END: u64 = 0x9_fc00;
 /// The RSDP comes first, where a search of the BIOS area finds it.
 pub const ACPI: u64 = 0xe_0000;

@@ -41,11 +41,24 @@ impl Vcpus {
     }
 }
 
+/// A string instruction reads several values in one exit, and only `kvm_run` has their size.
+#[allow(unsafe_code)]
+fn read_port(vcpu: &mut VcpuFd, vm: &Vm, port: u16, data: *mut [u8]) {
+    // SAFETY: the exit is for I/O, so that is the union's live member.
+    let size = unsafe { vcpu.get_kvm_run().__bindgen_anon_1.io.size };
+    // SAFETY: `data` is this exit's buffer, which lies beyond `kvm_run` in the vCPU's mapping.
+    let values = unsafe { &mut *data }.chunks_mut(size.max(1).into());
+    values.for_each(|value| vm.ports.read(port.into(), value));
+}
+
 fn run_to_exit(vcpu: &mut VcpuFd, vm: &Vm, halt: &Halt) -> anyhow::Result<()> {
     match vcpu.run() {
         Ok(VcpuExit::MmioRead(address, data)) => vm.mmio.read(address, data),
         Ok(VcpuExit::MmioWrite(address, data)) => vm.mmio.write(address, data),
-        Ok(VcpuExit::IoIn(port, data)) => vm.ports.read(port.into(), data),
+        Ok(VcpuExit::IoIn(port, data)) => {
+            let data = std::ptr::from_mut(data);
+            read_port(vcpu, vm, port, data);
+        }
         Ok(VcpuExit::IoOut(port, data)) => vm.ports.write(port.into(), data),
         Ok(VcpuExit::Shutdown) => {
             guest_warn!("the guest had a triple fault, and reboots");

@@ -1,7 +1,11 @@
 //! A disk that another process serves, straight from the guest's RAM.
 
-use std::io;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{io, thread};
 
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
@@ -17,6 +21,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::{CLASS, CONFIG_SIZE, DEVICE_ID, QUEUE_SIZE};
 
+const PATIENCE: Duration = Duration::from_secs(15);
 const F_PROTOCOL_FEATURES: u64 = 1 << 30;
 /// Those that need nothing from us: the limits, read-only, flush, discard, zeroes, and ring options.
 const PASSED_FEATURES: u64 = F_VERSION_1 | 0b110_0110_0111_0110 | 0b11 << 28;
@@ -31,7 +36,20 @@ pub struct VhostUserDisk {
 
 struct Server {
     link: Frontend,
+    socket: UnixStream,
     running: bool,
+}
+
+/// Cuts the connection unless the result is dropped in time. The vhost crate would wait for ever.
+fn deadline(socket: &UnixStream) -> io::Result<mpsc::Sender<()>> {
+    let (socket, (guard, dropped)) = (socket.try_clone()?, mpsc::channel());
+    thread::Builder::new().name("deadline".into()).spawn(move || {
+        if dropped.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+            // It fails only if the connection is gone already.
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    })?;
+    Ok(guard)
 }
 
 impl VhostUserDisk {
@@ -42,7 +60,9 @@ impl VhostUserDisk {
     }
 
     fn greet(socket: &Path, ram: &GuestRam) -> anyhow::Result<Self> {
-        let mut link = Frontend::connect(socket, 1)?;
+        let socket = UnixStream::connect(socket)?;
+        let (mut link, _deadline) =
+            (Frontend::from_stream(socket.try_clone()?, 1), deadline(&socket)?);
         link.set_owner()?;
         let features = link.get_features()?;
         let needed = F_VERSION_1 | F_PROTOCOL_FEATURES;
@@ -56,7 +76,7 @@ impl VhostUserDisk {
             features: features & PASSED_FEATURES,
             config,
             kick: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
-            server: Mutex::new(Server { link, running: false }),
+            server: Mutex::new(Server { link, socket, running: false }),
         })
     }
 
@@ -80,7 +100,8 @@ impl VhostUserDisk {
         // A driver that polls has no vector, but the server wants something to signal.
         let call = interrupt.eventfd()?.map_or_else(|| EventFd::new(EFD_NONBLOCK), Ok)?;
 
-        let Server { link, running } = &mut *self.server.lock();
+        let Server { link, socket, running } = &mut *self.server.lock();
+        let _deadline = deadline(socket)?;
         link.set_features(features | F_PROTOCOL_FEATURES)?;
         link.set_mem_table(&regions.collect::<Result<Vec<_>, _>>()?)?;
         link.set_vring_num(0, queue.size())?;
@@ -125,8 +146,9 @@ impl VirtioDevice for VhostUserDisk {
     }
 
     fn reset(&self) {
-        let Server { link, running } = &mut *self.server.lock();
+        let Server { link, socket, running } = &mut *self.server.lock();
         if std::mem::take(running) {
+            let _deadline = deadline(socket);
             // The server answers the second once it has let go of the ring.
             if let Err(error) = link.set_vring_enable(0, false).and(link.get_vring_base(0)) {
                 guest_warn!("a disk's vhost-user server did not stop its queue: {error}");
