@@ -11,7 +11,7 @@ $(SHARE)/host.cpio: ci/lab/host-init ci/lab/make-initramfs /cache/recipe
 
 $(SHARE)/guest.cpio: ci/lab/guest-init ci/lab/guest-net-up ci/lab/make-initramfs /cache/recipe $(MODULES)
 	ci/lab/make-initramfs $@ $< $(MODULES) igb e1000e virtio_iommu \
-		virtio_blk virtio_console virtio_net crc32c_generic ext4 \
+		virtio_blk virtio_net crc32c_generic ext4 \
 		$(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
 
 # Every build is checked, by sparse too, and any warning fails it.

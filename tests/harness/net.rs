@@ -28,20 +28,28 @@ impl<'a> Nic<'a> {
         self.guest.sh(&format!("ip link set {} down", self.interface));
     }
 
+    /// A stall ends before the harness's deadline, so that the guest can still say where it is.
+    #[track_caller]
+    fn transfer(&self, arguments: &str) {
+        let state =
+            "cat /proc/net/tcp /proc/net/dev; grep MSI /proc/interrupts; ping -c 2 10.0.0.1";
+        self.guest.sh(&format!("timeout 90 socat -b 65536 {arguments} || {{ {state}; false; }}"));
+    }
+
     /// Sends random bytes to the peer and back, and compares them.
     #[track_caller]
     pub fn assert_carries_data(&self) {
         self.guest.sh("[ -e /tmp/sent ] || head -c 1000000 /dev/urandom >/tmp/sent");
-        self.guest.sh(&format!("socat -b 65536 -t 120 - TCP:{PEER}:7 </tmp/sent >/tmp/back"));
+        self.transfer(&format!("-t 120 - TCP:{PEER}:7 </tmp/sent >/tmp/back"));
         self.guest.sh("cmp /tmp/sent /tmp/back");
     }
 
     pub fn send(&self, bytes: u64) {
-        self.guest.sh(&format!("socat -b 65536 -u /dev/zero,readbytes={bytes} TCP:{PEER}:9"));
+        self.transfer(&format!("-u /dev/zero,readbytes={bytes} TCP:{PEER}:9"));
     }
 
     pub fn receive(&self, bytes: u64) {
-        self.guest.sh(&format!("socat -b 65536 -u TCP:{PEER}:19,readbytes={bytes} /dev/null"));
+        self.transfer(&format!("-u TCP:{PEER}:19,readbytes={bytes} /dev/null"));
     }
 
     /// Streams both ways until the guest ends.

@@ -55,7 +55,7 @@ fn narrow_masks(edu: &Edu) {
 }
 
 fn unloading(guest: &Guest, edu: &Edu) {
-    guest.sh("echo virtio0 >/sys/bus/virtio/drivers/ringfence/unbind && rmmod ringfence");
+    guest.sh("(cd /sys/bus/virtio/drivers/ringfence && echo virtio* >unbind) && rmmod ringfence");
     assert!(guest.status().0["guest"].is_null());
     guest.sh("modprobe ringfence");
     assert!(edu.can_write(&edu.map_new_page()));
