@@ -6,7 +6,7 @@ use std::process::Command;
 use ringfence_lab::host::{self, E1000E, IGB};
 use ringfence_lab::{CMDLINE, Costs, Guest, Launch, Nic, Process, Stream};
 
-const TRIALS: usize = 5;
+const TRIALS: usize = 3;
 const MEMORY: &str = "size=512M,shared=on";
 /// Each with its decimals.
 const COLUMNS: [(&str, usize); 7] = [

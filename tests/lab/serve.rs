@@ -8,6 +8,8 @@ use ringfence_lab::{CMDLINE, Edu, Guest, Nic, Process, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
+const QEMU_ROOT: &str = "/opt/backports";
+
 fn serve(name: &str) -> Process {
     let devices = [IGB, EDU].map(|address| format!("path={}", host::sysfs(address)));
     Process::spawn(
@@ -16,9 +18,10 @@ fn serve(name: &str) -> Process {
 }
 
 fn start_qemu(server: &Process) -> Process {
-    let mut qemu = Command::new("qemu-system-x86_64");
+    let mut qemu = Command::new(format!("{QEMU_ROOT}/usr/bin/qemu-system-x86_64"));
+    qemu.env("LD_LIBRARY_PATH", format!("{QEMU_ROOT}/usr/lib/x86_64-linux-gnu"));
     let machine = "-accel kvm -M q35,memory-backend=ram -cpu host -nodefaults -display none \
-        -serial stdio -object memory-backend-memfd,id=ram,size=512M,share=on \
+        -serial stdio -object memory-backend-memfd,id=ram,size=512M,share=on -L /usr/share/seabios \
         -kernel /boot/vmlinux -initrd /lab/guest.cpio -append";
     qemu.args(machine.split_whitespace()).arg(CMDLINE);
     for offer in server.expect("\n").split(' ').skip(1) {
