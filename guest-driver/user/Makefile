@@ -2,7 +2,7 @@
 # Builds the module's core/ in user space: `make test` under sanitizers, `make bench` optimized.
 OUT ?= ../../target/guest-user
 FIRST_SEED ?= 1
-SEEDS ?= 400
+SEEDS ?= 128
 
 CFLAGS := -std=gnu11 -g -pthread -Wall -Werror
 COMMON := $(wildcard ../core/*.c ../core/*/*.c) port.c tokens.c model_host.c

@@ -18,6 +18,8 @@
 #define LISTS 24
 #define SEGMENTS 5
 #define STEPS 1500
+/* So few addresses that other devices take some, and that they run out. */
+#define CRAMPED_MASK (BIT_ULL(21) - 1)
 #define DEADLINE_SECONDS 120
 
 struct list {
@@ -62,14 +64,15 @@ static void check_reachable(const struct list *list, int users)
 
 static void map(struct list *list)
 {
-	static const u64 masks[] = { U64_MAX, U64_MAX, U64_MAX, BIT_ULL(32) - 1, BIT_ULL(28) - 1 };
+	static const u64 masks[] = { U64_MAX, U64_MAX, BIT_ULL(32) - 1, BIT_ULL(28) - 1 };
 	u64 exits = run.threaded ? 0 : total(exits);
+	bool cramped = one_in(30);
 
 	list->request = (struct rf_map_request) {
 		.segments = list->segments,
 		.count = one_in(3) ? 1 + random_below(SEGMENTS) : 1,
 		.access = 1 + random_below(RF_ACCESS_KINDS),
-		.dma_mask = masks[random_below(ARRAY_SIZE(masks))],
+		.dma_mask = cramped ? CRAMPED_MASK : masks[random_below(ARRAY_SIZE(masks))],
 		.own_mapping = one_in(16),
 	};
 	for (unsigned int i = 0; i < list->request.count; i++) {
@@ -79,12 +82,13 @@ static void map(struct list *list)
 		list->segments[i] = (struct rf_segment) { random_below(room), size };
 	}
 	if (rf_map(&run.domain, &list->request)) {
-		check(run.scarce);
+		check(run.scarce || cramped);
 		list->request.count = 0;
 		return;
 	}
 	check_reachable(list, 1);
-	if (!run.threaded && !run.scarce && run.policy.id == RINGFENCE_POLICY_SINGLE_USE)
+	if (!run.threaded && !run.scarce && !cramped &&
+	    run.policy.id == RINGFENCE_POLICY_SINGLE_USE)
 		check(total(exits) == exits + 1);
 }
 
