@@ -39,6 +39,8 @@ impl<'a> Nic<'a> {
     /// Sends random bytes to the peer and back, and compares them.
     #[track_caller]
     pub fn assert_carries_data(&self) {
+        // QEMU's NICs drop a packet if one of its buffers spans host pages that are not adjacent.
+        self.guest.sh("echo 1 >/proc/sys/net/core/high_order_alloc_disable");
         self.guest.sh("[ -e /tmp/sent ] || head -c 1000000 /dev/urandom >/tmp/sent");
         self.transfer(&format!("-t 120 - TCP:{PEER}:7 </tmp/sent >/tmp/back"));
         self.guest.sh("cmp /tmp/sent /tmp/back");

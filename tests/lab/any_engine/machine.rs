@@ -1,7 +1,7 @@
 //! Kernels, memory and interrupts.
 
-use ringfence_lab::host::{self, EDU, WIDE};
-use ringfence_lab::{Edu, Launch, wait_until};
+use ringfence_lab::host::{self, EDU, IGB, WIDE};
+use ringfence_lab::{Edu, Launch, Nic, wait_until};
 
 #[test]
 fn a_bzimage_boots_with_several_vcpus_on_huge_pages() {
@@ -50,5 +50,14 @@ fn msix_vectors_above_16_are_delivered() {
     wait_until("the vector fires", || {
         guest.number(&format!("echo text 2>/dev/null >$(ls /dev/vport*p10); {count}")) > before
     });
+    guest.power_off();
+}
+
+#[test]
+fn a_nic_works_on_small_host_pages() {
+    let launch = Launch::new("persistent").set("--memory", "size=512M,thp=off");
+    let guest = launch.device(IGB).boot("ringfence igb");
+    let nic = Nic::up(&guest, IGB);
+    nic.assert_carries_data();
     guest.power_off();
 }
