@@ -77,6 +77,7 @@ fn results_are_qemus() {
     });
     assert!(tests.len() > 40, "{folder} has only {} tests", tests.len());
     let differences: Vec<_> = tests.iter().filter_map(difference).collect();
-    // The embedded engine has no suspend to RAM.
-    assert!(matches!(&differences[..], [only] if only.starts_with("s3:")), "{differences:#?}");
+    // The embedded engine has no BIOS to program the PICs, and no suspend to RAM.
+    let names: Vec<_> = differences.iter().filter_map(|line| line.split(':').next()).collect();
+    assert_eq!(names, ["realmode", "s3"], "{differences:#?}");
 }
