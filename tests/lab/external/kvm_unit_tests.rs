@@ -39,7 +39,7 @@ fn outcome(command: &mut Command) -> (End, Vec<String>) {
         }
     };
     let output = process.output();
-    let first_boot = output.split("\nenabling apic\nsmp: waiting").next().unwrap();
+    let first_boot = output.split("smp: waiting").take(2).collect::<String>();
     let words = first_boot.lines().filter_map(|line| line.get(..5));
     (end, words.filter(|word| ["PASS:", "FAIL:", "SKIP:"].contains(word)).map(Into::into).collect())
 }
