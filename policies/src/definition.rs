@@ -10,10 +10,12 @@ pub enum Fault {
     InvalidUse,
     /// The device goes back to a buffer that was unmapped.
     BadDevice,
+    /// A transfer runs past its buffer, into a neighbour in the same page.
+    Overrun,
 }
 
 impl Fault {
-    pub const ALL: &[Self] = &[Self::BadAddress, Self::InvalidUse, Self::BadDevice];
+    pub const ALL: &[Self] = &[Self::BadAddress, Self::InvalidUse, Self::BadDevice, Self::Overrun];
 }
 
 /// The fixed facts of one policy.
@@ -27,6 +29,8 @@ pub struct Definition {
     pub stops: &'static [Fault],
     /// Whether all RAM is mapped, with or without a guest driver.
     pub maps_all_ram: bool,
+    /// Whether the host checks each descriptor against a grant, and so needs a NIC profile.
+    pub checks_descriptors: bool,
     /// The keys that it takes.
     pub keys: &'static [Key],
 }

@@ -10,16 +10,19 @@ mod budget;
 mod catalog;
 mod definition;
 mod negotiation;
+pub mod nic;
 pub mod options;
 mod policy;
 mod settings;
+mod trapping;
 
 pub use budget::{FitError, HostResources};
 pub use catalog::POLICIES;
 pub use definition::{Definition, Fault};
 pub use negotiation::{Guest, InForce};
 pub use policy::Policy;
-pub use settings::{Allocator, Invalidation, Key, Settings};
+pub use settings::{Allocator, Invalidation, Key, Maps, Settings};
+pub use trapping::{NoProfile, Trapping};
 
 /// The unit in which the frontend maps memory.
 pub const PAGE_SIZE: u64 = 4096;

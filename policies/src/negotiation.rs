@@ -78,6 +78,8 @@ mod tests {
             in_force("shared,max_pinned=8M", Guest::Frontend { policies: 0b11 }),
             single_use
         );
+        assert_eq!(in_force("software", Guest::Stock), (None, true));
+        assert_eq!(in_force("bounce", Guest::Stock), (None, true));
         assert_eq!(in_force("shared", Guest::Frontend { policies: 0b1001 }), (None, true));
     }
 }

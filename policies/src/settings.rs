@@ -15,6 +15,18 @@ pub enum Invalidation {
     Deferred,
 }
 
+/// When the host applies a map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Maps {
+    /// Whichever the NIC's profile says is faster.
+    Auto,
+    /// Before map returns.
+    Immediate,
+    /// At the NIC's next doorbell, if it has a profile.
+    Doorbell,
+}
+
 /// Where the frontend gets I/O addresses. The values are the wire protocol's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -27,6 +39,8 @@ pub enum Allocator {
 
 const INVALIDATIONS: [(&str, Invalidation); 2] =
     [("strict", Invalidation::Strict), ("deferred", Invalidation::Deferred)];
+const MAPS: [(&str, Maps); 3] =
+    [("auto", Maps::Auto), ("immediate", Maps::Immediate), ("doorbell", Maps::Doorbell)];
 const ALLOCATORS: [(&str, Allocator); 4] = [
     ("magazines", Allocator::Magazines),
     ("eiovar", Allocator::Eiovar),
@@ -43,6 +57,7 @@ pub enum Key {
     Invalidation,
     Batch,
     Delay,
+    Maps,
     Allocator,
     Cap,
     Idle,
@@ -55,6 +70,7 @@ impl Key {
             Self::Invalidation => "invalidation",
             Self::Batch => "batch",
             Self::Delay => "delay",
+            Self::Maps => "maps",
             Self::Allocator => "allocator",
             Self::Cap => "cap",
             Self::Idle => "idle",
@@ -71,6 +87,7 @@ pub struct Settings {
     pub batch: u32,
     /// The longest that an unmap stays queued.
     pub delay: Duration,
+    pub maps: Maps,
     pub allocator: Allocator,
     /// Pages that a domain keeps mapped for reuse.
     pub cap: u32,
@@ -86,6 +103,7 @@ impl Default for Settings {
             invalidation: Invalidation::Strict,
             batch: 250,
             delay: Duration::from_millis(10),
+            maps: Maps::Auto,
             allocator: Allocator::Magazines,
             cap: 32_768,
             idle: Duration::from_secs(10),
@@ -102,6 +120,7 @@ impl Settings {
             Key::Delay => {
                 self.delay = pair.duration(Duration::from_micros(100)..=Duration::from_secs(60))?;
             }
+            Key::Maps => self.maps = pair.choice(&MAPS)?,
             Key::Allocator => self.allocator = pair.choice(&ALLOCATORS)?,
             Key::Cap => self.cap = pair.number(1..=1 << 30)?,
             Key::Idle => {
@@ -125,6 +144,7 @@ impl Settings {
             Key::Invalidation => name(&INVALIDATIONS, self.invalidation),
             Key::Batch => Some(self.batch.to_string()),
             Key::Delay => Some(format_duration(self.delay)),
+            Key::Maps => name(&MAPS, self.maps),
             Key::Allocator => name(&ALLOCATORS, self.allocator),
             Key::Cap => Some(self.cap.to_string()),
             Key::Idle => Some(format_duration(self.idle)),

@@ -7,5 +7,6 @@ pub static POLICY: Definition = Definition {
     wire_id: 0,
     stops: &[],
     maps_all_ram: true,
+    checks_descriptors: false,
     keys: &[Key::MaxPinned],
 };

@@ -7,5 +7,6 @@ pub static POLICY: Definition = Definition {
     wire_id: 3,
     stops: &[Fault::BadAddress],
     maps_all_ram: false,
+    checks_descriptors: false,
     keys: &[Key::Cap, Key::Idle, Key::Allocator, Key::MaxPinned],
 };

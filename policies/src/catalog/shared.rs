@@ -7,5 +7,6 @@ pub static POLICY: Definition = Definition {
     wire_id: 2,
     stops: &[Fault::BadAddress, Fault::BadDevice],
     maps_all_ram: false,
-    keys: &[Key::Invalidation, Key::Batch, Key::Delay, Key::Allocator, Key::MaxPinned],
+    checks_descriptors: false,
+    keys: &[Key::Invalidation, Key::Batch, Key::Delay, Key::Maps, Key::Allocator, Key::MaxPinned],
 };
