@@ -34,6 +34,8 @@ struct ringfence_config {
 #define RINGFENCE_POLICY_SINGLE_USE	1
 #define RINGFENCE_POLICY_SHARED		2
 #define RINGFENCE_POLICY_PERSISTENT	3
+#define RINGFENCE_POLICY_SOFTWARE	4
+#define RINGFENCE_POLICY_BOUNCE		5
 
 #define RINGFENCE_ALLOCATOR_MAGAZINES	0
 #define RINGFENCE_ALLOCATOR_EIOVAR	1
@@ -69,6 +71,12 @@ struct ringfence_policy {
 #define RINGFENCE_OP_UNMAP		2
 /* Maps all RAM, each page at its physical address plus `address`. */
 #define RINGFENCE_OP_MAP_RAM		3
+/* The page at `phys` is a struct ringfence_map_queue. Without `pages`, all queues are dropped. */
+#define RINGFENCE_OP_MAP_QUEUE		4
+/* These pages at `phys` continue the table of grants. Without `pages`, the table is dropped. */
+#define RINGFENCE_OP_GRANT_TABLE	5
+/* Takes these pages from the device, which had them when their grants ended. */
+#define RINGFENCE_OP_REVOKE		6
 
 #define RINGFENCE_PAGE_SHIFT		12
 
@@ -130,6 +138,45 @@ struct ringfence_probe_group {
 	__le16 type;
 	__le16 length;
 	__le32 group;
+	__le32 flags;
 };
+
+/* The host traps the group's doorbells, and takes map queues. */
+#define RINGFENCE_GROUP_F_MAP_QUEUES	1
+
+#define RINGFENCE_MAP_QUEUE_OPS		128
+
+/* The counts start at 0 and wrap. Operation n is in slot n % RINGFENCE_MAP_QUEUE_OPS. */
+struct ringfence_map_queue {
+	/* The guest writes this line, */
+	__le32 produced;
+	__le32 reserved0[15];
+	/* and the host this one. `credit` is how many pages may have been queued, in all. */
+	__le32 consumed;
+	__le32 credit;
+	__le32 reserved1[14];
+	struct ringfence_op ops[];
+};
+
+#define RINGFENCE_GRANTS_MAX		(1 << 20)
+
+/* Entry n is about I/O page n. Both sides change `state` only atomically. */
+struct ringfence_grant {
+	__le64 state;
+	__le64 phys;
+};
+
+/* Offsets in the page, of 16 bits each: the granted bytes, and the first that is still unused. */
+#define RINGFENCE_GRANT_START_SHIFT	0
+#define RINGFENCE_GRANT_END_SHIFT	16
+#define RINGFENCE_GRANT_UNUSED_SHIFT	32
+#define RINGFENCE_GRANT_F_READ		(1ULL << 48)
+#define RINGFENCE_GRANT_F_WRITE		(1ULL << 49)
+/* Coherent memory, which is never used up. */
+#define RINGFENCE_GRANT_F_REUSABLE	(1ULL << 50)
+/* The next page belongs to the same buffer. */
+#define RINGFENCE_GRANT_F_CONTINUES	(1ULL << 51)
+/* Set by the host while the device has some of it. */
+#define RINGFENCE_GRANT_F_POSTED	(1ULL << 52)
 
 #endif

@@ -6,5 +6,6 @@ pub mod iommu;
 pub mod pci;
 pub mod ram;
 pub mod rate_limit;
+pub mod trapped;
 pub mod vfio;
 pub mod virtio;

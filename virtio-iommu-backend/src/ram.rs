@@ -1,8 +1,11 @@
 //! The guest's RAM.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 
-use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{
+    GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory,
+};
 
 pub type GuestRam = GuestMemoryMmap<()>;
 
@@ -14,4 +17,14 @@ pub fn regions(ram: &GuestRam) -> impl Iterator<Item = Range<u64>> + '_ {
 /// The address past the last byte.
 pub fn end(ram: &GuestRam) -> u64 {
     regions(ram).last().map_or(0, |region| region.end)
+}
+
+/// Works on a word that the guest may change at the same time. `None` if it is not in RAM.
+pub(crate) fn with_atomic<T>(
+    ram: &GuestRam,
+    phys: u64,
+    work: impl FnOnce(&AtomicU64) -> T,
+) -> Option<T> {
+    let slice = ram.get_slice(GuestAddress(phys), size_of::<AtomicU64>()).ok()?;
+    slice.get_atomic_ref(0).ok().map(work)
 }

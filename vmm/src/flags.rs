@@ -41,7 +41,7 @@ pub struct ProtectionFlags {
     /// A host device on vfio-pci: path=<sysfs path>[,iommu=on|off][,id=<name>][,pci_device_id=<slot>]
     #[arg(long, num_args = 1..)]
     pub device: Vec<String>,
-    /// direct-map, single-use, shared or persistent, then any ,key=value [default: the host's, or persistent]
+    /// direct-map, single-use, shared, persistent, software or bounce, then any ,key=value [default: the host's, or persistent]
     #[arg(long)]
     pub policy: Option<String>,
 }

@@ -5,9 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, Refusal};
+use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, Refusal, Trap};
+use ringfence_backend::pci::PciFunction;
+use ringfence_backend::pci::registers::read_u16;
+use ringfence_backend::trapped::TrappedDevice;
 use ringfence_backend::vfio::{self, AssignError, AssignedDevice, Group};
 use ringfence_policies::Policy;
+use ringfence_policies::nic::Profile;
 
 use crate::flags::DeviceFlag;
 use crate::limits;
@@ -28,7 +32,8 @@ pub enum Packing {
 
 /// When it is dropped, the device stops and what it could reach is unmapped.
 pub struct ProtectedDevice {
-    pub device: Arc<AssignedDevice>,
+    /// What the guest gets.
+    pub function: Arc<dyn PciFunction>,
     pub address: PciAddress,
     pub flag: DeviceFlag,
     iommu: Arc<Iommu>,
@@ -60,19 +65,26 @@ fn open_groups(paths: &[&Path]) -> Result<Vec<Group>, AssignError> {
 
 /// A group has one address space, so the guest must not get cause to give its devices two.
 fn check_groupmates(
-    device: &AssignedDevice,
     first: &DeviceFlag,
     later: &DeviceFlag,
     packing: Packing,
 ) -> anyhow::Result<()> {
     let pair =
-        format!("{} shares its IOMMU group with {}", later.path.display(), device.host().address);
+        format!("{} shares its IOMMU group with {}", later.path.display(), first.path.display());
     ensure!(first.iommu == later.iommu, "{pair}; give both the same iommu=");
     ensure!(
         later.slot.is_none() || packing == Packing::SlotPerDevice,
         "{pair}, and so its slot; remove its pci_device_id="
     );
     Ok(())
+}
+
+fn trap_for(device: &Arc<AssignedDevice>, policy: &Policy) -> anyhow::Result<Option<Trap>> {
+    let [vendor, model] = [0, 2].map(|offset| read_u16(&**device, offset));
+    let profile = Profile::find(vendor, model);
+    let name = format!("{} ({vendor:04x}:{model:04x})", device.host().address);
+    let trapping = profile.zip(policy.trapping(profile, &name)?);
+    Ok(trapping.map(|(profile, trapping)| Trap::new(device.clone(), profile, trapping)))
 }
 
 /// Opens all of the devices or none, and puts them behind the IOMMU.
@@ -85,13 +97,13 @@ pub fn open(
     let paths: Vec<_> = flags.iter().map(|flag| flag.path.as_path()).collect();
     let mut protected = Vec::new();
     for group in open_groups(&paths)? {
-        let (mut endpoints, mut members) = (Vec::new(), Vec::<(Arc<_>, _, _)>::new());
+        let (mut endpoints, mut members) = (Vec::new(), Vec::new());
         let mut previous: Option<PciAddress> = None;
         for device in group.devices {
             let name = device.host().address.clone();
             let flag = flag_of(&device, flags).with_context(|| format!("{name} is gone"))?.clone();
-            if let Some((other, _, first)) = members.first() {
-                check_groupmates(other, first, &flag, packing)?;
+            if let Some((_, _, first)) = members.first() {
+                check_groupmates(first, &flag, packing)?;
             }
             let address = match (flag.slot, previous.filter(|last| last.function() < 7)) {
                 (Some(slot), _) => PciAddress::new(slot, 0),
@@ -99,13 +111,18 @@ pub fn open(
                 (None, _) => PciAddress::new(slots.take(FIRST_DEVICE_SLOT)?, 0),
             };
             previous = Some(address);
-            let (id, gate) = (address.0.into(), device.clone());
-            endpoints.push(Endpoint { id, name, gate, hidden: !flag.iommu });
-            members.push((device, address, flag));
+            let mut endpoint = Endpoint::new(address.0.into(), name, device.clone());
+            (endpoint.hidden, endpoint.trap) = (!flag.iommu, trap_for(&device, &iommu.policy())?);
+            let function: Arc<dyn PciFunction> = match endpoint.trap.clone() {
+                Some(trap) => Arc::new(TrappedDevice::new(iommu.clone(), endpoint.id, trap)?),
+                None => device,
+            };
+            endpoints.push(endpoint);
+            members.push((function, address, flag));
         }
         iommu.add_group(Box::new(group.iommu), endpoints)?;
-        protected.extend(members.into_iter().map(|(device, address, flag)| ProtectedDevice {
-            device,
+        protected.extend(members.into_iter().map(|(function, address, flag)| ProtectedDevice {
+            function,
             address,
             flag,
             iommu: iommu.clone(),

@@ -1,20 +1,13 @@
 //! One host address space, and the account of what it holds and pins.
 
-use vm_memory::{GuestAddress, GuestMemoryBackend};
+use ringfence_policies::PAGE_SIZE;
+use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
 
 use super::Refusal;
+use super::ledger::Ledger;
 use super::mappings::Mapping;
-use super::status::HostCounters;
-use crate::host_iommu::{HostIommu, HostLimits};
+use crate::host_iommu::{Access, HostIommu, HostLimits};
 use crate::ram::GuestRam;
-
-/// What all of a tenant's containers share.
-#[derive(Default)]
-pub struct Ledger {
-    pub pinned: u64,
-    pub pin_limit: Option<u64>,
-    pub counters: HostCounters,
-}
 
 /// Host mappings, and the bytes that they pin.
 #[derive(Clone, Copy, Default)]
@@ -52,6 +45,36 @@ impl Container {
         self.load.mappings
     }
 
+    pub fn mappings_left(&self) -> u64 {
+        u64::from(self.limits().max_mappings).saturating_sub(self.load.mappings)
+    }
+
+    fn check_room(&self, wanted: Load, ledger: &Ledger) -> Result<(), Refusal> {
+        if wanted.mappings > self.mappings_left().saturating_sub(ledger.credit) {
+            return Err(Refusal::MappingLimit(self.limits().max_mappings));
+        }
+        let bytes = ledger.pinned + ledger.credit * PAGE_SIZE + wanted.bytes;
+        ledger
+            .pin_limit
+            .filter(|limit| bytes > *limit)
+            .map_or(Ok(()), |it| Err(Refusal::PinLimit(it)))
+    }
+
+    fn pin(
+        &mut self,
+        address: u64,
+        memory: VolatileSlice,
+        access: Access,
+        ledger: &mut Ledger,
+    ) -> std::io::Result<()> {
+        ledger.counters.map_ioctls += 1;
+        self.host.map(address, memory, access)?;
+        self.load.mappings += 1;
+        self.load.bytes += memory.len() as u64;
+        ledger.pinned += memory.len() as u64;
+        Ok(())
+    }
+
     /// Maps all of it or nothing, unless the error is [`Refusal::Halted`].
     pub fn map(
         &mut self,
@@ -59,36 +82,34 @@ impl Container {
         ram: &GuestRam,
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
-        let wanted = Load::of(&[*mapping], ram);
-        let max_mappings = self.limits().max_mappings;
-        if self.load.mappings + wanted.mappings > max_mappings.into() {
-            return Err(Refusal::MappingLimit(max_mappings));
-        }
-        if let Some(limit) = ledger.pin_limit.filter(|limit| ledger.pinned + wanted.bytes > *limit)
-        {
-            return Err(Refusal::PinLimit(limit));
-        }
-
+        self.check_room(Load::of(&[*mapping], ram), ledger)?;
         let mut made = Load::default();
         for piece in mapping.pieces(ram) {
             let size = piece.end - piece.start;
             let address = mapping.first + (piece.start - mapping.phys);
-            ledger.counters.map_ioctls += 1;
             let result = ram
                 .get_slice(GuestAddress(piece.start), size as usize)
                 .map_err(std::io::Error::other)
-                .and_then(|memory| self.host.map(address, memory, mapping.access));
+                .and_then(|memory| self.pin(address, memory, mapping.access, ledger));
             if let Err(error) = result {
                 self.unmap(mapping.first, mapping.last, made, ledger)?;
                 return Err(Refusal::Host(error));
             }
-            for load in [&mut made, &mut self.load] {
-                load.mappings += 1;
-                load.bytes += size;
-            }
-            ledger.pinned += size;
+            made.mappings += 1;
+            made.bytes += size;
         }
         Ok(())
+    }
+
+    /// Maps memory of ours that the guest cannot reach.
+    pub fn map_own(
+        &mut self,
+        address: u64,
+        memory: VolatileSlice,
+        ledger: &mut Ledger,
+    ) -> Result<(), Refusal> {
+        self.check_room(Load { mappings: 1, bytes: memory.len() as u64 }, ledger)?;
+        self.pin(address, memory, Access::READ_WRITE, ledger).map_err(Refusal::Host)
     }
 
     /// One ioctl for a range that holds exactly `load`. Every error is [`Refusal::Halted`].

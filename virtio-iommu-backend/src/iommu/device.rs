@@ -43,7 +43,7 @@ pub struct Iommu {
     offers_bypass: bool,
     /// Each is taken before `service`.
     queues: Vec<Mutex<Option<RequestQueue>>>,
-    service: Mutex<Service>,
+    pub(super) service: Mutex<Service>,
 }
 
 struct RequestQueue {
@@ -133,6 +133,11 @@ impl Iommu {
             queues: (0..wire::FIRST_LANE_QUEUE + lanes).map(|_| Mutex::new(None)).collect(),
             service: Mutex::new(Service::new(config)),
         }
+    }
+
+    /// The requested one.
+    pub fn policy(&self) -> Policy {
+        self.service.lock().policy.clone()
     }
 
     /// Adds one host address space and the devices in it.

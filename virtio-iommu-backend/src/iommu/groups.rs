@@ -5,16 +5,23 @@
 
 use std::sync::Arc;
 
+use ringfence_policies::Trapping;
+use ringfence_policies::nic::Profile;
+
 use super::Refusal;
-use super::container::{Container, Ledger};
+use super::container::Container;
+use super::ledger::Ledger;
 use super::mappings::Mapping;
+use super::software::{Lender, Memory, Nic};
 use crate::host_iommu::DmaGate;
+use crate::pci::PciFunction;
 use crate::ram::GuestRam;
 
 pub const MAX_ENDPOINTS: usize = 32;
 
 /// A device behind the IOMMU.
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct Endpoint {
     /// Its guest PCI address: bus << 8 | device << 3 | function.
     pub id: u32,
@@ -23,6 +30,50 @@ pub struct Endpoint {
     pub gate: Arc<dyn DmaGate>,
     /// The guest sees no IOMMU in front of it, and it reaches all RAM.
     pub hidden: bool,
+    pub trap: Option<Trap>,
+}
+
+impl Endpoint {
+    pub fn new(id: u32, name: String, gate: Arc<dyn DmaGate>) -> Self {
+        Self { id, name, gate, hidden: false, trap: None }
+    }
+
+    pub(super) fn orders_maps(&self) -> bool {
+        self.trap.as_ref().is_some_and(|trap| trap.trapping == Trapping::Doorbells)
+    }
+}
+
+/// A device whose registers the guest reaches through a [`crate::trapped::TrappedDevice`].
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Trap {
+    pub device: Arc<dyn PciFunction>,
+    pub profile: &'static Profile,
+    pub trapping: Trapping,
+}
+
+impl Trap {
+    pub fn new(
+        device: Arc<dyn PciFunction>,
+        profile: &'static Profile,
+        trapping: Trapping,
+    ) -> Self {
+        Self { device, profile, trapping }
+    }
+
+    pub(super) fn is_of_same_device(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.device, &other.device)
+    }
+
+    pub(super) fn read(&self, register: u32) -> u32 {
+        let mut bytes = [0; 4];
+        self.device.read_bar(0, register.into(), &mut bytes);
+        u32::from_le_bytes(bytes)
+    }
+
+    pub(super) fn write(&self, register: u32, value: u32) {
+        self.device.write_bar(0, register.into(), &value.to_le_bytes());
+    }
 }
 
 /// What a device's addresses translate to.
@@ -36,6 +87,8 @@ pub enum View {
 pub struct Member {
     pub endpoint: Endpoint,
     pub domain: Option<u32>,
+    /// Under `software`.
+    pub nic: Option<Nic>,
 }
 
 pub struct Group {
@@ -45,9 +98,49 @@ pub struct Group {
     pub members: Vec<Member>,
     /// What the container holds.
     pub view: View,
+    /// What it holds instead of a domain's mappings, under `software`.
+    pub memory: Memory,
 }
 
 impl Group {
+    pub fn new(number: u32, container: Container, endpoints: Vec<Endpoint>) -> Self {
+        let memory = Memory::new(container.limits());
+        let member = |(index, endpoint): (usize, Endpoint)| {
+            let trap = endpoint.trap.clone().filter(|trap| trap.trapping == Trapping::Registers);
+            let nic =
+                trap.map(|trap| Nic::new(&endpoint.name, trap, memory.pages.shadow_area(), index));
+            Member { endpoint, domain: None, nic }
+        };
+        let members = endpoints.into_iter().enumerate().map(member).collect();
+        Self { number, container, members, view: View::Blocked, memory }
+    }
+
+    /// Returns what `work` does, and an error if all DMA has to halt.
+    pub fn lending<T>(
+        &mut self,
+        ram: &GuestRam,
+        ledger: &mut Ledger,
+        work: impl FnOnce(&mut [Member], &mut Lender) -> T,
+    ) -> (T, Result<(), Refusal>) {
+        let (memory, container) = (&mut self.memory, &mut self.container);
+        let mut lender = Lender { memory, container, ram, ledger, halted: None };
+        let value = work(&mut self.members, &mut lender);
+        (value, lender.halted.map_or(Ok(()), |why| Err(Refusal::Halted(why))))
+    }
+
+    /// Closes every gate, and empties the container.
+    pub fn block(&mut self, ram: &GuestRam, ledger: &mut Ledger) -> Result<(), Refusal> {
+        self.close_gates();
+        self.view = View::Blocked;
+        // What an unmap leaves behind here goes with the rest.
+        let _ = self.lending(ram, ledger, |members, lender| {
+            let nics = members.iter_mut().filter_map(|member| member.nic.as_mut());
+            nics.for_each(|nic| nic.stop(lender));
+        });
+        self.memory = Memory::new(self.container.limits());
+        self.container.clear(ledger)
+    }
+
     pub fn close_gates(&self) {
         self.members.iter().for_each(|member| member.endpoint.gate.set_open(false));
     }
@@ -60,9 +153,7 @@ impl Group {
         ram: &GuestRam,
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
-        self.close_gates();
-        self.view = View::Blocked;
-        self.container.clear(ledger)?;
+        self.block(ram, ledger)?;
         for mapping in mappings {
             let result = match self.container.limits().can_map(mapping.first, mapping.last) {
                 true => self.container.map(mapping, ram, ledger),

@@ -47,7 +47,7 @@ fn require(holds: bool, otherwise: &'static str) -> Result<(), Refusal> {
     if holds { Ok(()) } else { Err(Refusal::Invalid(otherwise)) }
 }
 
-pub fn access(flags: u32) -> Result<Access, Refusal> {
+fn access(flags: u32) -> Result<Access, Refusal> {
     require(flags & !(wire::MAP_F_READ | wire::MAP_F_WRITE) == 0, "a map has an unknown flag")?;
     Ok(Access { read: flags & wire::MAP_F_READ != 0, write: flags & wire::MAP_F_WRITE != 0 })
 }
@@ -57,6 +57,11 @@ pub fn op_range(op: &wire::Op) -> Result<(u64, u64), Refusal> {
     let last = (u64::from(op.pages) << wire::PAGE_SHIFT).checked_sub(1);
     let last = last.and_then(|last| op.address.checked_add(last));
     Ok((op.address, last.ok_or(Refusal::Invalid("an operation's range is empty or wraps"))?))
+}
+
+pub fn op_mapping(op: &wire::Op) -> Result<Mapping, Refusal> {
+    let (first, last) = op_range(op)?;
+    Ok(Mapping { first, last, phys: op.phys, access: access(op.access.into())? })
 }
 
 impl<'a> Request<'a> {

@@ -113,7 +113,7 @@ impl Service {
         self.domains.ledger.counters.requests += 1;
         let size = request.first().and_then(|&kind| request::reply_size(kind, self.features));
         let (Some(size), Some(room)) = (size, room.checked_sub(wire::TAIL_SIZE)) else {
-            self.count_refusal(&Refusal::Invalid(
+            self.domains.ledger.count_refusal(&Refusal::Invalid(
                 "a request is unknown, or has no room for a status",
             ));
             return;
@@ -129,28 +129,26 @@ impl Service {
             Ok(()) => wire::S_OK,
             // The frontend asks about every PCI device, so this is an answer and no mistake.
             Err(Refusal::NoEndpoint(_)) if request[0] == wire::T_PROBE => wire::S_NOENT,
-            Err(refusal) => self.count_refusal(&refusal),
+            Err(refusal) => self.domains.ledger.count_refusal(&refusal),
         };
         reply.resize(size.min(room), 0);
         reply.extend([status, 0, 0, 0]);
     }
 
-    fn count_refusal(&mut self, refusal: &Refusal) -> u8 {
-        let counters = &mut self.domains.ledger.counters;
-        counters.refused += 1;
-        counters.refused_at_limit += u64::from(refusal.status() == wire::S_NOMEM);
-        guest_warn!("refused a request of the guest: {refusal}");
-        refusal.status()
-    }
-
     fn execute(&mut self, request: Request, reply: &mut Vec<u8>) -> Result<(), Refusal> {
+        if let Request::Map { domain, .. }
+        | Request::Unmap { domain, .. }
+        | Request::Batch { domain, .. } = request
+        {
+            self.domains.apply_queued(domain);
+        }
         match request {
             Request::Attach { domain, endpoint, bypass } => {
                 self.policy_in_force()?;
                 self.domains.attach(domain, endpoint, bypass)
             }
             Request::Detach { domain, endpoint } => self.domains.detach(domain, endpoint),
-            Request::Map { domain, mapping } => self.domains.map(domain, mapping),
+            Request::Map { domain, mapping } => self.map(domain, mapping),
             Request::Unmap { domain, first, last } => {
                 self.domains.unmap(domain, std::iter::once(Ok((first, last)))).1
             }
@@ -206,8 +204,17 @@ impl Service {
         })
     }
 
+    /// Under `software` the host alone decides what is mapped.
+    fn map(&mut self, domain: u32, mapping: Mapping) -> Result<(), Refusal> {
+        match self.policy.definition.checks_descriptors {
+            true => Err(Refusal::Unsupported("this policy takes grants, not maps")),
+            false => self.domains.map(domain, mapping),
+        }
+    }
+
     fn apply(&mut self, domain: u32, ops: &[wire::Op], done: &mut u32) -> Result<(), Refusal> {
         let is_unmap = |op: &wire::Op| op.r#type == wire::OP_UNMAP;
+        let takes_grants = self.policy.definition.checks_descriptors;
         for run in ops.chunk_by(|left, right| is_unmap(left) && is_unmap(right)) {
             let op = &run[0];
             match op.r#type {
@@ -218,13 +225,20 @@ impl Service {
                     result?;
                     continue;
                 }
-                wire::OP_MAP => {
-                    let (first, last) = request::op_range(op)?;
-                    let access = request::access(op.access.into())?;
-                    self.domains.map(domain, Mapping { first, last, phys: op.phys, access })?;
-                }
+                wire::OP_MAP => self.map(domain, request::op_mapping(op)?)?,
                 wire::OP_MAP_RAM if self.policy_in_force()?.definition.maps_all_ram => {
                     self.domains.map_ram(domain, op.address)?;
+                }
+                wire::OP_MAP_QUEUE if !takes_grants => {
+                    self.domains.add_map_queue(domain, (op.pages > 0).then_some(op.phys))?;
+                }
+                wire::OP_GRANT_TABLE if takes_grants => {
+                    let keep =
+                        (self.policy.cache_pages(&self.resources()), self.policy.settings.idle);
+                    self.domains.extend_grants(domain, op.phys, op.pages, keep)?;
+                }
+                wire::OP_REVOKE if takes_grants => {
+                    self.domains.revoke(domain, request::op_range(op)?)?
                 }
                 _ => {
                     return Err(Refusal::Unsupported(
@@ -262,6 +276,7 @@ impl Service {
             reachable_bytes: 0,
             host_mappings: self.domains.host_mappings(),
             devices: self.domains.devices(),
+            rejections: self.domains.ledger.rejections.clone().into(),
             host: self.domains.ledger.counters.clone(),
             guest: self.guest_counters(),
         }

@@ -1,5 +1,6 @@
 //! The one description of a tenant's protection that every view of it is made from.
 
+use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +22,8 @@ pub struct Protection {
     pub reachable_bytes: u64,
     pub host_mappings: u64,
     pub devices: Vec<DeviceStatus>,
+    /// The last 16, oldest first.
+    pub rejections: Vec<Rejection>,
     pub host: HostCounters,
     /// The guest's own word. `None` unless it runs `ringfence.ko`.
     pub guest: Option<GuestCounters>,
@@ -33,6 +36,55 @@ pub struct DeviceStatus {
     pub guest_address: String,
     pub domain: Option<u32>,
     pub dma: Dma,
+    /// These two are `None` if the guest reaches all of its registers without an exit.
+    pub profile: Option<String>,
+    pub trapped: Option<Trapped>,
+    /// After a rejection, until the driver sets them up again.
+    pub stopped_queues: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Trapped {
+    Doorbells,
+    Registers,
+}
+
+/// A descriptor or a register write that `software` kept from the NIC.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Rejection {
+    pub device: String,
+    pub queue: Option<String>,
+    /// The buffer's or ring's address as the driver knows it, or the register's offset.
+    pub address: u64,
+    pub cause: Cause,
+    pub reason: String,
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:#x} on {}", self.address, self.device)?;
+        self.queue.iter().try_for_each(|queue| write!(out, ", queue {queue}"))?;
+        write!(out, ": {}", self.reason)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Cause {
+    NotGranted,
+    PastGrant,
+    WrongDirection,
+    Replay,
+    Revoked,
+    Malformed,
+    RingIsLive,
+    Growth,
+    ClosedRegister,
+    Unmappable,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
@@ -60,6 +112,15 @@ pub struct HostCounters {
     pub refused_at_limit: u64,
     /// Entry n counts the requests that removed from 2^n to 2^(n+1) - 1 mappings; the last has no end.
     pub flush_sizes: [u64; 10],
+    /// Trapped accesses to assigned devices, and the doorbells among them.
+    pub register_exits: u64,
+    pub doorbells: u64,
+    /// Maps that came on credit, and doorbells that had to wait for one.
+    pub queued_maps: u64,
+    pub withheld_doorbells: u64,
+    /// Under `software`: descriptors that passed, and descriptors and writes that did not.
+    pub descriptors: u64,
+    pub rejected: u64,
 }
 
 impl HostCounters {

@@ -81,9 +81,24 @@ constants! {
         OP_MAP: u8 = 1;
         OP_UNMAP: u8 = 2;
         OP_MAP_RAM: u8 = 3;
+        OP_MAP_QUEUE: u8 = 4;
+        OP_GRANT_TABLE: u8 = 5;
+        OP_REVOKE: u8 = 6;
         PAGE_SHIFT: u32 = 12;
         BATCH_MAX: usize = 512;
         PROBE_T_GROUP: u16 = 0xf00;
+        GROUP_F_MAP_QUEUES: u32 = 1;
+        MAP_QUEUE_OPS: usize = 128;
+
+        GRANTS_MAX: u64 = 1 << 20;
+        GRANT_START_SHIFT: u32 = 0;
+        GRANT_END_SHIFT: u32 = 16;
+        GRANT_UNUSED_SHIFT: u32 = 32;
+        GRANT_F_READ: u64 = 1 << 48;
+        GRANT_F_WRITE: u64 = 1 << 49;
+        GRANT_F_REUSABLE: u64 = 1 << 50;
+        GRANT_F_CONTINUES: u64 = 1 << 51;
+        GRANT_F_POSTED: u64 = 1 << 52;
     }
 }
 
@@ -132,7 +147,11 @@ structures! {
         flushed: u64, evictions: u64, take_backs: u64, pool_misses: u64, pages_mapped: u64,
         pages_unmapped: u64,
     }
-    Group = "ringfence_probe_group" { r#type: u16, length: u16, group: u32, }
+    Group = "ringfence_probe_group" { r#type: u16, length: u16, group: u32, flags: u32, }
+    MapQueue = "ringfence_map_queue" {
+        produced: u32, reserved0: [u32; 15], consumed: u32, credit: u32, reserved1: [u32; 14],
+    }
+    Grant = "ringfence_grant" { state: u64, phys: u64, }
 }
 
 #[test]

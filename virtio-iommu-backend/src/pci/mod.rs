@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use vmm_sys_util::eventfd::EventFd;
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 mod config_space;
 pub mod registers;
@@ -58,6 +58,10 @@ pub trait PciFunction: Send + Sync {
 
     /// As at power-on. Reset assigned devices first, so that DMA stops before its mappings go.
     fn reset(&self);
+}
+
+pub fn new_eventfd() -> io::Result<EventFd> {
+    EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)
 }
 
 /// Adds to or replaces a function's interrupt eventfds, of which it has at most `count`.

@@ -56,8 +56,7 @@ impl Driver {
 
     pub fn plug(&self, id: u32, max_mappings: u32) -> FakeHost {
         let host = FakeHost::new(max_mappings);
-        let endpoint =
-            Endpoint { id, name: id.to_string(), gate: Arc::new(host.clone()), hidden: false };
+        let endpoint = Endpoint::new(id, id.to_string(), Arc::new(host.clone()));
         self.iommu.add_group(Box::new(host.clone()), vec![endpoint]).unwrap();
         host
     }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Args;
-use ringfence_backend::iommu::status::{Dma, GuestCounters};
+use ringfence_backend::iommu::status::{Dma, GuestCounters, Trapped};
 
 use crate::control::{self, TenantName, TenantStatus};
 
@@ -66,10 +66,19 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
         let dma = match device.dma {
             Dma::Blocked => "DMA is blocked",
             Dma::AllRam => "reaches all RAM",
+            _ if device.trapped == Some(Trapped::Registers) => "gets only checked descriptors",
             _ => "reaches what the guest maps",
         };
         let (outside, inside) = (&device.host_address, &device.guest_address);
-        rows.push(("device", format!("{outside}, in the guest {inside}: {dma}")));
+        let trapped = match device.trapped {
+            Some(Trapped::Doorbells) => ", by its next doorbell",
+            _ => "",
+        };
+        rows.push(("device", format!("{outside}, in the guest {inside}: {dma}{trapped}")));
+        if !device.stopped_queues.is_empty() {
+            let queues = device.stopped_queues.join(", ");
+            rows.push(("stopped", format!("{queues}, until the driver resets the device")));
+        }
     }
     rows.extend([
         ("pinned", format!("{} of {memory}", mebibytes(protection.pinned_bytes))),
@@ -78,6 +87,13 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
         ("exits", format!("{} ({} requests, {} refused)", host.exits, host.requests, host.refused)),
         ("ioctls", format!("{} to map, {} to unmap", host.map_ioctls, host.unmap_ioctls)),
     ]);
+    if host.register_exits > 0 {
+        rows.push(("trapped", format!("{} ({} doorbells)", host.register_exits, host.doorbells)));
+    }
+    if host.descriptors + host.rejected > 0 {
+        rows.push(("checked", format!("{} passed, {} rejected", host.descriptors, host.rejected)));
+    }
+    rows.extend(protection.rejections.iter().map(|rejection| ("rejected", rejection.to_string())));
     if let Some(guest) = &protection.guest {
         rows.push(("reuse", reuse(guest)));
         rows.push(("flushes", format!("{} (of {} mappings)", guest.flushes, guest.flushed)));

@@ -1,9 +1,6 @@
 //! One boot of the guest. A reboot builds a new KVM machine, so no state of the last one survives.
 
-use std::sync::Arc;
-
 use anyhow::{Context, ensure};
-use ringfence_backend::pci::PciFunction;
 use ringfence_backend::ram;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
@@ -48,9 +45,8 @@ impl Machine {
         acpi::write_tables(&engine.ram, &platform)?;
 
         let halt = &engine.handle.halt;
-        let assigned = assigned
-            .iter()
-            .map(|protected| (protected.address, protected.device.clone() as Arc<dyn PciFunction>));
+        let assigned =
+            assigned.iter().map(|protected| (protected.address, protected.function.clone()));
         let functions = assigned.chain(engine.emulated.iter().cloned());
         let mut claims = PciRoot::install(&vm, functions.collect(), platform.pci_high, halt)?;
         claims.extend(devices::install_power(&vm, &engine.ram, halt)?);

@@ -116,7 +116,7 @@ impl Engine {
             halt.wait();
             drop(machine);
             // DMA stops before its mappings go.
-            self.assigned.iter().for_each(|assigned| assigned.device.reset());
+            self.assigned.iter().for_each(|assigned| assigned.function.reset());
             self.emulated.iter().for_each(|(_, function)| function.reset());
             match halt.take() {
                 Some(Reason::Exit(code)) => return Ok(code),

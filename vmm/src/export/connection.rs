@@ -7,10 +7,10 @@ use std::os::fd::{FromRawFd, IntoRawFd};
 
 use ringfence_backend::guest_warn;
 use ringfence_backend::pci::registers::CONFIG_SIZE;
-use ringfence_backend::pci::{Irq, PciFunction};
+use ringfence_backend::pci::{Irq, PciFunction, new_eventfd};
 use vfio_bindings::bindings::vfio::*;
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, ServerBackend};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use vmm_sys_util::eventfd::EventFd;
 
 use super::ram::{Lease, SharedRam};
 
@@ -50,7 +50,7 @@ impl<'a> Connection<'a> {
         let mut given = events.into_iter();
         let triggers = vectors.clone().map(|vector| {
             let event = if vector >= start { given.next() } else { None };
-            event.map_or_else(|| EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC), Ok)
+            event.map_or_else(new_eventfd, Ok)
         });
         self.function.connect_irqs(irq, vectors.start, triggers.collect::<Result<_, _>>()?)
     }

@@ -104,7 +104,7 @@ impl Exports {
             let slot = device.address.slot();
             let id = device.flag.id.clone().unwrap_or(format!("_vfio{slot}"));
             let offer = self.offer(id, slot, Some(device.flag.path.clone()))?;
-            let function = device.device.clone();
+            let function = device.function.clone();
             added.push((
                 Listener::start(&offer.socket, function, &self.shared, Some(device))?,
                 offer,

@@ -7,21 +7,25 @@ use std::sync::Arc;
 
 use ringfence_policies::{HostResources, PAGE_SIZE};
 
-use super::container::{Container, Ledger};
+use super::container::Container;
 use super::groups::{Endpoint, Group, MAX_ENDPOINTS, Member, View};
+use super::ledger::Ledger;
 use super::mappings::{Mapping, Mappings};
 use super::{Refusal, probe};
 use crate::host_iommu::HostIommu;
 use crate::ram::{self, GuestRam};
 
 mod attachment;
+mod ordering;
 mod report;
 mod translation;
+mod validation;
 
 #[derive(Default)]
 struct Domain {
     bypass: bool,
     mappings: Mappings,
+    ordering: ordering::Ordering,
 }
 
 #[derive(Default)]
@@ -97,15 +101,7 @@ impl Domains {
             return Err(Refusal::Invalid("two devices have the same guest PCI address"));
         }
         self.groups_ever += 1;
-        self.groups.push(Group {
-            number: self.groups_ever,
-            container: Container::new(host),
-            members: endpoints
-                .into_iter()
-                .map(|endpoint| Member { endpoint, domain: None })
-                .collect(),
-            view: View::Blocked,
-        });
+        self.groups.push(Group::new(self.groups_ever, Container::new(host), endpoints));
         let result = self.settle(self.groups.len() - 1, None);
         if result.is_err() {
             self.groups.pop();
@@ -117,6 +113,7 @@ impl Domains {
     pub fn remove_endpoint(&mut self, id: u32) -> Result<(), Refusal> {
         let found = self.position(|endpoint| endpoint.id == id);
         let (group, member) = found.ok_or(Refusal::NoEndpoint(id))?;
+        self.with_nic(id, |nic, lender| nic.stop(lender));
         let gate = self.groups[group].members.remove(member).endpoint.gate;
         gate.set_open(false);
         gate.stop();
@@ -134,6 +131,7 @@ impl Domains {
             }
         }
         self.domains.clear();
+        self.count_credit();
         self.halted = None;
         self.set_bypass(bypass)
     }
@@ -146,12 +144,15 @@ impl Domains {
         results.into_iter().collect()
     }
 
-    /// RAM may grow under running devices. If it shrinks while a domain maps the part that
-    /// goes, every endpoint is detached.
+    /// RAM may grow under running devices. If it shrinks while a domain maps or may have granted
+    /// the part that goes, every endpoint is detached.
     pub fn set_ram(&mut self, new: Arc<GuestRam>) -> Result<(), Refusal> {
+        let fits = |domain: &Domain| domain.mappings.iter().all(|mapping| mapping.is_in(&new));
+        let shrinks = ram::regions(&self.ram).any(|old| ram::regions(&new).all(|new| new != old));
+        let grants = self.groups.iter().any(|group| group.memory.grants.has_table());
+        let lost = !self.domains.values().all(fits) || shrinks && grants;
         let old = std::mem::replace(&mut self.ram, new);
-        let fits = |domain: &Domain| domain.mappings.iter().all(|mapping| mapping.is_in(&self.ram));
-        if !self.domains.values().all(fits) {
+        if lost {
             self.reset(self.bypass)?;
         }
         if ram::regions(&old).eq(ram::regions(&self.ram)) {
@@ -172,6 +173,7 @@ impl Domains {
     fn drop_unused_domains(&mut self) {
         let used: Vec<_> = self.members().filter_map(|member| member.domain).collect();
         self.domains.retain(|id, _| used.contains(id));
+        self.count_credit();
     }
 
     fn check_running(&self) -> Result<(), Refusal> {
@@ -184,9 +186,8 @@ impl Domains {
             self.halted = Some(reason.clone());
             self.groups.iter().for_each(Group::close_gates);
             for group in &mut self.groups {
-                group.view = View::Blocked;
                 // If this fails too, the closed gates are what is left; a reset tries again.
-                let _ = group.container.clear(&mut self.ledger);
+                let _ = group.block(&self.ram, &mut self.ledger);
             }
         }
         result

@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
+use ringfence_policies::Trapping;
+
 use super::Domains;
 use crate::iommu::groups::View;
-use crate::iommu::status::{DeviceStatus, Dma};
+use crate::iommu::software::Nic;
+use crate::iommu::status::{DeviceStatus, Dma, Trapped};
 
 impl Domains {
     pub fn halted(&self) -> Option<&str> {
@@ -19,14 +22,15 @@ impl Domains {
     pub fn reachable(&self) -> Vec<Range<u64>> {
         let mappings = self.groups.iter().flat_map(|group| self.mappings_of(group.view));
         let accessible = mappings.filter(|mapping| mapping.access.read || mapping.access.write);
-        accessible.map(|mapping| mapping.target()).collect()
+        let lent = self.groups.iter().flat_map(|group| group.memory.pages.reachable());
+        accessible.map(|mapping| mapping.target()).chain(lent).collect()
     }
 
     pub fn devices(&self) -> Vec<DeviceStatus> {
         let mut devices = Vec::new();
         for group in &self.groups {
             for member in &group.members {
-                let id = member.endpoint.id;
+                let (id, trap) = (member.endpoint.id, member.endpoint.trap.as_ref());
                 devices.push(DeviceStatus {
                     host_address: member.endpoint.name.clone(),
                     guest_address: format!(
@@ -36,6 +40,12 @@ impl Domains {
                         id & 7
                     ),
                     domain: member.domain,
+                    profile: trap.map(|trap| trap.profile.name.into()),
+                    trapped: trap.map(|trap| match trap.trapping {
+                        Trapping::Doorbells => Trapped::Doorbells,
+                        _ => Trapped::Registers,
+                    }),
+                    stopped_queues: member.nic.iter().flat_map(Nic::stopped_queues).collect(),
                     dma: match group.view {
                         view if view != self.view_for(member) => Dma::Blocked,
                         View::Blocked => Dma::Blocked,

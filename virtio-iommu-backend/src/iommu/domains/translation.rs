@@ -9,7 +9,7 @@ use crate::iommu::groups::View;
 use crate::iommu::mappings::Mapping;
 
 impl Domains {
-    fn translating(&mut self, id: u32) -> Result<&mut Domain, Refusal> {
+    pub(super) fn translating(&mut self, id: u32) -> Result<&mut Domain, Refusal> {
         self.check_running()?;
         match self.domains.get_mut(&id) {
             None => Err(Refusal::NoDomain(id)),
@@ -88,13 +88,14 @@ impl Domains {
         id: u32,
         ranges: impl Iterator<Item = Result<(u64, u64), Refusal>>,
     ) -> (usize, Result<(), Refusal>) {
-        let mappings = match self.translating(id) {
-            Ok(domain) => &mut domain.mappings,
+        let Domain { mappings, ordering, .. } = match self.translating(id) {
+            Ok(domain) => domain,
             Err(refusal) => return (0, Err(refusal)),
         };
         let (mut removed, mut done) = (Vec::new(), 0);
         let result = ranges.into_iter().try_for_each(|range| {
             let (first, last) = range?;
+            ordering.forget(first, last);
             mappings.remove(first, last, &mut removed).map(|()| done += 1)
         });
 

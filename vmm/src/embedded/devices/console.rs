@@ -8,10 +8,11 @@ use std::thread;
 
 use anyhow::Context;
 use parking_lot::{Condvar, Mutex};
+use ringfence_backend::pci::new_eventfd;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
 use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use vmm_sys_util::eventfd::EventFd;
 
 use super::place;
 use crate::embedded::bus::{BusDevice, Claim};
@@ -82,7 +83,7 @@ impl Console {
     }
 
     pub fn install(&self, vm: &Vm) -> anyhow::Result<Claim> {
-        let line = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
+        let line = new_eventfd()?;
         vm.fd.register_irqfd(&line, layout::SERIAL_IRQ)?;
         *self.port.uart.lock() = Some(Serial::new(Line(line), self.output.clone()));
         place(&vm.ports, layout::SERIAL_PORTS, self.port.clone())

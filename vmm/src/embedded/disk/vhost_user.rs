@@ -10,6 +10,7 @@ use std::{io, thread};
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 use ringfence_backend::guest_warn;
+use ringfence_backend::pci::new_eventfd;
 use ringfence_backend::ram::GuestRam;
 use ringfence_backend::virtio::{ActiveQueue, F_VERSION_1, VirtioDevice};
 use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserProtocolFeatures};
@@ -17,7 +18,7 @@ use vhost::vhost_user::{Frontend, VhostUserFrontend};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_queue::QueueT;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use vmm_sys_util::eventfd::EventFd;
 
 use super::{CLASS, CONFIG_SIZE, DEVICE_ID, QUEUE_SIZE};
 
@@ -75,7 +76,7 @@ impl VhostUserDisk {
             ram: ram.clone(),
             features: features & PASSED_FEATURES,
             config,
-            kick: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
+            kick: new_eventfd()?,
             server: Mutex::new(Server { link, socket, running: false }),
         })
     }
@@ -98,7 +99,7 @@ impl VhostUserDisk {
         };
         let regions = self.ram.iter().map(VhostUserMemoryRegionInfo::from_guest_region);
         // A driver that polls has no vector, but the server wants something to signal.
-        let call = interrupt.eventfd()?.map_or_else(|| EventFd::new(EFD_NONBLOCK), Ok)?;
+        let call = interrupt.eventfd()?.map_or_else(new_eventfd, Ok)?;
 
         let Server { link, socket, running } = &mut *self.server.lock();
         let _deadline = deadline(socket)?;

@@ -3,10 +3,9 @@
 use std::io;
 
 use ringfence_backend::pci::registers::{INTERRUPT_LINE, read_u16};
-use ringfence_backend::pci::{Irq, PciFunction};
+use ringfence_backend::pci::{Irq, PciFunction, new_eventfd};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::vector::new_eventfd;
 use crate::embedded::layout;
 use crate::embedded::vm::Vm;
 

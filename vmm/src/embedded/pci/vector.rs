@@ -4,7 +4,8 @@ use std::io;
 use std::sync::Arc;
 
 use ringfence_backend::guest_warn;
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use ringfence_backend::pci::new_eventfd;
+use vmm_sys_util::eventfd::EventFd;
 
 use crate::embedded::vm::{Message, Vm};
 
@@ -14,10 +15,6 @@ pub struct Vector {
     trigger: EventFd,
     line: u32,
     unmasked: bool,
-}
-
-pub fn new_eventfd() -> io::Result<EventFd> {
-    EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)
 }
 
 pub fn triggers(vectors: &[Vector]) -> io::Result<Vec<EventFd>> {

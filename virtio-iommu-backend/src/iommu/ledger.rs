@@ -1,0 +1,39 @@
+//! The account that all of a tenant's containers share.
+
+use std::collections::VecDeque;
+
+use super::status::{HostCounters, Rejection};
+use super::{Refusal, wire};
+use crate::guest_warn;
+
+const REJECTIONS_KEPT: usize = 16;
+
+#[derive(Default)]
+pub struct Ledger {
+    pub pinned: u64,
+    pub pin_limit: Option<u64>,
+    /// Pages that are promised to maps which the guest may queue. Each may need a mapping.
+    pub credit: u64,
+    pub counters: HostCounters,
+    /// The latest, oldest first.
+    pub rejections: VecDeque<Rejection>,
+}
+
+impl Ledger {
+    /// Returns the status that the guest gets.
+    pub fn count_refusal(&mut self, refusal: &Refusal) -> u8 {
+        self.counters.refused += 1;
+        self.counters.refused_at_limit += u64::from(refusal.status() == wire::S_NOMEM);
+        guest_warn!("refused a request of the guest: {refusal}");
+        refusal.status()
+    }
+
+    pub fn reject(&mut self, rejection: Rejection) {
+        guest_warn!("rejected {rejection}");
+        self.counters.rejected += 1;
+        if self.rejections.len() == REJECTIONS_KEPT {
+            self.rejections.pop_front();
+        }
+        self.rejections.push_back(rejection);
+    }
+}

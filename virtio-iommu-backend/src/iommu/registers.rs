@@ -1,0 +1,65 @@
+//! The way in for an assigned device's trapped registers, and for its completions.
+
+use ringfence_policies::Trapping;
+
+use super::{Iommu, Trap};
+
+impl Iommu {
+    pub(crate) fn read_register(
+        &self,
+        endpoint: u32,
+        trap: &Trap,
+        bar: u8,
+        offset: u64,
+        data: &mut [u8],
+    ) {
+        let mut service = self.service.lock();
+        service.domains.ledger.counters.register_exits += 1;
+        let read =
+            service.domains.with_nic(endpoint, |nic, lender| nic.read(bar, offset, data, lender));
+        drop(service);
+        if read.is_none() {
+            trap.device.read_bar(bar, offset, data);
+        }
+    }
+
+    pub(crate) fn write_register(
+        &self,
+        endpoint: u32,
+        trap: &Trap,
+        bar: u8,
+        offset: u64,
+        data: &[u8],
+    ) {
+        let mut service = self.service.lock();
+        let domains = &mut service.domains;
+        domains.ledger.counters.register_exits += 1;
+        if trap.trapping != Trapping::Doorbells {
+            domains.with_nic(endpoint, |nic, lender| nic.write(bar, offset, data, lender));
+            return;
+        }
+        let is_doorbell =
+            trap.profile.queues.iter().any(|queue| offset == u64::from(queue.doorbell()));
+        if !is_doorbell || domains.prepare_doorbell(endpoint, offset, data) {
+            // Other vCPUs need not wait for the device.
+            drop(service);
+            trap.device.write_bar(bar, offset, data);
+        }
+    }
+
+    /// Returns whether there were any. It also gives back idle pages.
+    pub(crate) fn collect_completions(&self, endpoint: u32) -> bool {
+        let found = self.service.lock().domains.with_nic(endpoint, |nic, lender| {
+            lender.sweep();
+            nic.collect(lender)
+        });
+        found.unwrap_or(false)
+    }
+
+    pub(crate) fn reset_device(&self, endpoint: u32, trap: &Trap) {
+        // Not every device has a reset that works.
+        self.service.lock().domains.with_nic(endpoint, |nic, lender| nic.stop(lender));
+        trap.device.reset();
+        self.service.lock().domains.with_nic(endpoint, |nic, lender| nic.forget(lender));
+    }
+}

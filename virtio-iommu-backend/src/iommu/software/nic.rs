@@ -1,0 +1,171 @@
+//! A NIC's registers under `software`: what passes, what its queues take, and what is rejected.
+
+use ringfence_policies::nic::{Notes, Register, Setup, Transfer};
+
+use super::loans::Lender;
+use super::queue::{Queue, State};
+use super::reason::{Reason, Rejected};
+use super::ring::MAX_LENGTH;
+use crate::iommu::groups::Trap;
+use crate::iommu::status::Rejection;
+
+/// The addresses for one NIC's shadow rings. Those of every endpoint fit in the shadow area.
+const SHADOW_SPAN: u64 = 256 * MAX_LENGTH as u64;
+
+pub struct Nic {
+    name: String,
+    trap: Trap,
+    notes: Notes,
+    queues: Vec<Queue>,
+}
+
+/// The offset and value of an access that a register can take.
+fn decode(bar: u8, offset: u64, data: &[u8]) -> Option<(u32, u64)> {
+    let offset = u32::try_from(offset).ok().filter(|offset| bar == 0 && offset % 4 == 0)?;
+    let narrow = data.try_into().map(|bytes| u32::from_le_bytes(bytes).into());
+    Some((offset, narrow.or(data.try_into().map(u64::from_le_bytes)).ok()?))
+}
+
+impl Nic {
+    /// `index` is its place in its group.
+    pub fn new(name: &str, trap: Trap, shadow_area: u64, index: usize) -> Self {
+        let shadows = (shadow_area + index as u64 * SHADOW_SPAN..).step_by(MAX_LENGTH as usize);
+        let queues = trap.profile.queues.iter().zip(shadows);
+        let queues = queues.map(|(facts, shadow)| Queue::new(facts, shadow)).collect();
+        Self { name: name.into(), trap, notes: Notes::default(), queues }
+    }
+
+    pub fn stopped_queues(&self) -> Vec<String> {
+        let stopped = self.queues.iter().filter(|queue| queue.state != State::Working);
+        stopped.map(|queue| queue.facts.to_string()).collect()
+    }
+
+    pub fn read(&mut self, bar: u8, offset: u64, data: &mut [u8], lender: &mut Lender) {
+        self.trap.device.read_bar(bar, offset, data);
+        if let Some((offset, value)) = decode(bar, offset, data) {
+            let queue = self.queues.iter().find(|queue| queue.has_register(offset, data.len()));
+            if let Some(own) = queue.and_then(|queue| queue.read(offset)) {
+                data.copy_from_slice(&own.to_le_bytes()[..data.len()]);
+            }
+            (self.trap.profile.overhear)(
+                &mut self.notes,
+                Transfer::Read { offset, value: value as u32 },
+            );
+        }
+        // The value may tell the driver that something is complete.
+        self.collect(lender);
+    }
+
+    pub fn write(&mut self, bar: u8, offset: u64, data: &[u8], lender: &mut Lender) {
+        let access = decode(bar, offset, data);
+        let index = access.and_then(|(offset, _)| {
+            self.queues.iter().position(|queue| queue.has_register(offset, data.len()))
+        });
+        let result = match (access, index) {
+            (Some((offset, value)), Some(index)) => {
+                let (trap, queue, notes) = (&self.trap, &mut self.queues[index], self.notes);
+                let (facts, read) = (queue.facts, |offset| trap.read(offset));
+                lender.ledger.counters.doorbells += u64::from(offset == facts.doorbell());
+                let format = || (trap.profile.format)(facts, &Setup { read: &read, notes });
+                queue.write(offset, value, format, trap, lender).map_err(|it| (Some(index), it))
+            }
+            (Some((offset, value)), None) if data.len() == 4 => {
+                self.set(offset, value as u32, lender)
+            }
+            _ => Err((None, Reason::Closed(bar).at(offset))),
+        };
+        if let Err((queue, rejected)) = result {
+            self.report(queue, rejected, lender);
+        }
+        self.collect(lender);
+    }
+
+    /// An error has the index of the queue that it concerns.
+    fn set(
+        &mut self,
+        offset: u32,
+        mut value: u32,
+        lender: &mut Lender,
+    ) -> Result<(), (Option<usize>, Rejected)> {
+        let register = (self.trap.profile.register)(offset);
+        match register {
+            Register::Plain | Register::Reset(_) => {}
+            Register::Zero if value == 0 => {}
+            Register::Setting => {
+                let turned_off = self.queues.iter().filter(|queue| queue.state == State::TurnedOff);
+                for switch in turned_off.filter_map(|queue| queue.facts.switches[0]) {
+                    value &= if switch.register == offset { !switch.bit } else { !0 };
+                }
+                let growth = |index| (Some(index), Reason::Growth.at(offset));
+                self.admit_setting(offset, value, lender).map_err(growth)?;
+            }
+            _ => return Err((None, Reason::Closed(0).at(offset))),
+        }
+        self.trap.write(offset, value);
+        if matches!(register, Register::Reset(bits) if value & bits != 0) {
+            self.forget(lender);
+        }
+        Ok(())
+    }
+
+    /// Fails with the index of a running queue whose descriptors the setting would outgrow.
+    fn admit_setting(&mut self, offset: u32, value: u32, lender: &mut Lender) -> Result<(), usize> {
+        let (trap, mut notes) = (&self.trap, self.notes);
+        (trap.profile.overhear)(&mut notes, Transfer::Write { offset, value });
+        let read = |register| if register == offset { value } else { trap.read(register) };
+        for (index, queue) in self.queues.iter_mut().enumerate() {
+            let Some(format) = queue.format_in_use() else { continue };
+            let new = (trap.profile.format)(queue.facts, &Setup { read: &read, notes });
+            if new.is_ok_and(|new| format.covers(&new)) {
+                continue;
+            } else if queue.is_running(read) {
+                return Err(index);
+            }
+            queue.stop(trap, lender);
+        }
+        self.notes = notes;
+        Ok(())
+    }
+
+    /// Returns whether the NIC had completed anything.
+    pub fn collect(&mut self, lender: &mut Lender) -> bool {
+        self.queues.iter_mut().fold(false, |found, queue| queue.collect(&self.trap, lender) | found)
+    }
+
+    pub fn revoke(&mut self, range: (u64, u64), lender: &mut Lender) {
+        self.collect(lender);
+        for index in 0..self.queues.len() {
+            if let Err(rejected) = self.queues[index].revoke(range, &self.trap, lender) {
+                self.report(Some(index), rejected, lender);
+            }
+        }
+    }
+
+    pub fn stop(&mut self, lender: &mut Lender) {
+        self.queues.iter_mut().for_each(|queue| queue.stop(&self.trap, lender));
+    }
+
+    /// After a reset of the NIC.
+    pub fn forget(&mut self, lender: &mut Lender) {
+        self.notes = Notes::default();
+        self.queues.iter_mut().for_each(|queue| queue.forget(lender));
+    }
+
+    fn report(
+        &self,
+        queue: Option<usize>,
+        Rejected { address, reason }: Rejected,
+        lender: &mut Lender,
+    ) {
+        // A driver that runs before the frontend does nothing wrong, and its DMA is blocked.
+        if lender.memory.grants.has_table() || !matches!(reason, Reason::NotGranted) {
+            lender.ledger.reject(Rejection {
+                device: self.name.clone(),
+                queue: queue.map(|index| self.queues[index].facts.to_string()),
+                address,
+                cause: reason.cause(),
+                reason: reason.to_string(),
+            });
+        }
+    }
+}
