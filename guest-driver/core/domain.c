@@ -3,7 +3,10 @@
 #include "allocator.h"
 #include "eviction.h"
 #include "flush.h"
+#include "grants.h"
+#include "map_queue.h"
 #include "policy.h"
+#include "pools.h"
 
 int rf_domain_init(struct rf_domain *domain, struct rf_link *link, u32 id,
 		   const struct rf_geometry *geometry)
@@ -24,6 +27,8 @@ int rf_domain_init(struct rf_domain *domain, struct rf_link *link, u32 id,
 	}
 
 	error = settings->policy->start ? settings->policy->start(domain) : 0;
+	if (!error && geometry->orders_maps)
+		error = rf_map_queues_create(domain);
 	if (error)
 		return error;
 	domain->allocator = settings->allocator->create(&domain->space, &domain->arena);
@@ -41,6 +46,8 @@ static void reclaim_domain(struct rf_domain *domain)
 {
 	if (domain->cache)
 		rf_evict_all(domain->cache);
+	if (domain->pools)
+		rf_pools_shrink(domain->pools, 0);
 	for (unsigned int lane = 0; lane < domain->link->nr_lanes; lane++) {
 		struct rf_txn txn = { .domain = domain };
 
@@ -65,11 +72,14 @@ void rf_reclaim(struct rf_link *link)
 
 u32 rf_domain_sweep(struct rf_domain *domain)
 {
-	if (!domain->cache)
+	if (!domain->cache && !domain->pools)
 		return 0;
-	if (domain->cache->cap)
+	if (domain->pools)
+		rf_pools_shrink(domain->pools, RF_SWEEPS_PER_IDLE_TIME);
+	if (domain->cache && domain->cache->cap)
 		rf_evict_aged(domain->cache);
-	rf_return_borrowed(domain->cache);
+	if (domain->cache)
+		rf_return_borrowed(domain->cache);
 	return max_t(u32, 1, domain->link->settings.idle_ms / RF_SWEEPS_PER_IDLE_TIME);
 }
 
@@ -91,6 +101,9 @@ void rf_domain_destroy(struct rf_domain *domain)
 		unlist(domain);
 		reclaim_domain(domain);
 	}
+	rf_map_queues_destroy(domain);
+	rf_grants_destroy(domain);
+	rf_pools_destroy(domain->pools);
 	for (unsigned int lane = 0; domain->flush_queues && lane < domain->link->nr_lanes; lane++)
 		rf_flush_queue_destroy(domain->flush_queues[lane]);
 	kfree(domain->flush_queues);

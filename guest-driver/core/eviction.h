@@ -5,9 +5,6 @@
 
 #include "cache.h"
 
-/* A page that this many sweeps have found idle goes at the next. */
-#define RF_SWEEPS_PER_IDLE_TIME 2
-
 /* Call before adding a page. */
 void rf_evict_if_full(struct rf_txn *txn);
 /* Call RF_SWEEPS_PER_IDLE_TIME times in each idle time. */

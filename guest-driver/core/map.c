@@ -2,14 +2,11 @@
 /* Mapping and unmapping buffers, under the domain's policy. */
 #include "allocator.h"
 #include "cache.h"
+#include "copy.h"
 #include "flush.h"
+#include "grants.h"
+#include "map_queue.h"
 #include "policy.h"
-
-/* An empty buffer still gets an address, and so a page. */
-static u32 pages_of(u64 address, u64 size)
-{
-	return (address % PAGE_SIZE + (size ?: 1) + PAGE_SIZE - 1) >> PAGE_SHIFT;
-}
 
 u64 rf_map_own(struct rf_txn *txn, const struct rf_span *span)
 {
@@ -27,21 +24,56 @@ u64 rf_map_own(struct rf_txn *txn, const struct rf_span *span)
 	return io_page;
 }
 
-static void unmap_pages(struct rf_txn *txn, u64 address, u64 size)
+static void unmap(struct rf_txn *txn, u64 address, u64 size, bool skip_sync)
 {
+	struct rf_domain *domain = txn->domain;
 	u64 io_page = address >> PAGE_SHIFT;
-	u32 pages = pages_of(address, size);
+	u32 pages = rf_pages_of(address, size);
 
-	if (rf_space_use(&txn->domain->space, io_page) == RF_WINDOW_DIRECT)
+	if (rf_space_use(&domain->space, io_page) == RF_WINDOW_DIRECT)
 		return;
-	if (!txn->domain->cache || !rf_cache_unmap(txn, io_page, pages))
+	if (domain->cache && rf_cache_unmap(txn, io_page, pages))
+		return;
+	if (domain->pools && rf_copy_unmap(txn, address, skip_sync))
+		return;
+	if (domain->grants)
+		rf_grant_end(txn, io_page, pages);
+	else
 		rf_flush_add(txn, io_page, pages, NULL);
 }
 
-void rf_unmap(struct rf_txn *txn, u64 address, u64 size)
+void rf_unmap(struct rf_txn *txn, u64 address, u64 size, bool skip_sync)
 {
 	rf_count(txn->domain->link, unmaps, 1);
-	unmap_pages(txn, address, size);
+	unmap(txn, address, size, skip_sync);
+}
+
+void rf_sync_for_cpu(struct rf_domain *domain, u64 address, u64 size)
+{
+	if (domain->pools)
+		rf_copy_for_cpu(domain->pools, address, size);
+	if (domain->grants)
+		rf_grant_suspend(domain, address, size);
+}
+
+void rf_sync_for_device(struct rf_domain *domain, u64 address, u64 size)
+{
+	if (domain->pools)
+		rf_copy_for_device(domain->pools, address, size);
+	if (domain->grants)
+		rf_grant_renew(domain->grants, address, size);
+}
+
+static u64 map(struct rf_txn *txn, const struct rf_map_request *request,
+	       const struct rf_segment *segment)
+{
+	const struct rf_policy *policy = txn->domain->link->settings.policy;
+	struct rf_span span = rf_span_of(request, segment);
+
+	if (policy->map_bytes)
+		return policy->map_bytes(txn, request, segment);
+	return rf_address_in(request->coherent ? rf_map_own(txn, &span) : policy->map(txn, &span),
+			     segment);
 }
 
 static int try_map(struct rf_domain *domain, const struct rf_map_request *request)
@@ -52,30 +84,20 @@ static int try_map(struct rf_domain *domain, const struct rf_map_request *reques
 	unsigned int mapped, reused = 0;
 
 	for (mapped = 0; mapped < request->count; mapped++) {
-		struct rf_segment *segment = &segments[mapped];
-		struct rf_span span = {
-			.pfn = segment->phys >> PAGE_SHIFT,
-			.pages = pages_of(segment->phys, segment->size),
-			.access = request->access,
-			.limit = request->dma_mask >> PAGE_SHIFT,
-		};
-		u64 io_page;
-
 		txn.asked_host = false;
-		io_page = request->own_mapping ? rf_map_own(&txn, &span) :
-						 link->settings.policy->map(&txn, &span);
-		if (!io_page)
+		segments[mapped].address = map(&txn, request, &segments[mapped]);
+		if (!segments[mapped].address)
 			break;
-		segment->address = (io_page << PAGE_SHIFT) + segment->phys % PAGE_SIZE;
 		reused += !txn.asked_host;
 	}
-	if (txn.lane)
+	/* A device may use coherent memory without a doorbell. */
+	if (txn.lane && (request->coherent || !rf_map_queue_post(&txn)))
 		rf_txn_commit(&txn);
 
 	if (txn.error) {
 		/* The host ignores the unmap of a range whose map it refused. */
 		while (mapped--)
-			unmap_pages(&txn, segments[mapped].address, segments[mapped].size);
+			unmap(&txn, segments[mapped].address, segments[mapped].size, true);
 		txn.flush = true;
 	} else {
 		rf_count(link, maps[request->access - 1], mapped);

@@ -12,6 +12,9 @@ struct rf_policy {
 	int (*start)(struct rf_domain *domain);
 	/* The span's first I/O page, or 0 with txn->error set. */
 	u64 (*map)(struct rf_txn *txn, const struct rf_span *span);
+	/* Instead of `map`, for a policy that goes by bytes. The address, or 0 with txn->error set. */
+	u64 (*map_bytes)(struct rf_txn *txn, const struct rf_map_request *request,
+			 const struct rf_segment *segment);
 };
 
 /* Each is a file in policies/. */
@@ -19,7 +22,9 @@ struct rf_policy {
 	X(rf_direct_map) \
 	X(rf_single_use) \
 	X(rf_shared) \
-	X(rf_persistent)
+	X(rf_persistent) \
+	X(rf_software) \
+	X(rf_bounce)
 
 #define RF_DECLARE_POLICY(policy) extern const struct rf_policy policy;
 RF_POLICIES(RF_DECLARE_POLICY)

@@ -24,9 +24,11 @@ struct rf_span {
 	u64 limit;
 };
 
-/* What the host IOMMU can translate. */
+/* What the host can do for a group. */
 struct rf_geometry {
 	u64 first, last;
+	/* Whether the host traps the doorbells, and so takes map queues. */
+	bool orders_maps;
 	unsigned int nr_holes;
 	struct { u64 first, last; } holes[RF_MAX_HOLES];
 };

@@ -51,6 +51,16 @@ bool rf_txn_awaits(const struct rf_txn *txn, const atomic_t *state)
 	return false;
 }
 
+void rf_txn_settle(struct rf_txn *txn, unsigned int done)
+{
+	struct rf_lane *lane = txn->lane;
+
+	for (unsigned int i = 0; i < lane->count; i++)
+		if (lane->waiting[i])
+			rf_page_mapped(lane->waiting[i], i < done);
+	lane->count = 0;
+}
+
 unsigned int rf_txn_commit(struct rf_txn *txn)
 {
 	struct rf_link *link = txn->domain->link;
@@ -74,9 +84,14 @@ unsigned int rf_txn_commit(struct rf_txn *txn)
 	done = le32_to_cpu(lane->reply.body.done);
 	if (done < lane->count && !txn->error)
 		txn->error = lane->reply.tail.status == VIRTIO_IOMMU_S_NOMEM ? -ENOMEM : -EIO;
-	for (unsigned int i = 0; i < lane->count; i++)
-		if (lane->waiting[i])
-			rf_page_mapped(lane->waiting[i], i < done);
-	lane->count = 0;
+	rf_txn_settle(txn, done);
 	return done;
+}
+
+bool rf_txn_send(struct rf_txn *txn, u8 type, u64 io_page, const struct rf_span *span)
+{
+	rf_txn_lane(txn);
+	rf_txn_commit(txn);
+	rf_txn_add(txn, type, io_page, span, NULL);
+	return rf_txn_commit(txn);
 }

@@ -37,6 +37,11 @@ bool rf_txn_awaits(const struct rf_txn *txn, const atomic_t *state);
 /* Sends what is queued. Returns how many operations the host applied. */
 unsigned int rf_txn_commit(struct rf_txn *txn);
 
+/* Sends one operation, after whatever is queued. False if the host refused it. */
+bool rf_txn_send(struct rf_txn *txn, u8 type, u64 io_page, const struct rf_span *span);
+/* Empties the lane, and tells the pages that waited whether their maps were among the `done`. */
+void rf_txn_settle(struct rf_txn *txn, unsigned int done);
+
 /* Flushes if that is due, and gives the lane back. */
 static inline void rf_txn_end(struct rf_txn *txn)
 {

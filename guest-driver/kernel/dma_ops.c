@@ -15,7 +15,8 @@ static struct rf_domain *domain_of(struct device *dev)
 }
 
 static struct rf_map_request request_for(struct device *dev, struct rf_segment *segments,
-					 unsigned int count, enum dma_data_direction direction)
+					 unsigned int count, enum dma_data_direction direction,
+					 unsigned long attrs)
 {
 	return (struct rf_map_request) {
 		.segments = segments,
@@ -23,6 +24,8 @@ static struct rf_map_request request_for(struct device *dev, struct rf_segment *
 		.access = (direction != DMA_FROM_DEVICE ? VIRTIO_IOMMU_MAP_F_READ : 0) |
 			  (direction != DMA_TO_DEVICE ? VIRTIO_IOMMU_MAP_F_WRITE : 0),
 		.dma_mask = min_not_zero(dma_get_mask(dev), dev->bus_dma_limit),
+		.align_mask = dma_get_min_align_mask(dev),
+		.skip_sync = attrs & DMA_ATTR_SKIP_CPU_SYNC,
 	};
 }
 
@@ -30,7 +33,7 @@ static dma_addr_t rf_map_page(struct device *dev, struct page *page, unsigned lo
 			      size_t size, enum dma_data_direction direction, unsigned long attrs)
 {
 	struct rf_segment segment = { .phys = page_to_phys(page) + offset, .size = size };
-	struct rf_map_request request = request_for(dev, &segment, 1, direction);
+	struct rf_map_request request = request_for(dev, &segment, 1, direction, attrs);
 
 	return rf_map(domain_of(dev), &request) ? DMA_MAPPING_ERROR : segment.address;
 }
@@ -40,7 +43,7 @@ static void rf_unmap_page(struct device *dev, dma_addr_t address, size_t size,
 {
 	struct rf_txn txn = { .domain = domain_of(dev) };
 
-	rf_unmap(&txn, address, size);
+	rf_unmap(&txn, address, size, attrs & DMA_ATTR_SKIP_CPU_SYNC);
 	rf_txn_end(&txn);
 }
 
@@ -60,7 +63,7 @@ static int rf_map_sg(struct device *dev, struct scatterlist *list, int count,
 	for_each_sg(list, sg, count, i)
 		segments[i] = (struct rf_segment) { .phys = sg_phys(sg), .size = sg->length };
 
-	request = request_for(dev, segments, count, direction);
+	request = request_for(dev, segments, count, direction, attrs);
 	error = rf_map(domain_of(dev), &request);
 	if (!error) {
 		for_each_sg(list, sg, count, i) {
@@ -81,7 +84,7 @@ static void rf_unmap_sg(struct device *dev, struct scatterlist *list, int count,
 	int i;
 
 	for_each_sg(list, sg, count, i)
-		rf_unmap(&txn, sg_dma_address(sg), sg_dma_len(sg));
+		rf_unmap(&txn, sg_dma_address(sg), sg_dma_len(sg), attrs & DMA_ATTR_SKIP_CPU_SYNC);
 	rf_txn_end(&txn);
 }
 
@@ -90,13 +93,13 @@ static struct page *rf_alloc_pages(struct device *dev, size_t size, dma_addr_t *
 {
 	struct page *page = alloc_pages_node(dev_to_node(dev), gfp | __GFP_ZERO, get_order(size));
 	struct rf_segment segment = { .size = size };
-	struct rf_map_request request = request_for(dev, &segment, 1, direction);
+	struct rf_map_request request = request_for(dev, &segment, 1, direction, 0);
 
 	if (!page)
 		return NULL;
 	segment.phys = page_to_phys(page);
 	request.dma_mask = min_not_zero(dev->coherent_dma_mask, dev->bus_dma_limit);
-	request.own_mapping = true;
+	request.coherent = true;
 	if (rf_map(domain_of(dev), &request)) {
 		__free_pages(page, get_order(size));
 		return NULL;
@@ -110,7 +113,7 @@ static void rf_free_pages(struct device *dev, size_t size, struct page *page, dm
 {
 	struct rf_txn txn = { .domain = domain_of(dev), .flush = true };
 
-	rf_unmap(&txn, address, size);
+	rf_unmap(&txn, address, size, true);
 	rf_txn_end(&txn);
 	/* Pages that the device may still reach are not given to anyone else. */
 	if (!txn.error)
@@ -153,18 +156,36 @@ static int rf_get_sgtable(struct device *dev, struct sg_table *table, void *memo
 	return error;
 }
 
-/*
- * x86 DMA is coherent, so a sync has nothing to do. The operations exist all the same, because
- * the kernel decides once, at dma_set_mask(), whether a device's syncs are skipped.
- */
-static void rf_sync_single(struct device *dev, dma_addr_t address, size_t size,
-			   enum dma_data_direction direction)
+static void rf_sync_single_for_cpu(struct device *dev, dma_addr_t address, size_t size,
+				   enum dma_data_direction direction)
 {
+	rf_sync_for_cpu(domain_of(dev), address, size);
 }
 
-static void rf_sync_sg(struct device *dev, struct scatterlist *list, int count,
-		       enum dma_data_direction direction)
+static void rf_sync_single_for_device(struct device *dev, dma_addr_t address, size_t size,
+				      enum dma_data_direction direction)
 {
+	rf_sync_for_device(domain_of(dev), address, size);
+}
+
+static void rf_sync_sg_for_cpu(struct device *dev, struct scatterlist *list, int count,
+			       enum dma_data_direction direction)
+{
+	struct scatterlist *sg;
+	int i;
+
+	for_each_sg(list, sg, count, i)
+		rf_sync_for_cpu(domain_of(dev), sg_dma_address(sg), sg_dma_len(sg));
+}
+
+static void rf_sync_sg_for_device(struct device *dev, struct scatterlist *list, int count,
+				  enum dma_data_direction direction)
+{
+	struct scatterlist *sg;
+	int i;
+
+	for_each_sg(list, sg, count, i)
+		rf_sync_for_device(domain_of(dev), sg_dma_address(sg), sg_dma_len(sg));
 }
 
 static int rf_dma_supported(struct device *dev, u64 mask)
@@ -189,10 +210,10 @@ const struct dma_map_ops rf_dma_ops = {
 	.free_pages = rf_free_pages,
 	.mmap = rf_mmap,
 	.get_sgtable = rf_get_sgtable,
-	.sync_single_for_cpu = rf_sync_single,
-	.sync_single_for_device = rf_sync_single,
-	.sync_sg_for_cpu = rf_sync_sg,
-	.sync_sg_for_device = rf_sync_sg,
+	.sync_single_for_cpu = rf_sync_single_for_cpu,
+	.sync_single_for_device = rf_sync_single_for_device,
+	.sync_sg_for_cpu = rf_sync_sg_for_cpu,
+	.sync_sg_for_device = rf_sync_sg_for_device,
 	.dma_supported = rf_dma_supported,
 	.get_required_mask = rf_get_required_mask,
 };

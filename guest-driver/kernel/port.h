@@ -12,6 +12,7 @@
 #include <linux/percpu.h>
 #include <linux/slab.h>
 #include <linux/spinlock.h>
+#include <linux/vmalloc.h>
 #include <uapi/linux/virtio_iommu.h>
 
 struct rf_timer {
@@ -24,6 +25,29 @@ struct rf_timer {
 	do { spin_lock_irqsave(lock, flags); __release(lock); } while (0)
 #define rf_unlock_from_earlier(lock, flags) \
 	do { __acquire(lock); spin_unlock_irqrestore(lock, flags); } while (0)
+
+/* Zeroed pages. The first one's number, or 0. */
+static inline u64 rf_pages_alloc(unsigned int order, gfp_t gfp)
+{
+	struct page *page = alloc_pages(gfp | __GFP_ZERO | __GFP_NOWARN, order);
+
+	return page ? page_to_pfn(page) : 0;
+}
+
+static inline void rf_pages_free(u64 pfn, unsigned int order)
+{
+	__free_pages(pfn_to_page(pfn), order);
+}
+
+/* Of a page from vzalloc(). */
+static inline u64 rf_pfn_of(void *memory)
+{
+	return vmalloc_to_pfn(memory);
+}
+
+/* The host's words are little-endian, as the CPU's are, so they can be changed atomically. */
+#define rf_host_word(field) ((__force u32 *)&(field))
+#define rf_host_long(field) ((__force u64 *)&(field))
 
 /* Tokens: kmalloc'd bytes that are wanted only for their physical address. */
 static inline void *rf_token_alloc(size_t size)

@@ -10,18 +10,23 @@ HEADERS := $(wildcard *.h ../core/*.h ../core/*/*.h ../include/*.h)
 SANITIZE_asan-ubsan := address,undefined
 SANITIZE_tsan := thread
 
-test: test-asan-ubsan test-tsan
+test: $(foreach program,pages bytes,test-$(program)-asan-ubsan test-$(program)-tsan)
 
 # Older sanitizers crash at random where the kernel randomizes addresses widely.
-test-%: $(OUT)/properties-%
+test-%: $(OUT)/%
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1 \
 		TSAN_OPTIONS=halt_on_error=1:abort_on_error=1 setarch -R $< $(FIRST_SEED) $(SEEDS)
 
 bench: $(OUT)/benchmark
 	$<
 
-$(OUT)/properties-%: properties.c $(COMMON) $(HEADERS) | $(OUT)
-	$(CC) $(CFLAGS) -O1 -fsanitize=$(SANITIZE_$*) -fno-sanitize-recover=all -o $@ $(filter %.c,$^)
+SANITIZED = $(CC) $(CFLAGS) -O1 -fsanitize=$(SANITIZE_$*) -fno-sanitize-recover=all -o $@ $(filter %.c,$^)
+
+$(OUT)/pages-%: page_properties.c seeds.c $(COMMON) $(HEADERS) | $(OUT)
+	$(SANITIZED)
+
+$(OUT)/bytes-%: byte_properties.c seeds.c $(COMMON) $(HEADERS) | $(OUT)
+	$(SANITIZED)
 
 $(OUT)/benchmark: benchmark.c cached_tree.c $(COMMON) $(HEADERS) | $(OUT)
 	$(CC) $(CFLAGS) -O2 -o $@ $(filter %.c,$^)

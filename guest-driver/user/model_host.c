@@ -5,6 +5,7 @@
 #include "model_host.h"
 
 #define BUCKETS 4093
+#define CREDIT 12
 
 struct entry {
 	struct entry *next;
@@ -18,7 +19,20 @@ static struct {
 	u64 ram_pages, pages, max_pages, all_ram_page;
 	u32 (*aliases)[RF_ACCESS_KINDS];
 	struct entry *buckets[BUCKETS];
+	unsigned int nr_queues;
+	struct ringfence_map_queue *queues[RF_CPUS];
+	/* For each queue, and in all: credit that no map has used yet. */
+	u64 unspent[RF_CPUS], promised;
 } host;
+
+_Thread_local u64 host_recalls;
+
+/* Pages of the heap have no count. */
+static void count_alias(u64 pfn, u32 access, int change)
+{
+	if (pfn < host.ram_pages)
+		host.aliases[pfn][access - 1] += change;
+}
 
 static struct entry **find(u64 io_page)
 {
@@ -32,8 +46,8 @@ static struct entry **find(u64 io_page)
 static bool map(u64 io_page, u64 pfn, u32 pages, u32 access)
 {
 	check(rf_space_usable(&host.space, io_page, io_page + pages - 1));
-	check(pfn + pages <= host.ram_pages);
-	if (host.pages + pages > host.max_pages)
+	check(pfn >= host.ram_pages || pfn + pages <= host.ram_pages);
+	if (host.pages + host.promised + pages > host.max_pages)
 		return false;
 	for (u32 i = 0; i < pages; i++) {
 		struct entry **slot = find(io_page + i);
@@ -42,7 +56,7 @@ static bool map(u64 io_page, u64 pfn, u32 pages, u32 access)
 		check(!reused_before_its_flush);
 		*slot = kzalloc(sizeof(**slot), GFP_KERNEL);
 		**slot = (struct entry) { .io_page = io_page + i, .pfn = pfn + i, .access = access };
-		host.aliases[pfn + i][access - 1]++;
+		count_alias(pfn + i, access, 1);
 		host.pages++;
 	}
 	return true;
@@ -56,9 +70,34 @@ static void unmap(u64 io_page, u32 pages)
 		if (!entry)
 			continue;
 		*slot = entry->next;
-		host.aliases[entry->pfn][entry->access - 1]--;
+		count_alias(entry->pfn, entry->access, -1);
 		host.pages--;
 		free(entry);
+	}
+}
+
+static void apply_queued(void)
+{
+	for (unsigned int i = 0; i < host.nr_queues; i++) {
+		struct ringfence_map_queue *queue = host.queues[i];
+		u32 produced = smp_load_acquire(&queue->produced);
+		u64 more;
+
+		for (u32 at = queue->consumed; at != produced; at++) {
+			const struct ringfence_op *op = &queue->ops[at % RINGFENCE_MAP_QUEUE_OPS];
+
+			check(op->type == RINGFENCE_OP_MAP && op->pages <= host.unspent[i]);
+			host.unspent[i] -= op->pages;
+			host.promised -= op->pages;
+			check(map(op->address >> PAGE_SHIFT, op->phys >> PAGE_SHIFT, op->pages,
+				  op->access));
+		}
+		more = min_t(u64, CREDIT - host.unspent[i],
+			     (host.max_pages - host.pages - host.promised) / 8);
+		host.unspent[i] += more;
+		host.promised += more;
+		smp_store_release(&queue->consumed, produced);
+		WRITE_ONCE(queue->credit, queue->credit + more);
 	}
 }
 
@@ -70,6 +109,7 @@ void rf_host_submit(struct rf_lane *lane)
 	/* An exit takes time, in which other CPUs run. */
 	sched_yield();
 	pthread_mutex_lock(&lock);
+	apply_queued();
 	for (done = 0; done < lane->request.head.count; done++) {
 		const struct ringfence_op *op = &lane->request.ops[done];
 		u64 io_page = op->address >> PAGE_SHIFT;
@@ -78,6 +118,14 @@ void rf_host_submit(struct rf_lane *lane)
 			host.all_ram_page = io_page;
 		else if (op->type == RINGFENCE_OP_UNMAP)
 			unmap(io_page, op->pages);
+		else if (op->type == RINGFENCE_OP_MAP_QUEUE && op->pages)
+			host.queues[host.nr_queues++] = phys_to_virt(op->phys);
+		else if (op->type == RINGFENCE_OP_MAP_QUEUE)
+			host.nr_queues = 0;
+		else if (op->type == RINGFENCE_OP_REVOKE)
+			host_recalls++;
+		else if (op->type == RINGFENCE_OP_GRANT_TABLE)
+			continue;
 		else if (!map(io_page, op->phys >> PAGE_SHIFT, op->pages, op->access))
 			break;
 	}
@@ -106,10 +154,25 @@ bool host_translates(u64 io_page, u64 pfn, u32 access)
 	if (host.all_ram_page && io_page == host.all_ram_page + pfn)
 		return true;
 	pthread_mutex_lock(&lock);
+	apply_queued();
 	entry = *find(io_page);
 	found = entry && entry->pfn == pfn && entry->access == access;
 	pthread_mutex_unlock(&lock);
 	return found;
+}
+
+u8 *host_memory(u64 address, u32 access)
+{
+	struct entry *entry;
+	u8 *memory;
+
+	pthread_mutex_lock(&lock);
+	apply_queued();
+	entry = *find(address >> PAGE_SHIFT);
+	check(entry && (entry->access & access) == access);
+	memory = phys_to_virt((entry->pfn << PAGE_SHIFT) + address % PAGE_SIZE);
+	pthread_mutex_unlock(&lock);
+	return memory;
 }
 
 u32 host_aliases(u64 pfn, u32 access)

@@ -1,17 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * properties FIRST_SEED COUNT
- * Each seed picks a policy, an allocator and a host, and runs random DMA API calls against them:
+ * Each seed picks a policy that maps pages, an allocator and a host, and runs random DMA API calls against them:
  * on one thread, compared exactly with a count of each page's users, and then on several.
  */
 #include <pthread.h>
-#include <signal.h>
-#include <unistd.h>
 
 #include "../core/flush.h"
 #include "../core/policy.h"
 #include "model_host.h"
 #include "random.h"
+#include "seeds.h"
 
 /* Few pages, so that buffers and CPUs meet on them. */
 #define RAM_PAGES 512
@@ -20,7 +18,6 @@
 #define STEPS 1500
 /* So few addresses that other devices take some, and that they run out. */
 #define CRAMPED_MASK (BIT_ULL(21) - 1)
-#define DEADLINE_SECONDS 120
 
 struct list {
 	struct rf_map_request request;
@@ -73,7 +70,7 @@ static void map(struct list *list)
 		.count = one_in(3) ? 1 + random_below(SEGMENTS) : 1,
 		.access = 1 + random_below(RF_ACCESS_KINDS),
 		.dma_mask = cramped ? CRAMPED_MASK : masks[random_below(ARRAY_SIZE(masks))],
-		.own_mapping = one_in(16),
+		.coherent = one_in(16),
 	};
 	for (unsigned int i = 0; i < list->request.count; i++) {
 		u64 size = 1 + random_below(one_in(20) ? 70 * PAGE_SIZE : 2 * PAGE_SIZE);
@@ -89,7 +86,7 @@ static void map(struct list *list)
 	check_reachable(list, 1);
 	if (!run.threaded && !run.scarce && !cramped &&
 	    run.policy.id == RINGFENCE_POLICY_SINGLE_USE)
-		check(total(exits) == exits + 1);
+		check(total(exits) == exits + 1 || (run.domain.map_queues && total(exits) == exits));
 }
 
 static void unmap(struct list *list)
@@ -100,7 +97,7 @@ static void unmap(struct list *list)
 	while (list->request.count) {
 		const struct rf_segment *segment = &list->segments[--list->request.count];
 
-		rf_unmap(&txn, segment->address, segment->size);
+		rf_unmap(&txn, segment->address, segment->size, false);
 	}
 	rf_txn_end(&txn);
 }
@@ -194,6 +191,8 @@ static void start(u64 seed)
 	};
 	geometry.last = BIT_ULL(widths[run.policy.allocator == RINGFENCE_ALLOCATOR_KMALLOC ?
 				       0 : random_below(ARRAY_SIZE(widths))] - PAGE_SHIFT) - 1;
+	geometry.orders_maps = (run.policy.id == RINGFENCE_POLICY_SINGLE_USE ||
+				run.policy.id == RINGFENCE_POLICY_SHARED) && one_in(2);
 	host_reset(&geometry, RAM_PAGES, run.scarce ? 20 + random_below(200) : U64_MAX);
 	rf_tokens_reset(RAM_PAGES);
 	rf_memory_is_short = run.scarce ? sometimes : NULL;
@@ -221,11 +220,10 @@ static void finish(void)
 	rf_link_destroy(&run.link);
 }
 
-static void run_seed(u64 seed)
+void run_seed(u64 seed)
 {
 	pthread_t threads[RF_CPUS];
 
-	alarm(DEADLINE_SECONDS);
 	start(seed);
 	for (unsigned int i = 0; i < STEPS; i++) {
 		rf_cpu = random_below(RF_CPUS);
@@ -241,25 +239,4 @@ static void run_seed(u64 seed)
 	run.threaded = false;
 	check_against_model();
 	finish();
-}
-
-static void name_the_seed(int signal)
-{
-	dprintf(STDERR_FILENO, "seed %llu %s\n", run.seed, signal == SIGALRM ? "hangs" : "fails");
-	_exit(1);
-}
-
-int main(int argc, char **argv)
-{
-	u64 first, count;
-
-	check(argc == 3);
-	first = strtoull(argv[1], NULL, 0);
-	count = strtoull(argv[2], NULL, 0);
-	signal(SIGABRT, name_the_seed);
-	signal(SIGALRM, name_the_seed);
-	for (u64 seed = first; seed < first + count; seed++)
-		run_seed(seed);
-	printf("%s: %llu seeds pass\n", argv[0], count);
-	return 0;
 }

@@ -22,6 +22,16 @@ void *kzalloc(size_t size, int flags)
 	return memset(memory, 0, size);
 }
 
+u64 rf_pages_alloc(unsigned int order, int flags)
+{
+	void *memory;
+
+	if (flags == GFP_ATOMIC && order && rf_memory_is_short && rf_memory_is_short())
+		return 0;
+	check(!posix_memalign(&memory, PAGE_SIZE, PAGE_SIZE << order));
+	return rf_pfn_of(memset(memory, 0, PAGE_SIZE << order));
+}
+
 void rf_timer_init(struct rf_timer *timer, void (*expired)(struct rf_timer *timer))
 {
 	*timer = (struct rf_timer) { .expired = expired };

@@ -15,6 +15,7 @@
 #include <string.h>
 
 typedef __u8 u8;
+typedef __u16 u16;
 typedef __u32 u32;
 typedef __u64 u64;
 
@@ -61,6 +62,17 @@ void *kzalloc(size_t size, int flags);
 #define kfree free
 #define kvfree free
 
+/* Pages come from the heap, and their physical address is their virtual one. */
+u64 rf_pages_alloc(unsigned int order, int flags);
+#define phys_to_virt(phys) ((void *)(uintptr_t)(phys))
+#define rf_pages_free(pfn, order) free(phys_to_virt((pfn) << PAGE_SHIFT))
+#define rf_pfn_of(memory) ((uintptr_t)(memory) >> PAGE_SHIFT)
+#define vzalloc(size) \
+	phys_to_virt(rf_pages_alloc(order_base_2((size) >> PAGE_SHIFT), GFP_KERNEL) << PAGE_SHIFT)
+#define vfree free
+#define rf_host_word(field) (&(field))
+#define rf_host_long(field) (&(field))
+
 /* Tokens come from a model of a slab allocator, in RAM of this size. */
 void rf_tokens_reset(u64 ram_pages);
 void *rf_token_alloc(size_t size);
@@ -90,6 +102,10 @@ typedef struct { int counter; } atomic_t;
 #define smp_load_acquire(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
 #define smp_store_release(pointer, value) __atomic_store_n(pointer, value, __ATOMIC_RELEASE)
 #define cmpxchg __sync_val_compare_and_swap
+#define xchg(pointer, value) __atomic_exchange_n(pointer, value, __ATOMIC_SEQ_CST)
+#define test_and_set_bit(bit, word) __atomic_fetch_or(word, 1UL << (bit), __ATOMIC_SEQ_CST)
+#define test_and_clear_bit(bit, word) __atomic_fetch_and(word, ~(1UL << (bit)), __ATOMIC_SEQ_CST)
+#define atomic_add_return(n, atomic) __atomic_add_fetch(&(atomic)->counter, n, __ATOMIC_SEQ_CST)
 #define atomic_read(atomic) READ_ONCE((atomic)->counter)
 #define atomic_set_release(atomic, value) smp_store_release(&(atomic)->counter, value)
 #define atomic_add(n, atomic) __atomic_fetch_add(&(atomic)->counter, n, __ATOMIC_RELAXED)

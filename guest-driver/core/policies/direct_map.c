@@ -10,9 +10,7 @@ static int direct_map_start(struct rf_domain *domain)
 
 	domain->direct_page = rf_space_claim(&domain->space, 1, RF_WINDOW_DIRECT);
 	if (domain->direct_page) {
-		rf_txn_reserve(&txn);
-		rf_txn_add(&txn, RINGFENCE_OP_MAP_RAM, domain->direct_page, &all, NULL);
-		rf_txn_commit(&txn);
+		rf_txn_send(&txn, RINGFENCE_OP_MAP_RAM, domain->direct_page, &all);
 		rf_txn_end(&txn);
 	}
 	return txn.error ?: rf_cache_create(domain, domain->link->settings.cache_pages, false);

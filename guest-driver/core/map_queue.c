@@ -1,0 +1,66 @@
+// SPDX-License-Identifier: GPL-2.0
+#include "map_queue.h"
+
+bool rf_map_queue_post(struct rf_txn *txn)
+{
+	struct rf_lane *lane = txn->lane;
+	struct ringfence_map_queue *shared;
+	struct rf_map_queue *queue;
+	u32 produced, consumed;
+	u64 pages = 0;
+
+	if (!txn->domain->map_queues || !lane->count || txn->error)
+		return false;
+	queue = &txn->domain->map_queues[lane->index];
+	shared = phys_to_virt(queue->pfn << PAGE_SHIFT);
+	produced = le32_to_cpu(shared->produced);
+	consumed = smp_load_acquire(rf_host_word(shared->consumed));
+	for (unsigned int i = 0; i < lane->count; i++)
+		pages += le32_to_cpu(lane->request.ops[i].pages);
+	if (produced - consumed + lane->count > RINGFENCE_MAP_QUEUE_OPS ||
+	    pages > READ_ONCE(*rf_host_word(shared->credit)) - queue->spent)
+		return false;
+
+	for (unsigned int i = 0; i < lane->count; i++)
+		shared->ops[produced++ % RINGFENCE_MAP_QUEUE_OPS] = lane->request.ops[i];
+	queue->spent += pages;
+	/* Before the pages go live: another vCPU may then use one, and ring a doorbell. */
+	smp_store_release(rf_host_word(shared->produced), produced);
+	rf_txn_settle(txn, lane->count);
+	return true;
+}
+
+int rf_map_queues_create(struct rf_domain *domain)
+{
+	struct rf_txn txn = { .domain = domain };
+
+	domain->map_queues = kcalloc(domain->link->nr_lanes, sizeof(*domain->map_queues), GFP_KERNEL);
+	if (!domain->map_queues)
+		return -ENOMEM;
+	for (unsigned int lane = 0; lane < domain->link->nr_lanes && !txn.error; lane++) {
+		struct rf_span page = { .pfn = rf_pages_alloc(0, GFP_KERNEL), .pages = 1 };
+
+		if (!page.pfn)
+			return -ENOMEM;
+		domain->map_queues[lane].pfn = page.pfn;
+		rf_txn_send(&txn, RINGFENCE_OP_MAP_QUEUE, 0, &page);
+		rf_txn_end(&txn);
+	}
+	return txn.error;
+}
+
+void rf_map_queues_destroy(struct rf_domain *domain)
+{
+	struct rf_txn txn = { .domain = domain };
+	struct rf_span none = {};
+
+	if (!domain->map_queues)
+		return;
+	rf_txn_send(&txn, RINGFENCE_OP_MAP_QUEUE, 0, &none);
+	rf_txn_end(&txn);
+	/* Pages that the host may still write are not given to anyone else. */
+	for (unsigned int lane = 0; lane < domain->link->nr_lanes && !txn.error; lane++)
+		if (domain->map_queues[lane].pfn)
+			rf_pages_free(domain->map_queues[lane].pfn, 0);
+	kfree(domain->map_queues);
+}

@@ -1,0 +1,73 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * Memory that stays mapped, in which devices get copies of buffers.
+ *
+ * Each lane has a pool for each access and slot size. A pool is a list of chunks. Only its lane
+ * takes slots from it, and any vCPU gives one back with one atomic operation. A buffer that is
+ * larger than a chunk gets a chunk of its own, which goes with it.
+ */
+#ifndef RF_POOLS_H
+#define RF_POOLS_H
+
+#include "txn.h"
+
+#define RF_CHUNK_ORDER 4
+#define RF_CHUNK_PAGES (1U << RF_CHUNK_ORDER)
+/* From 1 KiB to a whole chunk. */
+#define RF_SMALLEST_SLOT_SHIFT 10
+#define RF_SLOT_SIZES (PAGE_SHIFT + RF_CHUNK_ORDER - RF_SMALLEST_SLOT_SHIFT + 1)
+
+/* The buffer that a slot holds a copy of, and where in the slot. */
+struct rf_slot {
+	u64 phys;
+	u32 size;
+	u32 offset;
+};
+
+struct rf_chunk {
+	struct rf_chunk *next;
+	/* A bit for each slot. */
+	unsigned long free;
+	u64 io_page;
+	u32 pages, access;
+	u8 slot_shift;
+	/* Sweeps that have found it empty. */
+	u8 age;
+	/* Its memory is in pieces of this order, which is 0 if none larger was to be had. */
+	u8 piece_order;
+	u64 *pieces;
+	struct rf_slot slots[];
+};
+
+struct rf_pools {
+	struct rf_domain *domain;
+	/* By I/O page / RF_CHUNK_PAGES. */
+	struct rf_chunk **chunks;
+	struct rf_lane_pools {
+		struct rf_pool {
+			struct rf_chunk *first, *latest;
+		} pools[RF_ACCESS_KINDS][RF_SLOT_SIZES];
+	} ____cacheline_aligned *lanes;
+	/* Written only when a pool grows or shrinks. */
+	atomic_t pages ____cacheline_aligned;
+};
+
+int rf_pools_create(struct rf_domain *domain);
+/* Chunks that are in use stay mapped, and their memory is lost. */
+void rf_pools_destroy(struct rf_pools *pools);
+
+/* The address of a free slot of this size, or 0 with txn->error set. */
+u64 rf_slot_take(struct rf_txn *txn, const struct rf_map_request *request, u64 size);
+void rf_slot_give(struct rf_txn *txn, struct rf_chunk *chunk, u64 address);
+/* Gives back the empty chunks of at least this age, and ages the other empty ones. */
+void rf_pools_shrink(struct rf_pools *pools, unsigned int age);
+
+/* NULL if the address is in no chunk. */
+struct rf_chunk *rf_chunk_at(struct rf_pools *pools, u64 address);
+
+static inline u64 rf_chunk_offset(const struct rf_chunk *chunk, u64 address)
+{
+	return address - (chunk->io_page << PAGE_SHIFT);
+}
+
+#endif

@@ -1,0 +1,215 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Each seed picks bounce or software, and runs random DMA API calls on several threads, which
+ * hand buffers to each other. A buffer is exactly one allocation, so ASan sees a byte too many.
+ */
+#include <pthread.h>
+
+#include "../core/grants.h"
+#include "../core/pools.h"
+#include "model_host.h"
+#include "random.h"
+#include "seeds.h"
+
+#define BUFFERS 48
+#define STEPS 150
+#define READS VIRTIO_IOMMU_MAP_F_READ
+#define WRITES VIRTIO_IOMMU_MAP_F_WRITE
+
+struct buffer {
+	pthread_mutex_t lock;
+	/* What the CPU should find in `memory`, which is NULL while nothing is mapped. */
+	u8 *memory, *expected;
+	struct rf_segment segment;
+	u32 access;
+};
+
+static struct {
+	u64 seed;
+	bool scarce;
+	struct rf_link link;
+	struct rf_domain domain;
+	struct buffer buffers[BUFFERS];
+} run;
+
+/* Compares the device's view of these bytes with `bytes`, or writes them there. */
+static void device(struct buffer *buffer, u64 offset, u64 size, u8 *bytes, u32 access)
+{
+	for (u64 end = offset + size, length; offset < end; offset += length) {
+		u64 address = buffer->segment.address + offset;
+		u8 *memory = host_memory(address, access);
+
+		length = min_t(u64, end - offset, PAGE_SIZE - address % PAGE_SIZE);
+		if (access == WRITES)
+			memcpy(memory, bytes + offset, length);
+		else
+			check(!memcmp(memory, bytes + offset, length));
+	}
+}
+
+/* In each page that the bytes touch, exactly they are granted, or nothing. */
+static void check_grants(struct buffer *buffer, u64 offset, u64 size, bool granted)
+{
+	for (u64 end = offset + size, length; offset < end; offset += length) {
+		u64 address = buffer->segment.address + offset, start = address % PAGE_SIZE;
+		struct ringfence_grant *grant = &run.domain.grants->table[address >> PAGE_SHIFT];
+
+		length = min_t(u64, end - offset, PAGE_SIZE - start);
+		check(grant->phys + start == buffer->segment.phys + offset);
+		check((u32)grant->state == (granted ? (start + length) << 16 | start : 0));
+		check((grant->state / RINGFENCE_GRANT_F_READ & 3) == buffer->access);
+	}
+}
+
+/* Does as the host would for a descriptor that the device has not completed. */
+static bool sometimes_post(struct buffer *buffer, u64 offset)
+{
+	struct ringfence_grant *table = run.domain.grants->table;
+	u64 *state = &table[(buffer->segment.address + offset) >> PAGE_SHIFT].state;
+	bool post = (u32)*state && one_in(4);
+
+	*state |= post ? RINGFENCE_GRANT_F_POSTED : 0;
+	return post;
+}
+
+static void map(struct buffer *buffer)
+{
+	u64 size = 1 + random_below(one_in(20) ? 40 * PAGE_SIZE : 3000);
+	struct rf_map_request request = {
+		.segments = &buffer->segment,
+		.count = 1,
+		.access = buffer->access = 1 + random_below(RF_ACCESS_KINDS),
+		.dma_mask = one_in(4) ? BIT_ULL(28) - 1 : U64_MAX,
+		.align_mask = one_in(4) ? PAGE_SIZE - 1 : 0,
+		.skip_sync = one_in(4),
+	};
+
+	buffer->memory = memset(malloc(size), random_below(256), size);
+	buffer->segment = (struct rf_segment) { (uintptr_t)buffer->memory, size };
+	if (rf_map(&run.domain, &request)) {
+		check(run.scarce);
+		free(buffer->memory);
+		buffer->memory = NULL;
+		return;
+	}
+	buffer->expected = memcpy(malloc(size), buffer->memory, size);
+	check(!((buffer->segment.address ^ buffer->segment.phys) & request.align_mask));
+	check(buffer->segment.address + size - 1 <= request.dma_mask);
+	if (run.domain.grants)
+		check_grants(buffer, 0, size, !request.skip_sync);
+	else
+		device(buffer, 0, size, buffer->expected, 0);
+}
+
+/* A part of the buffer goes to the device and comes back. A sync may ask for too much. */
+static void transfer(struct buffer *buffer)
+{
+	u64 offset = random_below(buffer->segment.size), address = buffer->segment.address + offset;
+	u64 size = 1 + random_below(buffer->segment.size - offset), recalls = host_recalls;
+	u64 asked = size;
+
+	if (offset + size == buffer->segment.size && (address + size) % PAGE_SIZE)
+		asked++;
+	if (buffer->access & READS) {
+		memset(buffer->memory + offset, random_below(256), size);
+		memcpy(buffer->expected + offset, buffer->memory + offset, size);
+	}
+	rf_sync_for_device(&run.domain, address, asked);
+	if (run.domain.grants) {
+		check_grants(buffer, offset, size, true);
+		recalls += sometimes_post(buffer, offset);
+	} else if (buffer->access & READS) {
+		device(buffer, offset, size, buffer->expected, READS);
+	}
+	if (run.domain.pools && buffer->access & WRITES) {
+		memset(buffer->expected + offset, random_below(256), size);
+		device(buffer, offset, size, buffer->expected, WRITES);
+	}
+	rf_sync_for_cpu(&run.domain, address, asked);
+	if (run.domain.grants)
+		check_grants(buffer, offset, size, false);
+	check(host_recalls == recalls);
+	check(!memcmp(buffer->memory, buffer->expected, buffer->segment.size));
+}
+
+static void unmap(struct buffer *buffer)
+{
+	struct rf_txn txn = { .domain = &run.domain };
+	u64 size = buffer->segment.size, recalls = host_recalls;
+	bool skip_sync = one_in(2);
+
+	if (run.domain.grants) {
+		recalls += sometimes_post(buffer, size - 1);
+	} else if (buffer->access & WRITES) {
+		memset(buffer->expected, random_below(256), size);
+		device(buffer, 0, size, buffer->expected, WRITES);
+		if (skip_sync)
+			memcpy(buffer->expected, buffer->memory, size);
+	}
+	rf_unmap(&txn, buffer->segment.address, size, skip_sync);
+	rf_txn_end(&txn);
+	check(host_recalls == recalls && !memcmp(buffer->memory, buffer->expected, size));
+	free(buffer->memory);
+	free(buffer->expected);
+	buffer->memory = NULL;
+}
+
+static void *run_thread(void *cpu)
+{
+	rf_cpu = (uintptr_t)cpu;
+	random_state = run.seed << 8 | rf_cpu;
+	for (unsigned int i = 0; i < STEPS; i++) {
+		struct buffer *buffer = &run.buffers[random_below(BUFFERS)];
+
+		pthread_mutex_lock(&buffer->lock);
+		(!buffer->memory ? map : one_in(2) ? transfer : unmap)(buffer);
+		pthread_mutex_unlock(&buffer->lock);
+		if (one_in(20))
+			rf_domain_sweep(&run.domain);
+	}
+	return NULL;
+}
+
+static bool often(void)
+{
+	return one_in(4);
+}
+
+void run_seed(u64 seed)
+{
+	struct rf_geometry geometry = { .last = BIT_ULL(39 - PAGE_SHIFT) - 1 };
+	struct ringfence_policy policy = {
+		.id = seed % 2 ? RINGFENCE_POLICY_BOUNCE : RINGFENCE_POLICY_SOFTWARE,
+		.flush_batch = 1,
+		.ram_end = PAGE_SIZE,
+	};
+	pthread_t threads[RF_CPUS];
+
+	memset(&run, 0, sizeof(run));
+	run.seed = random_state = seed;
+	run.scarce = one_in(2);
+	policy.cache_pages = run.scarce ? 16 + random_below(400) : 16384;
+	host_reset(&geometry, 1, run.scarce && one_in(2) ? 200 : U64_MAX);
+	rf_memory_is_short = run.scarce ? often : NULL;
+	check(!rf_link_init(&run.link, 1 + random_below(RF_CPUS)));
+	check(!rf_link_set_policy(&run.link, &policy));
+	check(!rf_domain_init(&run.domain, &run.link, 1, &geometry));
+
+	for (uintptr_t cpu = 0; cpu < RF_CPUS; cpu++)
+		check(!pthread_create(&threads[cpu], NULL, run_thread, (void *)cpu));
+	for (unsigned int cpu = 0; cpu < RF_CPUS; cpu++)
+		check(!pthread_join(threads[cpu], NULL));
+	check(host_pages() <= policy.cache_pages);
+
+	for (unsigned int i = 0; i < BUFFERS; i++)
+		if (run.buffers[i].memory)
+			unmap(&run.buffers[i]);
+	/* One and a half idle times. */
+	for (unsigned int i = 0; i < 3; i++)
+		rf_domain_sweep(&run.domain);
+	check(!host_pages());
+	for (u64 page = 0; run.domain.grants && page < run.domain.grants->count; page++)
+		check(!run.domain.grants->table[page].state);
+	rf_domain_destroy(&run.domain);
+	rf_link_destroy(&run.link);
+}
