@@ -30,11 +30,14 @@ shell:
 bench-persistent:
 	@ci/lab/lab run standard bench-persistent
 
+bench-exits:
+	@ci/lab/lab run standard bench-exits $(POLICIES)
+
 bench-allocators: tools
 	@$(MAKE) -s -C guest-driver/user bench
 
 tools:
 	@ci/install-tools
 
-.PHONY: demo test lint test-unit test-lab test-external shell bench-persistent bench-allocators tools
+.PHONY: demo test lint test-unit test-lab test-external shell bench-persistent bench-exits bench-allocators tools
 .NOTPARALLEL:

@@ -10,7 +10,7 @@ $(SHARE)/host.cpio: ci/lab/host-init ci/lab/make-initramfs /cache/recipe
 	ci/lab/make-initramfs $@ $< virtio_blk crc32c_generic ext4 9pnet_virtio 9p virtio_console
 
 $(SHARE)/guest.cpio: ci/lab/guest-init ci/lab/guest-net-up ci/lab/make-initramfs /cache/recipe $(MODULES)
-	ci/lab/make-initramfs $@ $< $(MODULES) igb e1000e virtio_iommu \
+	ci/lab/make-initramfs $@ $< $(MODULES) igb igbvf e1000e virtio_iommu \
 		virtio_blk virtio_net crc32c_generic ext4 \
 		$(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
 

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * A driver for QEMU's edu device that does whatever a test says, right or wrong.
+ * Bound to a NIC through driver_override, it lets a test program that NIC's registers and rings.
  * Write a command and its numbers to the device's `command` file; read its result from there.
  */
 #include <linux/delay.h>
@@ -26,6 +27,7 @@
 #define ZEROS		0x40800
 #define WORD		8
 
+#define WINDOW_BAR	2
 #define MAX_HELD	4096
 #define TIMEOUT_US	(20 * USEC_PER_SEC)
 
@@ -98,9 +100,15 @@ COMMAND(unmap)
 }
 
 /* address, size, direction */
-COMMAND(sync)
+COMMAND(for_cpu)
 {
 	dma_sync_single_for_cpu(edu->dev, arg[0], arg[1], arg[2]);
+	return 0;
+}
+
+/* address, size, direction */
+COMMAND(for_device)
+{
 	dma_sync_single_for_device(edu->dev, arg[0], arg[1], arg[2]);
 	return 0;
 }
@@ -182,6 +190,29 @@ COMMAND(release)
 	return 0;
 }
 
+/* offset */
+COMMAND(read)
+{
+	return readl(edu->registers + arg[0]);
+}
+
+/* offset, value */
+COMMAND(write)
+{
+	writel(arg[1], edu->registers + arg[0]);
+	return 0;
+}
+
+/* offset, value: the same write, through the window in an Intel NIC's I/O BAR. */
+COMMAND(write_by_port)
+{
+	if (!(pci_resource_flags(edu->pdev, WINDOW_BAR) & IORESOURCE_IO))
+		return -ENODEV;
+	outl(arg[0], pci_resource_start(edu->pdev, WINDOW_BAR));
+	outl(arg[1], pci_resource_start(edu->pdev, WINDOW_BAR) + 4);
+	return 0;
+}
+
 static int transfer(struct edu *edu, u64 source, u64 target, u32 direction)
 {
 	u32 command;
@@ -245,9 +276,10 @@ static const struct {
 	s64 (*run)(struct edu *edu, const u64 *arg);
 } commands[] = {
 	ENTRY(alloc), ENTRY(poke), ENTRY(peek), ENTRY(mask), ENTRY(map), ENTRY(map_page),
-	ENTRY(unmap), ENTRY(sync), ENTRY(map_list), ENTRY(list_address), ENTRY(unmap_list),
+	ENTRY(unmap), ENTRY(for_cpu), ENTRY(for_device),
+	ENTRY(map_list), ENTRY(list_address), ENTRY(unmap_list),
 	ENTRY(coherent), ENTRY(coherent_phys), ENTRY(free_coherent), ENTRY(hold), ENTRY(release),
-	ENTRY(zero), ENTRY(copy), ENTRY(interrupts),
+	ENTRY(read), ENTRY(write), ENTRY(write_by_port), ENTRY(zero), ENTRY(copy), ENTRY(interrupts),
 };
 
 static ssize_t command_store(struct device *dev, struct device_attribute *attribute,

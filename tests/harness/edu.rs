@@ -32,7 +32,6 @@ impl Buffer {
 #[derive(Clone)]
 pub struct Edu<'a> {
     guest: &'a Guest,
-    file: String,
     /// What goes in front of each command.
     prefix: String,
 }
@@ -41,21 +40,28 @@ impl<'a> Edu<'a> {
     pub fn of(guest: &'a Guest, host_address: &str) -> Self {
         let file = format!("{}/command", guest.sysfs(host_address));
         guest.sh(&format!("until [ -e {file} ]; do sleep 0.1; done"));
-        Self { guest, file, prefix: String::new() }
+        // A shell function, because each byte on the console is dear.
+        let name = format!("e{}", host_address[8..].replace('.', ""));
+        guest.sh(&format!("{name}() {{ $on echo $* >{file} && read r <{file}; echo $r; }}"));
+        Self { guest, prefix: name }
+    }
+
+    /// Another device, under the same driver.
+    pub fn in_place_of_its_driver(guest: &'a Guest, host_address: &str) -> Self {
+        guest.bind(host_address, "edu");
+        Self::of(guest, host_address)
     }
 
     /// The same device, driven from one vCPU.
     pub fn on_cpu(&self, cpu: u32) -> Self {
-        Self { prefix: format!("taskset -c {cpu} "), ..self.clone() }
+        Self { prefix: format!("on='taskset -c {cpu}' {}", self.prefix), ..self.clone() }
     }
 
     /// `None` if the command failed.
     #[track_caller]
     pub fn try_run(&self, command: &str, arguments: &[u64]) -> Option<u64> {
         let arguments: String = arguments.iter().map(|number| format!(" {number}")).collect();
-        let Self { file, prefix, .. } = self;
-        let line =
-            format!("f={file}; {prefix}echo {command}{arguments} >$f && read r <$f; echo $r");
+        let line = format!("{} {command}{arguments}", self.prefix);
         self.guest.sh(&line).parse::<i64>().unwrap().try_into().ok()
     }
 
@@ -81,7 +87,12 @@ impl<'a> Edu<'a> {
     }
 
     pub fn unmap(&self, buffer: &Buffer) {
-        self.run("unmap", &[buffer.address, buffer.size, buffer.direction as u64]);
+        self.on_whole("unmap", buffer);
+    }
+
+    /// For a command that takes an address, a size and a direction.
+    pub fn on_whole(&self, command: &str, buffer: &Buffer) {
+        self.run(command, &[buffer.address, buffer.size, buffer.direction as u64]);
     }
 
     /// Whether the word at `phys` is changed by what happens meanwhile.
@@ -100,11 +111,22 @@ impl<'a> Edu<'a> {
         self.write_lands(buffer.address, buffer.phys)
     }
 
+    /// Maps a buffer, has the device write a word at `offset` in it, and unmaps it.
+    pub fn receive(&self, phys: u64, size: u64, direction: Direction, offset: u64) -> Buffer {
+        let buffer = self.map(phys, size, direction);
+        self.run("zero", &[buffer.address + offset]);
+        self.unmap(&buffer);
+        buffer
+    }
+
     /// What the device gets when it reads `address`.
     pub fn fetch(&self, address: u64) -> u64 {
-        let inbox = self.map_new_page();
-        assert!(self.changes(inbox.phys, || _ = self.run("copy", &[address, inbox.address])));
-        self.unmap(&inbox);
-        self.run("peek", &[inbox.phys])
+        let phys = self.alloc(1);
+        assert!(self.changes(phys, || {
+            let inbox = self.map(phys, PAGE, Direction::FromDevice);
+            self.run("copy", &[address, inbox.address]);
+            self.unmap(&inbox);
+        }));
+        self.run("peek", &[phys])
     }
 }

@@ -57,6 +57,14 @@ impl Guest {
         crate::host::sysfs(address.as_str().unwrap())
     }
 
+    /// Gives a device of the host to this driver, whichever has it now.
+    pub fn bind(&self, host_address: &str, driver: &str) {
+        let folder = self.sysfs(host_address);
+        let steps = "a=${PWD##*/}; [ ! -e driver ] || echo $a >driver/unbind; \
+            echo $d >driver_override; echo $a >/sys/bus/pci/drivers_probe";
+        self.sh(&format!("(cd {folder}; d={driver}; {steps})"));
+    }
+
     #[track_caller]
     pub fn assert_no_kernel_warning(&self) {
         let (found, text) = self.try_sh("dmesg | grep -E -A 30 'WARNING:|BUG:|Oops|ACPI Error'");

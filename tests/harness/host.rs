@@ -11,6 +11,8 @@ pub const EDU: &str = "0000:00:05.0";
 pub const SECOND_EDU: &str = "0000:00:06.0";
 /// Two functions in one IOMMU group.
 pub const EDU_PAIR: [&str; 2] = ["0000:00:07.0", "0000:00:07.1"];
+/// It exists while [`make_virtual_function`] lasts.
+pub const IGB_VF: &str = "0000:00:13.0";
 /// A virtio-serial device with 32 MSI-X vectors.
 pub const WIDE: &str = "0000:00:08.0";
 
@@ -64,6 +66,32 @@ impl Drop for Changed {
     fn drop(&mut self) {
         sh(&self.0);
     }
+}
+
+/// Gives the igb to the host's own driver, and a virtual function of it to vfio-pci.
+pub fn make_virtual_function() -> [Changed; 2] {
+    let (unbound, igb) = (unbind(IGB), sysfs(IGB));
+    let made = change(
+        &format!(
+            "modprobe igb; echo 1 >{igb}/sriov_numvfs; link=$(ls {igb}/net)
+            ip link set $link mtu 9000 up; until grep -qx 1 {igb}/net/$link/carrier; do sleep 0.2; done"
+        ),
+        &format!("echo 0 >{igb}/sriov_numvfs; rmmod igb"),
+    );
+    [made, unbound]
+}
+
+/// Has an edu device write a word of zeros behind its driver's back: to `target`, or else where
+/// it wrote last.
+pub fn make_edu_write(address: &str, target: Option<u64>) {
+    let aim = target.map_or(String::new(), |target| format!("r 0x88 {target}"));
+    sh(&format!(
+        "bar=$(head -c 18 {}/resource); r() {{ busybox devmem $((bar + $1)) 64 $2; }}
+        {aim}
+        r 0x80 0x40800; r 0x90 8; r 0x98 3
+        for try in $(seq 200); do [ $(($(r 0x98))) = 3 ] || exit 0; done; false",
+        sysfs(address)
+    ));
 }
 
 /// Takes a device from vfio-pci.

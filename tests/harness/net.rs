@@ -7,6 +7,7 @@ const PEER: &str = "10.0.0.1";
 pub struct Nic<'a> {
     guest: &'a Guest,
     pub interface: String,
+    address: String,
 }
 
 impl<'a> Nic<'a> {
@@ -14,14 +15,25 @@ impl<'a> Nic<'a> {
     pub fn up(guest: &'a Guest, host_address: &str) -> Self {
         let net = format!("{}/net", guest.sysfs(host_address));
         let interface = guest.sh(&format!("until ls {net} 2>/dev/null; do sleep 0.2; done"));
-        let address = if host_address == host::IGB { "10.0.0.3" } else { "10.0.0.4" };
+        let address = match host_address {
+            host::IGB => "10.0.0.3",
+            host::E1000E => "10.0.0.4",
+            _ => "10.0.0.5",
+        };
         Self::named(guest, interface, address)
     }
 
     /// For a guest that is no tenant, and so has no status to find its NIC by.
     pub fn named(guest: &'a Guest, interface: String, address: &str) -> Self {
-        guest.sh(&format!("guest-net-up {interface} {address}"));
-        Self { guest, interface }
+        let nic = Self { guest, interface, address: address.into() };
+        nic.change("true");
+        nic
+    }
+
+    /// Runs a command, in which `$nic` is the interface, and returns once the peer answers again.
+    pub fn change(&self, command: &str) {
+        let Self { guest, interface, address } = self;
+        guest.sh(&format!("nic={interface}; {command} && guest-net-up $nic {address}"));
     }
 
     pub fn down(self) {
@@ -64,7 +76,12 @@ impl<'a> Nic<'a> {
 
     /// Sent and received.
     pub fn packets(&self) -> u64 {
-        let files = format!("/sys/class/net/{}/statistics/?x_packets", self.interface);
+        self.statistic("?x_packets")
+    }
+
+    /// The sum of the interface's counters whose names match.
+    pub fn statistic(&self, pattern: &str) -> u64 {
+        let files = format!("/sys/class/net/{}/statistics/{pattern}", self.interface);
         self.guest.number(&format!("awk '{{ sum += $1 }} END {{ print sum }}' {files}"))
     }
 }

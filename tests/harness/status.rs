@@ -33,6 +33,16 @@ impl Status {
         self.0[key].as_str()
     }
 
+    /// The queue, address and cause of each rejection since the earlier status.
+    pub fn rejections_since(&self, earlier: &Self) -> Vec<(Option<&str>, u64, &str)> {
+        let all = self.0["rejections"].as_array().unwrap();
+        let fresh = &all[all.len().saturating_sub(self.since(earlier, "host/rejected") as usize)..];
+        let parts = fresh.iter().map(|it| (it["queue"].as_str(), &it["address"], &it["cause"]));
+        parts
+            .map(|(queue, at, cause)| (queue, at.as_u64().unwrap(), cause.as_str().unwrap()))
+            .collect()
+    }
+
     pub fn device(&self, host_address: &str) -> &Value {
         let mut devices = self.0["devices"].as_array().unwrap().iter();
         devices.find(|device| device["host_address"] == host_address).unwrap()

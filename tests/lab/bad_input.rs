@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ringfence_lab::host::{self, EDU, EDU_PAIR, SECOND_EDU};
+use ringfence_lab::host::{self, EDU, EDU_PAIR, SECOND_EDU, WIDE};
 use ringfence_lab::{Launch, wait_until};
 
 /// One line that has the cause and the fix, a failing exit, and no socket left.
@@ -80,6 +80,10 @@ fn flags_that_cannot_work() {
         (Launch::new("persistant"), ["unknown policy", "did you mean \"persistent\""]),
         (Launch::new("persistent,idel=1s"), ["unknown key", "did you mean \"idle\""]),
         (tenant().device(&format!("{SECOND_EDU},iommu=off")), ["iommu=off", "direct-map"]),
+        (
+            Launch::new("software").device(WIDE),
+            ["profile of 0000:00:08.0 (1af4:1043)", "persistent, bounce"],
+        ),
         (tenant().set("--memory", "size=16M"), ["does not fit", "raise --memory"]),
         (tenant().set("--memory", "size=1G,hugepages=on"), ["cannot allocate", "reserve them"]),
         (tenant().with("--vsock", "cid=3"), ["\"vsock\"", "--engine cloud-hypervisor"]),

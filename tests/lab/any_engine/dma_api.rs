@@ -1,38 +1,58 @@
 //! Each part of the DMA API, checked by the device's own reads and writes.
 
 use ringfence_lab::host::EDU;
-use ringfence_lab::{Buffer, Direction, Edu, Guest, Launch, PAGE};
+use ringfence_lab::{Buffer, Direction, Edu, Guest, Launch, MIB, PAGE};
 
 fn single_and_page(edu: &Edu) {
-    let pages = edu.alloc(4);
-    let (phys, size, direction) = (pages + PAGE - 8, PAGE + 16, Direction::FromDevice);
-    for command in ["map", "map_page"] {
-        let address = edu.run(command, &[phys, size, direction as u64]);
-        let buffer = Buffer { phys, address, size, direction };
+    let pages = edu.alloc(512);
+    for (command, size) in [("map", PAGE + 16), ("map_page", MIB + 16)] {
+        let (phys, direction) = (pages + PAGE - 8, Direction::FromDevice);
         let last = phys + size - 8;
-        assert!(edu.can_write(&buffer) && edu.write_lands(buffer.aim_at(last), last), "{command}");
-        edu.unmap(&buffer);
+        let transfer = || {
+            let address = edu.run(command, &[phys, size, direction as u64]);
+            let buffer = Buffer { phys, address, size, direction };
+            [phys, last].into_iter().for_each(|at| _ = edu.run("zero", &[buffer.aim_at(at)]));
+            edu.unmap(&buffer);
+        };
+        assert!(edu.changes(phys, || assert!(edu.changes(last, transfer))), "{command}");
     }
 }
 
 fn sync(edu: &Edu) {
-    let buffer = edu.map(edu.alloc(1), PAGE, Direction::BothWays);
-    edu.run("poke", &[buffer.phys + 64, 0x1234]);
-    edu.run("sync", &[buffer.address + 64, 8, Direction::BothWays as u64]);
-    assert_eq!(edu.fetch(buffer.address + 64), 0x1234);
-    edu.unmap(&buffer);
+    let whole = edu.map(edu.alloc(1), PAGE, Direction::BothWays);
+    let part = Buffer { phys: whole.phys + 64, address: whole.address + 64, size: 8, ..whole };
+    edu.on_whole("for_cpu", &part);
+    edu.run("poke", &[part.phys, 0x1234]);
+    edu.on_whole("for_device", &part);
+    assert_eq!(edu.fetch(part.address), 0x1234);
+    edu.on_whole("for_device", &part);
+    edu.run("zero", &[part.address]);
+    edu.on_whole("for_cpu", &part);
+    assert_eq!(edu.run("peek", &[part.phys]), 0);
+    edu.unmap(&whole);
 }
 
-fn scatter_list(guest: &Guest, edu: &Edu) {
+fn scatter_list(guest: &Guest, edu: &Edu, policy: &str) {
     const COUNT: u64 = 40;
-    let (pages, before) = (edu.alloc(2 * COUNT), guest.status());
-    edu.run("map_list", &[pages, COUNT, 2 * PAGE]);
-    assert!(guest.status().since(&before, "host/exits") <= 1);
+    let pages = edu.alloc(2 * COUNT);
     for index in [0, COUNT - 1] {
-        assert!(edu.write_lands(edu.run("list_address", &[index]), pages + 2 * index * PAGE));
+        // Pools grow by 16 pages at a time.
+        let exits = if policy.starts_with("bounce") && index == 0 { 3 } else { 1 };
+        assert!(edu.changes(pages + 2 * index * PAGE, || {
+            let before = guest.status();
+            edu.run("map_list", &[pages, COUNT, 2 * PAGE]);
+            assert!(guest.status().since(&before, "host/exits") <= exits);
+            edu.run("zero", &[edu.run("list_address", &[index])]);
+            edu.run("unmap_list", &[]);
+            assert!(guest.status().since(&before, "host/exits") <= exits + 1);
+        }));
     }
-    edu.run("unmap_list", &[]);
-    assert!(guest.status().since(&before, "host/exits") <= 2);
+}
+
+/// Whether a write to a new page that is mapped in this direction arrives, and at which address.
+fn new_page(edu: &Edu, direction: Direction) -> (bool, u64) {
+    let (phys, mut address) = (edu.alloc(1), 0);
+    (edu.changes(phys, || address = edu.receive(phys, PAGE, direction, 0).address), address)
 }
 
 /// Its mapping ends with it under every policy.
@@ -46,9 +66,8 @@ fn coherent(edu: &Edu, bits: u64) {
 fn narrow_masks(edu: &Edu) {
     for bits in [32, 24] {
         edu.run("mask", &[bits]);
-        let buffer = edu.map_new_page();
-        assert!(buffer.address + PAGE <= 1 << bits && edu.can_write(&buffer), "{buffer:x?}");
-        edu.unmap(&buffer);
+        let (arrived, address) = new_page(edu, Direction::FromDevice);
+        assert!(arrived && address + PAGE <= 1 << bits, "{address:#x}");
         coherent(edu, bits);
     }
     assert_eq!(edu.try_run("mask", &[20]), None);
@@ -58,23 +77,31 @@ fn unloading(guest: &Guest, edu: &Edu) {
     guest.sh("(cd /sys/bus/virtio/drivers/ringfence && echo virtio* >unbind) && rmmod ringfence");
     assert!(guest.status().0["guest"].is_null());
     guest.sh("modprobe ringfence");
-    assert!(edu.can_write(&edu.map_new_page()));
+    assert!(new_page(edu, Direction::FromDevice).0);
 }
 
 fn whole_api(policy: &str) {
     let guest = Launch::new(policy).device(EDU).boot("ringfence edu");
     let edu = Edu::of(&guest, EDU);
-    let read_only = edu.map(edu.alloc(1), PAGE, Direction::ToDevice);
-    assert_eq!(edu.can_write(&read_only), policy == "direct-map");
-    edu.unmap(&read_only);
+    assert_eq!(new_page(&edu, Direction::ToDevice).0, policy == "direct-map");
 
     single_and_page(&edu);
     sync(&edu);
     coherent(&edu, 48);
-    scatter_list(&guest, &edu);
+    scatter_list(&guest, &edu, policy);
     narrow_masks(&edu);
     unloading(&guest, &edu);
     guest.power_off();
+}
+
+#[test]
+fn bounce() {
+    whole_api("bounce,idle=60min");
+}
+
+#[test]
+fn software() {
+    whole_api("software");
 }
 
 #[test]

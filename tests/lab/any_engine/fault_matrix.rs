@@ -4,14 +4,14 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use ringfence_lab::host::{self, EDU, SECOND_EDU};
-use ringfence_lab::{Direction, Edu, Guest, Launch, MIB, PAGE, wait_until};
+use ringfence_lab::{Direction, Edu, Guest, Launch, MIB, PAGE};
 use ringfence_policies::{Fault, POLICIES, Policy};
 
 const MANUAL: &str = include_str!("../../../docs/policies.md");
 const ATTACKER_RAM: u64 = 256 * MIB;
 const SECRET: u64 = 0x5ec2_e75e_c2e7;
 
-/// The policy and the six cells of each row.
+/// The policy and the seven cells of each row.
 fn manuals_rows() -> Vec<(&'static str, Vec<&'static str>)> {
     let table = MANUAL.lines().skip_while(|line| !line.starts_with("| policy | bad address |"));
     let rows = table.skip(2).take_while(|line| line.starts_with('|')).map(|line| {
@@ -25,20 +25,46 @@ fn cell(landed: bool) -> &'static str {
     if landed { "lands" } else { "stopped" }
 }
 
-fn inside_the_guest(edu: &Edu, deferred: bool) -> [&'static str; 3] {
-    let buffer = edu.map(edu.alloc(2), PAGE, Direction::FromDevice);
-    assert!(edu.can_write(&buffer), "the transfer that the driver meant must land");
+const SIZE: u64 = 64;
+
+fn bad_address(edu: &Edu) -> &'static str {
+    let buffer = edu.map(edu.alloc(2), SIZE, Direction::FromDevice);
     let never_mapped = buffer.phys + PAGE;
-    let bad_address = cell(edu.write_lands(buffer.aim_at(never_mapped), never_mapped));
-    let invalid_use = cell(edu.can_write(&buffer));
-    edu.unmap(&buffer);
-    let mut bad_device = cell(edu.can_write(&buffer));
-    if deferred && bad_device == "lands" {
+    cell(edu.changes(never_mapped, || {
+        edu.run("zero", &[buffer.aim_at(never_mapped)]);
+        edu.unmap(&buffer);
+    }))
+}
+
+fn invalid_use(edu: &Edu) -> &'static str {
+    let (phys, mut at_once) = (edu.alloc(1), false);
+    let in_the_end = edu.changes(phys, || {
+        let buffer = edu.map(phys, SIZE, Direction::FromDevice);
+        edu.run("zero", &[buffer.address + 8]);
+        at_once = edu.can_write(&buffer);
+        edu.unmap(&buffer);
+    });
+    if in_the_end && !at_once { "lands at the unmap" } else { cell(at_once) }
+}
+
+fn bad_device(edu: &Edu, deferred: bool) -> &'static str {
+    let phys = edu.alloc(1);
+    let meant = edu.changes(phys, || _ = edu.receive(phys, SIZE, Direction::FromDevice, 0));
+    assert!(meant, "the transfer that the driver meant must land");
+    let lands_again = || edu.changes(phys, || host::make_edu_write(EDU, None));
+    let landed = lands_again();
+    if deferred && landed {
         edu.run("hold", &[edu.alloc(250), 250]);
         edu.run("release", &[]);
-        bad_device = if edu.can_write(&buffer) { "lands" } else { "lands until the flush" };
+        return if lands_again() { "lands" } else { "lands until the flush" };
     }
-    [bad_address, invalid_use, bad_device]
+    cell(landed)
+}
+
+/// By one byte.
+fn overrun(edu: &Edu) -> &'static str {
+    let phys = edu.alloc(1);
+    cell(edu.changes(phys + SIZE, || _ = edu.receive(phys, SIZE, Direction::FromDevice, SIZE - 7)))
 }
 
 /// A page of another tenant.
@@ -69,7 +95,8 @@ impl<'a> Victim<'a> {
 
     /// Writes to its host address, and reads from the address that its own device uses.
     fn is_reached_by(&self, attacker: &Edu, io_address: u64) -> bool {
-        let written = self.edu.changes(self.phys, || _ = attacker.run("zero", &[self.host_phys]));
+        let written =
+            self.edu.changes(self.phys, || host::make_edu_write(EDU, Some(self.host_phys)));
         self.edu.run("poke", &[self.phys, SECRET]);
         written || [self.host_phys, io_address].iter().any(|at| attacker.fetch(*at) == SECRET)
     }
@@ -93,16 +120,7 @@ impl<'a> Victim<'a> {
             host::change(&format!("echo identity >{kind}"), &format!("echo auto >{kind}"));
         let command = |value| format!("setpci -s {EDU} COMMAND={value}");
         let _mastering = host::change(&command(6), &command(0));
-        let register = |offset, value: &str| {
-            let bar = format!("$(head -c 18 {device}/resource)");
-            host::sh(&format!("busybox devmem $(({bar} + {offset})) 64 {value}"))
-        };
-        self.edu.changes(self.phys, || {
-            for (offset, value) in [(0x80, 0x40800), (0x88, self.host_phys), (0x90, 8), (0x98, 3)] {
-                register(offset, &value.to_string());
-            }
-            wait_until("the transfer ends", || register(0x98, "").ends_with('2'));
-        })
+        self.edu.changes(self.phys, || host::make_edu_write(EDU, Some(self.host_phys)))
     }
 }
 
@@ -115,14 +133,16 @@ fn real_dma_does_what_the_manual_says() {
         let deferred = policy.contains("deferred");
         // Times that no test outlasts, so that only the test closes a window.
         let patience = match policy {
-            "persistent" => ",idle=60min",
+            "persistent" | "software" | "bounce" => ",idle=60min",
             _ if deferred => ",delay=60s",
             _ => "",
         };
         let launch = Launch::new(&format!("{policy}{patience}")).device(EDU);
         let guest = launch.set("--memory", &format!("size={ATTACKER_RAM}")).boot("ringfence edu");
         let edu = Edu::of(&guest, EDU);
-        let found = [inside_the_guest(&edu, deferred), victim.attacked_by(&edu)].concat();
+        let inside =
+            [bad_address(&edu), invalid_use(&edu), bad_device(&edu, deferred), overrun(&edu)];
+        let found = [&inside[..], &victim.attacked_by(&edu)].concat();
         assert_eq!(found, expected, "{policy}");
         guest.power_off();
     }
@@ -136,7 +156,11 @@ fn the_manual_has_every_policy_as_its_definition_has_it() {
         let rows = manuals_rows();
         let (_, cells) = rows.iter().find(|(name, _)| *name == definition.name).unwrap();
         for (fault, found) in Fault::ALL.iter().zip(cells) {
-            assert_eq!(*found, cell(!definition.stops.contains(fault)), "{}", definition.name);
+            assert!(
+                found.starts_with(cell(!definition.stops.contains(fault))),
+                "{}",
+                definition.name
+            );
         }
         let deferred = format!("{},invalidation=deferred", definition.name);
         assert_eq!(

@@ -1,6 +1,8 @@
 //! Tests that run on the embedded engine, and again on cloud-hypervisor if it is there.
 
+mod bounce;
 mod dma_api;
+mod doorbells;
 mod fault_matrix;
 mod flushing;
 mod lifecycle;
@@ -8,3 +10,5 @@ mod limits;
 mod machine;
 mod nics;
 mod persistent;
+mod software;
+mod wrong_driver;
