@@ -6,11 +6,12 @@ use std::time::Instant;
 use ringfence_lab::host::{E1000E, IGB};
 use ringfence_lab::{Guest, Launch, MIB, Nic};
 
-const POLICIES: [&str; 10] = [
+const POLICIES: [&str; 11] = [
     "single-use,invalidation=deferred,maps=doorbell",
     "single-use,invalidation=deferred,maps=immediate",
     "single-use,maps=doorbell",
     "single-use,maps=immediate",
+    "shared,invalidation=deferred,maps=receive",
     "shared,invalidation=deferred,maps=doorbell",
     "shared,invalidation=deferred,maps=immediate",
     "shared,maps=doorbell",

@@ -27,7 +27,7 @@ int rf_domain_init(struct rf_domain *domain, struct rf_link *link, u32 id,
 	}
 
 	error = settings->policy->start ? settings->policy->start(domain) : 0;
-	if (!error && geometry->orders_maps)
+	if (!error && geometry->queued_access)
 		error = rf_map_queues_create(domain);
 	if (error)
 		return error;

@@ -91,7 +91,7 @@ static int try_map(struct rf_domain *domain, const struct rf_map_request *reques
 		reused += !txn.asked_host;
 	}
 	/* A device may use coherent memory without a doorbell. */
-	if (txn.lane && (request->coherent || !rf_map_queue_post(&txn)))
+	if (txn.lane && (request->coherent || !rf_map_queue_post(&txn, request->access)))
 		rf_txn_commit(&txn);
 
 	if (txn.error) {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "map_queue.h"
 
-bool rf_map_queue_post(struct rf_txn *txn)
+bool rf_map_queue_post(struct rf_txn *txn, u32 access)
 {
 	struct rf_lane *lane = txn->lane;
 	struct ringfence_map_queue *shared;
@@ -9,7 +9,7 @@ bool rf_map_queue_post(struct rf_txn *txn)
 	u32 produced, consumed;
 	u64 pages = 0;
 
-	if (!txn->domain->map_queues || !lane->count || txn->error)
+	if (access & ~txn->domain->space.geometry.queued_access || !lane->count || txn->error)
 		return false;
 	queue = &txn->domain->map_queues[lane->index];
 	shared = phys_to_virt(queue->pfn << PAGE_SHIFT);

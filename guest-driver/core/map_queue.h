@@ -17,6 +17,6 @@ struct rf_map_queue {
 int rf_map_queues_create(struct rf_domain *domain);
 void rf_map_queues_destroy(struct rf_domain *domain);
 /* Queues all of the transaction's maps in place of an exit. False if it queued none. */
-bool rf_map_queue_post(struct rf_txn *txn);
+bool rf_map_queue_post(struct rf_txn *txn, u32 access);
 
 #endif

@@ -27,8 +27,8 @@ struct rf_span {
 /* What the host can do for a group. */
 struct rf_geometry {
 	u64 first, last;
-	/* Whether the host traps the doorbells, and so takes map queues. */
-	bool orders_maps;
+	/* A map that has no access but this may wait for a doorbell. */
+	u32 queued_access;
 	unsigned int nr_holes;
 	struct { u64 first, last; } holes[RF_MAX_HOLES];
 };

@@ -138,11 +138,9 @@ struct ringfence_probe_group {
 	__le16 type;
 	__le16 length;
 	__le32 group;
-	__le32 flags;
+	/* A map may be queued if it has no access but this. The host traps the doorbells for it. */
+	__le32 queued_access;
 };
-
-/* The host traps the group's doorbells, and takes map queues. */
-#define RINGFENCE_GROUP_F_MAP_QUEUES	1
 
 #define RINGFENCE_MAP_QUEUE_OPS		128
 

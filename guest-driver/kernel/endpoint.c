@@ -22,7 +22,7 @@ static int add_property(struct description *description, u16 type, const void *p
 
 	if (type == RINGFENCE_PROBE_T_GROUP) {
 		description->group = le32_to_cpu(group->group);
-		geometry->orders_maps = le32_to_cpu(group->flags) & RINGFENCE_GROUP_F_MAP_QUEUES;
+		geometry->queued_access = le32_to_cpu(group->queued_access);
 	} else if (type == VIRTIO_IOMMU_PROBE_T_RESV_MEM) {
 		if (geometry->nr_holes == RF_MAX_HOLES)
 			return -E2BIG;

@@ -191,8 +191,8 @@ static void start(u64 seed)
 	};
 	geometry.last = BIT_ULL(widths[run.policy.allocator == RINGFENCE_ALLOCATOR_KMALLOC ?
 				       0 : random_below(ARRAY_SIZE(widths))] - PAGE_SHIFT) - 1;
-	geometry.orders_maps = (run.policy.id == RINGFENCE_POLICY_SINGLE_USE ||
-				run.policy.id == RINGFENCE_POLICY_SHARED) && one_in(2);
+	if (run.policy.id == RINGFENCE_POLICY_SINGLE_USE || run.policy.id == RINGFENCE_POLICY_SHARED)
+		geometry.queued_access = random_below(RF_ACCESS_KINDS + 1);
 	host_reset(&geometry, RAM_PAGES, run.scarce ? 20 + random_below(200) : U64_MAX);
 	rf_tokens_reset(RAM_PAGES);
 	rf_memory_is_short = run.scarce ? sometimes : NULL;

@@ -19,10 +19,12 @@ pub enum Invalidation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Maps {
-    /// Whichever the NIC's profile says is faster.
+    /// Whichever has measured faster for the policy and the NIC.
     Auto,
     /// Before map returns.
     Immediate,
+    /// As `Doorbell` for buffers that the NIC only writes, and as `Immediate` for the rest.
+    Receive,
     /// At the NIC's next doorbell, if it has a profile.
     Doorbell,
 }
@@ -39,8 +41,12 @@ pub enum Allocator {
 
 const INVALIDATIONS: [(&str, Invalidation); 2] =
     [("strict", Invalidation::Strict), ("deferred", Invalidation::Deferred)];
-const MAPS: [(&str, Maps); 3] =
-    [("auto", Maps::Auto), ("immediate", Maps::Immediate), ("doorbell", Maps::Doorbell)];
+const MAPS: [(&str, Maps); 4] = [
+    ("auto", Maps::Auto),
+    ("immediate", Maps::Immediate),
+    ("receive", Maps::Receive),
+    ("doorbell", Maps::Doorbell),
+];
 const ALLOCATORS: [(&str, Allocator); 4] = [
     ("magazines", Allocator::Magazines),
     ("eiovar", Allocator::Eiovar),

@@ -1,15 +1,24 @@
 //! How much of a device's registers a policy has to see.
 
-use crate::nic::{PROFILES, Profile};
-use crate::{Key, Maps, POLICIES, Policy};
+use crate::nic::{PROFILES, Profile, Queue, Role};
+use crate::{Key, Maps, POLICIES, Policy, catalog};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Trapping {
+    /// As `Doorbells`, without those of transmit queues.
+    ReceiveDoorbells,
     /// The pages of the doorbells, so that queued maps are applied first.
     Doorbells,
     /// All but the profile's direct pages, so that every descriptor is checked.
     Registers,
+}
+
+impl Trapping {
+    /// Whether maps for this queue may wait for its doorbell.
+    pub fn orders(self, queue: &Queue) -> bool {
+        self == Self::Doorbells || self == Self::ReceiveDoorbells && queue.role != Role::Transmit
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,12 +44,18 @@ impl Policy {
             return trapping
                 .ok_or_else(|| NoProfile { policy: self.name(), device: device.into() });
         }
-        let ordered = |profile: &Profile| match self.settings.maps {
-            Maps::Auto => profile.orders_maps,
-            maps => maps == Maps::Doorbell,
+        let Some(profile) = profile.filter(|_| self.definition.keys.contains(&Key::Maps)) else {
+            return Ok(None);
         };
-        let has_choice = self.definition.keys.contains(&Key::Maps);
-        Ok((has_choice && profile.is_some_and(ordered)).then_some(Trapping::Doorbells))
+        // Transmit buffers then mostly find their pages mapped, so their doorbell would add exits.
+        let takes_back = *self.definition == catalog::SHARED && self.defers_unmaps();
+        Ok(match self.settings.maps {
+            Maps::Auto if !profile.orders_maps => None,
+            Maps::Auto if takes_back => Some(Trapping::ReceiveDoorbells),
+            Maps::Auto | Maps::Doorbell => Some(Trapping::Doorbells),
+            Maps::Receive => Some(Trapping::ReceiveDoorbells),
+            Maps::Immediate => None,
+        })
     }
 }
 
@@ -50,6 +65,7 @@ fn only_software_insists_on_a_profile() {
     let igb = Profile::find(0x8086, 0x10c9);
     assert_eq!(trapping("software", igb), Ok(Some(Trapping::Registers)));
     assert_eq!(trapping("shared,maps=doorbell", igb), Ok(Some(Trapping::Doorbells)));
+    assert_eq!(trapping("shared,invalidation=deferred", igb), Ok(Some(Trapping::ReceiveDoorbells)));
     for (policy, profile) in
         [("shared,maps=doorbell", None), ("shared,maps=immediate", igb), ("bounce", igb)]
     {

@@ -17,7 +17,7 @@ pub static PROFILE: Profile = Profile {
     ],
     register,
     format,
-    overhear: |_, _| {},
+    overhear,
 };
 
 const CTRL_RST: u32 = 1 << 26;
@@ -56,9 +56,21 @@ fn register(offset: u32) -> Register {
     }
 }
 
+/// The NIC may take up PSRCTL and RFCTL only at the next write to RCTL.
+fn overhear([is_unsettled, ..]: &mut Notes, transfer: Transfer) {
+    match transfer {
+        Transfer::Write { offset: PSRCTL | RFCTL, .. } => *is_unsettled = 1,
+        Transfer::Write { offset: RCTL, .. } => *is_unsettled = 0,
+        _ => {}
+    }
+}
+
 fn format(queue: &Queue, setup: &Setup) -> Result<Format, &'static str> {
     if queue.role == Role::Transmit {
         return Ok(Format { layout: &TRANSMIT, room: [0; 4] });
+    }
+    if setup.notes[0] != 0 {
+        return Err("PSRCTL or RFCTL was written after RCTL");
     }
     let control = (setup.read)(RCTL);
     let size = match (control >> 27 & 0xf, control >> 16 & 3) {

@@ -97,7 +97,7 @@ fn register(offset: u32) -> Register {
 fn format(queue: &Queue, setup: &Setup) -> Result<Format, &'static str> {
     let longest_frame = match (setup.read)(RCTL) {
         control if control & RCTL_SBP != 0 => u32::MAX,
-        control if control & RCTL_LPE != 0 => (setup.read)(RLPML) & 0x3fff,
+        control if control & RCTL_LPE != 0 => (setup.read)(RLPML),
         _ => SHORT_FRAME,
     };
     format_for(queue, setup, longest_frame)

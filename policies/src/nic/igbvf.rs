@@ -13,7 +13,7 @@ pub static PROFILE: Profile = Profile {
     queues: &QUEUES,
     register,
     format: |queue, setup| {
-        let [longest_frame, _] = setup.notes;
+        let [longest_frame, ..] = setup.notes;
         format_for(queue, setup, if longest_frame == UNKNOWN { u32::MAX } else { longest_frame })
     },
     overhear,
@@ -46,22 +46,23 @@ fn register(offset: u32) -> Register {
 }
 
 /// The physical function holds the limit on frames. It is known from the moment that its driver
-/// acknowledges a request, and taken as the largest value that this request could have carried.
-fn overhear([longest_frame, asked]: &mut Notes, transfer: Transfer) {
+/// acknowledges a request, and taken as the largest value that any open request could have carried.
+fn overhear([longest_frame, asked, is_asking]: &mut Notes, transfer: Transfer) {
     let is_about_frames = |message: u32| message & 0xffff == SET_LONGEST_FRAME;
     match transfer {
         Transfer::Write { offset: MESSAGE, value } if is_about_frames(value) => {
-            *longest_frame = UNKNOWN;
-            *asked = if value & ACKNOWLEDGED == 0 { UNKNOWN } else { u32::MAX };
+            (*longest_frame, *is_asking) = (UNKNOWN, 1);
+            *asked = if value & ACKNOWLEDGED == 0 { *asked } else { u32::MAX };
         }
+        _ if *is_asking == 0 => {}
         Transfer::Write { offset: ARGUMENT, value } => *asked = value.max(*asked),
         Transfer::Write { offset: MAILBOX, value } if value & MAILBOX_REQUEST != 0 => {
             *asked = if *asked == UNKNOWN { u32::MAX } else { *asked };
         }
         Transfer::Read { offset: MESSAGE, value }
-            if is_about_frames(value) && value & ACKNOWLEDGED != 0 && *longest_frame == UNKNOWN =>
+            if is_about_frames(value) && value & ACKNOWLEDGED != 0 =>
         {
-            *longest_frame = *asked;
+            (*longest_frame, *asked, *is_asking) = (*asked, UNKNOWN, 0);
         }
         _ => {}
     }

@@ -37,7 +37,7 @@ pub enum Register {
 }
 
 /// A profile's own memory. It is zero after a reset.
-pub type Notes = [u32; 2];
+pub type Notes = [u32; 3];
 
 #[derive(Clone, Copy)]
 pub enum Transfer {

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use ringfence_policies::Trapping;
 use ringfence_policies::nic::Profile;
 
-use super::Refusal;
 use super::container::Container;
 use super::ledger::Ledger;
 use super::mappings::Mapping;
 use super::software::{Lender, Memory, Nic};
+use super::{Refusal, wire};
 use crate::host_iommu::DmaGate;
 use crate::pci::PciFunction;
 use crate::ram::GuestRam;
@@ -38,8 +38,13 @@ impl Endpoint {
         Self { id, name, gate, hidden: false, trap: None }
     }
 
-    pub(super) fn orders_maps(&self) -> bool {
-        self.trap.as_ref().is_some_and(|trap| trap.trapping == Trapping::Doorbells)
+    /// The kinds of access that a map may have if it waits for a doorbell.
+    pub(super) fn queued_access(&self) -> u32 {
+        match self.trap.as_ref().map(|trap| trap.trapping) {
+            Some(Trapping::Doorbells) => wire::MAP_F_READ | wire::MAP_F_WRITE,
+            Some(Trapping::ReceiveDoorbells) => wire::MAP_F_WRITE,
+            _ => 0,
+        }
     }
 }
 

@@ -16,8 +16,8 @@ fn length<T>() -> u16 {
     (size_of::<T>() - size_of::<wire::Property>()) as u16
 }
 
-/// `group` is its number, and whether its doorbells are trapped. Only the extension has it.
-pub fn properties(holes: &[RangeInclusive<u64>], group: Option<(u32, bool)>) -> Vec<u8> {
+/// `group` is its number, and the access that its queued maps may have. Only the extension has it.
+pub fn properties(holes: &[RangeInclusive<u64>], group: Option<(u32, u32)>) -> Vec<u8> {
     let mut bytes = Vec::new();
     for hole in holes {
         let property = wire::ReservedMemory {
@@ -36,10 +36,11 @@ pub fn properties(holes: &[RangeInclusive<u64>], group: Option<(u32, bool)>) -> 
         };
         bytes.extend(property.as_bytes());
     }
-    if let Some((group, ordered)) = group {
-        let flags = if ordered { wire::GROUP_F_MAP_QUEUES } else { 0 };
+    if let Some((group, queued_access)) = group {
         let length = length::<wire::Group>();
-        bytes.extend(wire::Group { r#type: wire::PROBE_T_GROUP, length, group, flags }.as_bytes());
+        bytes.extend(
+            wire::Group { r#type: wire::PROBE_T_GROUP, length, group, queued_access }.as_bytes(),
+        );
     }
     bytes
 }

@@ -34,7 +34,7 @@ impl Iommu {
         let mut service = self.service.lock();
         let domains = &mut service.domains;
         domains.ledger.counters.register_exits += 1;
-        if trap.trapping != Trapping::Doorbells {
+        if trap.trapping == Trapping::Registers {
             domains.with_nic(endpoint, |nic, lender| nic.write(bar, offset, data, lender));
             return;
         }

@@ -47,6 +47,7 @@ pub struct DeviceStatus {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Trapped {
+    ReceiveDoorbells,
     Doorbells,
     Registers,
 }

@@ -87,7 +87,6 @@ constants! {
         PAGE_SHIFT: u32 = 12;
         BATCH_MAX: usize = 512;
         PROBE_T_GROUP: u16 = 0xf00;
-        GROUP_F_MAP_QUEUES: u32 = 1;
         MAP_QUEUE_OPS: usize = 128;
 
         GRANTS_MAX: u64 = 1 << 20;
@@ -147,7 +146,7 @@ structures! {
         flushed: u64, evictions: u64, take_backs: u64, pool_misses: u64, pages_mapped: u64,
         pages_unmapped: u64,
     }
-    Group = "ringfence_probe_group" { r#type: u16, length: u16, group: u32, flags: u32, }
+    Group = "ringfence_probe_group" { r#type: u16, length: u16, group: u32, queued_access: u32, }
     MapQueue = "ringfence_map_queue" {
         produced: u32, reserved0: [u32; 15], consumed: u32, credit: u32, reserved1: [u32; 14],
     }

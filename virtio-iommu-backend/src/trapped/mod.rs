@@ -34,8 +34,8 @@ impl TrappedDevice {
         let is_in_page =
             |offset: u32| bar == 0 && u64::from(offset) / PAGE_SIZE == page / PAGE_SIZE;
         match self.trap.trapping {
-            Trapping::Doorbells => !profile.queues.iter().any(|queue| is_in_page(queue.doorbell())),
-            _ => profile.direct_pages.iter().copied().any(is_in_page),
+            Trapping::Registers => profile.direct_pages.iter().copied().any(is_in_page),
+            some => !profile.queues.iter().any(|it| some.orders(it) && is_in_page(it.doorbell())),
         }
     }
 }

@@ -41,6 +41,13 @@ impl Driver {
     }
 
     pub fn with(policy: &str, max_mappings: u32) -> Self {
+        let mut driver = Self::without_endpoints(policy);
+        driver.hosts = ENDPOINTS.map(|id| driver.plug(id, max_mappings)).into();
+        driver.start(false);
+        driver
+    }
+
+    pub fn without_endpoints(policy: &str) -> Self {
         let mut config = IommuConfig::default();
         config.policy = policy.parse().unwrap();
         config.viot = true;
@@ -48,10 +55,7 @@ impl Driver {
         let regions = [0, REGION].map(|start| (GuestAddress(start), REGION as usize));
         let (ram, pci) = (GuestRam::from_ranges(&regions).unwrap(), VirtioPci::new(iommu.clone()));
         iommu.set_ram(ram.clone()).unwrap();
-        let mut driver = Self { iommu, pci, ram, hosts: Vec::new() };
-        driver.hosts = ENDPOINTS.map(|id| driver.plug(id, max_mappings)).into();
-        driver.start(false);
-        driver
+        Self { iommu, pci, ram, hosts: Vec::new() }
     }
 
     pub fn plug(&self, id: u32, max_mappings: u32) -> FakeHost {

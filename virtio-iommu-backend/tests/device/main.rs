@@ -2,7 +2,10 @@
 
 mod driver;
 mod fake_host;
+mod fake_nic;
 mod hostile;
+mod map_queues;
 mod model;
+mod software;
 mod spec;
 mod traps;

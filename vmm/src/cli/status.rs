@@ -71,7 +71,7 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
         };
         let (outside, inside) = (&device.host_address, &device.guest_address);
         let trapped = match device.trapped {
-            Some(Trapped::Doorbells) => ", by its next doorbell",
+            Some(Trapped::Doorbells | Trapped::ReceiveDoorbells) => ", by its next doorbell",
             _ => "",
         };
         rows.push(("device", format!("{outside}, in the guest {inside}: {dma}{trapped}")));

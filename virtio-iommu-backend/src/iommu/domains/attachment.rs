@@ -13,8 +13,8 @@ impl Domains {
     pub fn probe(&self, endpoint: u32, extension: bool) -> Result<Vec<u8>, Refusal> {
         let group = &self.groups[self.find(endpoint)?.0];
         let holes = group.container.limits().holes(self.input_range());
-        let ordered = group.members.iter().all(|member| member.endpoint.orders_maps());
-        Ok(probe::properties(&holes, extension.then_some((group.number, ordered))))
+        let queued = group.members.iter().fold(!0, |all, it| all & it.endpoint.queued_access());
+        Ok(probe::properties(&holes, extension.then_some((group.number, queued))))
     }
 
     pub fn attach(&mut self, id: u32, endpoint: u32, bypass: bool) -> Result<(), Refusal> {

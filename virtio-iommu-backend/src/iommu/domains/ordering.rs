@@ -5,7 +5,7 @@ use ringfence_policies::PAGE_SIZE;
 
 use super::Domains;
 use crate::guest_warn;
-use crate::iommu::groups::{Trap, View};
+use crate::iommu::groups::Trap;
 use crate::iommu::map_queue::MapQueue;
 use crate::iommu::mappings::Mapping;
 use crate::iommu::{Refusal, request, wire};
@@ -40,7 +40,9 @@ impl Domains {
     /// `None` drops all of the domain's queues.
     pub fn add_map_queue(&mut self, id: u32, phys: Option<u64>) -> Result<(), Refusal> {
         let queue = phys.map(|phys| MapQueue::new(&self.ram, phys)).transpose()?;
-        if self.members().any(|member| member.domain == Some(id) && !member.endpoint.orders_maps())
+        if self
+            .members()
+            .any(|member| member.domain == Some(id) && member.endpoint.queued_access() == 0)
         {
             return Err(Refusal::Unsupported("a device of the domain has no trapped doorbell"));
         }
@@ -63,9 +65,9 @@ impl Domains {
     }
 
     /// Pages that could still be mapped, one by one, if no credit were out.
-    fn pages_left(&self, id: u32) -> u64 {
-        let showing = self.groups.iter().filter(|group| group.view == View::Domain(id));
-        let entries = showing.map(|group| group.container.mappings_left());
+    /// Credit is the tenant's, so every container has to have room for all of it.
+    fn pages_left(&self) -> u64 {
+        let entries = self.groups.iter().map(|group| group.container.mappings_left());
         let pinnable = self.ledger.pin_limit.map(|limit| limit.saturating_sub(self.ledger.pinned));
         entries.chain(pinnable.map(|bytes| bytes / PAGE_SIZE)).min().unwrap_or(0)
     }
@@ -73,7 +75,7 @@ impl Domains {
     pub fn apply_queued(&mut self, id: u32) {
         let Ok(domain) = self.translating(id) else { return };
         let mut queues = std::mem::take(&mut domain.ordering.queues);
-        let shares = CREDIT_SHARE * queues.len() as u64;
+        let shares = CREDIT_SHARE * (queues.len() * self.groups.len()) as u64;
         for queue in &mut queues {
             let ops = queue.take(&self.ram).unwrap_or_else(|refusal| {
                 self.ledger.count_refusal(&refusal);
@@ -85,9 +87,9 @@ impl Domains {
                 }
             }
             let healthy = self.translating(id).is_ok_and(|it| it.ordering.unpinned.is_empty());
-            let left = if healthy { self.pages_left(id) } else { 0 };
+            let left = if healthy { self.pages_left() } else { 0 };
             let wanted = (left / shares).min(MAX_CREDIT).saturating_sub(queue.unspent.into());
-            let pages = wanted.min(left.saturating_sub(self.ledger.credit));
+            let pages = wanted.min((left / CREDIT_SHARE).saturating_sub(self.ledger.credit));
             if pages > 0 || !ops.is_empty() {
                 self.ledger.credit += pages;
                 queue.answer(&self.ram, pages as u32);

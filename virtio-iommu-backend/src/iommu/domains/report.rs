@@ -42,6 +42,7 @@ impl Domains {
                     domain: member.domain,
                     profile: trap.map(|trap| trap.profile.name.into()),
                     trapped: trap.map(|trap| match trap.trapping {
+                        Trapping::ReceiveDoorbells => Trapped::ReceiveDoorbells,
                         Trapping::Doorbells => Trapped::Doorbells,
                         _ => Trapped::Registers,
                     }),

@@ -122,7 +122,8 @@ impl Grants {
         length: u64,
         needs: u64,
     ) -> Result<Claim, Reason> {
-        let end = address.checked_add(length).ok_or(Reason::NotGranted)?;
+        let end = address.checked_add(length).filter(|end| *end <= wire::GRANTS_MAX * PAGE_SIZE);
+        let end = end.ok_or(Reason::NotGranted)?;
         let mut claim = Claim { address, length: 0, phys: 0 };
         let result = Claim { length, ..claim }.parts().try_for_each(|(page, bytes)| {
             // Otherwise the next page is another buffer's.

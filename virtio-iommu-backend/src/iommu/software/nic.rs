@@ -43,10 +43,13 @@ impl Nic {
     pub fn read(&mut self, bar: u8, offset: u64, data: &mut [u8], lender: &mut Lender) {
         self.trap.device.read_bar(bar, offset, data);
         if let Some((offset, value)) = decode(bar, offset, data) {
+            let held = self.queues.iter_mut().filter_map(|queue| queue.held_switch(offset));
+            let wanted_on =
+                held.fold(0, |bits, (bit, wanted)| if *wanted { bits | bit } else { bits });
             let queue = self.queues.iter().find(|queue| queue.has_register(offset, data.len()));
-            if let Some(own) = queue.and_then(|queue| queue.read(offset)) {
-                data.copy_from_slice(&own.to_le_bytes()[..data.len()]);
-            }
+            let shown =
+                queue.and_then(|it| it.read(offset)).unwrap_or(value | u64::from(wanted_on));
+            data.copy_from_slice(&shown.to_le_bytes()[..data.len()]);
             (self.trap.profile.overhear)(
                 &mut self.notes,
                 Transfer::Read { offset, value: value as u32 },
@@ -92,12 +95,13 @@ impl Nic {
             Register::Plain | Register::Reset(_) => {}
             Register::Zero if value == 0 => {}
             Register::Setting => {
-                let turned_off = self.queues.iter().filter(|queue| queue.state == State::TurnedOff);
-                for switch in turned_off.filter_map(|queue| queue.facts.switches[0]) {
-                    value &= if switch.register == offset { !switch.bit } else { !0 };
-                }
                 let growth = |index| (Some(index), Reason::Growth.at(offset));
                 self.admit_setting(offset, value, lender).map_err(growth)?;
+                let asked = value;
+                for (bit, wanted) in self.queues.iter_mut().filter_map(|it| it.held_switch(offset))
+                {
+                    (*wanted, value) = (asked & bit != 0, value & !bit);
+                }
             }
             _ => return Err((None, Reason::Closed(0).at(offset))),
         }

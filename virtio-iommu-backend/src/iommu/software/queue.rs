@@ -18,8 +18,10 @@ pub enum State {
     Working,
     /// After a rejection. Doorbells are ignored until the driver sets the queue up again.
     Stalled,
-    /// The same, and the guest cannot turn it on.
-    TurnedOff,
+    /// The same, and its switch stays off until then, whatever the guest has set it to.
+    TurnedOff {
+        guest_wants_it_on: bool,
+    },
 }
 
 pub struct Queue {
@@ -118,7 +120,6 @@ impl Queue {
             return Err(Reason::Malformed("a ring has to start at its first slot").at(offset));
         }
         self.close(trap, lender, Outcome::Unused);
-        self.state = State::Working;
         let base = self.written[BASE];
         match offset {
             _ if offset == ring.base => self.written[BASE] = base >> 32 << 32 | value,
@@ -128,7 +129,22 @@ impl Queue {
         }
         // A NIC takes these before its queue is turned on, which is before the first doorbell.
         self.aim_at_shadow(ring, trap);
+        if let (State::TurnedOff { guest_wants_it_on: true }, Some(on)) =
+            (self.state, self.facts.switches[0])
+        {
+            trap.write(on.register, trap.read(on.register) | on.bit);
+        }
+        self.state = State::Working;
         Ok(())
+    }
+
+    /// The bit of this register that is held off, and the guest's own value of it.
+    pub fn held_switch(&mut self, register: u32) -> Option<(u32, &mut bool)> {
+        let switch = self.facts.switches[0].filter(|switch| switch.register == register)?;
+        match &mut self.state {
+            State::TurnedOff { guest_wants_it_on } => Some((switch.bit, guest_wants_it_on)),
+            _ => None,
+        }
     }
 
     fn aim_at_shadow(&self, ring: Ring, trap: &Trap) {
@@ -215,10 +231,11 @@ impl Queue {
 
     pub fn stop(&mut self, trap: &Trap, lender: &mut Lender) {
         if let (Some(_), Some(Switch { register, bit })) = (&self.ring, self.facts.switches[0]) {
-            trap.write(register, trap.read(register) & !bit);
+            let before = trap.read(register);
+            trap.write(register, before & !bit);
             let start = Instant::now();
             while trap.read(register) & bit != 0 && start.elapsed() < STOP_PATIENCE {}
-            self.state = State::TurnedOff;
+            self.state = State::TurnedOff { guest_wants_it_on: before & bit != 0 };
         }
         self.close(trap, lender, Outcome::Recalled);
     }

@@ -1,0 +1,107 @@
+//! A NIC whose registers hold what was written, behind the trap of a policy.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ringfence_backend::iommu::{Endpoint, Trap, wire};
+use ringfence_backend::pci::{Bar, Irq, PciFunction};
+use ringfence_backend::trapped::TrappedDevice;
+use ringfence_policies::nic::Profile;
+use vmm_sys_util::eventfd::EventFd;
+use zerocopy::IntoBytes;
+
+use crate::driver::Driver;
+use crate::fake_host::FakeHost;
+
+const ENDPOINT: u32 = 0x90;
+const DOMAIN: u32 = 7;
+
+#[derive(Default)]
+pub struct FakeNic {
+    pub registers: Mutex<BTreeMap<u64, u32>>,
+    pub triggers: Mutex<Vec<EventFd>>,
+}
+
+impl PciFunction for FakeNic {
+    fn read_config(&self, _offset: u16, data: &mut [u8]) {
+        data.fill(0);
+    }
+
+    fn write_config(&self, _offset: u16, _data: &[u8]) {}
+
+    fn bars(&self) -> Vec<Bar> {
+        Vec::new()
+    }
+
+    fn read_bar(&self, _bar: u8, offset: u64, data: &mut [u8]) {
+        let value = self.registers.lock().get(&offset).copied().unwrap_or(0);
+        data.iter_mut().zip(u64::from(value).to_le_bytes()).for_each(|(to, from)| *to = from);
+    }
+
+    fn write_bar(&self, _bar: u8, offset: u64, data: &[u8]) {
+        let value = data.iter().rev().fold(0u32, |value, byte| value << 8 | u32::from(*byte));
+        self.registers.lock().insert(offset, value);
+    }
+
+    fn irq_count(&self, _irq: Irq) -> u32 {
+        1
+    }
+
+    fn connect_irqs(&self, _irq: Irq, _first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
+        *self.triggers.lock() = triggers;
+        Ok(())
+    }
+
+    fn disconnect_irqs(&self, _irq: Irq) {}
+
+    fn reset(&self) {
+        self.registers.lock().clear();
+    }
+}
+
+/// A frontend that has attached such a NIC.
+pub struct Rig {
+    pub driver: Driver,
+    pub host: FakeHost,
+    pub nic: Arc<FakeNic>,
+    pub trapped: TrappedDevice,
+}
+
+impl Rig {
+    pub fn new(policy: &str, profile: &'static Profile) -> Self {
+        let (driver, host) = (Driver::without_endpoints(policy), FakeHost::new(1024));
+        let trapping = driver.iommu.policy().trapping(Some(profile), "nic").unwrap().unwrap();
+        let nic = Arc::new(FakeNic::default());
+        let trap = Trap::new(nic.clone(), profile, trapping);
+        let mut endpoint = Endpoint::new(ENDPOINT, "nic".into(), Arc::new(host.clone()));
+        endpoint.trap = Some(trap.clone());
+        driver.iommu.add_group(Box::new(host.clone()), vec![endpoint]).unwrap();
+        let trapped = TrappedDevice::new(driver.iommu.clone(), ENDPOINT, trap).unwrap();
+
+        driver.start(true);
+        let hello =
+            wire::Hello { r#type: wire::T_HELLO.into(), policies: !0, ..Default::default() };
+        driver.exchange(hello.as_bytes(), 128);
+        assert_eq!(driver.attach(DOMAIN, ENDPOINT), wire::S_OK);
+        Self { driver, host, nic, trapped }
+    }
+
+    /// Returns the status.
+    pub fn send(&self, r#type: u8, address: u64, pages: u32, phys: u64) -> u8 {
+        let batch =
+            wire::Batch { r#type: wire::T_BATCH.into(), domain: DOMAIN, count: 1, reserved: 0 };
+        let op = wire::Op { r#type, access: 1, reserved: 0, pages, address, phys };
+        self.driver.exchange(&[batch.as_bytes(), op.as_bytes()].concat(), 8)[4]
+    }
+
+    pub fn write(&self, register: u32, value: u32) {
+        self.trapped.write_bar(0, register.into(), &value.to_le_bytes());
+    }
+
+    /// The NIC's own value.
+    pub fn register(&self, offset: u32) -> u64 {
+        self.nic.registers.lock().get(&offset.into()).copied().unwrap_or(0).into()
+    }
+}
