@@ -14,6 +14,8 @@ pub struct Ledger {
     pub pin_limit: Option<u64>,
     /// Pages that are promised to maps which the guest may queue. Each may need a mapping.
     pub credit: u64,
+    /// Each may come to have a queue of maps in each group.
+    pub vcpus: usize,
     pub counters: HostCounters,
     /// The latest, oldest first.
     pub rejections: VecDeque<Rejection>,

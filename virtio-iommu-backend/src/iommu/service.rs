@@ -35,7 +35,7 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(IommuConfig { policy, memlock, viot, .. }: IommuConfig) -> Self {
+    pub fn new(IommuConfig { policy, memlock, viot, vcpus }: IommuConfig) -> Self {
         let domains = Domains::default();
         let mut service = Self {
             domains,
@@ -48,6 +48,7 @@ impl Service {
             counters: BTreeMap::new(),
         };
         service.domains.ledger.pin_limit = service.policy.pin_limit(&service.resources());
+        service.domains.ledger.vcpus = vcpus.into();
         service.reset(true);
         service
     }

@@ -75,7 +75,7 @@ impl Domains {
     pub fn apply_queued(&mut self, id: u32) {
         let Ok(domain) = self.translating(id) else { return };
         let mut queues = std::mem::take(&mut domain.ordering.queues);
-        let shares = CREDIT_SHARE * (queues.len() * self.groups.len()) as u64;
+        let shares = CREDIT_SHARE * (queues.len().max(self.ledger.vcpus) * self.groups.len()) as u64;
         for queue in &mut queues {
             let ops = queue.take(&self.ram).unwrap_or_else(|refusal| {
                 self.ledger.count_refusal(&refusal);
