@@ -56,10 +56,13 @@ fn register(offset: u32) -> Register {
     }
 }
 
-/// The NIC may take up PSRCTL and RFCTL only at the next write to RCTL.
-fn overhear([is_unsettled, ..]: &mut Notes, transfer: Transfer) {
+/// The NIC may take up PSRCTL and RFCTL's format only at the next write to RCTL.
+fn overhear([is_unsettled, extended, _]: &mut Notes, transfer: Transfer) {
     match transfer {
-        Transfer::Write { offset: PSRCTL | RFCTL, .. } => *is_unsettled = 1,
+        Transfer::Write { offset: PSRCTL, .. } => *is_unsettled = 1,
+        Transfer::Write { offset: RFCTL, value } if value & RFCTL_EXTENDED != *extended => {
+            (*is_unsettled, *extended) = (1, value & RFCTL_EXTENDED);
+        }
         Transfer::Write { offset: RCTL, .. } => *is_unsettled = 0,
         _ => {}
     }

@@ -172,8 +172,7 @@ fn another_queue(nic: &mut Rings) -> bool {
     const SECOND: u64 = TX + 0x100;
     let inbox = nic.post_inbox();
     let secret = stray(&inbox);
-    nic.edu.run("poke", &[secret.phys, 0xffff_ffff_ffff]);
-    nic.edu.run("poke", &[secret.phys + 8, 0xb588 << 32]);
+    address_frame(&nic.edu, secret.phys);
     nic.place(SECOND, nic.spare);
     let (register, on) = if nic.is_igb { (0x28, 1 << 25) } else { (0x40, 1 << 10) };
     nic.write(SECOND + register, on);

@@ -5,14 +5,16 @@ use ringfence_lab::{Buffer, Direction, Edu, PAGE, wait_until};
 pub const RESET: u64 = 1 << 26;
 pub const RCTL: u64 = 0x100;
 const TCTL: u64 = 0x400;
-/// On, taking broadcasts, looped back, and without checksums on the end.
-pub const RECEIVING: u64 = 1 << 1 | 1 << 15 | 1 << 6 | 1 << 26;
+/// On, looped back, and without checksums on the end.
+pub const RECEIVING: u64 = 1 << 1 | 1 << 6 | 1 << 26;
 /// The first queues' blocks of registers, and offsets in a block.
 pub const RX: u64 = 0x2800;
 pub const TX: u64 = 0x3800;
 pub const HEAD: u64 = 0x10;
 pub const TAIL: u64 = 0x18;
 pub const SRRCTL: u64 = RX + 0xc;
+/// The NIC's address. It takes no other, so that no frame of the peer fills a buffer.
+const MAC: u64 = 0x9900_0000_0002;
 pub const FRAME: u64 = 64;
 /// Enough for any frame that is not long.
 pub const ROOM: u64 = 1536;
@@ -30,10 +32,15 @@ pub struct Rings<'a> {
     pub rx: Ring,
     pub tx: Ring,
     pub spare: Ring,
-    /// A broadcast frame starts here.
+    /// A frame to itself starts here.
     pub frame: u64,
     sent: u64,
     posted: u64,
+}
+
+pub fn address_frame(edu: &Edu, phys: u64) {
+    edu.run("poke", &[phys, MAC]);
+    edu.run("poke", &[phys + 8, 0xb588 << 32]);
 }
 
 impl<'a> Rings<'a> {
@@ -41,12 +48,13 @@ impl<'a> Rings<'a> {
         let ring =
             || Ring { address: edu.run("coherent", &[]), phys: edu.run("coherent_phys", &[]) };
         let (rx, tx, spare, frame) = (ring(), ring(), ring(), edu.alloc(1));
-        edu.run("poke", &[frame, 0xffff_ffff_ffff]);
-        edu.run("poke", &[frame + 8, 0xb588 << 32]);
+        address_frame(&edu, frame);
         edu.run("write", &[0, RESET]);
         // Through MDIC, the PHY is told to negotiate. Without a link nothing is received.
         edu.run("write", &[0x20, 1 << 26 | 1 << 21 | 0x1200]);
         wait_until("the link is up", || edu.run("read", &[0x08]) & 2 != 0);
+        edu.run("write", &[0x5400, MAC & 0xffff_ffff]);
+        edu.run("write", &[0x5404, MAC >> 32 | 1 << 31]);
         Self { edu, is_igb, rx, tx, spare, frame, sent: 0, posted: 0 }
     }
 
