@@ -8,26 +8,15 @@
 #include "policy.h"
 #include "pools.h"
 
-int rf_domain_init(struct rf_domain *domain, struct rf_link *link, u32 id,
-		   const struct rf_geometry *geometry)
+int rf_domain_start(struct rf_domain *domain)
 {
+	struct rf_link *link = domain->link;
 	const struct rf_settings *settings = &link->settings;
 	unsigned long flags;
 	int error;
 
-	*domain = (struct rf_domain) { .link = link, .id = id };
-	rf_space_init(&domain->space, geometry, settings->ram_pages);
-	domain->flush_queues = kcalloc(link->nr_lanes, sizeof(*domain->flush_queues), GFP_KERNEL);
-	if (!domain->flush_queues || rf_arena_init(&domain->arena, link, &domain->space))
-		return -ENOMEM;
-	for (unsigned int lane = 0; lane < link->nr_lanes; lane++) {
-		domain->flush_queues[lane] = rf_flush_queue_create(domain, lane);
-		if (!domain->flush_queues[lane])
-			return -ENOMEM;
-	}
-
 	error = settings->policy->start ? settings->policy->start(domain) : 0;
-	if (!error && geometry->queued_access)
+	if (!error && domain->space.geometry.queued_access)
 		error = rf_map_queues_create(domain);
 	if (error)
 		return error;
@@ -40,6 +29,22 @@ int rf_domain_init(struct rf_domain *domain, struct rf_link *link, u32 id,
 	link->domains = domain;
 	spin_unlock_irqrestore(&link->domains_lock, flags);
 	return 0;
+}
+
+int rf_domain_init(struct rf_domain *domain, struct rf_link *link, u32 id,
+		   const struct rf_geometry *geometry)
+{
+	*domain = (struct rf_domain) { .link = link, .id = id };
+	rf_space_init(&domain->space, geometry, link->settings.ram_pages);
+	domain->flush_queues = kcalloc(link->nr_lanes, sizeof(*domain->flush_queues), GFP_KERNEL);
+	if (!domain->flush_queues || rf_arena_init(&domain->arena, link, &domain->space))
+		return -ENOMEM;
+	for (unsigned int lane = 0; lane < link->nr_lanes; lane++) {
+		domain->flush_queues[lane] = rf_flush_queue_create(domain, lane);
+		if (!domain->flush_queues[lane])
+			return -ENOMEM;
+	}
+	return rf_domain_start(domain);
 }
 
 static void reclaim_domain(struct rf_domain *domain)
@@ -95,20 +100,42 @@ static void unlist(struct rf_domain *domain)
 	spin_unlock_irqrestore(&domain->link->domains_lock, flags);
 }
 
-void rf_domain_destroy(struct rf_domain *domain)
+static void unmap_all_ram(struct rf_domain *domain)
+{
+	struct rf_span window = { .pages = min_t(u64, BIT_ULL(domain->space.window_shift), ~0U) };
+	struct rf_txn txn = { .domain = domain };
+
+	rf_txn_send(&txn, RINGFENCE_OP_UNMAP, domain->direct_page, &window);
+	rf_txn_end(&txn);
+}
+
+void rf_domain_stop(struct rf_domain *domain)
 {
 	if (domain->allocator) {
 		unlist(domain);
 		reclaim_domain(domain);
+		domain->allocator->ops->destroy(domain->allocator);
 	}
+	if (domain->direct_page)
+		unmap_all_ram(domain);
 	rf_map_queues_destroy(domain);
 	rf_grants_destroy(domain);
 	rf_pools_destroy(domain->pools);
+	rf_cache_destroy(domain->cache);
+	rf_space_release(&domain->space);
+	domain->direct_page = 0;
+	domain->allocator = NULL;
+	domain->map_queues = NULL;
+	domain->grants = NULL;
+	domain->pools = NULL;
+	domain->cache = NULL;
+}
+
+void rf_domain_destroy(struct rf_domain *domain)
+{
+	rf_domain_stop(domain);
 	for (unsigned int lane = 0; domain->flush_queues && lane < domain->link->nr_lanes; lane++)
 		rf_flush_queue_destroy(domain->flush_queues[lane]);
 	kfree(domain->flush_queues);
-	if (domain->allocator)
-		domain->allocator->ops->destroy(domain->allocator);
-	rf_cache_destroy(domain->cache);
 	rf_arena_destroy(&domain->arena);
 }

@@ -23,6 +23,8 @@ struct rf_domain {
 	struct rf_map_queue *map_queues;
 	struct rf_allocator *allocator;
 	struct rf_flush_queue **flush_queues;
+	/* What is allocated now. Except under software, it outlasts a change of policy. */
+	atomic_t coherent_pages;
 	struct rf_space space;
 	struct rf_arena arena;
 };
@@ -52,6 +54,12 @@ struct rf_map_request {
 int rf_domain_init(struct rf_domain *domain, struct rf_link *link, u32 id,
 		   const struct rf_geometry *geometry);
 void rf_domain_destroy(struct rf_domain *domain);
+/*
+ * To change the link's policy: with no buffer mapped, stop each domain, set the policy, and
+ * start them. A domain that failed to start has to be stopped too.
+ */
+void rf_domain_stop(struct rf_domain *domain);
+int rf_domain_start(struct rf_domain *domain);
 /* Gives back what has been idle. Returns the milliseconds until the next call, or 0 for none. */
 u32 rf_domain_sweep(struct rf_domain *domain);
 
@@ -59,6 +67,8 @@ u32 rf_domain_sweep(struct rf_domain *domain);
 int rf_map(struct rf_domain *domain, const struct rf_map_request *request);
 /* Takes effect at rf_txn_end(), or later if invalidation is deferred. */
 void rf_unmap(struct rf_txn *txn, u64 address, u64 size, bool skip_sync);
+/* Takes effect at once. */
+void rf_unmap_coherent(struct rf_txn *txn, u64 address, u64 size);
 /* Both take any part of a mapping. */
 void rf_sync_for_cpu(struct rf_domain *domain, u64 address, u64 size);
 void rf_sync_for_device(struct rf_domain *domain, u64 address, u64 size);

@@ -8,13 +8,8 @@
 #include "map_queue.h"
 #include "policy.h"
 
-u64 rf_map_own(struct rf_txn *txn, const struct rf_span *span)
+static u64 map_at(struct rf_txn *txn, u64 io_page, const struct rf_span *span)
 {
-	u64 io_page;
-
-	if (!rf_txn_reserve(txn))
-		return 0;
-	io_page = rf_allocator_alloc(txn->domain->allocator, txn->lane->index, span);
 	if (!io_page) {
 		txn->error = -ENOMEM;
 		return 0;
@@ -22,6 +17,52 @@ u64 rf_map_own(struct rf_txn *txn, const struct rf_span *span)
 	rf_txn_add(txn, RINGFENCE_OP_MAP, io_page, span, NULL);
 	rf_count(txn->domain->link, pages_mapped, span->pages);
 	return io_page;
+}
+
+u64 rf_map_own(struct rf_txn *txn, const struct rf_span *span)
+{
+	if (!rf_txn_reserve(txn))
+		return 0;
+	return map_at(txn, rf_allocator_alloc(txn->domain->allocator, txn->lane->index, span), span);
+}
+
+/* Its addresses are the arena's own, because the arena stays when the policy changes. */
+static u64 map_coherent(struct rf_txn *txn, const struct rf_map_request *request,
+			const struct rf_segment *segment)
+{
+	struct rf_span span = rf_span_of(request, segment);
+	struct rf_domain *domain = txn->domain;
+	u64 address = 0;
+
+	if (domain->grants)
+		address = rf_grant(txn, request, segment);
+	else if (rf_txn_reserve(txn))
+		address = rf_address_in(map_at(txn, rf_arena_alloc(&domain->arena,
+								   order_base_2(span.pages),
+								   span.limit), &span), segment);
+	if (address)
+		atomic_add(span.pages, &domain->coherent_pages);
+	return address;
+}
+
+static void unmap_coherent(struct rf_txn *txn, u64 address, u64 size)
+{
+	struct rf_span span = { .pages = rf_pages_of(address, size) };
+	struct rf_domain *domain = txn->domain;
+
+	if (domain->grants) {
+		rf_grant_end(txn, address >> PAGE_SHIFT, span.pages);
+	} else if (rf_txn_send(txn, RINGFENCE_OP_UNMAP, address >> PAGE_SHIFT, &span)) {
+		rf_arena_free(&domain->arena, address >> PAGE_SHIFT, order_base_2(span.pages));
+		rf_count(domain->link, pages_unmapped, span.pages);
+	}
+	atomic_add_return(-(int)span.pages, &domain->coherent_pages);
+}
+
+void rf_unmap_coherent(struct rf_txn *txn, u64 address, u64 size)
+{
+	rf_count(txn->domain->link, unmaps, 1);
+	unmap_coherent(txn, address, size);
 }
 
 static void unmap(struct rf_txn *txn, u64 address, u64 size, bool skip_sync)
@@ -70,10 +111,11 @@ static u64 map(struct rf_txn *txn, const struct rf_map_request *request,
 	const struct rf_policy *policy = txn->domain->link->settings.policy;
 	struct rf_span span = rf_span_of(request, segment);
 
+	if (request->coherent)
+		return map_coherent(txn, request, segment);
 	if (policy->map_bytes)
 		return policy->map_bytes(txn, request, segment);
-	return rf_address_in(request->coherent ? rf_map_own(txn, &span) : policy->map(txn, &span),
-			     segment);
+	return rf_address_in(policy->map(txn, &span), segment);
 }
 
 static int try_map(struct rf_domain *domain, const struct rf_map_request *request)
@@ -96,8 +138,12 @@ static int try_map(struct rf_domain *domain, const struct rf_map_request *reques
 
 	if (txn.error) {
 		/* The host ignores the unmap of a range whose map it refused. */
-		while (mapped--)
-			unmap(&txn, segments[mapped].address, segments[mapped].size, true);
+		while (mapped--) {
+			if (request->coherent)
+				unmap_coherent(&txn, segments[mapped].address, segments[mapped].size);
+			else
+				unmap(&txn, segments[mapped].address, segments[mapped].size, true);
+		}
 		txn.flush = true;
 	} else {
 		rf_count(link, maps[request->access - 1], mapped);

@@ -52,6 +52,12 @@ bool rf_space_usable(const struct rf_space *space, u64 first, u64 last);
 /* Claims the lowest `count` adjacent free windows. Returns their first page, or 0. */
 u64 rf_space_claim(struct rf_space *space, unsigned int count, enum rf_window_use use);
 
+/* Frees every window but the arena's. */
+static inline void rf_space_release(struct rf_space *space)
+{
+	memset(&space->windows[1], RF_WINDOW_FREE, RF_WINDOWS - 1);
+}
+
 static inline enum rf_window_use rf_space_use(const struct rf_space *space, u64 io_page)
 {
 	u64 window = io_page >> space->window_shift;

@@ -21,7 +21,8 @@ struct ringfence_config {
 	/* Request queues that follow virtio-iommu's two, one for each vCPU. */
 	__le16 lanes;
 	__le32 flags;
-	__le32 reserved;
+	/* The generation of the switch that is on offer, or 0. */
+	__le32 offered;
 };
 
 #define RINGFENCE_FIRST_LANE_QUEUE	2
@@ -29,6 +30,7 @@ struct ringfence_config {
 #define RINGFENCE_T_HELLO		0x80
 #define RINGFENCE_T_BATCH		0x81
 #define RINGFENCE_T_COUNTERS		0x82
+#define RINGFENCE_T_SWITCH		0x83
 
 #define RINGFENCE_POLICY_DIRECT_MAP	0
 #define RINGFENCE_POLICY_SINGLE_USE	1
@@ -47,10 +49,31 @@ struct ringfence_hello {
 	__le32 version;
 	/* Bit n: the frontend can run policy n. */
 	__le32 policies;
-	__le32 reserved;
+	__le32 flags;
 };
 
-/* The reply to HELLO, ahead of the tail. */
+/* The frontend follows offers of another policy. */
+#define RINGFENCE_HELLO_F_SWITCH	1
+
+/* The steps of a switch, and their values. The reply to BEGIN has the new policy. */
+#define RINGFENCE_SWITCH_BEGIN		1
+/* The endpoint whose driver keeps its mappings. It ends the switch. */
+#define RINGFENCE_SWITCH_BUSY		2
+/* The pages of coherent memory that are still mapped. UNDO goes back after a COMMIT. */
+#define RINGFENCE_SWITCH_COMMIT		3
+#define RINGFENCE_SWITCH_UNDO		4
+/* The microseconds for which the devices paused. */
+#define RINGFENCE_SWITCH_END		5
+
+struct ringfence_switch {
+	__le32 type;
+	__le32 generation;
+	__le32 step;
+	__le32 reserved;
+	__le64 value;
+};
+
+/* The reply to HELLO and to SWITCH, ahead of the tail. */
 struct ringfence_policy {
 	__le32 generation;
 	__u8 id;
@@ -130,6 +153,9 @@ struct ringfence_counters {
 	__u64 pages_mapped;
 	__u64 pages_unmapped;
 };
+
+/* In a virtio_iommu_fault: a queue of the endpoint stands still until its driver restarts. */
+#define RINGFENCE_FAULT_F_STOPPED	(1U << 31)
 
 #define RINGFENCE_PROBE_T_GROUP		0xf00
 

@@ -29,13 +29,47 @@ static struct rf_map_request request_for(struct device *dev, struct rf_segment *
 	};
 }
 
-static dma_addr_t rf_map_page(struct device *dev, struct page *page, unsigned long offset,
-			      size_t size, enum dma_data_direction direction, unsigned long attrs)
+/* A switch of policy closes the group, and waits for an RCU grace period. */
+static int map(struct device *dev, const struct rf_map_request *request)
 {
-	struct rf_segment segment = { .phys = page_to_phys(page) + offset, .size = size };
+	struct rf_group *group = rf_group_of(dev);
+	int error = -ENOMEM;
+
+	rcu_read_lock();
+	if (smp_load_acquire(&group->phase) == RF_OPEN)
+		error = rf_map(&group->domain, request);
+	if (!error && !request->coherent)
+		this_cpu_add(*group->buffers, request->count);
+	rcu_read_unlock();
+	return error;
+}
+
+/* A switch may go ahead as soon as the count is down. */
+static void end_unmap(struct device *dev, struct rf_txn *txn, int count)
+{
+	rf_txn_end(txn);
+	smp_wmb();
+	this_cpu_sub(*rf_group_of(dev)->buffers, count);
+}
+
+static void sync(struct device *dev, u64 address, u64 size,
+		 void (*hand_over)(struct rf_domain *domain, u64 address, u64 size))
+{
+	rcu_read_lock();
+	if (smp_load_acquire(&rf_group_of(dev)->phase) != RF_EMPTY)
+		hand_over(domain_of(dev), address, size);
+	rcu_read_unlock();
+}
+
+static dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
+			      enum dma_data_direction direction, unsigned long attrs)
+{
+	struct rf_segment segment = { .phys = rf_buffer_phys(), .size = size };
 	struct rf_map_request request = request_for(dev, &segment, 1, direction, attrs);
 
-	return rf_map(domain_of(dev), &request) ? DMA_MAPPING_ERROR : segment.address;
+	if (rf_is_device_memory(attrs))
+		return DMA_MAPPING_ERROR;
+	return map(dev, &request) ? DMA_MAPPING_ERROR : segment.address;
 }
 
 static void rf_unmap_page(struct device *dev, dma_addr_t address, size_t size,
@@ -43,8 +77,11 @@ static void rf_unmap_page(struct device *dev, dma_addr_t address, size_t size,
 {
 	struct rf_txn txn = { .domain = domain_of(dev) };
 
+	/* e1000e and igbvf unmap a receive buffer even if its map failed. */
+	if (address == DMA_MAPPING_ERROR)
+		return;
 	rf_unmap(&txn, address, size, attrs & DMA_ATTR_SKIP_CPU_SYNC);
-	rf_txn_end(&txn);
+	end_unmap(dev, &txn, 1);
 }
 
 static int rf_map_sg(struct device *dev, struct scatterlist *list, int count,
@@ -64,7 +101,7 @@ static int rf_map_sg(struct device *dev, struct scatterlist *list, int count,
 		segments[i] = (struct rf_segment) { .phys = sg_phys(sg), .size = sg->length };
 
 	request = request_for(dev, segments, count, direction, attrs);
-	error = rf_map(domain_of(dev), &request);
+	error = map(dev, &request);
 	if (!error) {
 		for_each_sg(list, sg, count, i) {
 			sg_dma_address(sg) = segments[i].address;
@@ -85,7 +122,7 @@ static void rf_unmap_sg(struct device *dev, struct scatterlist *list, int count,
 
 	for_each_sg(list, sg, count, i)
 		rf_unmap(&txn, sg_dma_address(sg), sg_dma_len(sg), attrs & DMA_ATTR_SKIP_CPU_SYNC);
-	rf_txn_end(&txn);
+	end_unmap(dev, &txn, count);
 }
 
 static struct page *rf_alloc_pages(struct device *dev, size_t size, dma_addr_t *address,
@@ -100,7 +137,7 @@ static struct page *rf_alloc_pages(struct device *dev, size_t size, dma_addr_t *
 	segment.phys = page_to_phys(page);
 	request.dma_mask = min_not_zero(dev->coherent_dma_mask, dev->bus_dma_limit);
 	request.coherent = true;
-	if (rf_map(domain_of(dev), &request)) {
+	if (map(dev, &request)) {
 		__free_pages(page, get_order(size));
 		return NULL;
 	}
@@ -111,9 +148,9 @@ static struct page *rf_alloc_pages(struct device *dev, size_t size, dma_addr_t *
 static void rf_free_pages(struct device *dev, size_t size, struct page *page, dma_addr_t address,
 			  enum dma_data_direction direction)
 {
-	struct rf_txn txn = { .domain = domain_of(dev), .flush = true };
+	struct rf_txn txn = { .domain = domain_of(dev) };
 
-	rf_unmap(&txn, address, size, true);
+	rf_unmap_coherent(&txn, address, size);
 	rf_txn_end(&txn);
 	/* Pages that the device may still reach are not given to anyone else. */
 	if (!txn.error)
@@ -159,13 +196,13 @@ static int rf_get_sgtable(struct device *dev, struct sg_table *table, void *memo
 static void rf_sync_single_for_cpu(struct device *dev, dma_addr_t address, size_t size,
 				   enum dma_data_direction direction)
 {
-	rf_sync_for_cpu(domain_of(dev), address, size);
+	sync(dev, address, size, rf_sync_for_cpu);
 }
 
 static void rf_sync_single_for_device(struct device *dev, dma_addr_t address, size_t size,
 				      enum dma_data_direction direction)
 {
-	rf_sync_for_device(domain_of(dev), address, size);
+	sync(dev, address, size, rf_sync_for_device);
 }
 
 static void rf_sync_sg_for_cpu(struct device *dev, struct scatterlist *list, int count,
@@ -175,7 +212,7 @@ static void rf_sync_sg_for_cpu(struct device *dev, struct scatterlist *list, int
 	int i;
 
 	for_each_sg(list, sg, count, i)
-		rf_sync_for_cpu(domain_of(dev), sg_dma_address(sg), sg_dma_len(sg));
+		sync(dev, sg_dma_address(sg), sg_dma_len(sg), rf_sync_for_cpu);
 }
 
 static void rf_sync_sg_for_device(struct device *dev, struct scatterlist *list, int count,
@@ -185,7 +222,7 @@ static void rf_sync_sg_for_device(struct device *dev, struct scatterlist *list, 
 	int i;
 
 	for_each_sg(list, sg, count, i)
-		rf_sync_for_device(domain_of(dev), sg_dma_address(sg), sg_dma_len(sg));
+		sync(dev, sg_dma_address(sg), sg_dma_len(sg), rf_sync_for_device);
 }
 
 static int rf_dma_supported(struct device *dev, u64 mask)
@@ -200,8 +237,8 @@ static u64 rf_get_required_mask(struct device *dev)
 }
 
 const struct dma_map_ops rf_dma_ops = {
-	.map_page = rf_map_page,
-	.unmap_page = rf_unmap_page,
+	.rf_map_op = rf_map_page,
+	.rf_unmap_op = rf_unmap_page,
 	.map_sg = rf_map_sg,
 	.unmap_sg = rf_unmap_sg,
 	.alloc = rf_alloc,

@@ -9,9 +9,9 @@ struct description {
 	struct rf_geometry geometry;
 };
 
-static __le32 endpoint_id(struct pci_dev *pdev)
+u32 rf_endpoint_id(struct pci_dev *pdev)
 {
-	return cpu_to_le32(pci_domain_nr(pdev->bus) << 16 | pci_dev_id(pdev));
+	return pci_domain_nr(pdev->bus) << 16 | pci_dev_id(pdev);
 }
 
 static int add_property(struct description *description, u16 type, const void *property)
@@ -38,7 +38,7 @@ static int describe(struct rf_frontend *frontend, struct pci_dev *pdev,
 {
 	struct virtio_iommu_req_probe request = {
 		.head.type = VIRTIO_IOMMU_T_PROBE,
-		.endpoint = endpoint_id(pdev),
+		.endpoint = cpu_to_le32(rf_endpoint_id(pdev)),
 	};
 	struct virtio_iommu_probe_property *head;
 	u64 first, last;
@@ -83,7 +83,7 @@ static int send_membership(struct rf_frontend *frontend, u8 type, u32 domain, st
 	struct virtio_iommu_req_attach request = {
 		.head.type = type,
 		.domain = cpu_to_le32(domain),
-		.endpoint = endpoint_id(pdev),
+		.endpoint = cpu_to_le32(rf_endpoint_id(pdev)),
 	};
 
 	return rf_request(frontend, &request, offsetof(typeof(request), tail), NULL, 0);
@@ -95,7 +95,27 @@ static void sweep(struct work_struct *work)
 	u32 delay_ms = rf_domain_sweep(&group->domain);
 
 	if (delay_ms)
-		queue_delayed_work(system_unbound_wq, &group->sweep, msecs_to_jiffies(delay_ms));
+		queue_delayed_work(system_dfl_wq, &group->sweep, msecs_to_jiffies(delay_ms));
+}
+
+void rf_group_stop(struct rf_group *group)
+{
+	cancel_delayed_work_sync(&group->sweep);
+	rf_domain_stop(&group->domain);
+}
+
+int rf_group_start(struct rf_group *group)
+{
+	struct description description;
+	int error = describe(group->frontend, group->devices[0], &description);
+
+	if (error)
+		return error;
+	group->domain.space.geometry.queued_access = description.geometry.queued_access;
+	error = rf_domain_start(&group->domain);
+	if (!error)
+		queue_delayed_work(system_dfl_wq, &group->sweep, 0);
+	return error;
 }
 
 static struct rf_group *find_or_create_group(struct rf_frontend *frontend,
@@ -114,19 +134,23 @@ static struct rf_group *find_or_create_group(struct rf_frontend *frontend,
 		return ERR_PTR(-ENOMEM);
 	error = rf_domain_init(&group->domain, &frontend->link, description->group,
 			       &description->geometry);
+	group->buffers = alloc_percpu(long);
+	if (!error && !group->buffers)
+		error = -ENOMEM;
 	if (!error) {
 		group->iommu_group = iommu_group_alloc();
 		error = PTR_ERR_OR_ZERO(group->iommu_group);
 	}
 	if (error) {
 		rf_domain_destroy(&group->domain);
+		free_percpu(group->buffers);
 		kfree(group);
 		return ERR_PTR(error);
 	}
 	group->frontend = frontend;
 	list_add(&group->node, &frontend->groups);
 	INIT_DELAYED_WORK(&group->sweep, sweep);
-	queue_delayed_work(system_unbound_wq, &group->sweep, 0);
+	queue_delayed_work(system_dfl_wq, &group->sweep, 0);
 	return group;
 }
 
@@ -148,7 +172,7 @@ struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev
 			group);
 		send_membership(frontend, VIRTIO_IOMMU_T_DETACH, description.group, pdev);
 	} else {
-		group->nr_devices++;
+		group->devices[group->nr_devices++] = pdev;
 	}
 	return group;
 }
@@ -159,11 +183,15 @@ void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev)
 	u32 domain = group->domain.id;
 
 	guard(mutex)(&frontend->groups_lock);
+	for (unsigned int i = 0; i < group->nr_devices; i++)
+		if (group->devices[i] == pdev)
+			group->devices[i] = group->devices[group->nr_devices - 1];
 	if (!--group->nr_devices) {
 		list_del(&group->node);
 		cancel_delayed_work_sync(&group->sweep);
 		rf_domain_destroy(&group->domain);
 		iommu_group_put(group->iommu_group);
+		free_percpu(group->buffers);
 		kfree(group);
 	}
 	send_membership(frontend, VIRTIO_IOMMU_T_DETACH, domain, pdev);

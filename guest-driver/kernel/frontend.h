@@ -11,10 +11,12 @@
 #include <linux/workqueue.h>
 
 #include "../core/domain.h"
+#include "compat.h"
 
-#ifndef CONFIG_ARCH_HAS_DMA_OPS
-#error "this kernel ignores dma_map_ops (no CONFIG_ARCH_HAS_DMA_OPS); use its virtio_iommu driver"
-#endif
+/* The host's limit on endpoints. */
+#define RF_MAX_DEVICES 32
+/* They are all on bus 0. */
+#define RF_ENDPOINT_IDS 256
 
 struct rf_frontend {
 	struct rf_link link;
@@ -28,6 +30,12 @@ struct rf_frontend {
 	/* Covers `groups`; taken before control_lock. */
 	struct mutex groups_lock;
 	struct list_head groups;
+	struct work_struct follow_offer;
+	/* The endpoints with a queue that the host has stopped. */
+	DECLARE_BITMAP(stopped, RF_ENDPOINT_IDS);
+	struct delayed_work recover;
+	struct virtqueue *event_queue;
+	struct virtio_iommu_fault events[16];
 };
 
 /* Devices that the host cannot isolate from each other, and their domain. */
@@ -36,6 +44,11 @@ struct rf_group {
 	struct rf_frontend *frontend;
 	struct list_head node;
 	unsigned int nr_devices;
+	struct pci_dev *devices[RF_MAX_DEVICES];
+	/* For a switch: no map is made while it is closed, and no buffer is mapped while it is empty. */
+	enum { RF_OPEN, RF_CLOSED, RF_EMPTY } phase;
+	/* Their sum is the buffers that are mapped. */
+	long __percpu *buffers;
 	struct iommu_group *iommu_group;
 	struct delayed_work sweep;
 };
@@ -53,6 +66,10 @@ int rf_request(struct rf_frontend *frontend, const void *request, size_t request
 	       void *reply, size_t reply_size);
 
 /* endpoint.c */
+u32 rf_endpoint_id(struct pci_dev *pdev);
+/* Both with groups_lock held, around a change of the link's policy. */
+void rf_group_stop(struct rf_group *group);
+int rf_group_start(struct rf_group *group);
 bool rf_protects(struct rf_frontend *frontend, struct pci_dev *pdev);
 struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev *pdev);
 void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev);
@@ -64,6 +81,34 @@ void rf_iommu_unregister(struct rf_frontend *frontend);
 /* takeover.c: runs `change` while the protected devices have no driver, then binds them again. */
 int rf_with_drivers_unbound(struct rf_frontend *frontend,
 			    int (*change)(struct rf_frontend *frontend), bool rebind);
+
+/* switch.c */
+void rf_follow_offer(struct work_struct *work);
+
+/* pause.c: the running interfaces of a frontend's devices. All but the last need RTNL. */
+struct rf_pause {
+	unsigned int count;
+	struct rf_paused {
+		struct net_device *netdev;
+		bool had_carrier, is_stopped;
+	} nics[2 * RF_MAX_DEVICES];
+};
+bool rf_has_running_nic(struct rf_group *group);
+void rf_pause_nics(struct rf_pause *pause, struct pci_dev *pdev);
+/* The first error. Those that failed stay stopped. */
+int rf_open_nics(struct rf_pause *pause);
+void rf_stop_nics(struct rf_pause *pause);
+/* Opens them, and takes down those that cannot be opened. */
+void rf_resume_nics(struct rf_pause *pause);
+void rf_await_links(struct rf_pause *pause);
+
+/* recovery.c */
+void rf_note_stopped(struct rf_frontend *frontend, u32 endpoint);
+void rf_recover(struct work_struct *work);
+
+/* events.c */
+void rf_events_start(struct rf_frontend *frontend);
+void rf_events_arrived(struct virtqueue *queue);
 
 /* dma_ops.c */
 extern const struct dma_map_ops rf_dma_ops;

@@ -11,7 +11,7 @@
 /* probe_device gets no pointer to its IOMMU, and a guest has one ringfence device. */
 static struct rf_frontend *registered;
 
-static int platform_attach(struct iommu_domain *domain, struct device *dev)
+static int platform_attach(RF_ATTACHMENT)
 {
 	set_dma_ops(dev, &rf_dma_ops);
 	return 0;
@@ -19,18 +19,16 @@ static int platform_attach(struct iommu_domain *domain, struct device *dev)
 
 static const struct iommu_domain_ops platform_domain_ops = {
 	.attach_dev = platform_attach,
+	RF_FREE_DOMAIN_MEMBER
 };
 
-static struct iommu_domain platform_domain = {
-	.type = IOMMU_DOMAIN_PLATFORM,
-	.ops = &platform_domain_ops,
-};
+RF_DEFINE_DEFAULT_DOMAIN(platform_domain_ops);
 
 static struct iommu_device *probe_device(struct device *dev)
 {
 	struct rf_group *group;
 
-	if (!dev_is_pci(dev))
+	if (!registered || !dev_is_pci(dev))
 		return ERR_PTR(-ENODEV);
 	group = rf_endpoint_attach(registered, to_pci_dev(dev));
 	if (IS_ERR(group))
@@ -52,7 +50,7 @@ static struct iommu_group *device_group(struct device *dev)
 
 static const struct iommu_ops iommu_ops = {
 	.owner = THIS_MODULE,
-	.default_domain = &platform_domain,
+	RF_DEFAULT_DOMAIN_MEMBERS(platform_domain_ops),
 	.probe_device = probe_device,
 	.release_device = release_device,
 	.device_group = device_group,
@@ -80,6 +78,7 @@ int rf_iommu_register(struct rf_frontend *frontend)
 		return dev_err_probe(dev, -EBUSY, "a guest can have only one ringfence device\n");
 	error = iommu_device_sysfs_add(&frontend->iommu, dev, NULL, KBUILD_MODNAME);
 	if (!error) {
+		rf_iommu_registered();
 		error = rf_with_drivers_unbound(frontend, register_now, true);
 		if (error)
 			iommu_device_sysfs_remove(&frontend->iommu);

@@ -29,6 +29,7 @@ static int agree_on_policy(struct rf_frontend *frontend)
 		.type = cpu_to_le32(RINGFENCE_T_HELLO),
 		.version = cpu_to_le32(RINGFENCE_VERSION),
 		.policies = cpu_to_le32(rf_policy_mask()),
+		.flags = cpu_to_le32(RINGFENCE_HELLO_F_SWITCH),
 	};
 	struct ringfence_policy policy;
 	int error;
@@ -54,6 +55,8 @@ static int ringfence_probe(struct virtio_device *vdev)
 	mutex_init(&frontend->control_lock);
 	mutex_init(&frontend->groups_lock);
 	INIT_LIST_HEAD(&frontend->groups);
+	INIT_WORK(&frontend->follow_offer, rf_follow_offer);
+	INIT_DELAYED_WORK(&frontend->recover, rf_recover);
 
 	nr_lanes = read_extension(frontend);
 	if (!nr_lanes)
@@ -83,9 +86,15 @@ static void ringfence_remove(struct virtio_device *vdev)
 {
 	struct rf_frontend *frontend = vdev->priv;
 
+	cancel_work_sync(&frontend->follow_offer);
 	rf_iommu_unregister(frontend);
 	rf_transport_stop(frontend);
 	rf_link_destroy(&frontend->link);
+}
+
+static void ringfence_config_changed(struct virtio_device *vdev)
+{
+	queue_work(system_dfl_wq, &((struct rf_frontend *)vdev->priv)->follow_offer);
 }
 
 static const unsigned int features[] = {
@@ -109,6 +118,7 @@ static struct virtio_driver ringfence_driver = {
 	.feature_table_size = ARRAY_SIZE(features),
 	.probe = ringfence_probe,
 	.remove = ringfence_remove,
+	.config_changed = ringfence_config_changed,
 };
 module_virtio_driver(ringfence_driver);
 

@@ -5,9 +5,6 @@
  */
 #include "frontend.h"
 
-/* The host's limit on endpoints. */
-#define MAX_DEVICES 32
-
 static void lock_unbound(struct device *dev)
 {
 	for (;;) {
@@ -22,12 +19,12 @@ static void lock_unbound(struct device *dev)
 int rf_with_drivers_unbound(struct rf_frontend *frontend,
 			    int (*change)(struct rf_frontend *frontend), bool rebind)
 {
-	struct pci_dev *devices[MAX_DEVICES], *pdev = NULL;
+	struct pci_dev *devices[RF_MAX_DEVICES], *pdev = NULL;
 	unsigned int count = 0;
 	int error;
 
 	for_each_pci_dev(pdev) {
-		if (count < MAX_DEVICES && rf_protects(frontend, pdev)) {
+		if (count < RF_MAX_DEVICES && rf_protects(frontend, pdev)) {
 			devices[count++] = pci_dev_get(pdev);
 			lock_unbound(&pdev->dev);
 		}

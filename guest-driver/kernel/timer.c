@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Flush timers are hrtimers, because a jiffy can be as long as the whole delay. */
 #include "../core/port.h"
+#include "compat.h"
 
 static enum hrtimer_restart hrtimer_expired(struct hrtimer *hrtimer)
 {
@@ -12,8 +13,8 @@ static enum hrtimer_restart hrtimer_expired(struct hrtimer *hrtimer)
 
 void rf_timer_init(struct rf_timer *timer, void (*expired)(struct rf_timer *timer))
 {
-	hrtimer_init(&timer->hrtimer, CLOCK_MONOTONIC, HRTIMER_MODE_REL_PINNED_SOFT);
-	timer->hrtimer.function = hrtimer_expired;
+	hrtimer_setup(&timer->hrtimer, hrtimer_expired, CLOCK_MONOTONIC,
+		      HRTIMER_MODE_REL_PINNED_SOFT);
 	timer->expired = expired;
 }
 

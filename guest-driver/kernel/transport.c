@@ -1,11 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The virtqueues. Each carries one request at a time, and the host serves it during the kick,
- * so they are polled and have no interrupts.
+ * The virtqueues. Each but the event queue carries one request at a time, and the host serves it during the
+ * kick, so they are polled and have no interrupts.
  */
 #include <linux/virtio_config.h>
 
 #include "frontend.h"
+
+#define EVENT_QUEUE 1
 
 static void exchange(struct virtqueue *queue, void *request, size_t request_size, void *reply,
 		     size_t reply_size)
@@ -73,12 +75,15 @@ int rf_transport_start(struct rf_frontend *frontend)
 	if (infos && queues) {
 		for (unsigned int i = 0; i < count; i++)
 			infos[i].name = "ringfence";
-		error = virtio_find_vqs(frontend->vdev, count, queues, infos, NULL);
+		infos[EVENT_QUEUE].callback = rf_events_arrived;
+		error = rf_find_queues(frontend->vdev, count, queues, infos);
 	}
 	if (!error) {
 		frontend->control_queue = queues[0];
 		for (unsigned int i = 0; i < frontend->link.nr_lanes; i++)
 			frontend->link.lanes[i]->queue = queues[RINGFENCE_FIRST_LANE_QUEUE + i];
+		frontend->event_queue = queues[EVENT_QUEUE];
+		rf_events_start(frontend);
 		virtio_device_ready(frontend->vdev);
 	}
 	kfree(queues);
@@ -89,5 +94,7 @@ int rf_transport_start(struct rf_frontend *frontend)
 void rf_transport_stop(struct rf_frontend *frontend)
 {
 	virtio_reset_device(frontend->vdev);
+	/* After the reset, because an event would queue it again. */
+	cancel_delayed_work_sync(&frontend->recover);
 	frontend->vdev->config->del_vqs(frontend->vdev);
 }

@@ -101,6 +101,12 @@ static void apply_queued(void)
 	}
 }
 
+static void drop_queues(void)
+{
+	host.nr_queues = host.promised = 0;
+	memset(host.unspent, 0, sizeof(host.unspent));
+}
+
 void rf_host_submit(struct rf_lane *lane)
 {
 	u32 done;
@@ -116,12 +122,14 @@ void rf_host_submit(struct rf_lane *lane)
 
 		if (op->type == RINGFENCE_OP_MAP_RAM)
 			host.all_ram_page = io_page;
+		else if (op->type == RINGFENCE_OP_UNMAP && io_page == host.all_ram_page)
+			host.all_ram_page = 0;
 		else if (op->type == RINGFENCE_OP_UNMAP)
 			unmap(io_page, op->pages);
 		else if (op->type == RINGFENCE_OP_MAP_QUEUE && op->pages)
 			host.queues[host.nr_queues++] = phys_to_virt(op->phys);
 		else if (op->type == RINGFENCE_OP_MAP_QUEUE)
-			host.nr_queues = 0;
+			drop_queues();
 		else if (op->type == RINGFENCE_OP_REVOKE)
 			host_recalls++;
 		else if (op->type == RINGFENCE_OP_GRANT_TABLE)

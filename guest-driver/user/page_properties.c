@@ -97,7 +97,10 @@ static void unmap(struct list *list)
 	while (list->request.count) {
 		const struct rf_segment *segment = &list->segments[--list->request.count];
 
-		rf_unmap(&txn, segment->address, segment->size, false);
+		if (list->request.coherent)
+			rf_unmap_coherent(&txn, segment->address, segment->size);
+		else
+			rf_unmap(&txn, segment->address, segment->size, false);
 	}
 	rf_txn_end(&txn);
 }
@@ -201,6 +204,20 @@ static void start(u64 seed)
 	check(!rf_domain_init(&run.domain, &run.link, 1, &geometry));
 }
 
+/* Only coherent memory stays mapped through it. */
+static void switch_policy(void)
+{
+	for (unsigned int i = 0; i < LISTS; i++)
+		if (!run.lists[0][i].request.coherent)
+			unmap(&run.lists[0][i]);
+	rf_domain_stop(&run.domain);
+	check(host_pages() == (u64)atomic_read(&run.domain.coherent_pages));
+	run.policy.id = random_below(4);
+	run.domain.space.geometry.queued_access = 0;
+	run.policy.allocator = random_below(RINGFENCE_ALLOCATOR_KMALLOC);
+	check(!rf_link_set_policy(&run.link, &run.policy) && !rf_domain_start(&run.domain));
+}
+
 /* Every mapping and every address must have come back. */
 static void finish(void)
 {
@@ -230,6 +247,8 @@ void run_seed(u64 seed)
 		step(run.lists[0]);
 		if (one_in(30))
 			check_against_model();
+		if (i == STEPS / 2 && one_in(2))
+			switch_policy();
 	}
 	run.threaded = true;
 	for (uintptr_t cpu = 0; cpu < RF_CPUS; cpu++)

@@ -1,0 +1,117 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* Every difference between the kernels that the module builds on. docs/installing.md lists them. */
+#ifndef RF_COMPAT_H
+#define RF_COMPAT_H
+
+#include <linux/dma-map-ops.h>
+#include <linux/hrtimer.h>
+#include <linux/iommu.h>
+#include <linux/module.h>
+#include <linux/netdevice.h>
+#include <linux/version.h>
+#include <linux/virtio_config.h>
+
+#define RF_SINCE(major, minor) (LINUX_VERSION_CODE >= KERNEL_VERSION(major, minor, 0))
+
+#if !defined(CONFIG_ARCH_HAS_DMA_OPS) && !defined(CONFIG_DMA_OPS)
+#error "this kernel ignores dma_map_ops (no CONFIG_ARCH_HAS_DMA_OPS); use its virtio_iommu driver"
+#endif
+
+/* The parameters that say what is to be mapped, its address, and the names of the operations. */
+#if RF_SINCE(6, 19)
+#define RF_BUFFER phys_addr_t phys
+#define rf_buffer_phys() phys
+#define rf_is_device_memory(attrs) ((attrs) & DMA_ATTR_MMIO)
+#define rf_map_op map_phys
+#define rf_unmap_op unmap_phys
+#else
+#define RF_BUFFER struct page *page, unsigned long offset
+#define rf_buffer_phys() (page_to_phys(page) + offset)
+#define rf_is_device_memory(attrs) false
+#define rf_map_op map_page
+#define rf_unmap_op unmap_page
+#endif
+
+#if !RF_SINCE(6, 10)
+#define alloc_pages_op alloc_pages
+#endif
+
+#if RF_SINCE(6, 19)
+#define RF_ATTACHMENT struct iommu_domain *domain, struct device *dev, struct iommu_domain *old
+#else
+#define RF_ATTACHMENT struct iommu_domain *domain, struct device *dev
+#endif
+
+/* The members of iommu_ops and iommu_domain_ops for a default domain that leaves DMA to us. */
+#if RF_SINCE(6, 7)
+#define RF_DEFINE_DEFAULT_DOMAIN(domain_ops) \
+	static struct iommu_domain rf_default_domain = { \
+		.type = IOMMU_DOMAIN_PLATFORM, \
+		.ops = &(domain_ops), \
+	}
+#define RF_DEFAULT_DOMAIN_MEMBERS(domain_ops) .default_domain = &rf_default_domain
+#define RF_FREE_DOMAIN_MEMBER
+#define rf_iommu_registered() do { } while (0)
+#else
+static inline struct iommu_domain *rf_domain_alloc(unsigned int type)
+{
+	return type == IOMMU_DOMAIN_DMA ? kzalloc(sizeof(struct iommu_domain), GFP_KERNEL) : NULL;
+}
+
+static inline void rf_domain_free(struct iommu_domain *domain)
+{
+	kfree(domain);
+}
+
+#define RF_DEFINE_DEFAULT_DOMAIN(domain_ops) static_assert(true)
+#define RF_DEFAULT_DOMAIN_MEMBERS(domain_ops) \
+	.domain_alloc = rf_domain_alloc, .default_domain_ops = &(domain_ops), .pgsize_bitmap = PAGE_SIZE
+#define RF_FREE_DOMAIN_MEMBER .free = rf_domain_free,
+/* The buses keep pointing at our operations, so the module has to stay. */
+#define rf_iommu_registered() __module_get(THIS_MODULE)
+#endif
+
+#if !RF_SINCE(6, 11)
+struct virtqueue_info {
+	const char *name;
+	vq_callback_t *callback;
+};
+
+static inline int rf_find_queues(struct virtio_device *vdev, unsigned int count,
+				 struct virtqueue **queues, struct virtqueue_info *infos)
+{
+	vq_callback_t **callbacks = kcalloc(count, sizeof(*callbacks), GFP_KERNEL);
+	const char **names = kcalloc(count, sizeof(*names), GFP_KERNEL);
+	int error = -ENOMEM;
+
+	for (unsigned int i = 0; callbacks && names && i < count; i++) {
+		callbacks[i] = infos[i].callback;
+		names[i] = infos[i].name;
+	}
+	if (callbacks && names)
+		error = virtio_find_vqs(vdev, count, queues, callbacks, names, NULL);
+	kfree(callbacks);
+	kfree(names);
+	return error;
+}
+#else
+#define rf_find_queues(vdev, count, queues, infos) virtio_find_vqs(vdev, count, queues, infos, NULL)
+#endif
+
+#if !RF_SINCE(6, 13)
+#define hrtimer_setup(timer, expired, clock, mode) \
+	do { hrtimer_init(timer, clock, mode); (timer)->function = (expired); } while (0)
+#endif
+
+#if RF_SINCE(6, 15)
+#include <net/netdev_lock.h>
+#else
+#define netdev_lock_ops(netdev) do { } while (0)
+#define netdev_unlock_ops(netdev) do { } while (0)
+#endif
+
+#if !RF_SINCE(6, 17)
+#define system_dfl_wq system_unbound_wq
+#endif
+
+#endif

@@ -1,0 +1,49 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Restarting a NIC whose queue the host has stopped. No watchdog covers a receive queue, and
+ * igb's own hang check can keep the transmit watchdog from ever firing.
+ */
+#include <linux/rtnetlink.h>
+
+#include "frontend.h"
+
+/* A driver that is always wrong is restarted no faster than this. */
+#define RECOVERY_DELAY (2 * HZ)
+
+void rf_note_stopped(struct rf_frontend *frontend, u32 endpoint)
+{
+	set_bit(endpoint % RF_ENDPOINT_IDS, frontend->stopped);
+	queue_delayed_work(system_dfl_wq, &frontend->recover, RECOVERY_DELAY);
+}
+
+static void restart_stopped(struct rf_group *group, struct rf_pause *pause)
+{
+	for (unsigned int i = 0; i < group->nr_devices; i++) {
+		struct pci_dev *pdev = group->devices[i];
+
+		if (test_and_clear_bit(rf_endpoint_id(pdev) % RF_ENDPOINT_IDS,
+				       group->frontend->stopped))
+			rf_pause_nics(pause, pdev);
+	}
+}
+
+void rf_recover(struct work_struct *work)
+{
+	struct rf_frontend *frontend = container_of(work, struct rf_frontend, recover.work);
+	struct rf_pause *pause = kzalloc(sizeof(*pause), GFP_KERNEL);
+	struct rf_group *group;
+
+	if (!pause)
+		return;
+	mutex_lock(&frontend->groups_lock);
+	rtnl_lock();
+	list_for_each_entry(group, &frontend->groups, node)
+		restart_stopped(group, pause);
+	for (unsigned int i = 0; i < pause->count; i++)
+		netdev_warn(pause->nics[i].netdev, "the host stopped a queue; restarting\n");
+	rf_resume_nics(pause);
+	rtnl_unlock();
+	mutex_unlock(&frontend->groups_lock);
+	rf_await_links(pause);
+	kfree(pause);
+}
