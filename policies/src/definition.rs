@@ -16,6 +16,15 @@ pub enum Fault {
 
 impl Fault {
     pub const ALL: &[Self] = &[Self::BadAddress, Self::InvalidUse, Self::BadDevice, Self::Overrun];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::BadAddress => "bad address",
+            Self::InvalidUse => "invalid use",
+            Self::BadDevice => "bad device",
+            Self::Overrun => "overrun",
+        }
+    }
 }
 
 /// The fixed facts of one policy.
@@ -27,6 +36,9 @@ pub struct Definition {
     pub wire_id: u8,
     /// What it stops inside the guest. Every policy stops everything between guests.
     pub stops: &'static [Fault],
+    /// In words, for an operator: what stays pinned, and what makes the guest exit once it is warm.
+    pub pins: &'static str,
+    pub exits: &'static str,
     /// Whether all RAM is mapped, with or without a guest driver.
     pub maps_all_ram: bool,
     /// Whether the host checks each descriptor against a grant, and so needs a NIC profile.

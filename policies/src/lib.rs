@@ -21,7 +21,7 @@ pub use catalog::POLICIES;
 pub use definition::{Definition, Fault};
 pub use negotiation::{Guest, InForce};
 pub use policy::Policy;
-pub use settings::{Allocator, Invalidation, Key, Maps, Settings};
+pub use settings::{Allocator, Invalidation, Key, Maps, OnFault, Settings};
 pub use trapping::{NoProfile, Trapping};
 
 /// The unit in which the frontend maps memory.

@@ -29,6 +29,17 @@ pub enum Maps {
     Doorbell,
 }
 
+/// What follows when the host IOMMU has blocked a DMA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnFault {
+    Log,
+    /// The device loses its DMA.
+    Quarantine,
+    /// The tenant ends.
+    Stop,
+}
+
 /// Where the frontend gets I/O addresses. The values are the wire protocol's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -47,6 +58,8 @@ const MAPS: [(&str, Maps); 4] = [
     ("receive", Maps::Receive),
     ("doorbell", Maps::Doorbell),
 ];
+const ON_FAULTS: [(&str, OnFault); 3] =
+    [("log", OnFault::Log), ("quarantine", OnFault::Quarantine), ("stop", OnFault::Stop)];
 const ALLOCATORS: [(&str, Allocator); 4] = [
     ("magazines", Allocator::Magazines),
     ("eiovar", Allocator::Eiovar),
@@ -68,6 +81,7 @@ pub enum Key {
     Cap,
     Idle,
     MaxPinned,
+    OnFault,
 }
 
 impl Key {
@@ -81,6 +95,7 @@ impl Key {
             Self::Cap => "cap",
             Self::Idle => "idle",
             Self::MaxPinned => "max_pinned",
+            Self::OnFault => "on_fault",
         }
     }
 }
@@ -101,6 +116,7 @@ pub struct Settings {
     pub idle: Duration,
     /// Bytes that the tenant may pin.
     pub max_pinned: Option<u64>,
+    pub on_fault: OnFault,
 }
 
 impl Default for Settings {
@@ -114,6 +130,7 @@ impl Default for Settings {
             cap: 32_768,
             idle: Duration::from_secs(10),
             max_pinned: None,
+            on_fault: OnFault::Log,
         }
     }
 }
@@ -133,6 +150,7 @@ impl Settings {
                 self.idle =
                     pair.duration(Duration::from_millis(10)..=Duration::from_secs(86_400))?;
             }
+            Key::OnFault => self.on_fault = pair.choice(&ON_FAULTS)?,
             Key::MaxPinned => match pair.size()? {
                 ..PAGE_SIZE => return Err(pair.invalid("at least 4K, with its unit")),
                 bytes => self.max_pinned = Some(bytes),
@@ -154,6 +172,7 @@ impl Settings {
             Key::Allocator => name(&ALLOCATORS, self.allocator),
             Key::Cap => Some(self.cap.to_string()),
             Key::Idle => Some(format_duration(self.idle)),
+            Key::OnFault => name(&ON_FAULTS, self.on_fault),
             Key::MaxPinned => self.max_pinned.map(format_size),
         }
     }

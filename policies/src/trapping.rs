@@ -3,7 +3,8 @@
 use crate::nic::{PROFILES, Profile, Queue, Role};
 use crate::{Key, Maps, POLICIES, Policy, catalog};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Each covers those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Trapping {
     /// As `Doorbells`, without those of transmit queues.

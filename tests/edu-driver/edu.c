@@ -11,6 +11,7 @@
 #include <linux/iopoll.h>
 #include <linux/module.h>
 #include <linux/pci.h>
+#include <linux/rtnetlink.h>
 
 #define IRQ_STATUS	0x24
 #define IRQ_RAISE	0x60
@@ -213,6 +214,30 @@ COMMAND(write_by_port)
 	return 0;
 }
 
+static enum { RTNL_FREE, RTNL_HELD } rtnl_state;
+
+static void keep_rtnl(struct work_struct *work)
+{
+	rtnl_lock();
+	WRITE_ONCE(rtnl_state, RTNL_HELD);
+	while (READ_ONCE(rtnl_state) == RTNL_HELD)
+		msleep(20);
+	rtnl_unlock();
+}
+static DECLARE_WORK(rtnl_keeper, keep_rtnl);
+
+/* held: takes the network stack's lock, as a stuck driver would, or gives it back. */
+COMMAND(hold_rtnl)
+{
+	WRITE_ONCE(rtnl_state, RTNL_FREE);
+	flush_work(&rtnl_keeper);
+	if (arg[0])
+		schedule_work(&rtnl_keeper);
+	while (arg[0] && READ_ONCE(rtnl_state) != RTNL_HELD)
+		msleep(20);
+	return 0;
+}
+
 static int transfer(struct edu *edu, u64 source, u64 target, u32 direction)
 {
 	u32 command;
@@ -280,6 +305,7 @@ static const struct {
 	ENTRY(map_list), ENTRY(list_address), ENTRY(unmap_list),
 	ENTRY(coherent), ENTRY(coherent_phys), ENTRY(free_coherent), ENTRY(hold), ENTRY(release),
 	ENTRY(read), ENTRY(write), ENTRY(write_by_port), ENTRY(zero), ENTRY(copy), ENTRY(interrupts),
+	ENTRY(hold_rtnl),
 };
 
 static ssize_t command_store(struct device *dev, struct device_attribute *attribute,

@@ -57,12 +57,16 @@ impl<'a> Edu<'a> {
         Self { prefix: format!("on='taskset -c {cpu}' {}", self.prefix), ..self.clone() }
     }
 
+    /// For the guest's shell.
+    pub fn line(&self, command: &str, arguments: &[u64]) -> String {
+        let arguments: String = arguments.iter().map(|number| format!(" {number}")).collect();
+        format!("{} {command}{arguments}", self.prefix)
+    }
+
     /// `None` if the command failed.
     #[track_caller]
     pub fn try_run(&self, command: &str, arguments: &[u64]) -> Option<u64> {
-        let arguments: String = arguments.iter().map(|number| format!(" {number}")).collect();
-        let line = format!("{} {command}{arguments}", self.prefix);
-        self.guest.sh(&line).parse::<i64>().unwrap().try_into().ok()
+        self.guest.sh(&self.line(command, arguments)).parse::<i64>().unwrap().try_into().ok()
     }
 
     #[track_caller]

@@ -51,6 +51,16 @@ impl Guest {
         Status::of(&self.name)
     }
 
+    /// Returns the pause, in milliseconds.
+    #[track_caller]
+    pub fn switch_to(&self, policy: &str) -> u64 {
+        let (code, reports) =
+            crate::host::ringfence(&format!("policy set {} {policy} --timeout 150s", self.name));
+        assert_eq!(code, 0, "{reports}\n{}", self.try_sh("dmesg | tail -n 30").1);
+        assert_eq!(self.status().text("policy_in_force"), reports[0]["to"].as_str());
+        reports[0]["pause_ms"].as_u64().unwrap()
+    }
+
     /// Where the guest finds a device of the host, as a sysfs path.
     pub fn sysfs(&self, host_address: &str) -> String {
         let address = self.status().device(host_address)["guest_address"].clone();

@@ -54,6 +54,12 @@ pub fn sh(script: &str) -> String {
     String::from_utf8_lossy(&output.stdout).trim().into()
 }
 
+/// A command's exit code, and its JSON.
+pub fn ringfence(line: &str) -> (i32, serde_json::Value) {
+    let output = Command::new("ringfence").args(line.split(' ')).arg("--json").output().unwrap();
+    (output.status.code().unwrap(), serde_json::from_slice(&output.stdout).unwrap())
+}
+
 /// A change to the host, which a second script undoes when this is dropped.
 pub struct Changed(String);
 

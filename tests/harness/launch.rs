@@ -54,6 +54,12 @@ impl Launch {
         self
     }
 
+    /// For a flag without a value.
+    pub fn flag(mut self, flag: &str) -> Self {
+        self.repeated.push(flag.into());
+        self
+    }
+
     pub fn vcpus(self, count: u32) -> Self {
         self.set("--cpus", &format!("boot={count}"))
     }

@@ -16,7 +16,7 @@ pub use edu::{Buffer, Direction, Edu, PAGE};
 pub use flat::FlatTest;
 pub use guest::Guest;
 pub use launch::{CMDLINE, Launch};
-pub use net::Nic;
+pub use net::{Conversation, Nic};
 pub use process::Process;
 pub use status::Status;
 pub use stream::{Costs, Stream};

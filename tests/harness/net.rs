@@ -4,6 +4,20 @@ use crate::{Guest, host};
 
 const PEER: &str = "10.0.0.1";
 
+pub struct Conversation<'a>(&'a Guest);
+
+impl Conversation<'_> {
+    /// The bytes that have come back.
+    pub fn heard(&self) -> u64 {
+        self.0.number("stat -c %s /tmp/heard")
+    }
+
+    pub fn assert_ends_whole(self) {
+        self.0.sh("[ ! -e /tmp/ended ] && touch /tmp/enough");
+        self.0.sh("until [ -e /tmp/ended ]; do sleep 0.2; done; cmp /tmp/said /tmp/heard");
+    }
+}
+
 pub struct Nic<'a> {
     guest: &'a Guest,
     pub interface: String,
@@ -72,6 +86,16 @@ impl<'a> Nic<'a> {
         self.guest.sh(&format!("(socat -u /dev/zero TCP:{PEER}:9 >/dev/null 2>&1 &)"));
         self.guest.sh(&format!("(socat -u TCP:{PEER}:19 /dev/null >/dev/null 2>&1 &)"));
         crate::wait_until("traffic flows", || self.packets() > before + 1000);
+    }
+
+    /// One connection, on which random bytes go to the peer and come back at a steady pace.
+    pub fn start_conversation(&self) -> Conversation<'a> {
+        let talk = "until [ -e /tmp/enough ]; do head -c 16000 /dev/urandom; sleep 0.4; done";
+        self.guest.sh("echo 1 >/proc/sys/net/core/high_order_alloc_disable; : >/tmp/heard");
+        self.guest.sh(&format!(
+            "({{ {talk} | tee /tmp/said | socat -t 120 - TCP:{PEER}:8 >/tmp/heard; touch /tmp/ended; }} &)"
+        ));
+        Conversation(self.guest)
     }
 
     /// Sent and received.

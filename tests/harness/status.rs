@@ -1,7 +1,5 @@
 //! `ringfence status --json`.
 
-use std::process::Command;
-
 use serde_json::Value;
 
 #[derive(Debug)]
@@ -10,9 +8,9 @@ pub struct Status(pub Value);
 impl Status {
     #[track_caller]
     pub fn of(name: &str) -> Self {
-        let output = Command::new("ringfence").args(["status", name, "--json"]).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        Self(serde_json::from_slice(&output.stdout).unwrap())
+        let (code, status) = crate::host::ringfence(&format!("status {name}"));
+        assert_eq!(code, 0, "{status}");
+        Self(status)
     }
 
     /// By a path such as `host/exits`. An object's numbers are added up.

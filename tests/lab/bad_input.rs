@@ -29,14 +29,18 @@ fn no_kvm() {
 
 #[test]
 fn a_device_that_cannot_be_assigned() {
-    assert_refused(&tenant().device("0000:00:1d.0"), &[], ["is not a PCI device", "give a path"]);
+    assert_refused(
+        &tenant().device("0000:00:1d.0"),
+        &[],
+        ["is not a PCI device", "ringfence device list"],
+    );
     assert_refused(&tenant().device(EDU), &[], ["is given twice", "keep one"]);
     assert_refused(&tenant().device(EDU_PAIR[0]), &[], [EDU_PAIR[1], "assign the whole group"]);
     let mixed =
         Launch::new("direct-map").device(EDU_PAIR[0]).device(&format!("{},iommu=off", EDU_PAIR[1]));
     assert_refused(&mixed, &[], ["shares its IOMMU group", "the same iommu="]);
     let _unbound = host::unbind(EDU);
-    assert_refused(&tenant(), &[], ["not to vfio-pci", "driverctl set-override"]);
+    assert_refused(&tenant(), &[], ["not to vfio-pci", "ringfence device bind"]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod disks;
 mod embedded;
 mod external;
 mod narrow_host;
+mod preparing;
 mod serve;
 mod stock_driver;
 mod unremapped_host;

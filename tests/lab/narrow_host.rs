@@ -1,22 +1,26 @@
 //! A host with 39 address bits and 1024 mappings for each container.
 
-use ringfence_lab::host::{EDU, IGB};
+use ringfence_lab::host::{self, EDU, IGB};
 use ringfence_lab::{Edu, Launch, Nic};
 
 use crate::bad_input::assert_refused;
+use crate::preparing::check;
 
 #[test]
 fn at_the_entry_limit_maps_fail_and_traffic_recovers() {
+    let guest = Launch::new("persistent").device(IGB).device(EDU).boot("ringfence igb edu");
+    let (edu, nic) = (Edu::of(&guest, EDU), Nic::up(&guest, IGB));
     for policy in ["persistent", "single-use,invalidation=deferred"] {
-        let guest = Launch::new(policy).device(IGB).device(EDU).boot("ringfence igb edu");
-        let (edu, nic) = (Edu::of(&guest, EDU), Nic::up(&guest, IGB));
+        guest.switch_to(policy);
         for _ in 0..2 {
             // Fresh pages fit only once the last round's have left the cache or the queue.
             assert_eq!(edu.run("hold", &[edu.alloc(1024), 1024]), 1024);
             assert_eq!(edu.run("hold", &[edu.alloc(1), 1]), 1024);
             edu.run("release", &[]);
         }
-        assert!(edu.can_write(&edu.map_new_page()));
+        let buffer = edu.map_new_page();
+        assert!(edu.can_write(&buffer));
+        edu.unmap(&buffer);
         assert!(guest.process.errors().contains("dma_entry_limit"));
 
         // A ring that cannot be filled, and then one that can.
@@ -25,8 +29,10 @@ fn at_the_entry_limit_maps_fail_and_traffic_recovers() {
         assert!(guest.status().since(&before, "guest/failures") > 0);
         guest.sh(&format!("ethtool -G {} rx 256", nic.interface));
         Nic::up(&guest, IGB).assert_carries_data();
-        guest.power_off();
     }
+    let report = host::ringfence("host check").1;
+    assert!(check(&report, "mapping limit").starts_with("warning echo 65535"), "{report}");
+    guest.power_off();
 }
 
 #[test]

@@ -1,10 +1,32 @@
 //! The flags that describe a tenant, in cloud-hypervisor's syntax.
 
+use std::fmt;
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use ringfence_policies::Policy;
 use ringfence_policies::options::{self, OptionError, Pair};
+
+use crate::control::Label;
+use crate::host::device::locate;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum EngineName {
+    /// Built in: direct kernel boot, serial, disks and assigned devices
+    #[default]
+    Embedded,
+    /// The binary from CLOUD_HYPERVISOR or PATH, which gets every flag that is not listed here
+    CloudHypervisor,
+}
+
+impl EngineName {
+    pub const ALL: [(&str, Self); 2] =
+        [("embedded", Self::Embedded), ("cloud-hypervisor", Self::CloudHypervisor)];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].0
+    }
+}
 
 /// Kept as typed: the engine decides which keys it has.
 #[derive(Args, Clone, Default)]
@@ -38,12 +60,18 @@ pub struct MachineFlags {
 /// The flags that say what is protected, and how.
 #[derive(Args)]
 pub struct ProtectionFlags {
-    /// A host device on vfio-pci: path=<sysfs path>[,iommu=on|off][,id=<name>][,pci_device_id=<slot>]
+    /// A host device on vfio-pci: [path=]<sysfs path, PCI address or interface>[,iommu=on|off][,id=<name>][,pci_device_id=<slot>]
     #[arg(long, num_args = 1..)]
     pub device: Vec<String>,
     /// direct-map, single-use, shared, persistent, software or bounce, then any ,key=value [default: the host's, or persistent]
     #[arg(long)]
     pub policy: Option<String>,
+    /// Trap the registers of NICs with a profile under every policy, so that the tenant can switch to software. The embedded engine needs no notice
+    #[arg(long)]
+    pub may_trap: bool,
+    /// For picking tenants: key=value
+    #[arg(long)]
+    pub label: Vec<Label>,
 }
 
 /// One `--device`.
@@ -81,19 +109,22 @@ impl DeviceFlag {
         Ok(flags)
     }
 
-    fn parse(text: &str) -> options::Result<Self> {
+    pub fn parse(text: &str) -> options::Result<Self> {
         let (mut path, mut iommu, mut slot, mut id) = (None, true, None, None);
-        for pair in options::pairs(text)? {
-            match pair.key {
-                "path" => path = Some(pair.text()?.into()),
+        let find = |name: &str| locate(name).map_err(OptionError::new);
+        let is_bare = options::split(text)?.first().is_some_and(|first| !first.contains('='));
+        for (index, pair) in options::pairs(text)?.into_iter().enumerate() {
+            match &*pair.key.to_lowercase() {
+                _ if is_bare && index == 0 => path = Some(find(pair.key)?),
+                "path" if path.is_some() => {
+                    return Err(OptionError::new("two devices are named; keep one"));
+                }
+                "path" => path = Some(find(pair.text()?)?),
                 "iommu" => iommu = pair.toggle()?,
                 "pci_device_id" => slot = Some(self::slot(&pair)?),
                 "id" => id = Some(pair.text()?.into()),
                 "pci_segment" if pair.value == "0" => {}
                 "pci_segment" => return Err(pair.invalid("0, the only segment that is protected")),
-                key if key.starts_with('/') => {
-                    return Err(OptionError::new(format!("write path={key}")));
-                }
                 key => {
                     let known = ["path", "iommu", "id", "pci_device_id"];
                     return Err(OptionError::unknown("key", key, &known));
@@ -102,6 +133,19 @@ impl DeviceFlag {
         }
         let missing = "path= is missing; give one such as path=/sys/bus/pci/devices/0000:03:00.0";
         Ok(Self { path: path.ok_or(OptionError::new(missing))?, iommu, slot, id })
+    }
+}
+
+impl fmt::Display for DeviceFlag {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            out,
+            "path={},iommu={}",
+            self.path.display(),
+            if self.iommu { "on" } else { "off" }
+        )?;
+        self.id.iter().try_for_each(|id| write!(out, ",id={id}"))?;
+        self.slot.iter().try_for_each(|slot| write!(out, ",pci_device_id={slot}"))
     }
 }
 
@@ -124,7 +168,7 @@ mod tests {
     #[test]
     fn mistakes_name_their_fix() {
         for (text, fix) in [
-            ("/sys/d", "path=/sys/d"),
+            ("no-such-nic0", "ringfence device list"),
             ("pth=/d", "did you mean \"path\""),
             ("iommu=on", "path= is missing"),
             ("path=/d,pci_device_id=0", "from 1 to 31"),

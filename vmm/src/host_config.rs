@@ -16,6 +16,7 @@ const VERSION: i64 = 1;
 pub struct HostConfig {
     pub policy: Policy,
     pub cloud_hypervisor: Option<PathBuf>,
+    pub may_trap: bool,
 }
 
 #[derive(Deserialize)]
@@ -23,6 +24,8 @@ pub struct HostConfig {
 struct Version1 {
     policy: Option<String>,
     cloud_hypervisor: Option<PathBuf>,
+    #[serde(default)]
+    may_trap: bool,
 }
 
 impl HostConfig {
@@ -52,7 +55,11 @@ impl HostConfig {
             anyhow!(error.to_string().trim().replace('\n', " "))
         })?;
         let policy = file.policy.map(|policy| policy.parse()).transpose()?;
-        Ok(Self { policy: policy.unwrap_or_default(), cloud_hypervisor: file.cloud_hypervisor })
+        Ok(Self {
+            policy: policy.unwrap_or_default(),
+            cloud_hypervisor: file.cloud_hypervisor,
+            may_trap: file.may_trap,
+        })
     }
 }
 

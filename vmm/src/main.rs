@@ -9,11 +9,15 @@ mod control;
 mod embedded;
 mod export;
 mod flags;
+mod host;
 mod host_config;
 mod limits;
+mod metrics;
+mod outcome;
 mod policy_choice;
 mod protected;
 mod slots;
+mod tenant_file;
 
 fn main() -> ExitCode {
     let cli = cli::Cli::from_arguments(std::env::args_os().collect());
@@ -27,8 +31,5 @@ fn main() -> ExitCode {
         })
         .init();
 
-    cli.execute().unwrap_or_else(|error| {
-        eprintln!("ringfence: {error:#}");
-        ExitCode::FAILURE
-    })
+    cli.execute()
 }

@@ -20,6 +20,10 @@ impl PolicyChoice {
         Ok(Self { flag, host: host.policy.clone() })
     }
 
+    pub fn insist_on(&mut self, policy: Policy) {
+        self.flag = Some(policy);
+    }
+
     /// `words` are the tenant's kernel command line and OEM strings. The last override counts.
     pub fn for_tenant(&self, words: &str) -> anyhow::Result<Policy> {
         let own = words.split_whitespace().rev().find_map(|word| word.strip_prefix(OVERRIDE));

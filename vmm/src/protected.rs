@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, Refusal, Trap};
+use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, NO_FAULT_READER, Refusal};
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::pci::registers::read_u16;
-use ringfence_backend::trapped::TrappedDevice;
+use ringfence_backend::trapped::{TrappedDevice, Traps};
 use ringfence_backend::vfio::{self, AssignError, AssignedDevice, Group};
-use ringfence_policies::Policy;
 use ringfence_policies::nic::Profile;
+use ringfence_policies::{OnFault, Policy, Trapping};
 
 use crate::flags::DeviceFlag;
+use crate::host::faults;
 use crate::limits;
 use crate::slots::{PciAddress, Slots};
 
@@ -24,10 +25,11 @@ const FIRST_DEVICE_SLOT: u8 = 16;
 const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Packing {
+pub enum Engine {
     /// As functions of one slot, a group's devices are one group to a stock guest too.
-    SlotPerGroup,
-    SlotPerDevice,
+    Embedded,
+    /// Each device has a slot, and its traps are fixed when it is added.
+    Foreign { may_trap: bool },
 }
 
 /// When it is dropped, the device stops and what it could reach is unmapped.
@@ -64,27 +66,39 @@ fn open_groups(paths: &[&Path]) -> Result<Vec<Group>, AssignError> {
 }
 
 /// A group has one address space, so the guest must not get cause to give its devices two.
-fn check_groupmates(
-    first: &DeviceFlag,
-    later: &DeviceFlag,
-    packing: Packing,
-) -> anyhow::Result<()> {
+fn check_groupmates(first: &DeviceFlag, later: &DeviceFlag, engine: Engine) -> anyhow::Result<()> {
     let pair =
         format!("{} shares its IOMMU group with {}", later.path.display(), first.path.display());
     ensure!(first.iommu == later.iommu, "{pair}; give both the same iommu=");
     ensure!(
-        later.slot.is_none() || packing == Packing::SlotPerDevice,
+        later.slot.is_none() || engine != Engine::Embedded,
         "{pair}, and so its slot; remove its pci_device_id="
     );
     Ok(())
 }
 
-fn trap_for(device: &Arc<AssignedDevice>, policy: &Policy) -> anyhow::Result<Option<Trap>> {
-    let [vendor, model] = [0, 2].map(|offset| read_u16(&**device, offset));
-    let profile = Profile::find(vendor, model);
-    let name = format!("{} ({vendor:04x}:{model:04x})", device.host().address);
-    let trapping = profile.zip(policy.trapping(profile, &name)?);
-    Ok(trapping.map(|(profile, trapping)| Trap::new(device.clone(), profile, trapping)))
+/// The endpoint, and the function that the guest gets.
+fn endpoint_of(
+    iommu: &Arc<Iommu>,
+    device: Arc<AssignedDevice>,
+    address: PciAddress,
+    engine: Engine,
+) -> (Endpoint, Arc<dyn PciFunction>) {
+    let mut endpoint =
+        Endpoint::new(address.0.into(), device.host().address.clone(), device.clone());
+    let [vendor, model] = [0, 2].map(|offset| read_u16(&*device, offset));
+    endpoint.model = format!("{vendor:04x}:{model:04x}");
+    let Some(profile) = Profile::find(vendor, model) else { return (endpoint, device) };
+    let traps = match engine {
+        Engine::Embedded => Traps::Changeable,
+        Engine::Foreign { may_trap: true } => Traps::Fixed(Some(Trapping::Registers)),
+        Engine::Foreign { .. } => {
+            Traps::Fixed(iommu.policy().trapping(Some(profile), "").ok().flatten())
+        }
+    };
+    let trapped = Arc::new(TrappedDevice::new(iommu, endpoint.id, device, profile, traps));
+    endpoint.trapped = Some(trapped.clone());
+    (endpoint, trapped)
 }
 
 /// Opens all of the devices or none, and puts them behind the IOMMU.
@@ -92,8 +106,10 @@ pub fn open(
     iommu: &Arc<Iommu>,
     flags: &[DeviceFlag],
     slots: &mut Slots,
-    packing: Packing,
+    engine: Engine,
 ) -> anyhow::Result<Vec<ProtectedDevice>> {
+    let acts_on_faults = iommu.policy().settings.on_fault != OnFault::Log;
+    ensure!(flags.is_empty() || !acts_on_faults || faults::can_be_heard(), NO_FAULT_READER);
     let paths: Vec<_> = flags.iter().map(|flag| flag.path.as_path()).collect();
     let mut protected = Vec::new();
     for group in open_groups(&paths)? {
@@ -103,20 +119,16 @@ pub fn open(
             let name = device.host().address.clone();
             let flag = flag_of(&device, flags).with_context(|| format!("{name} is gone"))?.clone();
             if let Some((_, _, first)) = members.first() {
-                check_groupmates(first, &flag, packing)?;
+                check_groupmates(first, &flag, engine)?;
             }
             let address = match (flag.slot, previous.filter(|last| last.function() < 7)) {
                 (Some(slot), _) => PciAddress::new(slot, 0),
-                (None, Some(last)) if packing == Packing::SlotPerGroup => PciAddress(last.0 + 1),
+                (None, Some(last)) if engine == Engine::Embedded => PciAddress(last.0 + 1),
                 (None, _) => PciAddress::new(slots.take(FIRST_DEVICE_SLOT)?, 0),
             };
             previous = Some(address);
-            let mut endpoint = Endpoint::new(address.0.into(), name, device.clone());
-            (endpoint.hidden, endpoint.trap) = (!flag.iommu, trap_for(&device, &iommu.policy())?);
-            let function: Arc<dyn PciFunction> = match endpoint.trap.clone() {
-                Some(trap) => Arc::new(TrappedDevice::new(iommu.clone(), endpoint.id, trap)?),
-                None => device,
-            };
+            let (mut endpoint, function) = endpoint_of(iommu, device, address, engine);
+            endpoint.hidden = !flag.iommu;
             endpoints.push(endpoint);
             members.push((function, address, flag));
         }

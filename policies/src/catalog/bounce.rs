@@ -6,7 +6,9 @@ pub static POLICY: Definition = Definition {
     name: "bounce",
     wire_id: 5,
     stops: &[Fault::BadAddress, Fault::BadDevice, Fault::Overrun],
+    pins: "the pools",
+    exits: "none, but it copies",
     maps_all_ram: false,
     checks_descriptors: false,
-    keys: &[Key::Cap, Key::Idle, Key::MaxPinned],
+    keys: &[Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],
 };

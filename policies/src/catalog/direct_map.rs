@@ -6,7 +6,9 @@ pub static POLICY: Definition = Definition {
     name: "direct-map",
     wire_id: 0,
     stops: &[],
+    pins: "all RAM",
+    exits: "none",
     maps_all_ram: true,
     checks_descriptors: false,
-    keys: &[Key::MaxPinned],
+    keys: &[Key::MaxPinned, Key::OnFault],
 };

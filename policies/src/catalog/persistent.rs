@@ -6,7 +6,9 @@ pub static POLICY: Definition = Definition {
     name: "persistent",
     wire_id: 3,
     stops: &[Fault::BadAddress],
+    pins: "the working set",
+    exits: "none",
     maps_all_ram: false,
     checks_descriptors: false,
-    keys: &[Key::Cap, Key::Idle, Key::Allocator, Key::MaxPinned],
+    keys: &[Key::Cap, Key::Idle, Key::Allocator, Key::MaxPinned, Key::OnFault],
 };

@@ -6,7 +6,17 @@ pub static POLICY: Definition = Definition {
     name: "shared",
     wire_id: 2,
     stops: &[Fault::BadAddress, Fault::BadDevice],
+    pins: "what is in flight",
+    exits: "per doorbell or first user of a page, and per flush",
     maps_all_ram: false,
     checks_descriptors: false,
-    keys: &[Key::Invalidation, Key::Batch, Key::Delay, Key::Maps, Key::Allocator, Key::MaxPinned],
+    keys: &[
+        Key::Invalidation,
+        Key::Batch,
+        Key::Delay,
+        Key::Maps,
+        Key::Allocator,
+        Key::MaxPinned,
+        Key::OnFault,
+    ],
 };

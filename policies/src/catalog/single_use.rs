@@ -6,7 +6,17 @@ pub static POLICY: Definition = Definition {
     name: "single-use",
     wire_id: 1,
     stops: &[Fault::BadAddress, Fault::BadDevice],
+    pins: "what is in flight",
+    exits: "per map or doorbell, and per flush",
     maps_all_ram: false,
     checks_descriptors: false,
-    keys: &[Key::Invalidation, Key::Batch, Key::Delay, Key::Maps, Key::Allocator, Key::MaxPinned],
+    keys: &[
+        Key::Invalidation,
+        Key::Batch,
+        Key::Delay,
+        Key::Maps,
+        Key::Allocator,
+        Key::MaxPinned,
+        Key::OnFault,
+    ],
 };

@@ -6,7 +6,9 @@ pub static POLICY: Definition = Definition {
     name: "software",
     wire_id: 4,
     stops: &[Fault::BadAddress, Fault::InvalidUse, Fault::Overrun],
+    pins: "the working set",
+    exits: "per doorbell",
     maps_all_ram: false,
     checks_descriptors: true,
-    keys: &[Key::Cap, Key::Idle, Key::MaxPinned],
+    keys: &[Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],
 };

@@ -2,6 +2,9 @@
 
 use ringfence_lab::host::EDU;
 use ringfence_lab::{Buffer, Direction, Edu, Guest, Launch, MIB, PAGE};
+use ringfence_policies::POLICIES;
+
+use super::fault_matrix::patient;
 
 fn single_and_page(edu: &Edu) {
     let pages = edu.alloc(512);
@@ -80,46 +83,23 @@ fn unloading(guest: &Guest, edu: &Edu) {
     assert!(new_page(edu, Direction::FromDevice).0);
 }
 
-fn whole_api(policy: &str) {
-    let guest = Launch::new(policy).device(EDU).boot("ringfence edu");
-    let edu = Edu::of(&guest, EDU);
+fn whole_api(guest: &Guest, policy: &str) {
+    guest.switch_to(policy);
+    let edu = Edu::of(guest, EDU);
     assert_eq!(new_page(&edu, Direction::ToDevice).0, policy == "direct-map");
 
     single_and_page(&edu);
     sync(&edu);
     coherent(&edu, 48);
-    scatter_list(&guest, &edu, policy);
+    scatter_list(guest, &edu, policy);
     narrow_masks(&edu);
-    unloading(&guest, &edu);
+    unloading(guest, &edu);
+}
+
+/// The frontend is loaded anew under each, so each is also tested as the one that it starts with.
+#[test]
+fn under_every_policy() {
+    let guest = Launch::new("software").device(EDU).boot("ringfence edu");
+    POLICIES.iter().rev().for_each(|policy| whole_api(&guest, &patient(policy.name)));
     guest.power_off();
-}
-
-#[test]
-fn bounce() {
-    whole_api("bounce,idle=60min");
-}
-
-#[test]
-fn software() {
-    whole_api("software");
-}
-
-#[test]
-fn direct_map() {
-    whole_api("direct-map");
-}
-
-#[test]
-fn persistent() {
-    whole_api("persistent,idle=60min");
-}
-
-#[test]
-fn shared() {
-    whole_api("shared");
-}
-
-#[test]
-fn single_use() {
-    whole_api("single-use");
 }

@@ -21,6 +21,19 @@ fn manuals_rows() -> Vec<(&'static str, Vec<&'static str>)> {
     rows.collect()
 }
 
+pub fn manuals_cells(policy: &str) -> Vec<&'static str> {
+    manuals_rows().into_iter().find(|(name, _)| *name == policy).unwrap().1
+}
+
+/// With times that no test outlasts, so that only the test closes a window.
+pub fn patient(policy: &str) -> String {
+    match policy {
+        "persistent" | "software" | "bounce" => format!("{policy},idle=60min"),
+        _ if policy.contains("deferred") => format!("{policy},delay=60s"),
+        _ => policy.into(),
+    }
+}
+
 fn cell(landed: bool) -> &'static str {
     if landed { "lands" } else { "stopped" }
 }
@@ -65,6 +78,10 @@ fn bad_device(edu: &Edu, deferred: bool) -> &'static str {
 fn overrun(edu: &Edu) -> &'static str {
     let phys = edu.alloc(1);
     cell(edu.changes(phys + SIZE, || _ = edu.receive(phys, SIZE, Direction::FromDevice, SIZE - 7)))
+}
+
+pub fn inside_the_guest(edu: &Edu, deferred: bool) -> [&'static str; 4] {
+    [bad_address(edu), invalid_use(edu), bad_device(edu, deferred), overrun(edu)]
 }
 
 /// A page of another tenant.
@@ -129,23 +146,15 @@ fn real_dma_does_what_the_manual_says() {
     let neighbour = Launch::new("persistent").set("--memory", "size=1G,shared=on");
     let neighbour = neighbour.device(SECOND_EDU).boot("ringfence edu");
     let victim = Victim::new(&neighbour);
+    let launch = Launch::new("direct-map").flag("--may-trap").device(EDU);
+    let guest = launch.set("--memory", &format!("size={ATTACKER_RAM}")).boot("ringfence edu");
+    let edu = Edu::of(&guest, EDU);
     for (policy, expected) in manuals_rows() {
-        let deferred = policy.contains("deferred");
-        // Times that no test outlasts, so that only the test closes a window.
-        let patience = match policy {
-            "persistent" | "software" | "bounce" => ",idle=60min",
-            _ if deferred => ",delay=60s",
-            _ => "",
-        };
-        let launch = Launch::new(&format!("{policy}{patience}")).device(EDU);
-        let guest = launch.set("--memory", &format!("size={ATTACKER_RAM}")).boot("ringfence edu");
-        let edu = Edu::of(&guest, EDU);
-        let inside =
-            [bad_address(&edu), invalid_use(&edu), bad_device(&edu, deferred), overrun(&edu)];
-        let found = [&inside[..], &victim.attacked_by(&edu)].concat();
-        assert_eq!(found, expected, "{policy}");
-        guest.power_off();
+        guest.switch_to(&patient(policy));
+        let inside = inside_the_guest(&edu, policy.contains("deferred"));
+        assert_eq!([&inside[..], &victim.attacked_by(&edu)].concat(), expected, "{policy}");
     }
+    guest.power_off();
     assert!(victim.is_written_without_the_iommu(), "the attack misses, so it proves nothing");
     neighbour.power_off();
 }
@@ -153,8 +162,7 @@ fn real_dma_does_what_the_manual_says() {
 #[test]
 fn the_manual_has_every_policy_as_its_definition_has_it() {
     for definition in POLICIES {
-        let rows = manuals_rows();
-        let (_, cells) = rows.iter().find(|(name, _)| *name == definition.name).unwrap();
+        let (rows, cells) = (manuals_rows(), manuals_cells(definition.name));
         for (fault, found) in Fault::ALL.iter().zip(cells) {
             assert!(
                 found.starts_with(cell(!definition.stops.contains(fault))),

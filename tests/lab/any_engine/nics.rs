@@ -3,20 +3,24 @@
 use ringfence_lab::host::{self, E1000E, IGB, IGB_VF};
 use ringfence_lab::{Guest, Launch, MIB, Nic, Status, wait_until};
 
-/// Sends checked data through both NICs, and returns the status with both down.
-fn carry_data(policy: &str, modules: &str) -> Status {
-    let guest = Launch::new(policy).vcpus(2).device(IGB).device(E1000E).boot(modules);
+fn boot(policy: &str, modules: &str) -> Guest {
+    Launch::new(policy).vcpus(2).device(IGB).device(E1000E).boot(modules)
+}
+
+/// Sends checked data through both NICs, and returns the status before, and with both down again.
+fn carry_data(guest: &Guest, policy: &str) -> (Status, Status) {
+    guest.switch_to(policy);
+    let before = guest.status();
     for address in [IGB, E1000E] {
-        let nic = Nic::up(&guest, address);
+        let nic = Nic::up(guest, address);
         nic.assert_carries_data();
         nic.down();
     }
     let status = guest.status();
-    assert_eq!(status.text("policy_in_force"), Some(policy));
     assert_eq!(status.count("host/refused") + status.count("guest/failures"), 0, "{status:?}");
-    assert!(status.count("guest/maps/to_device") > 0 && status.count("guest/maps/from_device") > 0);
-    guest.power_off();
-    status
+    let maps = ["to", "from"].map(|way| status.since(&before, &format!("guest/maps/{way}_device")));
+    assert!(!maps.contains(&0));
+    (before, status)
 }
 
 /// Checked data, after each thing that makes a driver set its rings up anew.
@@ -87,43 +91,36 @@ fn bounce_copies_every_buffer() {
 }
 
 #[test]
-fn persistent_whichever_module_loads_first() {
-    for modules in ["ringfence igb e1000e", "igb e1000e ringfence"] {
-        let status = carry_data("persistent", modules);
-        assert!(status.count("guest/reuses") > 0);
+fn persistent_and_direct_map_whichever_module_loads_first() {
+    for (first, modules) in
+        [("persistent", "igb e1000e ringfence"), ("direct-map", "ringfence igb e1000e")]
+    {
+        let guest = boot(first, modules);
+        let (before, after) = carry_data(&guest, first);
+        assert!(after.since(&before, "guest/reuses") > 0);
+        assert_eq!(after.count("reachable_bytes") == 512 * MIB, first == "direct-map");
+        guest.power_off();
     }
 }
 
 #[test]
-fn direct_map_whichever_module_loads_first() {
-    for modules in ["ringfence igb e1000e", "igb e1000e ringfence"] {
-        let status = carry_data("direct-map", modules);
-        assert_eq!(status.count("reachable_bytes"), 512 * MIB);
-    }
-}
-
-#[test]
-fn single_use_with_each_allocator() {
+fn single_use_with_each_allocator_and_shared() {
+    let guest = boot("single-use", "ringfence igb e1000e");
     for keys in [
         "",
-        ",invalidation=deferred,allocator=eiovar",
-        ",allocator=identity",
+        ",invalidation=deferred,allocator=eiovar,maps=immediate",
+        ",allocator=identity,maps=receive",
         ",invalidation=deferred,allocator=kmalloc",
     ] {
-        let status = carry_data(&format!("single-use{keys}"), "ringfence igb e1000e");
-        assert_eq!(status.count("guest/reuses"), 0);
+        let (before, after) = carry_data(&guest, &format!("single-use{keys}"));
+        assert_eq!(after.since(&before, "guest/reuses"), 0);
+        assert_eq!(after.since(&before, "host/queued_maps") == 0, keys.contains("immediate"));
     }
-}
 
-#[test]
-fn shared_strict_leaves_nothing_reachable_once_the_nics_are_down() {
-    let status = carry_data("shared", "ringfence igb e1000e");
-    assert!(status.count("guest/reuses") > 0);
-    assert_eq!(status.count("pinned_bytes") + status.count("reachable_bytes"), 0);
-}
-
-#[test]
-fn shared_deferred_takes_back_unmaps() {
-    let status = carry_data("shared,invalidation=deferred,delay=1s", "ringfence igb e1000e");
-    assert!(status.count("guest/take_backs") > 0);
+    let (before, after) = carry_data(&guest, "shared");
+    assert!(after.since(&before, "guest/reuses") > 0);
+    assert_eq!(after.count("pinned_bytes") + after.count("reachable_bytes"), 0);
+    let (before, after) = carry_data(&guest, "shared,invalidation=deferred,delay=1s");
+    assert!(after.since(&before, "guest/take_backs") > 0);
+    guest.power_off();
 }

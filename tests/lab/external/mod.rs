@@ -1,5 +1,6 @@
 //! Tests that need programs from no package registry. Each skips, and says so, without its own.
 
+mod ch_remote;
 mod engine;
 mod fleet;
 mod kata;

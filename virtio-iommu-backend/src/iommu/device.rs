@@ -1,30 +1,28 @@
-//! The virtio side: features, configuration, and taking requests off the queues.
+//! The virtio side: features, configuration, and the queues' life.
 
-use std::error::Error;
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use ringfence_policies::{FitError, Policy};
-use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 use zerocopy::IntoBytes;
 
+use super::events::Record;
+use super::queue::RequestQueue;
 use super::service::Service;
 use super::status::{self, Protection};
 use super::{Endpoint, Refusal, probe, request, wire};
 use crate::guest_warn;
 use crate::host_iommu::HostIommu;
 use crate::ram::GuestRam;
-use crate::virtio::{ActiveQueue, F_VERSION_1, VirtioDevice};
+use crate::virtio::{ActiveQueue, F_VERSION_1, Interrupt, VirtioDevice};
 
 const EVENT_QUEUE: u16 = 1;
 const QUEUE_SIZE: u16 = 256;
 /// A lane carries one request at a time.
 const LANE_QUEUE_SIZE: u16 = 16;
 const MAX_LANES: u16 = 256;
-const MAX_CHAIN: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -40,81 +38,9 @@ pub struct IommuConfig {
 
 pub struct Iommu {
     extension: wire::ExtensionConfig,
-    offers_bypass: bool,
     /// Each is taken before `service`.
     queues: Vec<Mutex<Option<RequestQueue>>>,
     pub(super) service: Mutex<Service>,
-}
-
-struct RequestQueue {
-    active: ActiveQueue,
-    request: Vec<u8>,
-    reply: Vec<u8>,
-    reply_buffers: Vec<(GuestAddress, usize)>,
-}
-
-impl RequestQueue {
-    fn gather(
-        &mut self,
-        chain: DescriptorChain<&GuestRam>,
-        ram: &GuestRam,
-    ) -> Result<(), Box<dyn Error>> {
-        self.request.clear();
-        self.reply_buffers.clear();
-        for (index, descriptor) in chain.enumerate() {
-            let (address, length) = (descriptor.addr(), descriptor.len() as usize);
-            if index == MAX_CHAIN {
-                return Err("its chain has over 64 descriptors, or is a loop".into());
-            } else if !ram.check_range(address, length) {
-                return Err("a buffer is not in RAM".into());
-            } else if descriptor.is_write_only() {
-                self.reply_buffers.push((address, length));
-            } else {
-                let start = self.request.len();
-                self.request.resize((start + length).min(request::MAX_SIZE), 0);
-                ram.read_slice(&mut self.request[start..], address)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns the bytes written.
-    fn answer(
-        &mut self,
-        chain: DescriptorChain<&GuestRam>,
-        ram: &GuestRam,
-        service: &Mutex<Service>,
-    ) -> Result<u32, Box<dyn Error>> {
-        self.gather(chain, ram)?;
-        let room = self.reply_buffers.iter().map(|(_, length)| length).sum();
-        service.lock().serve(&self.request, room, &mut self.reply);
-        let mut rest = &self.reply[..];
-        for &(address, length) in &self.reply_buffers {
-            let (part, later) = rest.split_at(length.min(rest.len()));
-            ram.write_slice(part, address)?;
-            rest = later;
-        }
-        Ok(self.reply.len() as u32)
-    }
-
-    /// At most one ring's worth, so a guest cannot hold the thread: what it adds has its own kick.
-    /// The lock is taken for each request, so that status gets its turn.
-    fn drain(
-        &mut self,
-        ram: &GuestRam,
-        service: &Mutex<Service>,
-    ) -> Result<(), virtio_queue::Error> {
-        for _ in 0..self.active.queue.size() {
-            let Some(chain) = self.active.queue.iter(ram)?.next() else { break };
-            let head = chain.head_index();
-            let written = self.answer(chain, ram, service).unwrap_or_else(|error| {
-                guest_warn!("dropped a request of the guest: {error}");
-                0
-            });
-            self.active.queue.add_used(ram, head, written)?;
-        }
-        Ok(())
-    }
 }
 
 impl Iommu {
@@ -127,9 +53,8 @@ impl Iommu {
                 version: wire::VERSION,
                 lanes,
                 flags: if config.viot { wire::CONFIG_F_VIOT } else { 0 },
-                reserved: 0,
+                offered: 0,
             },
-            offers_bypass: config.policy.definition.maps_all_ram,
             queues: (0..wire::FIRST_LANE_QUEUE + lanes).map(|_| Mutex::new(None)).collect(),
             service: Mutex::new(Service::new(config)),
         }
@@ -148,7 +73,14 @@ impl Iommu {
     ) -> Result<(), Refusal> {
         let mut service = self.service.lock();
         service.waiting_since = Instant::now();
-        service.domains.add_group(host, endpoints)
+        for policy in service.switches.target().into_iter().chain([&service.policy]) {
+            endpoints.iter().try_for_each(|endpoint| endpoint.trapping_for(policy).map(drop))?;
+        }
+        let ids: Vec<_> = endpoints.iter().map(|endpoint| endpoint.id).collect();
+        service.domains.add_group(host, endpoints)?;
+        service
+            .retrap()
+            .inspect_err(|_| ids.iter().for_each(|id| _ = service.domains.remove_endpoint(*id)))
     }
 
     /// Stops the device, and removes everything that only it could reach.
@@ -170,6 +102,26 @@ impl Iommu {
     pub fn driver_overdue(&self) -> Option<&'static str> {
         // If it is busy, a driver is there.
         self.service.try_lock()?.driver_overdue()
+    }
+
+    /// Those that are still kept.
+    pub fn events_after(&self, sequence: u64) -> Vec<Record> {
+        self.service.lock().domains.ledger.events.after(sequence)
+    }
+
+    /// Of both kinds, since launch.
+    pub fn exits(&self) -> u64 {
+        let counters = &self.service.lock().domains.ledger.counters;
+        counters.exits + counters.register_exits
+    }
+
+    /// On its event queue. Without a free buffer there, the guest does not hear of it.
+    pub(super) fn tell_guest(&self, event: &[u8]) {
+        let mut slot = self.queues[usize::from(EVENT_QUEUE)].lock();
+        let ram = self.service.lock().domains.ram().clone();
+        if let Some(Err(error)) = slot.as_mut().map(|queue| queue.deliver(event, &ram)) {
+            guest_warn!("the guest's event queue is broken: {error}");
+        }
     }
 
     pub fn status(&self) -> Protection {
@@ -198,7 +150,8 @@ impl VirtioDevice for Iommu {
             wire::F_PROBE,
             wire::F_EXTENSION,
         ];
-        let bypass = self.offers_bypass.then_some(wire::F_BYPASS_CONFIG);
+        let bypass =
+            self.service.lock().policy.definition.maps_all_ram.then_some(wire::F_BYPASS_CONFIG);
         always.into_iter().chain(bypass).fold(F_VERSION_1, |features, bit| features | 1 << bit)
     }
 
@@ -221,7 +174,8 @@ impl VirtioDevice for Iommu {
         };
         let mut bytes = standard.as_bytes().to_vec();
         bytes.resize(wire::CONFIG_OFFSET, 0);
-        bytes.extend(self.extension.as_bytes());
+        let offered = service.switches.offered();
+        bytes.extend(wire::ExtensionConfig { offered, ..self.extension }.as_bytes());
         bytes
     }
 
@@ -240,14 +194,13 @@ impl VirtioDevice for Iommu {
             false => wire::FIRST_LANE_QUEUE.into(),
         };
         for (slot, queue) in self.queues.iter().zip(queues).take(usable) {
-            *slot.lock() = queue.map(|active| RequestQueue {
-                active,
-                request: Vec::new(),
-                reply: Vec::new(),
-                reply_buffers: Vec::new(),
-            });
+            *slot.lock() = queue.map(RequestQueue::new);
         }
         Ok(())
+    }
+
+    fn set_config_interrupt(&self, interrupt: Interrupt) {
+        self.service.lock().config_interrupt = Some(interrupt);
     }
 
     fn notify(&self, index: u16) {
@@ -260,6 +213,8 @@ impl VirtioDevice for Iommu {
             guest_warn!("the guest's request queue {index} is broken: {error}");
         }
         queue.active.interrupt.signal();
+        drop(slot);
+        self.report_stopped(self.service.lock());
     }
 
     fn reset(&self) {

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 
 use ringfence_policies::Trapping;
-use ringfence_policies::nic::Profile;
 
 use super::container::Container;
 use super::ledger::Ledger;
@@ -14,8 +13,8 @@ use super::mappings::Mapping;
 use super::software::{Lender, Memory, Nic};
 use super::{Refusal, wire};
 use crate::host_iommu::DmaGate;
-use crate::pci::PciFunction;
 use crate::ram::GuestRam;
+use crate::trapped::TrappedDevice;
 
 pub const MAX_ENDPOINTS: usize = 32;
 
@@ -27,57 +26,27 @@ pub struct Endpoint {
     pub id: u32,
     /// What status and logs call it.
     pub name: String,
+    /// Its PCI ids, such as `8086:10c9`.
+    pub model: String,
     pub gate: Arc<dyn DmaGate>,
     /// The guest sees no IOMMU in front of it, and it reaches all RAM.
     pub hidden: bool,
-    pub trap: Option<Trap>,
+    /// If it has a profile.
+    pub trapped: Option<Arc<TrappedDevice>>,
 }
 
 impl Endpoint {
     pub fn new(id: u32, name: String, gate: Arc<dyn DmaGate>) -> Self {
-        Self { id, name, gate, hidden: false, trap: None }
+        Self { id, name, model: String::new(), gate, hidden: false, trapped: None }
     }
 
     /// The kinds of access that a map may have if it waits for a doorbell.
     pub(super) fn queued_access(&self) -> u32 {
-        match self.trap.as_ref().map(|trap| trap.trapping) {
+        match self.trapped.as_ref().and_then(|trapped| trapped.trapping()) {
             Some(Trapping::Doorbells) => wire::MAP_F_READ | wire::MAP_F_WRITE,
             Some(Trapping::ReceiveDoorbells) => wire::MAP_F_WRITE,
             _ => 0,
         }
-    }
-}
-
-/// A device whose registers the guest reaches through a [`crate::trapped::TrappedDevice`].
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Trap {
-    pub device: Arc<dyn PciFunction>,
-    pub profile: &'static Profile,
-    pub trapping: Trapping,
-}
-
-impl Trap {
-    pub fn new(
-        device: Arc<dyn PciFunction>,
-        profile: &'static Profile,
-        trapping: Trapping,
-    ) -> Self {
-        Self { device, profile, trapping }
-    }
-
-    pub(super) fn is_of_same_device(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.device, &other.device)
-    }
-
-    pub(super) fn read(&self, register: u32) -> u32 {
-        let mut bytes = [0; 4];
-        self.device.read_bar(0, register.into(), &mut bytes);
-        u32::from_le_bytes(bytes)
-    }
-
-    pub(super) fn write(&self, register: u32, value: u32) {
-        self.device.write_bar(0, register.into(), &value.to_le_bytes());
     }
 }
 
@@ -94,6 +63,10 @@ pub struct Member {
     pub domain: Option<u32>,
     /// Under `software`.
     pub nic: Option<Nic>,
+    /// Its index when the group was made.
+    place: usize,
+    pub faults: u64,
+    pub quarantined: bool,
 }
 
 pub struct Group {
@@ -110,14 +83,21 @@ pub struct Group {
 impl Group {
     pub fn new(number: u32, container: Container, endpoints: Vec<Endpoint>) -> Self {
         let memory = Memory::new(container.limits());
-        let member = |(index, endpoint): (usize, Endpoint)| {
-            let trap = endpoint.trap.clone().filter(|trap| trap.trapping == Trapping::Registers);
-            let nic =
-                trap.map(|trap| Nic::new(&endpoint.name, trap, memory.pages.shadow_area(), index));
-            Member { endpoint, domain: None, nic }
+        let member = |(place, endpoint)| Member {
+            endpoint,
+            place,
+            domain: None,
+            nic: None,
+            faults: 0,
+            quarantined: false,
         };
         let members = endpoints.into_iter().enumerate().map(member).collect();
         Self { number, container, members, view: View::Blocked, memory }
+    }
+
+    /// Where this member's shadow rings go.
+    pub fn shadow_area(&self, member: usize) -> u64 {
+        self.memory.pages.shadow_area() + self.members[member].place as u64 * Nic::SHADOW_SPAN
     }
 
     /// Returns what `work` does, and an error if all DMA has to halt.

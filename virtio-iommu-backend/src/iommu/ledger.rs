@@ -1,7 +1,8 @@
 //! The account that all of a tenant's containers share.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
+use super::events::{Event, Events};
 use super::status::{HostCounters, Rejection};
 use super::{Refusal, wire};
 use crate::guest_warn;
@@ -19,6 +20,11 @@ pub struct Ledger {
     pub counters: HostCounters,
     /// The latest, oldest first.
     pub rejections: VecDeque<Rejection>,
+    pub last_refusal: Option<String>,
+    /// The devices with a stopped queue, of which the guest has yet to hear.
+    pub stopped: BTreeSet<String>,
+    pub faults: u64,
+    pub(super) events: Events,
 }
 
 impl Ledger {
@@ -27,12 +33,14 @@ impl Ledger {
         self.counters.refused += 1;
         self.counters.refused_at_limit += u64::from(refusal.status() == wire::S_NOMEM);
         guest_warn!("refused a request of the guest: {refusal}");
+        self.last_refusal = Some(refusal.to_string());
         refusal.status()
     }
 
     pub fn reject(&mut self, rejection: Rejection) {
         guest_warn!("rejected {rejection}");
         self.counters.rejected += 1;
+        self.events.push(Event::Rejection(rejection.clone()));
         if self.rejections.len() == REJECTIONS_KEPT {
             self.rejections.pop_front();
         }

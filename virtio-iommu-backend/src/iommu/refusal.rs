@@ -13,6 +13,11 @@ pub enum Refusal {
     Invalid(&'static str),
     #[error("{0}")]
     Unsupported(&'static str),
+    /// The tenant cannot have a policy.
+    #[error("{0}")]
+    Unfit(String),
+    #[error("that switch is not on offer")]
+    NoSwitch,
     #[error("there is no endpoint {0:#x}")]
     NoEndpoint(u32),
     #[error("there is no domain {0}")]
@@ -33,8 +38,8 @@ impl Refusal {
     pub(super) fn status(&self) -> u8 {
         match self {
             Self::Invalid(_) => wire::S_INVAL,
-            Self::Unsupported(_) => wire::S_UNSUPP,
-            Self::NoEndpoint(_) | Self::NoDomain(_) => wire::S_NOENT,
+            Self::Unsupported(_) | Self::Unfit(_) => wire::S_UNSUPP,
+            Self::NoEndpoint(_) | Self::NoDomain(_) | Self::NoSwitch => wire::S_NOENT,
             Self::Range { .. } => wire::S_RANGE,
             Self::MappingLimit(_) | Self::PinLimit(_) => wire::S_NOMEM,
             Self::Host(error) => match error.kind() {

@@ -2,7 +2,8 @@
 
 use ringfence_policies::Trapping;
 
-use super::{Iommu, Trap};
+use super::Iommu;
+use crate::trapped::{Trap, TrappedDevice};
 
 impl Iommu {
     pub(crate) fn read_register(
@@ -26,7 +27,7 @@ impl Iommu {
     pub(crate) fn write_register(
         &self,
         endpoint: u32,
-        trap: &Trap,
+        trapped: &TrappedDevice,
         bar: u8,
         offset: u64,
         data: &[u8],
@@ -34,16 +35,19 @@ impl Iommu {
         let mut service = self.service.lock();
         let domains = &mut service.domains;
         domains.ledger.counters.register_exits += 1;
-        if trap.trapping == Trapping::Registers {
+        let (trap, trapping) = (&trapped.trap, trapped.trapping());
+        if trapping == Some(Trapping::Registers) {
             domains.with_nic(endpoint, |nic, lender| nic.write(bar, offset, data, lender));
-            return;
+            return self.report_stopped(service);
         }
         let is_doorbell =
             trap.profile.queues.iter().any(|queue| offset == u64::from(queue.doorbell()));
-        if !is_doorbell || domains.prepare_doorbell(endpoint, offset, data) {
+        if trapping.is_none() || !is_doorbell || domains.prepare_doorbell(endpoint, offset, data) {
             // Other vCPUs need not wait for the device.
             drop(service);
             trap.device.write_bar(bar, offset, data);
+        } else {
+            self.report_stopped(service);
         }
     }
 

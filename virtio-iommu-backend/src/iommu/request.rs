@@ -15,7 +15,8 @@ pub enum Request<'a> {
     Map { domain: u32, mapping: Mapping },
     Unmap { domain: u32, first: u64, last: u64 },
     Probe { endpoint: u32 },
-    Hello { policies: u32 },
+    Hello { policies: u32, can_switch: bool },
+    Switch(wire::Switch),
     Batch { domain: u32, ops: &'a [wire::Op] },
     Counters { cpu: u32, phys: u64 },
 }
@@ -30,7 +31,7 @@ pub fn reply_size(request_type: u8, features: u64) -> Option<usize> {
         wire::T_ATTACH | wire::T_DETACH => return Some(0),
         wire::T_MAP | wire::T_UNMAP => (wire::F_MAP_UNMAP, 0),
         wire::T_PROBE => (wire::F_PROBE, probe::SIZE),
-        wire::T_HELLO => (wire::F_EXTENSION, size_of::<wire::Policy>()),
+        wire::T_HELLO | wire::T_SWITCH => (wire::F_EXTENSION, size_of::<wire::Policy>()),
         wire::T_BATCH => (wire::F_EXTENSION, size_of::<wire::BatchReply>()),
         wire::T_COUNTERS => (wire::F_EXTENSION, 0),
         _ => return None,
@@ -93,7 +94,11 @@ impl<'a> Request<'a> {
                 Self::Unmap { domain, first, last }
             }
             wire::T_PROBE => Self::Probe { endpoint: read::<wire::Probe>(bytes)?.endpoint },
-            wire::T_HELLO => Self::Hello { policies: read::<wire::Hello>(bytes)?.policies },
+            wire::T_HELLO => {
+                let wire::Hello { policies, flags, .. } = read(bytes)?;
+                Self::Hello { policies, can_switch: flags & wire::HELLO_F_SWITCH != 0 }
+            }
+            wire::T_SWITCH => Self::Switch(read(bytes)?),
             wire::T_BATCH => {
                 let wire::Batch { domain, count, .. } = read(bytes)?;
                 require(count as usize <= wire::BATCH_MAX, "a batch has over 512 operations")?;

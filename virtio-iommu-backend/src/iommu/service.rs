@@ -4,17 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Condvar;
 use ringfence_policies::{Guest, HostResources, InForce, Policy};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::domains::Domains;
+use super::events::Event;
 use super::mappings::Mapping;
 use super::request::{self, Request, has};
 use super::status::{GuestCounters, Protection};
+use super::switch::Switches;
 use super::{IommuConfig, Refusal, wire};
 use crate::guest_warn;
 use crate::ram::{self, GuestRam};
+use crate::virtio::Interrupt;
 
 /// Linux's limit on x86.
 const MAX_CPUS: u32 = 8192;
@@ -26,7 +30,13 @@ pub struct Service {
     pub policy: Policy,
     pub memlock: Option<u64>,
     viot: bool,
-    guest: Guest,
+    pub guest: Guest,
+    /// Whether the guest's frontend follows offers of another policy.
+    pub can_switch: bool,
+    pub switches: Switches,
+    pub switch_ended: Arc<Condvar>,
+    pub config_interrupt: Option<Interrupt>,
+    pub hears_faults: bool,
     /// When the guest last got a reason to start a driver.
     pub waiting_since: Instant,
     features: u64,
@@ -43,6 +53,11 @@ impl Service {
             memlock,
             viot,
             guest: Guest::NoDriver,
+            can_switch: false,
+            switches: Switches::default(),
+            switch_ended: Arc::default(),
+            config_interrupt: None,
+            hears_faults: false,
             waiting_since: Instant::now(),
             features: 0,
             counters: BTreeMap::new(),
@@ -76,8 +91,17 @@ impl Service {
         }
     }
 
+    pub fn retrap(&mut self) -> Result<(), Refusal> {
+        self.domains.retrap(&self.policy, matches!(self.guest, Guest::Frontend { .. }))
+    }
+
     fn meet(&mut self, guest: Guest) {
         self.guest = guest;
+        let policy = self.in_force().policy.map(|policy| policy.to_string());
+        self.domains.ledger.events.push(Event::DriverStarted { policy });
+        if let Err(refusal) = self.retrap() {
+            guest_warn!("maps are not ordered by doorbell: {refusal}");
+        }
         if let InForce { policy, reason: Some(reason), .. } = self.in_force() {
             let instead = policy.map_or("DMA is blocked".into(), |policy| format!("{policy} is"));
             guest_warn!("{} is not in force, {instead}: {reason}", self.policy);
@@ -86,12 +110,19 @@ impl Service {
 
     /// A driver's choice of bypass outlasts a device reset, but not a machine's.
     pub fn reset(&mut self, power_on: bool) {
-        (self.guest, self.features) = (Guest::NoDriver, 0);
+        self.abandon_switch();
+        if self.guest != Guest::NoDriver {
+            self.domains.ledger.events.push(Event::DriverStopped);
+        }
+        (self.guest, self.features, self.config_interrupt) = (Guest::NoDriver, 0, None);
         self.waiting_since = Instant::now();
         self.counters.clear();
         let bypass = self.policy.definition.maps_all_ram && (power_on || self.domains.bypass());
-        if let Err(refusal) = self.domains.reset(bypass) {
+        if let Err(refusal) = self.domains.reset(bypass).and(self.retrap()) {
             guest_warn!("after a reset of the IOMMU, DMA is blocked: {refusal}");
+        }
+        if power_on {
+            self.domains.lift_quarantine();
         }
     }
 
@@ -130,6 +161,8 @@ impl Service {
             Ok(()) => wire::S_OK,
             // The frontend asks about every PCI device, so this is an answer and no mistake.
             Err(Refusal::NoEndpoint(_)) if request[0] == wire::T_PROBE => wire::S_NOENT,
+            // The switch has timed out, which the guest could not know.
+            Err(Refusal::NoSwitch) => wire::S_NOENT,
             Err(refusal) => self.domains.ledger.count_refusal(&refusal),
         };
         reply.resize(size.min(room), 0);
@@ -146,6 +179,10 @@ impl Service {
         match request {
             Request::Attach { domain, endpoint, bypass } => {
                 self.policy_in_force()?;
+                // The feature may have been agreed on under an earlier policy.
+                if bypass && !self.policy.definition.maps_all_ram {
+                    return Err(Refusal::Unsupported("this policy has no bypass domains"));
+                }
                 self.domains.attach(domain, endpoint, bypass)
             }
             Request::Detach { domain, endpoint } => self.domains.detach(domain, endpoint),
@@ -160,9 +197,15 @@ impl Service {
             Request::Hello { .. } if self.guest != Guest::NoDriver => {
                 Err(Refusal::Invalid("a second HELLO needs a reset first"))
             }
-            Request::Hello { policies } => {
+            Request::Hello { policies, can_switch } => {
+                self.can_switch = can_switch;
                 self.meet(Guest::Frontend { policies });
-                self.describe_policy().map(|policy| reply.extend(policy.as_bytes()))
+                self.policy_in_force().map(|policy| reply.extend(self.describe(&policy).as_bytes()))
+            }
+            Request::Switch(request) => {
+                let policy = self.step_switch(request)?;
+                policy.iter().for_each(|policy| reply.extend(self.describe(policy).as_bytes()));
+                Ok(())
             }
             Request::Batch { domain, ops } => {
                 let mut done = 0;
@@ -188,11 +231,10 @@ impl Service {
         policy.ok_or(Refusal::Unsupported(reason.unwrap_or_default()))
     }
 
-    fn describe_policy(&self) -> Result<wire::Policy, Refusal> {
-        let policy = self.policy_in_force()?;
+    fn describe(&self, policy: &Policy) -> wire::Policy {
         let settings = &policy.settings;
-        Ok(wire::Policy {
-            generation: 1,
+        wire::Policy {
+            generation: self.switches.offered(),
             id: policy.definition.wire_id,
             allocator: settings.allocator as u8,
             deferred: policy.defers_unmaps().into(),
@@ -202,7 +244,7 @@ impl Service {
             idle_ms: settings.idle.as_millis() as u32,
             ram_end: ram::end(self.domains.ram()),
             ..Default::default()
-        })
+        }
     }
 
     /// Under `software` the host alone decides what is mapped.
@@ -268,15 +310,18 @@ impl Service {
     pub fn status(&self) -> Protection {
         let InForce { policy, reason, .. } = self.in_force();
         let halted = self.domains.halted().map(|why| Refusal::Halted(why.into()).to_string());
+        let switching = self.switches.target().map(|_| "a switch is under way");
         Protection {
-            requested_policy: self.policy.to_string(),
+            requested_policy: self.switches.target().unwrap_or(&self.policy).to_string(),
             policy_in_force: policy.filter(|_| halted.is_none()).map(|policy| policy.to_string()),
-            reason: halted.or(self.driver_overdue().or(reason).map(String::from)),
+            reason: halted.or(self.driver_overdue().or(reason).or(switching).map(String::from)),
+            switching: self.switches.status(),
+            faults: self.hears_faults.then_some(self.domains.ledger.faults),
             pinned_bytes: self.domains.ledger.pinned,
             pin_limit_bytes: self.domains.ledger.pin_limit,
             reachable_bytes: 0,
             host_mappings: self.domains.host_mappings(),
-            devices: self.domains.devices(),
+            devices: self.domains.devices(self.hears_faults),
             rejections: self.domains.ledger.rejections.clone().into(),
             host: self.domains.ledger.counters.clone(),
             guest: self.guest_counters(),

@@ -15,6 +15,10 @@ pub struct Protection {
     pub policy_in_force: Option<String>,
     /// Why the two differ.
     pub reason: Option<String>,
+    /// Until it ends, count only on what both policies stop.
+    pub switching: Option<Switching>,
+    /// DMA that the host IOMMU blocked, as far as its kernel said so. `None` if nobody reads its log.
+    pub faults: Option<u64>,
     /// As the memlock limit counts it: a page that is mapped twice counts twice.
     pub pinned_bytes: u64,
     pub pin_limit_bytes: Option<u64>,
@@ -36,8 +40,9 @@ pub struct DeviceStatus {
     pub guest_address: String,
     pub domain: Option<u32>,
     pub dma: Dma,
-    /// These two are `None` if the guest reaches all of its registers without an exit.
+    pub faults: Option<u64>,
     pub profile: Option<String>,
+    /// `None` if the policy needs to see none of its registers.
     pub trapped: Option<Trapped>,
     /// After a rejection, until the driver sets them up again.
     pub stopped_queues: Vec<String>,
@@ -95,6 +100,37 @@ pub enum Dma {
     Blocked,
     Translated,
     AllRam,
+    /// Blocked after a fault, until the guest reboots or the policy is set again.
+    Quarantined,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Switching {
+    pub from: String,
+    pub to: String,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+pub struct Fault {
+    /// Its PCI address on the host.
+    pub device: String,
+    /// The I/O address.
+    pub address: u64,
+    pub direction: Direction,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let access = if self.direction == Direction::Write { "write to" } else { "read of" };
+        write!(out, "a {access} {:#x} by {}", self.address, self.device)
+    }
 }
 
 /// Counted since launch.
@@ -122,6 +158,8 @@ pub struct HostCounters {
     /// Under `software`: descriptors that passed, and descriptors and writes that did not.
     pub descriptors: u64,
     pub rejected: u64,
+    /// Switches of policy that were done.
+    pub switches: u64,
 }
 
 impl HostCounters {

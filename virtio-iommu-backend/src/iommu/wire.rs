@@ -62,6 +62,10 @@ constants! {
         ATTACH_F_BYPASS: u32 = 1;
         MAP_F_READ: u32 = 1;
         MAP_F_WRITE: u32 = 2;
+        FAULT_R_MAPPING: u8 = 2;
+        FAULT_F_READ: u32 = 1;
+        FAULT_F_WRITE: u32 = 2;
+        FAULT_F_ADDRESS: u32 = 1 << 8;
         PROBE_T_RESV_MEM: u16 = 1;
         RESV_MEM_T_RESERVED: u8 = 0;
         RESV_MEM_T_MSI: u8 = 1;
@@ -77,6 +81,14 @@ constants! {
         T_HELLO: u8 = 0x80;
         T_BATCH: u8 = 0x81;
         T_COUNTERS: u8 = 0x82;
+        T_SWITCH: u8 = 0x83;
+
+        HELLO_F_SWITCH: u32 = 1;
+        SWITCH_BEGIN: u32 = 1;
+        SWITCH_BUSY: u32 = 2;
+        SWITCH_COMMIT: u32 = 3;
+        SWITCH_UNDO: u32 = 4;
+        SWITCH_END: u32 = 5;
 
         OP_MAP: u8 = 1;
         OP_UNMAP: u8 = 2;
@@ -86,6 +98,7 @@ constants! {
         OP_REVOKE: u8 = 6;
         PAGE_SHIFT: u32 = 12;
         BATCH_MAX: usize = 512;
+        FAULT_F_STOPPED: u32 = 1 << 31;
         PROBE_T_GROUP: u16 = 0xf00;
         MAP_QUEUE_OPS: usize = 128;
 
@@ -126,11 +139,17 @@ structures! {
     ReservedMemory = "virtio_iommu_probe_resv_mem" {
         head: Property, subtype: u8, reserved: [u8; 3], start: u64, end: u64,
     }
+    Fault = "virtio_iommu_fault" {
+        reason: u8, reserved: [u8; 3], flags: u32, endpoint: u32, reserved2: [u8; 4], address: u64,
+    }
 
     ExtensionConfig = "ringfence_config" {
-        magic: u32, version: u16, lanes: u16, flags: u32, reserved: u32,
+        magic: u32, version: u16, lanes: u16, flags: u32, offered: u32,
     }
-    Hello = "ringfence_hello" { r#type: u32, version: u32, policies: u32, reserved: u32, }
+    Switch = "ringfence_switch" {
+        r#type: u32, generation: u32, step: u32, reserved: u32, value: u64,
+    }
+    Hello = "ringfence_hello" { r#type: u32, version: u32, policies: u32, flags: u32, }
     Policy = "ringfence_policy" {
         generation: u32, id: u8, allocator: u8, deferred: u8, reserved0: u8, flush_batch: u32,
         flush_delay_us: u32, cache_pages: u32, idle_ms: u32, ram_end: u64, reserved1: [u8; 32],

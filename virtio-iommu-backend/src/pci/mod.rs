@@ -38,12 +38,16 @@ pub enum Irq {
     MsiX,
 }
 
+pub type BarWatcher = Box<dyn Fn() + Send + Sync>;
+
 /// Offsets and sizes come from the guest. An access that makes no sense is dropped, or reads ones.
 pub trait PciFunction: Send + Sync {
     fn read_config(&self, offset: u16, data: &mut [u8]);
     fn write_config(&self, offset: u16, data: &[u8]);
 
     fn bars(&self) -> Vec<Bar>;
+    /// `watcher` is called whenever the direct ranges of `bars` have changed.
+    fn watch_bars(&self, _watcher: BarWatcher) {}
     fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]);
     fn write_bar(&self, bar: u8, offset: u64, data: &[u8]);
 

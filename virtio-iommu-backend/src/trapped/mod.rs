@@ -1,41 +1,92 @@
-//! An assigned device whose policy has to see some of its registers.
+//! An assigned device with a profile. It traps what the policy in force has to see.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use parking_lot::{Mutex, RwLock};
+use ringfence_policies::nic::Profile;
 use ringfence_policies::{PAGE_SIZE, Trapping};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::iommu::{Iommu, Trap};
-use crate::pci::{Bar, Irq, PciFunction};
+use crate::iommu::Iommu;
+use crate::pci::{Bar, BarWatcher, Irq, PciFunction};
 
+mod interrupts;
 mod relay;
+mod trap;
 
-use relay::Relay;
+use interrupts::Interrupts;
+pub(crate) use trap::Trap;
+
+/// What the engine can do about a device's BARs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Traps {
+    /// It follows [`PciFunction::watch_bars`].
+    Changeable,
+    /// It traps this much for good. No policy can have more.
+    Fixed(Option<Trapping>),
+}
 
 pub struct TrappedDevice {
-    iommu: Arc<Iommu>,
+    iommu: Weak<Iommu>,
     endpoint: u32,
-    trap: Trap,
-    /// Only where descriptors are checked.
-    relay: Option<Relay>,
+    pub(crate) trap: Trap,
+    traps: Traps,
+    trapping: RwLock<Option<Trapping>>,
+    interrupts: Mutex<Interrupts>,
+    watcher: Mutex<Option<BarWatcher>>,
 }
 
 impl TrappedDevice {
-    /// The IOMMU must have this trap for this endpoint.
-    pub fn new(iommu: Arc<Iommu>, endpoint: u32, trap: Trap) -> io::Result<Self> {
-        let relay = || Relay::start(iommu.clone(), endpoint, &*trap.device);
-        let relay = (trap.trapping == Trapping::Registers).then(relay).transpose()?;
-        Ok(Self { iommu, endpoint, trap, relay })
+    /// It traps nothing until it is an endpoint of the IOMMU, with this id.
+    pub fn new(
+        iommu: &Arc<Iommu>,
+        endpoint: u32,
+        device: Arc<dyn PciFunction>,
+        profile: &'static Profile,
+        traps: Traps,
+    ) -> Self {
+        let (iommu, trap) = (Arc::downgrade(iommu), Trap { device, profile });
+        let (trapping, interrupts, watcher) = Default::default();
+        Self { iommu, endpoint, trap, traps, trapping, interrupts, watcher }
+    }
+
+    pub(crate) fn trapping(&self) -> Option<Trapping> {
+        *self.trapping.read()
+    }
+
+    pub(crate) fn can_trap(&self, trapping: Trapping) -> bool {
+        match self.traps {
+            Traps::Changeable => true,
+            Traps::Fixed(most) => Some(trapping) <= most,
+        }
+    }
+
+    /// When it returns, the guest's next access is trapped accordingly.
+    pub(crate) fn set_trapping(&self, trapping: Option<Trapping>) -> io::Result<()> {
+        let relayed =
+            (trapping == Some(Trapping::Registers)).then_some((&self.iommu, self.endpoint));
+        self.interrupts.lock().relay_for(relayed, &*self.trap.device)?;
+        *self.trapping.write() = trapping;
+        self.watcher.lock().iter().for_each(|watcher| watcher());
+        Ok(())
     }
 
     fn is_direct(&self, bar: u8, page: u64) -> bool {
         let profile = self.trap.profile;
         let is_in_page =
             |offset: u32| bar == 0 && u64::from(offset) / PAGE_SIZE == page / PAGE_SIZE;
-        match self.trap.trapping {
-            Trapping::Registers => profile.direct_pages.iter().copied().any(is_in_page),
-            some => !profile.queues.iter().any(|it| some.orders(it) && is_in_page(it.doorbell())),
+        let trapping = match self.traps {
+            Traps::Changeable => self.trapping(),
+            Traps::Fixed(most) => most,
+        };
+        match trapping {
+            None => true,
+            Some(Trapping::Registers) => profile.direct_pages.iter().copied().any(is_in_page),
+            Some(some) => {
+                !profile.queues.iter().any(|it| some.orders(it) && is_in_page(it.doorbell()))
+            }
         }
     }
 }
@@ -61,19 +112,24 @@ impl PciFunction for TrappedDevice {
         bars
     }
 
+    fn watch_bars(&self, watcher: BarWatcher) {
+        *self.watcher.lock() = Some(watcher);
+    }
+
     fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]) {
         // A VMM may trap what it was free to map.
-        match self.is_direct(bar, offset) {
-            true => self.trap.device.read_bar(bar, offset, data),
-            false => self.iommu.read_register(self.endpoint, &self.trap, bar, offset, data),
+        match self.iommu.upgrade().filter(|_| !self.is_direct(bar, offset)) {
+            Some(iommu) => iommu.read_register(self.endpoint, &self.trap, bar, offset, data),
+            None => self.trap.device.read_bar(bar, offset, data),
         }
     }
 
     fn write_bar(&self, bar: u8, offset: u64, data: &[u8]) {
         let last = offset.saturating_add(data.len().saturating_sub(1) as u64);
-        match self.is_direct(bar, offset) && offset / PAGE_SIZE == last / PAGE_SIZE {
-            true => self.trap.device.write_bar(bar, offset, data),
-            false => self.iommu.write_register(self.endpoint, &self.trap, bar, offset, data),
+        if self.is_direct(bar, offset) && offset / PAGE_SIZE == last / PAGE_SIZE {
+            self.trap.device.write_bar(bar, offset, data);
+        } else if let Some(iommu) = self.iommu.upgrade() {
+            iommu.write_register(self.endpoint, self, bar, offset, data);
         }
     }
 
@@ -82,16 +138,13 @@ impl PciFunction for TrappedDevice {
     }
 
     fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
-        let triggers = match &self.relay {
-            Some(relay) => relay.interpose(irq, first, triggers)?,
-            None => triggers,
-        };
-        self.trap.device.connect_irqs(irq, first, triggers)
+        self.interrupts.lock().connect(irq, first, triggers, &*self.trap.device)
     }
 
     fn disconnect_irqs(&self, irq: Irq) {
+        let interrupts = self.interrupts.lock();
         self.trap.device.disconnect_irqs(irq);
-        self.relay.iter().for_each(|relay| relay.disconnect(Some(irq)));
+        interrupts.forget(Some(irq));
     }
 
     fn unmask_intx(&self, on: Option<&EventFd>) -> io::Result<()> {
@@ -99,7 +152,10 @@ impl PciFunction for TrappedDevice {
     }
 
     fn reset(&self) {
-        self.iommu.reset_device(self.endpoint, &self.trap);
-        self.relay.iter().for_each(|relay| relay.disconnect(None));
+        self.interrupts.lock().forget(None);
+        match self.iommu.upgrade() {
+            Some(iommu) => iommu.reset_device(self.endpoint, &self.trap),
+            None => self.trap.device.reset(),
+        }
     }
 }

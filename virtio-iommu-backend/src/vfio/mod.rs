@@ -12,13 +12,13 @@ mod sysfs;
 mod type1;
 
 pub use assigned::AssignedDevice;
-pub use sysfs::HostDevice;
+pub use sysfs::{HostDevice, interrupts_are_remapped};
 pub use type1::Type1;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum AssignError {
-    #[error("{0} is not a PCI device; give a path such as /sys/bus/pci/devices/0000:03:00.0")]
+    #[error("{0} is not a PCI device; give one that `ringfence device list` shows")]
     NotPci(PathBuf),
     #[error("{0} is given twice; keep one")]
     Repeated(String),
@@ -27,7 +27,7 @@ pub enum AssignError {
     )]
     NoIommu(String),
     #[error(
-        "{address} is bound to {driver}, not to vfio-pci; run `driverctl set-override {address} vfio-pci`"
+        "{address} is bound to {driver}, not to vfio-pci; run `ringfence device bind {address}`"
     )]
     NotOnVfio { address: String, driver: String },
     #[error(

@@ -90,6 +90,10 @@ pub fn interrupts_are_unsafe() -> bool {
         fs::read_to_string(format!("/sys/module/{module}/parameters/allow_unsafe_interrupts"))
             .is_ok_and(|value| value.trim() == "Y")
     });
+    waived && !interrupts_are_remapped()
+}
+
+pub fn interrupts_are_remapped() -> bool {
     // Remapped interrupt chips are named IR-IO-APIC, IR-PCI-MSI and so on.
-    waived && !fs::read_to_string("/proc/interrupts").is_ok_and(|table| table.contains(" IR-"))
+    fs::read_to_string("/proc/interrupts").is_ok_and(|table| table.contains(" IR-"))
 }

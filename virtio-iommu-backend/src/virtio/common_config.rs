@@ -154,6 +154,7 @@ impl CommonConfig {
             let interrupt = self.interrupt(setup.vector);
             queues.push(queue.map(|queue| ActiveQueue { queue, interrupt }));
         }
+        device.set_config_interrupt(self.interrupt(self.config_vector));
         Ok(device.activate(self.driver_features, queues)?)
     }
 }

@@ -29,6 +29,8 @@ pub trait VirtioDevice: Send + Sync {
 
     /// `queues` has `None` where the driver left a queue disabled.
     fn activate(&self, features: u64, queues: Vec<Option<ActiveQueue>>) -> io::Result<()>;
+    /// Precedes `activate`. The interrupt says that the configuration has changed.
+    fn set_config_interrupt(&self, _interrupt: Interrupt) {}
     /// Runs on the thread that took the guest's exit.
     fn notify(&self, queue: u16);
     /// The device lets go of its queues before this returns.

@@ -5,9 +5,9 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use ringfence_backend::iommu::{Endpoint, Trap, wire};
+use ringfence_backend::iommu::{Endpoint, wire};
 use ringfence_backend::pci::{Bar, Irq, PciFunction};
-use ringfence_backend::trapped::TrappedDevice;
+use ringfence_backend::trapped::{TrappedDevice, Traps};
 use ringfence_policies::nic::Profile;
 use vmm_sys_util::eventfd::EventFd;
 use zerocopy::IntoBytes;
@@ -66,23 +66,27 @@ pub struct Rig {
     pub driver: Driver,
     pub host: FakeHost,
     pub nic: Arc<FakeNic>,
-    pub trapped: TrappedDevice,
+    pub trapped: Arc<TrappedDevice>,
 }
 
 impl Rig {
     pub fn new(policy: &str, profile: &'static Profile) -> Self {
         let (driver, host) = (Driver::without_endpoints(policy), FakeHost::new(1024));
-        let trapping = driver.iommu.policy().trapping(Some(profile), "nic").unwrap().unwrap();
         let nic = Arc::new(FakeNic::default());
-        let trap = Trap::new(nic.clone(), profile, trapping);
+        let trapped =
+            TrappedDevice::new(&driver.iommu, ENDPOINT, nic.clone(), profile, Traps::Changeable);
+        let trapped = Arc::new(trapped);
         let mut endpoint = Endpoint::new(ENDPOINT, "nic".into(), Arc::new(host.clone()));
-        endpoint.trap = Some(trap.clone());
+        endpoint.trapped = Some(trapped.clone());
         driver.iommu.add_group(Box::new(host.clone()), vec![endpoint]).unwrap();
-        let trapped = TrappedDevice::new(driver.iommu.clone(), ENDPOINT, trap).unwrap();
 
         driver.start(true);
-        let hello =
-            wire::Hello { r#type: wire::T_HELLO.into(), policies: !0, ..Default::default() };
+        let hello = wire::Hello {
+            r#type: wire::T_HELLO.into(),
+            policies: !0,
+            flags: wire::HELLO_F_SWITCH,
+            ..Default::default()
+        };
         driver.exchange(hello.as_bytes(), 128);
         assert_eq!(driver.attach(DOMAIN, ENDPOINT), wire::S_OK);
         Self { driver, host, nic, trapped }

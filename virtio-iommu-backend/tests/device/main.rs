@@ -8,4 +8,5 @@ mod map_queues;
 mod model;
 mod software;
 mod spec;
+mod switching;
 mod traps;

@@ -130,7 +130,7 @@ fn encode(op: Op) -> wire::Op {
 
 fn restart(driver: &Driver) -> u8 {
     driver.start(true);
-    let hello = wire::Hello { r#type: wire::T_HELLO.into(), version: 1, policies: !0, reserved: 0 };
+    let hello = wire::Hello { r#type: wire::T_HELLO.into(), version: 1, policies: !0, flags: 0 };
     let size = size_of::<wire::Policy>();
     driver.exchange(hello.as_bytes(), size + wire::TAIL_SIZE)[size]
 }

@@ -25,20 +25,22 @@ pub fn long_name(argument: &OsString) -> Option<&str> {
     std::str::from_utf8(name).ok()
 }
 
-fn is_verbosity(argument: &OsString) -> bool {
-    matches!(argument.as_encoded_bytes(), [b'-', rest @ ..] if !rest.is_empty() && rest.iter().all(|c| *c == b'v'))
+fn is_global(argument: &OsString) -> bool {
+    argument == "--json"
+        || matches!(argument.as_encoded_bytes(), [b'-', rest @ ..] if !rest.is_empty() && rest.iter().all(|c| *c == b'v'))
 }
 
 /// The long flags of `run`.
 pub fn run_flags() -> Vec<String> {
     let command = Cli::command();
     let flags = command.find_subcommand("run").into_iter().flat_map(|run| run.get_arguments());
+    let flags = flags.chain(command.get_arguments());
     flags.filter_map(|flag| flag.get_long().map(String::from)).collect()
 }
 
 pub fn sort(arguments: Vec<OsString>) -> Sorted {
     let Some((program, rest)) = arguments.split_first() else { return Sorted::default() };
-    let command = rest.iter().position(|argument| !is_verbosity(argument));
+    let command = rest.iter().position(|argument| !is_global(argument));
     let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
     let standing_in = name.starts_with("cloud-hypervisor")
         || command.is_some_and(|at| long_name(&rest[at]).is_some())

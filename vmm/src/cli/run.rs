@@ -1,42 +1,45 @@
 //! `ringfence run`.
 
 use std::ffi::OsString;
-use std::process::ExitCode;
+use std::path::PathBuf;
 
 use anyhow::{Context, bail};
-use clap::{Args, ValueEnum};
+use clap::Args;
+use ringfence_policies::Policy;
 use ringfence_policies::options::OptionError;
+use serde_json::{Value, json};
 
 use super::arguments;
+use super::output::{Output, table};
 use crate::cloud_hypervisor::{self, Binary, Launcher};
-use crate::control::{self, Tenant, TenantName};
-use crate::flags::{DeviceFlag, MachineFlags, ProtectionFlags};
+use crate::control::{self, Label, Labels, Tenant, TenantName};
+use crate::flags::{DeviceFlag, EngineName, MachineFlags, ProtectionFlags};
 use crate::host_config::HostConfig;
 use crate::policy_choice::PolicyChoice;
+use crate::tenant_file::TenantFile;
 use crate::{embedded, limits};
-
-#[derive(Clone, Copy, ValueEnum)]
-enum EngineName {
-    /// Built in: direct kernel boot, serial, disks and assigned devices
-    Embedded,
-    /// The binary from CLOUD_HYPERVISOR or PATH, which gets every flag that is not listed here
-    CloudHypervisor,
-}
 
 /// Run a tenant until its guest powers off
 #[derive(Args)]
 #[command(after_help = "\
-Example:
+Examples:
+  ringfence run --config t1.toml
   ringfence run --name t1 --kernel vmlinux --initramfs initrd --cmdline console=ttyS0 \\
       --cpus boot=2 --memory size=512M --serial tty \\
       --device path=/sys/bus/pci/devices/0000:03:00.0 --policy persistent")]
 pub struct Run {
-    /// What other commands call this tenant [default: tenant-<process id>]
+    /// A tenant file. A flag replaces what it says
+    #[arg(long)]
+    config: Option<PathBuf>,
+    /// Print the tenant that would run, and end. It opens no device
+    #[arg(long)]
+    check: bool,
+    /// What other commands call this tenant [default: the file's name, or tenant-<process id>]
     #[arg(long)]
     name: Option<TenantName>,
-    /// What runs the guest
-    #[arg(long, default_value = "embedded")]
-    engine: EngineName,
+    /// What runs the guest [default: embedded]
+    #[arg(long)]
+    engine: Option<EngineName>,
     #[command(flatten)]
     machine: MachineFlags,
     #[command(flatten)]
@@ -50,57 +53,174 @@ pub struct Run {
     pub standing_in: bool,
 }
 
-impl Run {
-    pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let host = HostConfig::load()?;
-        let policies = PolicyChoice::new(self.protection.policy.as_deref(), &host)?;
-        let policy = policies.for_tenant(self.machine.cmdline.as_deref().unwrap_or_default())?;
-        let devices = DeviceFlag::parse_all(&self.protection.device, &policy, !self.standing_in);
-        let devices = devices.context("--device")?;
-        limits::raise_soft_limits();
-        let name = self.name.clone().unwrap_or(TenantName::of_process(std::process::id()));
+enum EngineConfig {
+    Embedded(embedded::Config),
+    CloudHypervisor(Binary, cloud_hypervisor::Config),
+}
 
-        let code = match self.engine {
-            EngineName::Embedded => {
-                self.refuse_other_engines_flags()?;
-                let config = embedded::Config::parse(&self.machine)?;
-                let socket = control::Socket::claim(&name)?;
-                let engine = embedded::Engine::new(config, &devices, policy)?;
-                control::serve(&socket, Tenant { name, engine: engine.handle() })?;
-                engine.run()
-            }
-            EngineName::CloudHypervisor => {
-                let binary = Binary::find(&host)?;
-                let Self { machine, api_socket, passed_on, standing_in, .. } = self;
-                binary.become_it_if_only_asked(&passed_on)?;
-                let config =
-                    cloud_hypervisor::Config { machine, passed_on, api_socket, standing_in };
-                let launcher = Launcher::new(binary, standing_in)?;
-                let socket = control::Socket::claim(&name)?;
-                let engine = cloud_hypervisor::Engine::start(
-                    launcher,
-                    &config,
-                    &devices,
-                    policies,
-                    socket.make_folder()?,
-                )?;
-                control::serve(&socket, Tenant { name, engine: engine.handle() })?;
-                engine.wait()
+impl Run {
+    /// Returns the exit code.
+    pub fn execute(mut self, output: Output) -> anyhow::Result<u8> {
+        let file = self.config.as_deref().map(TenantFile::load).transpose()?.unwrap_or_default();
+        let from_file = self.fill_in(&file);
+        // An engine names the flag that it cannot take, which is a line if it came from the file.
+        let placed = |error: anyhow::Error| {
+            let text = format!("{error:#}");
+            let key =
+                from_file.iter().find(|(flag, _)| text.starts_with(flag)).map(|(_, key)| *key);
+            match (&self.config, key.and_then(|key| file.line_of(key))) {
+                (Some(path), Some(line)) => {
+                    error.context(format!("{}: line {line}", path.display()))
+                }
+                _ => error,
             }
         };
-        code.map(ExitCode::from)
+
+        let host = HostConfig::load()?;
+        let policies = PolicyChoice::new(self.protection.policy.as_deref(), &host)?;
+        let engine = self.engine_config(&host).map_err(placed)?;
+        let policy = policies.for_tenant(&match &engine {
+            EngineConfig::Embedded(config) => config.boot.cmdline.clone(),
+            EngineConfig::CloudHypervisor(_, config) => config.words().map_err(placed)?,
+        })?;
+        let devices = DeviceFlag::parse_all(&self.protection.device, &policy, !self.standing_in);
+        let devices = devices.context("--device").map_err(placed)?;
+        let name = self.name.clone().unwrap_or(TenantName::of_process(std::process::id()));
+        if self.check {
+            self.check_files().map_err(placed)?;
+            let tenant = self.describe(&name, &policy, &devices);
+            return Ok(output.print(&tenant, || as_table(&tenant)).map(|()| 0)?);
+        }
+
+        limits::raise_soft_limits();
+        let file = self.config.as_deref().map(std::path::absolute).transpose()?;
+        let tenant = |engine| Tenant::new(name.clone(), &self.protection.label, file, engine);
+        let (code, tenant) = match engine {
+            EngineConfig::Embedded(config) => {
+                let socket = control::Socket::claim(&name)?;
+                let engine = embedded::Engine::new(config, &devices, policy)?;
+                let tenant = control::serve(&socket, tenant(engine.handle()))?;
+                (engine.run(), tenant)
+            }
+            EngineConfig::CloudHypervisor(binary, config) => {
+                let launcher = Launcher::new(binary, self.standing_in)?;
+                let socket = control::Socket::claim(&name)?;
+                let folder = socket.make_folder()?;
+                let engine =
+                    cloud_hypervisor::Engine::start(launcher, &config, &devices, policies, folder)?;
+                let tenant = control::serve(&socket, tenant(engine.handle()))?;
+                (engine.wait(), tenant)
+            }
+        };
+        tenant.check_failure().and(code)
+    }
+
+    /// Returns the flags that came from the file, each with its key there.
+    fn fill_in(&mut self, file: &TenantFile) -> Vec<(&'static str, &'static str)> {
+        fn fill<T: Clone + Default + PartialEq>(flag: &mut T, from_file: &T) -> bool {
+            let is_unset = *flag == T::default();
+            if is_unset {
+                *flag = from_file.clone();
+            }
+            is_unset
+        }
+        let (machine, protection) = (&mut self.machine, &mut self.protection);
+        fill(&mut self.name, &file.name);
+        fill(&mut self.engine, &file.engine);
+        fill(&mut protection.policy, &file.policy);
+        fill(&mut protection.may_trap, &file.may_trap);
+        fill(&mut machine.cmdline, &file.machine.cmdline);
+        fill(&mut self.passed_on, &file.engine_flags.iter().map(Into::into).collect());
+        protection.label.splice(..0, file.labels.iter().cloned());
+        let filled = [
+            ("--device", "devices", fill(&mut protection.device, &file.devices)),
+            ("--kernel", "kernel", fill(&mut machine.kernel, &file.machine.kernel)),
+            ("--initramfs", "initramfs", fill(&mut machine.initramfs, &file.machine.initramfs)),
+            ("--cpus", "cpus", fill(&mut machine.cpus, &file.machine.cpus)),
+            ("--memory", "memory", fill(&mut machine.memory, &file.machine.memory)),
+            ("--serial", "serial", fill(&mut machine.serial, &file.machine.serial)),
+            ("--disk", "disks", fill(&mut machine.disk, &file.machine.disk)),
+        ];
+        filled
+            .into_iter()
+            .filter(|(.., filled)| *filled)
+            .map(|(flag, key, _)| (flag, key))
+            .collect()
+    }
+
+    fn engine_config(&self, host: &HostConfig) -> anyhow::Result<EngineConfig> {
+        if self.engine.unwrap_or_default() == EngineName::Embedded {
+            self.refuse_other_engines_flags()?;
+            return embedded::Config::parse(&self.machine).map(EngineConfig::Embedded);
+        }
+        let binary = Binary::find(host)?;
+        binary.become_it_if_only_asked(&self.passed_on)?;
+        let config = cloud_hypervisor::Config {
+            machine: self.machine.clone(),
+            passed_on: self.passed_on.clone(),
+            api_socket: self.api_socket.clone(),
+            standing_in: self.standing_in,
+            may_trap: self.protection.may_trap || host.may_trap,
+        };
+        Ok(EngineConfig::CloudHypervisor(binary, config))
     }
 
     fn refuse_other_engines_flags(&self) -> anyhow::Result<()> {
         const FIX: &str = "if it is cloud-hypervisor's, add --engine cloud-hypervisor";
-        if let Some(flag) = self.passed_on.iter().find_map(arguments::long_name) {
+        if let Some(first) = self.passed_on.first() {
+            let flag = self
+                .passed_on
+                .iter()
+                .find_map(arguments::long_name)
+                .map_or(first.to_string_lossy(), Into::into);
             let known = arguments::run_flags();
             let known: Vec<_> = known.iter().map(String::as_str).collect();
-            bail!("{}; {FIX}", OptionError::unknown("flag for the embedded engine", flag, &known));
+            bail!("{}; {FIX}", OptionError::unknown("flag for the embedded engine", &flag, &known));
         }
         if self.api_socket.is_some() {
             bail!("the embedded engine has no --api-socket; add --engine cloud-hypervisor");
         }
         Ok(())
     }
+
+    fn check_files(&self) -> anyhow::Result<()> {
+        for (flag, path) in
+            [("--kernel", &self.machine.kernel), ("--initramfs", &self.machine.initramfs)]
+        {
+            if let Some(path) = path.as_ref().filter(|path| !path.is_file()) {
+                bail!("{flag}: {} is not a file; check the path", path.display());
+            }
+        }
+        Ok(())
+    }
+
+    /// In the keys of a tenant file.
+    fn describe(&self, name: &TenantName, policy: &Policy, devices: &[DeviceFlag]) -> Value {
+        let (machine, labels) = (&self.machine, self.protection.label.iter().cloned());
+        let text = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
+        json!({
+            "name": name.to_string(),
+            "labels": labels.map(|Label { key, value }| (key, value)).collect::<Labels>(),
+            "engine": self.engine.unwrap_or_default().name(),
+            "policy": policy.to_string(),
+            "devices": devices.iter().map(DeviceFlag::to_string).collect::<Value>(),
+            "may_trap": self.protection.may_trap,
+            "kernel": text(&machine.kernel),
+            "initramfs": text(&machine.initramfs),
+            "cmdline": machine.cmdline,
+            "cpus": machine.cpus,
+            "memory": machine.memory,
+            "serial": machine.serial,
+            "disks": machine.disk,
+            "engine_flags": self.passed_on.iter().map(|word| word.to_string_lossy()).collect::<Value>(),
+        })
+    }
+}
+
+fn as_table(tenant: &Value) -> String {
+    let is_set = |(_, value): &(_, &Value)| ![json!(null), json!([]), json!({})].contains(value);
+    let entries = tenant.as_object().into_iter().flatten().filter(is_set);
+    table(entries.map(|(key, value)| {
+        vec![key.clone(), value.as_str().map_or(value.to_string(), Into::into)]
+    }))
 }

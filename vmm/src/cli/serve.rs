@@ -1,28 +1,26 @@
 //! `ringfence serve`.
 
-use std::io::{self, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::process::ExitCode;
+use std::fs;
 use std::sync::{Arc, mpsc};
-use std::{env, fs};
 
 use anyhow::{Context, ensure};
 use clap::Args;
 use ringfence_backend::iommu::Iommu;
 
+use super::output::Output;
+use super::systemd;
 use crate::control::{self, EngineHandle, Tenant, TenantName};
 use crate::export::{Exports, Shared};
 use crate::flags::{DeviceFlag, ProtectionFlags};
 use crate::host_config::HostConfig;
 use crate::limits;
+use crate::outcome::Ending;
 use crate::policy_choice::PolicyChoice;
 
 /// Offer protected devices over vfio-user to a VMM that someone else starts
 ///
 /// It prints cloud-hypervisor's flags for the sockets. That VMM holds the devices, so their DMA
-/// outlives a killed ringfence: make the VMM end with it, as the systemd units in ci/packaging do.
+/// outlives a killed ringfence: make the VMM end with it, as ringfence-vmm@.service does.
 #[derive(Args)]
 #[command(after_help = "\
 Example:
@@ -44,8 +42,9 @@ struct Handle {
 }
 
 impl Serve {
-    pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let policies = PolicyChoice::new(self.protection.policy.as_deref(), &HostConfig::load()?)?;
+    pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
+        let host = HostConfig::load()?;
+        let policies = PolicyChoice::new(self.protection.policy.as_deref(), &host)?;
         let policy = policies.for_tenant("")?;
         let devices = DeviceFlag::parse_all(&self.protection.device, &policy, true);
         let devices = devices.context("--device")?;
@@ -54,30 +53,23 @@ impl Serve {
 
         let socket = control::Socket::claim(&self.name)?;
         let folder = socket.make_folder()?;
-        let mut exports = Exports::new(&folder.0, policy, self.vcpus);
+        let mut exports =
+            Exports::new(&folder.0, policy, self.vcpus, self.protection.may_trap || host.may_trap);
         // The size of the guest's RAM is known only once the VMM connects.
         let offers = exports.add(&devices, &[], 0)?;
         let (stop, stopped) = mpsc::channel();
         let engine = Arc::new(Handle { shared: exports.shared.clone(), stop });
-        control::serve(&socket, Tenant { name: self.name, engine })?;
+        let tenant =
+            control::serve(&socket, Tenant::new(self.name, &self.protection.label, None, engine))?;
 
         let flags: Vec<_> = offers.iter().map(|offer| offer.flag_value()).collect();
         let flags = format!("--user-device {}", flags.join(" "));
         fs::write(folder.0.join("vmm.env"), format!("RINGFENCE_DEVICES={flags}\n"))?;
-        writeln!(io::stdout(), "{flags}")?;
-        tell_systemd("READY=1").context("cannot tell systemd that the sockets are ready")?;
+        output.line(&offers, || flags)?;
+        systemd::say_ready().context("cannot tell systemd that the sockets are ready")?;
         stopped.recv()?;
-        Ok(ExitCode::SUCCESS)
+        tenant.check_failure().map(|()| Ending::Done)
     }
-}
-
-fn tell_systemd(state: &str) -> io::Result<()> {
-    let Some(path) = env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
-    let address = match path.as_bytes() {
-        [b'@', name @ ..] => SocketAddr::from_abstract_name(name),
-        _ => SocketAddr::from_pathname(&path),
-    };
-    UnixDatagram::unbound()?.send_to_addr(state.as_bytes(), &address?).map(drop)
 }
 
 impl EngineHandle for Handle {

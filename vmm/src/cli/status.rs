@@ -1,55 +1,39 @@
 //! `ringfence status`.
 
-use std::io::{self, Write};
-use std::process::ExitCode;
-
 use clap::Args;
 use ringfence_backend::iommu::status::{Dma, GuestCounters, Trapped};
 
-use crate::control::{self, TenantName, TenantStatus};
+use super::output::{Output, count_or_unknown, mebibytes, percent, table};
+use crate::control::api::{self, TenantStatus};
+use crate::control::{self, TenantName, client};
+use crate::outcome::Ending;
 
 /// Show a tenant's policy, and what it pins, exposes and costs
 #[derive(Args)]
 #[command(after_help = "Example:\n  ringfence status t1 --json")]
 pub struct Status {
     name: TenantName,
-    /// Print JSON, with every counter
-    #[arg(long)]
-    json: bool,
 }
 
 impl Status {
-    pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let status = control::status(&self.name)?;
-        let mut out = io::stdout().lock();
-        if self.json {
-            writeln!(out, "{}", serde_json::to_string_pretty(&status)?)?;
-        } else {
-            for (label, value) in rows(&status) {
-                writeln!(out, "{label:<11}{value}")?;
-            }
-        }
-        Ok(ExitCode::SUCCESS)
+    pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
+        let status =
+            control::runtime()?.block_on(client::get(&self.name, api::STATUS, client::PATIENCE))?;
+        let row = |(label, value): (&str, _)| vec![label.into(), value];
+        output.print(&status, || table(rows(&status).into_iter().map(row)))?;
+        Ok(Ending::Done)
     }
 }
 
-fn mebibytes(bytes: u64) -> String {
-    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
-}
-
 fn reuse(guest: &GuestCounters) -> String {
-    let share = |part: u64, whole: u64| match whole {
-        0 => "-".into(),
-        _ => format!("{:.2}%", 100.0 * part as f64 / whole as f64),
-    };
     let (maps, reuses) = (guest.maps, guest.reuses);
     format!(
         "{} of {} maps (to the device {}, from it {}, both ways {})",
-        share(reuses.total(), maps.total()),
+        percent(reuses.total(), maps.total()),
         maps.total(),
-        share(reuses.to_device, maps.to_device),
-        share(reuses.from_device, maps.from_device),
-        share(reuses.both_ways, maps.both_ways),
+        percent(reuses.to_device, maps.to_device),
+        percent(reuses.from_device, maps.from_device),
+        percent(reuses.both_ways, maps.both_ways),
     )
 }
 
@@ -62,9 +46,14 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
         ("in force", protection.policy_in_force.clone().unwrap_or("none: DMA is blocked".into())),
     ];
     rows.extend(protection.reason.clone().map(|reason| ("because", reason)));
+    rows.extend(protection.switching.iter().map(|it| {
+        ("switching", format!("from {} to {}; count only on what both stop", it.from, it.to))
+    }));
+    rows.extend(status.labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))));
     for device in &protection.devices {
         let dma = match device.dma {
             Dma::Blocked => "DMA is blocked",
+            Dma::Quarantined => "quarantined after a fault; set the policy again to lift that",
             Dma::AllRam => "reaches all RAM",
             _ if device.trapped == Some(Trapped::Registers) => "gets only checked descriptors",
             _ => "reaches what the guest maps",
@@ -84,7 +73,12 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
         ("pinned", format!("{} of {memory}", mebibytes(protection.pinned_bytes))),
         ("reachable", mebibytes(protection.reachable_bytes)),
         ("mappings", protection.host_mappings.to_string()),
-        ("exits", format!("{} ({} requests, {} refused)", host.exits, host.requests, host.refused)),
+        ("faults", count_or_unknown(protection.faults)),
+        ("exits", format!("{} per second", status.exits_per_second)),
+        (
+            "requests",
+            format!("{} in {} kicks, {} refused", host.requests, host.exits, host.refused),
+        ),
         ("ioctls", format!("{} to map, {} to unmap", host.map_ioctls, host.unmap_ioctls)),
     ]);
     if host.register_exits > 0 {

@@ -25,7 +25,8 @@ const START_PATIENCE: Duration = Duration::from_secs(30);
 pub struct Api {
     folder: PathBuf,
     upstream: PathBuf,
-    policies: PolicyChoice,
+    policies: Mutex<PolicyChoice>,
+    may_trap: bool,
     /// Held for a whole request, as cloud-hypervisor too serves one at a time.
     exports: Mutex<Exports>,
     /// That of `exports`, for status, which must not wait for a request.
@@ -65,7 +66,8 @@ impl Api {
         Self {
             folder: folder.into(),
             upstream: folder.join("vmm.sock"),
-            policies,
+            policies: policies.into(),
+            may_trap: exports.may_trap,
             shared: exports.shared.clone().into(),
             exports: Mutex::new(exports),
             started: Instant::now(),
@@ -154,9 +156,18 @@ impl Api {
         self.forward(&Request { method, target, body, ..Default::default() })
     }
 
-    /// A VM's policy and queues are fixed with its first device.
+    /// A VM's queues are fixed with its first device. An operator's switch outlasts what came before.
     fn fresh_exports(&self, shape: &Shape) -> anyhow::Result<Exports> {
-        Ok(Exports::new(&self.folder, self.policies.for_tenant(&shape.words)?, shape.vcpus))
+        let (mut policies, iommu) = (self.policies.lock(), self.shared().iommu.clone());
+        if iommu.status().host.switches > 0 {
+            policies.insist_on(iommu.policy());
+        }
+        Ok(Exports::new(
+            &self.folder,
+            policies.for_tenant(&shape.words)?,
+            shape.vcpus,
+            self.may_trap,
+        ))
     }
 
     fn create(&self, exports: &mut Exports, request: &Request) -> anyhow::Result<Response> {

@@ -171,7 +171,7 @@ mod tests {
     fn config(memory: &str, passed_on: &str) -> Config {
         let machine = MachineFlags { memory: Some(memory.into()), ..Default::default() };
         let passed_on = passed_on.split(' ').map(Into::into).collect();
-        Config { machine, passed_on, api_socket: None, standing_in: false }
+        Config { machine, passed_on, api_socket: None, standing_in: false, may_trap: false }
     }
 
     #[test]

@@ -32,6 +32,14 @@ pub struct Config {
     pub api_socket: Option<String>,
     /// Whether the caller takes us for cloud-hypervisor.
     pub standing_in: bool,
+    pub may_trap: bool,
+}
+
+impl Config {
+    /// Where a tenant may name its own policy.
+    pub fn words(&self) -> anyhow::Result<String> {
+        Ok(command_line::shape(self)?.words)
+    }
 }
 
 pub struct Engine {
@@ -62,7 +70,12 @@ impl Engine {
             shape.check_takes_devices()?;
         }
         let api_socket = config.api_socket.as_deref().map(ApiSocket::open).transpose()?;
-        let mut exports = Exports::new(&folder.0, policies.for_tenant(&shape.words)?, shape.vcpus);
+        let mut exports = Exports::new(
+            &folder.0,
+            policies.for_tenant(&shape.words)?,
+            shape.vcpus,
+            config.may_trap,
+        );
         let offers = exports.add(devices, &shape.used_slots, shape.memory_bytes)?;
 
         let api = Arc::new(Api::new(&folder.0, exports, policies));

@@ -133,7 +133,8 @@ pub fn device_flag(device: &Value) -> anyhow::Result<DeviceFlag> {
             Some(slot.context("pci_device_id must be from 1 to 31")? as u8)
         }
     };
-    let path = device["path"].as_str().context("a device needs its path in sysfs")?.into();
+    let path = device["path"].as_str().context("a device needs its path in sysfs")?;
+    let path = crate::host::device::locate(path).map_err(anyhow::Error::msg)?;
     Ok(DeviceFlag { path, iommu: true, slot, id: device["id"].as_str().map(Into::into) })
 }
 

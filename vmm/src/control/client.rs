@@ -1,43 +1,111 @@
-//! Asks a running tenant.
+//! Asks running tenants.
 
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use http_body_util::{BodyExt, Empty};
-use hyper::Request;
-use hyper::body::Bytes;
+use anyhow::{Context, bail};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1;
+use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
+use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
+use tokio::task::JoinSet;
 
-use super::{STATUS_ROUTE, TenantName, TenantStatus, socket};
+use super::api::{self, SetPolicy, Switched, TenantStatus};
+use super::{TenantName, socket};
+use crate::outcome::Ending;
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+/// For one tenant, and for each of many, where one that hangs must not hold up the rest.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE_AMONG_MANY: Duration = Duration::from_millis(700);
+const MAX_ANSWER: usize = 1 << 20;
 
-pub fn status(name: &TenantName) -> anyhow::Result<TenantStatus> {
-    let answer = async { tokio::time::timeout(TIMEOUT, get(name, STATUS_ROUTE)).await };
-    let body = super::runtime()?.block_on(answer).ok();
-    let body = body.with_context(|| format!("{name} did not answer within {TIMEOUT:?}"))??;
-    serde_json::from_slice(&body).with_context(|| format!("cannot read the status of {name}"))
+#[derive(Debug)]
+struct NotRunning(String);
+
+impl std::fmt::Display for NotRunning {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let folder = socket::folder();
+        write!(
+            out,
+            "no tenant called {} is running; each has a socket in {}",
+            self.0,
+            folder.display()
+        )
+    }
 }
 
-async fn get(name: &TenantName, route: &str) -> anyhow::Result<Bytes> {
+impl std::error::Error for NotRunning {}
+
+pub async fn send(
+    name: &TenantName,
+    method: Method,
+    route: &str,
+    body: Vec<u8>,
+) -> anyhow::Result<Incoming> {
     let folder = socket::folder();
     let stream = match UnixStream::connect(socket::path_in(&folder, name)).await {
         Ok(stream) => stream,
         Err(error)
             if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
         {
-            bail!("no tenant called {name} is running; each has a socket in {}", folder.display())
+            bail!(NotRunning(name.to_string()))
         }
         Err(error) => bail!("cannot reach {name} in {}: {error}", folder.display()),
     };
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
-    let request = Request::get(route).header("host", "localhost").body(Empty::<Bytes>::new())?;
-    let (head, body) = sender.send_request(request).await?.into_parts();
-    let body = body.collect().await?.to_bytes();
-    ensure!(head.status.is_success(), "{name} refused: {}", String::from_utf8_lossy(&body));
-    Ok(body)
+    let request = Request::builder().method(method).uri(format!("{}{route}", api::ROOT));
+    let request = request.header("host", "localhost").body(Full::<Bytes>::from(body))?;
+    Ok(sender.send_request(request).await?.into_body())
+}
+
+async fn ask<T: DeserializeOwned>(
+    name: &TenantName,
+    method: Method,
+    route: &str,
+    body: Vec<u8>,
+    patience: Duration,
+) -> anyhow::Result<T> {
+    let answer = async {
+        let answer =
+            Limited::new(send(name, method, route, body).await?, MAX_ANSWER).collect().await;
+        anyhow::Ok(answer.map_err(|error| anyhow::anyhow!("{name} broke off: {error}"))?.to_bytes())
+    };
+    let late = |_| Ending::TimedOut.because(format!("{name} did not answer within {patience:?}"));
+    let answer = tokio::time::timeout(patience, answer).await.map_err(late)??;
+    if let Ok(causes) = serde_json::from_slice::<Vec<String>>(&answer) {
+        bail!("{name} says: {}", causes.join(": "));
+    }
+    serde_json::from_slice(&answer).with_context(|| format!("cannot read the answer of {name}"))
+}
+
+pub async fn get<T: DeserializeOwned>(
+    name: &TenantName,
+    route: &str,
+    patience: Duration,
+) -> anyhow::Result<T> {
+    ask(name, Method::GET, route, Vec::new(), patience).await
+}
+
+pub async fn set_policy(name: &TenantName, wish: &SetPolicy) -> anyhow::Result<Switched> {
+    // The tenant's own timeout says more than ours, so it has to come first.
+    let patience = Duration::from_millis(wish.timeout_ms.unwrap_or(api::DEFAULT_TIMEOUT_MS) + 5000);
+    ask(name, Method::PUT, api::SET_POLICY, serde_json::to_vec(wish)?, patience).await
+}
+
+/// Every tenant's status or failure, in order of name. Sockets that nobody listens on are left out.
+pub async fn survey(
+    patience: Duration,
+) -> anyhow::Result<Vec<(TenantName, anyhow::Result<TenantStatus>)>> {
+    let mut asking = JoinSet::new();
+    for name in socket::names()? {
+        asking.spawn(async move { (name.clone(), get(&name, api::STATUS, patience).await) });
+    }
+    let mut answers = asking.join_all().await;
+    answers.retain(|(_, answer)| !answer.as_ref().is_err_and(anyhow::Error::is::<NotRunning>));
+    answers.sort_by(|left, right| left.0.cmp(&right.0));
+    Ok(answers)
 }

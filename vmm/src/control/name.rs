@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 const MAX_LENGTH: usize = 64;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TenantName(String);
 
 impl TenantName {

@@ -2,66 +2,45 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::Context;
-use http_body_util::Full;
-use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use serde_json::json;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 
-use super::{STATUS_ROUTE, Socket, Tenant};
+use super::routes::{self, ThenStop};
+use super::{Socket, Tenant, upkeep};
 
 const MAX_CLIENTS: usize = 64;
-const STOP_PATIENCE: Duration = Duration::from_secs(20);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serves until the process ends.
-pub fn serve(socket: &Socket, tenant: Tenant) -> anyhow::Result<()> {
+pub fn serve(socket: &Socket, tenant: Tenant) -> anyhow::Result<Arc<Tenant>> {
     let tenant = Arc::new(tenant);
-    let start = || {
+    let start = |tenant: Arc<Tenant>| {
         let runtime = super::runtime()?;
         let context = runtime.enter();
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
             let (mut signals, tenant) = (signal(kind)?, tenant.clone());
             runtime.spawn(async move {
                 signals.recv().await;
-                tenant.engine.stop();
-                tokio::time::sleep(STOP_PATIENCE).await;
-                // The end of the process ends the guest and its DMA, whatever is stuck.
-                log::error!("the tenant did not stop within {STOP_PATIENCE:?}, and is cut off");
-                std::process::exit(1);
+                tenant.stop().await;
             });
         }
-        runtime.spawn(watch_for_frontend(tenant.clone()));
+        upkeep::start(&tenant);
         socket.listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(socket.listener.try_clone()?)?;
         drop(context);
         let thread = thread::Builder::new().name("control".into());
         thread.spawn(move || runtime.block_on(accept(listener, tenant)))
     };
-    start().map(drop).context("cannot start the control socket")
-}
-
-/// Says once for each boot that the guest's driver is overdue.
-async fn watch_for_frontend(tenant: Arc<Tenant>) {
-    let mut reported = false;
-    loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        let overdue = tenant.engine.iommu().driver_overdue();
-        if let Some(reason) = overdue.filter(|_| !reported) {
-            log::warn!("DMA stays blocked: {reason}");
-        }
-        reported = overdue.is_some();
-    }
+    start(tenant.clone()).map(|_| tenant).context("cannot start the control socket")
 }
 
 async fn accept(listener: UnixListener, tenant: Arc<Tenant>) {
@@ -83,24 +62,20 @@ async fn accept(listener: UnixListener, tenant: Arc<Tenant>) {
     }
 }
 
-async fn converse(stream: UnixStream, tenant: &Tenant) {
-    let service = service_fn(|request| async move { Ok::<_, Infallible>(route(&request, tenant)) });
+async fn converse(stream: UnixStream, tenant: &Arc<Tenant>) {
+    let stops = &AtomicBool::new(false);
+    let service = service_fn(|request| async move {
+        let response = routes::route(request, tenant.clone()).await;
+        stops.fetch_or(response.extensions().get::<ThenStop>().is_some(), Ordering::Relaxed);
+        Ok::<_, Infallible>(response)
+    });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).half_close(true);
+    // cloud-hypervisor's clients look for Content-Length in just that spelling.
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).title_case_headers(true);
     if let Err(error) = http.serve_connection(TokioIo::new(stream), service).await {
         log::debug!("a control client failed: {error}");
     }
-}
-
-fn route(request: &Request<Incoming>, tenant: &Tenant) -> Response<Full<Bytes>> {
-    // As in cloud-hypervisor, an error is a list of causes.
-    let (code, body) = match (request.method(), request.uri().path()) {
-        (&Method::GET, STATUS_ROUTE) => (StatusCode::OK, json!(tenant.status())),
-        (_, STATUS_ROUTE) => (StatusCode::METHOD_NOT_ALLOWED, json!(["use GET"])),
-        (_, path) => (StatusCode::NOT_FOUND, json!([format!("there is no route {path}")])),
-    };
-    let mut response = Response::new(body.to_string().into());
-    *response.status_mut() = code;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    response
+    if stops.load(Ordering::Relaxed) {
+        tenant.stop().await;
+    }
 }

@@ -3,7 +3,7 @@
 use std::env;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, lchown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
@@ -23,6 +23,17 @@ pub fn folder() -> PathBuf {
 
 pub fn path_in(folder: &Path, name: &TenantName) -> PathBuf {
     folder.join(format!("{name}.sock"))
+}
+
+/// Of the tenants that have a socket, running or not.
+pub fn names() -> anyhow::Result<Vec<TenantName>> {
+    let entries = match fs::read_dir(folder()) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.with_context(|| format!("cannot read {}", folder().display()))?,
+    };
+    let name =
+        |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(".sock")?.parse().ok();
+    Ok(entries.flatten().filter_map(name).collect())
 }
 
 /// A listening socket that only its owner can use. Its file goes with it.
@@ -52,7 +63,13 @@ impl Socket {
             Err(error) if error.kind() == ErrorKind::AddrInUse => {
                 bail!("a tenant called {name} is running; stop it, or choose another --name")
             }
-            result => result.with_context(unusable),
+            // The folder's owner could replace the socket anyway, and has to see when it is stale.
+            result => result
+                .and_then(|socket| {
+                    let owner = geteuid().is_root().then_some(lock.metadata()?.uid());
+                    lchown(&path, owner, None).map(|()| socket)
+                })
+                .with_context(unusable),
         }
     }
 
@@ -72,8 +89,9 @@ impl Socket {
     /// A private folder for the tenant's other sockets. A killed tenant's is emptied.
     pub fn make_folder(&self) -> anyhow::Result<Folder> {
         let path = self.path.with_extension("d");
-        // If it stays, making it fails below.
-        let _ = fs::remove_dir_all(&path);
+        // Another user's can only be moved aside. If it stays, making it fails below.
+        let aside = path.with_extension(format!("stale{}", std::process::id()));
+        let _ = fs::remove_dir_all(&path).or_else(|_| fs::rename(&path, aside));
         let made = DirBuilder::new().mode(0o700).create(&path);
         made.with_context(|| format!("cannot make {}", path.display()))?;
         Ok(Folder(path))

@@ -12,7 +12,7 @@ use ringfence_policies::Policy;
 
 use crate::control::EngineHandle;
 use crate::flags::DeviceFlag;
-use crate::protected::{self, IOMMU_SLOT, Packing, ProtectedDevice};
+use crate::protected::{self, IOMMU_SLOT, ProtectedDevice};
 use crate::slots::{PciAddress, Slots};
 
 mod acpi;
@@ -79,7 +79,7 @@ impl Engine {
         let iommu_address = iommu_slot.map(|slot| PciAddress::new(slot, 0));
 
         let iommu = protected::new_iommu(policy, config.vcpus.into(), true);
-        let assigned = protected::open(&iommu, devices, &mut slots, Packing::SlotPerGroup)?;
+        let assigned = protected::open(&iommu, devices, &mut slots, protected::Engine::Embedded)?;
         let memory_bytes = config.memory.size;
         if !devices.is_empty() {
             iommu.check_fit(memory_bytes, layout::ram_end(memory_bytes))?;

@@ -9,7 +9,7 @@ use ringfence_backend::virtio::VirtioPci;
 use ringfence_policies::Policy;
 
 use crate::flags::DeviceFlag;
-use crate::protected::{self, IOMMU_SLOT, Packing};
+use crate::protected::{self, Engine, IOMMU_SLOT};
 use crate::slots::{PciAddress, Slots};
 
 mod connection;
@@ -24,7 +24,7 @@ const IOMMU_ID: &str = "_ringfence";
 const RAM_HOLE: u64 = 1 << 30;
 
 /// What the VMM has to be told of one function.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct Offer {
     pub id: String,
     pub socket: PathBuf,
@@ -50,6 +50,7 @@ pub struct Shared {
 /// When it is dropped, all DMA stops, even if the VMM is still there.
 pub struct Exports {
     pub shared: Arc<Shared>,
+    pub may_trap: bool,
     folder: PathBuf,
     offered: Vec<(Offer, Listener)>,
     /// Functions that the VMM was told to remove, and whose guest may still have them.
@@ -57,10 +58,10 @@ pub struct Exports {
 }
 
 impl Exports {
-    pub fn new(folder: &Path, policy: Policy, vcpus: u16) -> Self {
+    pub fn new(folder: &Path, policy: Policy, vcpus: u16, may_trap: bool) -> Self {
         let iommu = protected::new_iommu(policy, vcpus, false);
         let shared = Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus });
-        Self { shared, folder: folder.into(), offered: Vec::new(), leaving: Vec::new() }
+        Self { shared, may_trap, folder: folder.into(), offered: Vec::new(), leaving: Vec::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -88,7 +89,12 @@ impl Exports {
         let needs_iommu = flags.iter().any(|flag| flag.iommu) && self.find(IOMMU_ID).is_none();
         let iommu_slot = needs_iommu.then(|| slots.take(IOMMU_SLOT)).transpose()?;
         let iommu = self.shared.iommu.clone();
-        let devices = protected::open(&iommu, flags, &mut slots, Packing::SlotPerDevice)?;
+        let devices = protected::open(
+            &iommu,
+            flags,
+            &mut slots,
+            Engine::Foreign { may_trap: self.may_trap },
+        )?;
         if !devices.is_empty() {
             let hole = if memory_bytes > 3 * RAM_HOLE { RAM_HOLE } else { 0 };
             iommu.check_fit(memory_bytes, memory_bytes.saturating_add(hole))?;

@@ -1,7 +1,7 @@
 //! A driver that is wrong on purpose, on both NICs. `direct-map` is the control.
 
 use ringfence_lab::host::{E1000E, IGB};
-use ringfence_lab::{Edu, Guest, Launch, Nic, wait_until};
+use ringfence_lab::{Edu, Guest, Launch, Nic};
 
 mod mistakes;
 mod rings;
@@ -13,12 +13,12 @@ fn boot(policy: &str) -> Guest {
     Launch::new(policy).cmdline("iomem=relaxed").device(IGB).device(E1000E).boot("ringfence edu")
 }
 
-fn for_each_mistake(guest: &Guest, check: impl Fn(&str, &Mistake, &mut Rings)) {
+fn for_each_mistake(guest: &Guest, check: impl Fn(&str, &str, &Mistake, &mut Rings)) {
     for address in [IGB, E1000E] {
         let mut rings = Rings::new(Edu::in_place_of_its_driver(guest, address), address == IGB);
         for mistake in MISTAKES.iter().filter(|mistake| address == IGB || !mistake.igb_only) {
             rings.restart();
-            check(&format!("{} on {address}", mistake.name), mistake, &mut rings);
+            check(&format!("{} on {address}", mistake.name), address, mistake, &mut rings);
         }
         rings.write(0, RESET);
     }
@@ -27,12 +27,12 @@ fn for_each_mistake(guest: &Guest, check: impl Fn(&str, &Mistake, &mut Rings)) {
 #[test]
 fn without_validation_each_mistake_reaches_memory() {
     let guest = boot("direct-map");
-    for_each_mistake(&guest, |name, mistake, rings| assert!((mistake.make)(rings), "{name}"));
+    for_each_mistake(&guest, |name, _, mistake, rings| assert!((mistake.make)(rings), "{name}"));
     guest.power_off();
 }
 
 /// The real driver is the victim here: a doorbell that is not its own stops its transmit queue.
-fn its_watchdog_recovers_the_real_driver(guest: &Guest) {
+fn the_real_driver_recovers(guest: &Guest) {
     guest.sh("modprobe igb");
     guest.bind(IGB, "igb");
     let (nic, before) = (Nic::up(guest, IGB), guest.status());
@@ -43,23 +43,27 @@ fn its_watchdog_recovers_the_real_driver(guest: &Guest) {
     let after = guest.status();
     let queues: Vec<_> = after.rejections_since(&before).iter().map(|it| it.0).collect();
     assert_eq!(queues, [None, Some("rx0"), Some("tx0")]);
-    assert_eq!(after.device(IGB)["stopped_queues"][0], "tx0");
-    wait_until("the driver has reset its NIC", || guest.try_sh("ping -c 1 -W 1 10.0.0.1").0);
+    guest.sh("timeout 50 sh -c 'until ping -c 1 -W 1 10.0.0.1 >/dev/null; do :; done'");
+    guest.sh("dmesg | grep 'the host stopped a queue'");
     nic.assert_carries_data();
 }
 
 #[test]
 fn software_stops_and_reports_each_mistake() {
     let guest = boot("software");
-    for_each_mistake(&guest, |name, mistake, rings| {
+    for_each_mistake(&guest, |name, address, mistake, rings| {
         let before = guest.status();
         assert!(!(mistake.make)(rings), "{name}");
         let after = guest.status();
         let first = after.rejections_since(&before).first().map(|it| (it.0, it.2));
         assert_eq!(first, mistake.rejection, "{name}");
+        if let Some((queue, "not-granted" | "past-grant" | "replay" | "revoked")) = first {
+            assert_eq!(after.device(address)["stopped_queues"][0].as_str(), queue);
+        }
     });
+    assert_eq!(guest.status().device(E1000E)["stopped_queues"], serde_json::json!([]));
     let logged = "rejected 0x4000000 on 0000:00:03.0, queue rx0: nothing is granted there";
     assert!(guest.process.errors().contains(logged), "{}", guest.process.errors());
-    its_watchdog_recovers_the_real_driver(&guest);
+    the_real_driver_recovers(&guest);
     guest.power_off();
 }

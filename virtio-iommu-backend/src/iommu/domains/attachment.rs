@@ -78,7 +78,10 @@ impl Domains {
             self.checked(result)?;
         }
         for (member, wanted) in self.groups[index].members.iter().zip(wanted) {
-            member.endpoint.gate.set_open(wanted == view && view != View::Blocked);
+            member
+                .endpoint
+                .gate
+                .set_open(wanted == view && view != View::Blocked && !member.quarantined);
         }
         Ok(())
     }

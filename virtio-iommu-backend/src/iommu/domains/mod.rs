@@ -17,8 +17,10 @@ use crate::ram::{self, GuestRam};
 
 mod attachment;
 mod ordering;
+mod quarantine;
 mod report;
 mod translation;
+mod trapping;
 mod validation;
 
 #[derive(Default)]
@@ -162,6 +164,17 @@ impl Domains {
             group.view = View::Blocked;
         }
         self.set_bypass(self.bypass)
+    }
+
+    /// The endpoints with a newly stopped queue.
+    pub fn take_stopped(&mut self) -> Vec<u32> {
+        let names = std::mem::take(&mut self.ledger.stopped);
+        let endpoints = self.members().map(|member| &member.endpoint);
+        endpoints.filter(|endpoint| names.contains(&endpoint.name)).map(|it| it.id).collect()
+    }
+
+    pub fn name_of(&self, id: u32) -> Option<&str> {
+        self.members().find(|member| member.endpoint.id == id).map(|member| &*member.endpoint.name)
     }
 
     fn position(&self, wanted: impl Fn(&Endpoint) -> bool) -> Option<(usize, usize)> {

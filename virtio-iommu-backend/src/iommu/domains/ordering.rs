@@ -5,10 +5,10 @@ use ringfence_policies::PAGE_SIZE;
 
 use super::Domains;
 use crate::guest_warn;
-use crate::iommu::groups::Trap;
 use crate::iommu::map_queue::MapQueue;
 use crate::iommu::mappings::Mapping;
 use crate::iommu::{Refusal, request, wire};
+use crate::trapped::Trap;
 
 const MAX_QUEUES: usize = 256;
 /// Pages for one queue.
@@ -26,6 +26,10 @@ pub struct Ordering {
 }
 
 impl Ordering {
+    pub fn is_empty(&self) -> bool {
+        self.queues.is_empty()
+    }
+
     /// The driver has given these addresses up, so it is taking its queues down.
     pub fn forget(&mut self, first: u64, last: u64) {
         let before = self.unpinned.len();
@@ -75,7 +79,8 @@ impl Domains {
     pub fn apply_queued(&mut self, id: u32) {
         let Ok(domain) = self.translating(id) else { return };
         let mut queues = std::mem::take(&mut domain.ordering.queues);
-        let shares = CREDIT_SHARE * (queues.len().max(self.ledger.vcpus) * self.groups.len()) as u64;
+        let shares =
+            CREDIT_SHARE * (queues.len().max(self.ledger.vcpus) * self.groups.len()) as u64;
         for queue in &mut queues {
             let ops = queue.take(&self.ram).unwrap_or_else(|refusal| {
                 self.ledger.count_refusal(&refusal);
@@ -146,7 +151,9 @@ impl Domains {
 
     fn ring_or_withhold(&mut self, id: u32, endpoint: u32, offset: u64, data: &[u8]) -> bool {
         let endpoint = self.members().map(|member| &member.endpoint).find(|it| it.id == endpoint);
-        let Some((name, Some(trap))) = endpoint.map(|it| (it.name.clone(), it.trap.clone())) else {
+        let Some((name, Some(trap))) = endpoint
+            .map(|it| (it.name.clone(), it.trapped.as_ref().map(|trapped| trapped.trap.clone())))
+        else {
             return true;
         };
         let Some(Ordering { unpinned, withheld, .. }) =
@@ -163,6 +170,7 @@ impl Domains {
             "{name}: the doorbell at {offset:#x} is withheld, because {first:#x} cannot be pinned"
         );
         withheld.push((trap, offset, data.into()));
+        self.ledger.stopped.insert(name);
         self.ledger.counters.withheld_doorbells += 1;
         false
     }

@@ -26,11 +26,11 @@ impl Domains {
         accessible.map(|mapping| mapping.target()).chain(lent).collect()
     }
 
-    pub fn devices(&self) -> Vec<DeviceStatus> {
+    pub fn devices(&self, hears_faults: bool) -> Vec<DeviceStatus> {
         let mut devices = Vec::new();
         for group in &self.groups {
             for member in &group.members {
-                let (id, trap) = (member.endpoint.id, member.endpoint.trap.as_ref());
+                let (id, trap) = (member.endpoint.id, member.endpoint.trapped.as_ref());
                 devices.push(DeviceStatus {
                     host_address: member.endpoint.name.clone(),
                     guest_address: format!(
@@ -40,14 +40,16 @@ impl Domains {
                         id & 7
                     ),
                     domain: member.domain,
-                    profile: trap.map(|trap| trap.profile.name.into()),
-                    trapped: trap.map(|trap| match trap.trapping {
+                    profile: trap.map(|trapped| trapped.trap.profile.name.into()),
+                    trapped: trap.and_then(|it| it.trapping()).map(|trapping| match trapping {
                         Trapping::ReceiveDoorbells => Trapped::ReceiveDoorbells,
                         Trapping::Doorbells => Trapped::Doorbells,
                         _ => Trapped::Registers,
                     }),
                     stopped_queues: member.nic.iter().flat_map(Nic::stopped_queues).collect(),
+                    faults: hears_faults.then_some(member.faults),
                     dma: match group.view {
+                        _ if member.quarantined => Dma::Quarantined,
                         view if view != self.view_for(member) => Dma::Blocked,
                         View::Blocked => Dma::Blocked,
                         View::AllRam => Dma::AllRam,

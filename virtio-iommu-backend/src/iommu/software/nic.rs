@@ -6,11 +6,8 @@ use super::loans::Lender;
 use super::queue::{Queue, State};
 use super::reason::{Reason, Rejected};
 use super::ring::MAX_LENGTH;
-use crate::iommu::groups::Trap;
 use crate::iommu::status::Rejection;
-
-/// The addresses for one NIC's shadow rings. Those of every endpoint fit in the shadow area.
-const SHADOW_SPAN: u64 = 256 * MAX_LENGTH as u64;
+use crate::trapped::Trap;
 
 pub struct Nic {
     name: String,
@@ -27,11 +24,14 @@ fn decode(bar: u8, offset: u64, data: &[u8]) -> Option<(u32, u64)> {
 }
 
 impl Nic {
-    /// `index` is its place in its group.
-    pub fn new(name: &str, trap: Trap, shadow_area: u64, index: usize) -> Self {
-        let shadows = (shadow_area + index as u64 * SHADOW_SPAN..).step_by(MAX_LENGTH as usize);
+    /// The addresses for one NIC's shadow rings. Those of every endpoint fit in the shadow area.
+    pub const SHADOW_SPAN: u64 = 256 * MAX_LENGTH as u64;
+
+    pub fn new(name: &str, trap: Trap, shadow_area: u64) -> Self {
+        let shadows = (shadow_area..).step_by(MAX_LENGTH as usize);
         let queues = trap.profile.queues.iter().zip(shadows);
-        let queues = queues.map(|(facts, shadow)| Queue::new(facts, shadow)).collect();
+        let queues: Vec<_> = queues.map(|(facts, shadow)| Queue::new(facts, shadow)).collect();
+        queues.iter().for_each(|queue| queue.take_over(&trap));
         Self { name: name.into(), trap, notes: Notes::default(), queues }
     }
 
@@ -163,6 +163,9 @@ impl Nic {
     ) {
         // A driver that runs before the frontend does nothing wrong, and its DMA is blocked.
         if lender.memory.grants.has_table() || !matches!(reason, Reason::NotGranted) {
+            if queue.is_some_and(|index| self.queues[index].state != State::Working) {
+                lender.ledger.stopped.insert(self.name.clone());
+            }
             lender.ledger.reject(Rejection {
                 device: self.name.clone(),
                 queue: queue.map(|index| self.queues[index].facts.to_string()),

@@ -8,7 +8,7 @@ use super::loans::{Lender, Outcome};
 use super::posted::Posted;
 use super::reason::{Reason, Rejected};
 use super::ring::{MAX_LENGTH, ShadowRing};
-use crate::iommu::groups::Trap;
+use crate::trapped::Trap;
 
 /// A NIC finishes its packet before it stops. One that does not is left to the IOMMU.
 const STOP_PATIENCE: Duration = Duration::from_millis(10);
@@ -42,6 +42,19 @@ impl Queue {
     pub fn new(facts: &'static nic::Queue, shadow_address: u64) -> Self {
         let (state, written) = (State::Working, Descriptor::default());
         Self { facts, state, shadow_address, written, ring: None, transfer: None }
+    }
+
+    /// Whatever a driver did before the trap was there, the NIC then has no ring but its shadow.
+    pub fn take_over(&self, trap: &Trap) {
+        let Place::Ring(ring) = self.facts.place else { return };
+        // It is asleep, and loses its rings when it wakes.
+        if trap.read(ring.base) == u32::MAX {
+            return;
+        }
+        if let Some(Switch { register, bit }) = self.facts.switches[0] {
+            trap.write(register, trap.read(register) & !bit);
+        }
+        self.aim_at_shadow(ring, trap);
     }
 
     pub fn has_register(&self, offset: u32, size: usize) -> bool {

@@ -9,7 +9,7 @@ use ringfence_backend::guest_warn;
 use ringfence_backend::pci::registers::{
     BAR_64_BIT, BAR_IO, BAR0, COMMAND_IO, COMMAND_MEMORY, MsixLayout, read_u32,
 };
-use ringfence_backend::pci::{Bar, PciFunction};
+use ringfence_backend::pci::{Bar, DirectRanges, PciFunction};
 use vm_memory::{FileOffset, MmapRegion};
 
 use super::msix::Msix;
@@ -31,7 +31,7 @@ pub struct PlacedBar {
 
 struct Decoded {
     address: u64,
-    _slots: Vec<MemorySlot>,
+    slots: Vec<MemorySlot>,
     _claim: Claim,
 }
 
@@ -39,6 +39,20 @@ struct Trap {
     function: Arc<dyn PciFunction>,
     index: u8,
     msix: Option<SharedMsix>,
+}
+
+fn map_direct(
+    index: u8,
+    direct: Option<DirectRanges>,
+) -> anyhow::Result<Vec<(u64, Arc<MmapRegion>)>> {
+    let Some(DirectRanges { file, offset, ranges }) = direct else { return Ok(Vec::new()) };
+    let map = |range: Range<u64>| {
+        let place = FileOffset::from_arc(file.clone(), offset + range.start);
+        let (size, access) = (range.end - range.start, libc::PROT_READ | libc::PROT_WRITE);
+        let mapping = MmapRegion::build(Some(place), size as usize, access, libc::MAP_SHARED);
+        Ok((range.start, Arc::new(mapping.with_context(|| format!("cannot map BAR {index}"))?)))
+    };
+    ranges.into_iter().map(map).collect()
 }
 
 impl PlacedBar {
@@ -63,14 +77,7 @@ impl PlacedBar {
             function.write_config(register + 4, &address[4..]);
         }
 
-        let mut mappings = Vec::new();
-        for (direct, range) in direct.iter().flat_map(|d| d.ranges.iter().map(move |r| (d, r))) {
-            let place = FileOffset::from_arc(direct.file.clone(), direct.offset + range.start);
-            let (size, access) = (range.end - range.start, libc::PROT_READ | libc::PROT_WRITE);
-            let mapping = MmapRegion::build(Some(place), size as usize, access, libc::MAP_SHARED);
-            let mapping = mapping.with_context(|| format!("cannot map BAR {index}"))?;
-            mappings.push((range.start, Arc::new(mapping)));
-        }
+        let mappings = map_direct(index, direct)?;
         let trap = Arc::new(Trap { function: function.clone(), index, msix });
         Ok(Self {
             trap,
@@ -113,11 +120,28 @@ impl PlacedBar {
                 "the guest put two BARs at {address:#x}; the second does not decode"
             );
         };
+        self.decoded = Some(Decoded { address, slots: self.slots_at(vm, address), _claim: claim });
+    }
+
+    /// For when the function has other direct ranges. What cannot be mapped traps.
+    pub fn set_direct(&mut self, vm: &Arc<Vm>, bar: Bar) {
+        let Some(mut decoded) = self.decoded.take() else { return self.replace_direct(bar) };
+        decoded.slots.clear();
+        self.replace_direct(bar);
+        self.decoded = Some(Decoded { slots: self.slots_at(vm, decoded.address), ..decoded });
+    }
+
+    fn replace_direct(&mut self, bar: Bar) {
+        let mappings = map_direct(bar.index, bar.direct);
+        self.direct = mappings.inspect_err(|error| log::warn!("{error:#}")).unwrap_or_default();
+    }
+
+    fn slots_at(&self, vm: &Arc<Vm>, address: u64) -> Vec<MemorySlot> {
         let slots = self.direct.iter().filter_map(|(offset, mapping)| {
             let slot = vm.map(address + offset, mapping.clone());
             slot.inspect_err(|error| guest_warn!("the BAR at {address:#x} traps: {error}")).ok()
         });
-        self.decoded = Some(Decoded { address, _slots: slots.collect(), _claim: claim });
+        slots.collect()
     }
 }
 

@@ -45,12 +45,20 @@ impl PciRoot {
         let bridge = ConfigSpace::new(0x1b36, 0x0008, 0x06_00_00);
         let mut root = Self { bridge, functions: BTreeMap::new() };
         let mut windows = Windows::new(high_window);
-        for (address, function) in functions {
+        for (address, function) in functions.iter().cloned() {
             let failed = || format!("cannot plug a device into PCI slot {}", address.slot());
             let plugged = Plugged::new(vm, address, function, &mut windows).with_context(failed)?;
             root.functions.insert(address, Mutex::new(plugged));
         }
         let root = Arc::new(root);
+        for (address, function) in functions {
+            let root = Arc::downgrade(&root);
+            function.watch_bars(Box::new(move || {
+                root.upgrade()
+                    .iter()
+                    .for_each(|root| root.functions[&address].lock().follow_direct_ranges());
+            }));
+        }
         let ports = ConfigPorts { root: root.clone(), selected: 0.into(), halt: halt.clone() };
         Ok(vec![
             place(&vm.mmio, layout::ECAM, root)?,

@@ -101,6 +101,11 @@ impl Plugged {
         if asleep { 0 } else { after_write(COMMAND) }
     }
 
+    pub fn follow_direct_ranges(&mut self) {
+        let bars = self.bars.iter_mut().zip(self.function.bars());
+        bars.for_each(|(placed, bar)| placed.set_direct(&self.vm, bar));
+    }
+
     fn update_bars(&mut self, command: u16) {
         self.bars.iter_mut().for_each(|bar| bar.update(&self.vm, command));
     }

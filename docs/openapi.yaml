@@ -1,0 +1,227 @@
+openapi: 3.1.0
+info:
+  title: ringfence's control API
+  version: "1"
+  description: >-
+    HTTP on each tenant's Unix socket, which only its owner can use. Routes, fields and enum values are only ever added.
+    An unknown route gets 404, and a wrong method 405, each with a list of causes.
+servers:
+  - url: http://localhost/api/v1
+paths:
+  /tenant.status:
+    get:
+      summary: The policy, and what it pins, exposes and costs
+      responses:
+        "200":
+          description: The status
+          content: { application/json: { schema: { $ref: "#/components/schemas/Status" } } }
+  /tenant.policies:
+    get:
+      summary: Which policies the tenant could switch to, with their default keys
+      responses:
+        "200":
+          description: One entry for each policy
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Usability" } } } }
+  /tenant.set-policy:
+    put:
+      summary: Switch, and answer once the old policy is gone from the host IOMMU
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { policy: "shared,invalidation=strict", dry_run: false, timeout_ms: 30000 }
+            schema:
+              type: object
+              required: [policy]
+              additionalProperties: false
+              properties:
+                policy: { type: string }
+                dry_run: { type: boolean, default: false, description: Only check that it would fit }
+                timeout_ms: { type: integer, default: 30000, minimum: 1, maximum: 3600000 }
+      responses:
+        "200":
+          description: Done
+          content: { application/json: { schema: { $ref: "#/components/schemas/Switched" } } }
+        "400":
+          description: The request makes no sense, or is over 64 KiB
+          content: { application/json: { schema: { type: array, items: { type: string } } } }
+        "409":
+          description: Refused. The old policy is in force.
+          content: { application/json: { schema: { $ref: "#/components/schemas/Switched" } } }
+        "504":
+          description: The guest took too long. The reason says which policy is in force.
+          content: { application/json: { schema: { $ref: "#/components/schemas/Switched" } } }
+  /tenant.events:
+    get:
+      summary: The last 256 events, and then each new one, a line each
+      responses:
+        "200":
+          description: It ends with the tenant
+          content: { application/x-ndjson: { schema: { $ref: "#/components/schemas/Event" } } }
+  /vmm.ping:
+    get:
+      summary: As in cloud-hypervisor
+      responses:
+        "200":
+          description: ringfence's version
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [build_version, version, pid, features]
+                properties:
+                  build_version: { type: string }
+                  version: { type: string }
+                  pid: { type: integer }
+                  features: { type: array, items: { type: string } }
+  /vm.info:
+    get:
+      summary: A part of cloud-hypervisor's
+      responses:
+        "200":
+          description: The machine
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [state, memory_actual_size, config]
+                properties:
+                  state: { type: string, enum: [Created, Running] }
+                  memory_actual_size: { type: integer }
+                  config:
+                    type: object
+                    properties:
+                      cpus: { type: object, properties: { boot_vcpus: { type: integer }, max_vcpus: { type: integer } } }
+                      memory: { type: object, properties: { size: { type: integer } } }
+                      devices: { type: array, items: { type: object, properties: { path: { type: string } } } }
+  /vm.shutdown:
+    put:
+      summary: End the tenant, without waiting for its guest
+      responses: { "204": { description: It ends now } }
+  /vmm.shutdown:
+    put:
+      summary: The same
+      responses: { "204": { description: It ends now } }
+components:
+  schemas:
+    Status:
+      type: object
+      required: [name, requested_policy, policy_in_force, pinned_bytes, reachable_bytes, faults, devices, host, guest]
+      properties:
+        name: { type: string }
+        labels: { type: object, additionalProperties: { type: string } }
+        file: { type: [string, "null"], description: The tenant file that it was launched from }
+        pid: { type: integer }
+        engine: { type: string, enum: [embedded, cloud-hypervisor, external] }
+        vcpus: { type: integer }
+        memory_bytes: { type: integer }
+        requested_policy: { type: string }
+        policy_in_force: { type: [string, "null"], description: Null while DMA is blocked }
+        reason: { type: [string, "null"], description: Why the two differ }
+        switching:
+          type: [object, "null"]
+          description: Until it ends, count only on what both policies stop
+          properties: { from: { type: string }, to: { type: string } }
+        pinned_bytes: { type: integer, description: "As the memlock limit counts it: a page that is mapped twice counts twice" }
+        pin_limit_bytes: { type: [integer, "null"] }
+        reachable_bytes: { type: integer, description: Guest RAM that some device can reach now }
+        host_mappings: { type: integer }
+        exits_per_second: { type: integer, description: "Kicks and trapped accesses, in the last second" }
+        faults: { type: [integer, "null"], description: A lower bound. Null if the kernel's log is not read. }
+        devices: { type: array, items: { $ref: "#/components/schemas/Device" } }
+        rejections: { type: array, items: { $ref: "#/components/schemas/Rejection" }, description: "The last 16, oldest first" }
+        host: { $ref: "#/components/schemas/HostCounters" }
+        guest: { $ref: "#/components/schemas/GuestCounters" }
+    Device:
+      type: object
+      required: [host_address, guest_address, dma]
+      properties:
+        host_address: { type: string }
+        guest_address: { type: string }
+        domain: { type: [integer, "null"] }
+        dma: { type: string, enum: [blocked, translated, all-ram, quarantined] }
+        faults: { type: [integer, "null"] }
+        profile: { type: [string, "null"] }
+        trapped: { type: [string, "null"], enum: [receive-doorbells, doorbells, registers, null] }
+        stopped_queues: { type: array, items: { type: string }, description: "After a rejection, until the driver sets them up again" }
+    Rejection:
+      type: object
+      required: [device, queue, address, cause, reason]
+      properties:
+        device: { type: string }
+        queue: { type: [string, "null"] }
+        address: { type: integer, description: "Of the buffer or ring as the driver knows it, or the register's offset" }
+        cause: &cause
+          type: string
+          enum: [not-granted, past-grant, wrong-direction, replay, revoked, malformed, ring-is-live, growth, closed-register, unmappable]
+        reason: { type: string }
+    HostCounters:
+      type: object
+      description: Since launch
+      properties:
+        exits: { type: integer, description: Kicks of a request queue }
+        requests: { type: integer }
+        maps: { type: integer }
+        unmaps: { type: integer }
+        map_ioctls: { type: integer }
+        unmap_ioctls: { type: integer }
+        refused: { type: integer, description: Requests that failed }
+        refused_at_limit: { type: integer }
+        flush_sizes: { type: array, items: { type: integer }, description: Entry n counts the requests that removed from 2^n to 2^(n+1) - 1 mappings }
+        register_exits: { type: integer, description: Trapped accesses to assigned devices }
+        doorbells: { type: integer, description: The doorbells among them }
+        queued_maps: { type: integer, description: Maps that waited for a doorbell }
+        withheld_doorbells: { type: integer, description: Doorbells that waited for a map }
+        descriptors: { type: integer, description: Those that passed validation }
+        rejected: { type: integer, description: Descriptors and register writes that did not }
+        switches: { type: integer }
+    GuestCounters:
+      type: [object, "null"]
+      description: The frontend's own word, since it started. Null without it.
+      properties:
+        maps: { $ref: "#/components/schemas/ByDirection" }
+        reuses: { $ref: "#/components/schemas/ByDirection", description: Maps that needed nothing from the host }
+        unmaps: { type: integer }
+        failures: { type: integer, description: Maps that failed }
+        exits: { type: integer }
+        flushes: { type: integer }
+        flushed: { type: integer, description: The mappings in those flushes }
+        evictions: { type: integer, description: Pages that left the cache or the pools }
+        take_backs: { type: integer, description: Queued unmaps that were cancelled }
+        pool_misses: { type: integer, description: Visits to the allocator's shared pool }
+        mapped_bytes: { type: integer }
+    ByDirection:
+      type: object
+      properties: { to_device: { type: integer }, from_device: { type: integer }, both_ways: { type: integer } }
+    Usability:
+      type: object
+      required: [policy, usable]
+      properties: { policy: { type: string }, usable: { type: boolean }, reason: { type: [string, "null"] } }
+    Switched:
+      type: object
+      required: [from, to, outcome]
+      properties:
+        from: { type: string }
+        to: { type: string }
+        outcome: &outcome { type: string, enum: [done, refused, timed-out] }
+        pause_ms: { type: integer, description: From the stop of the guest's NICs until their links were back }
+        reason: { type: string }
+    Event:
+      type: object
+      required: [tenant, sequence, time_ms, event]
+      properties:
+        tenant: { type: string }
+        sequence: { type: integer, description: From 1. A gap means that the reader fell behind. }
+        time_ms: { type: integer, description: Since 1970 }
+        event: { type: string, enum: [driver-started, driver-stopped, switch-started, switch-ended, rejection, fault, quarantine] }
+        policy: { type: [string, "null"], description: Of driver-started }
+        from: { type: string, description: Of a switch }
+        to: { type: string }
+        outcome: *outcome
+        pause_ms: { type: integer }
+        reason: { type: string }
+        device: { type: string, description: "Of a rejection, a fault or a quarantine" }
+        address: { type: integer }
+        direction: { type: string, enum: [read, write], description: Of a fault }
+        queue: { type: [string, "null"], description: Of a rejection }
+        cause: *cause

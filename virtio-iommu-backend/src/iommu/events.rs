@@ -1,0 +1,63 @@
+//! What has happened to a tenant lately, for whoever follows it.
+
+use std::collections::VecDeque;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::status::{Fault, Rejection, Switching};
+use super::switch::Outcome;
+
+const KEPT: usize = 256;
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Event {
+    /// The guest's IOMMU driver has started. Without a policy its DMA is blocked.
+    DriverStarted {
+        policy: Option<String>,
+    },
+    DriverStopped,
+    SwitchStarted(Switching),
+    SwitchEnded {
+        #[serde(flatten)]
+        switching: Switching,
+        #[serde(flatten)]
+        outcome: Outcome,
+    },
+    Rejection(Rejection),
+    Fault(Fault),
+    Quarantine {
+        device: String,
+    },
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Record {
+    /// From 1. A gap means that the reader fell behind.
+    pub sequence: u64,
+    /// Milliseconds since 1970.
+    pub time_ms: u64,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Default)]
+pub(super) struct Events(VecDeque<Record>);
+
+impl Events {
+    pub fn push(&mut self, event: Event) {
+        let sequence = self.0.back().map_or(0, |last| last.sequence) + 1;
+        let time_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
+        if self.0.len() == KEPT {
+            self.0.pop_front();
+        }
+        self.0.push_back(Record { sequence, time_ms, event });
+    }
+
+    pub fn after(&self, sequence: u64) -> Vec<Record> {
+        self.0.iter().filter(|record| record.sequence > sequence).cloned().collect()
+    }
+}

@@ -1,0 +1,106 @@
+//! Taking requests off a virtqueue, and putting replies and events on it.
+
+use std::error::Error;
+
+use parking_lot::Mutex;
+use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
+
+use super::request;
+use super::service::Service;
+use crate::guest_warn;
+use crate::ram::GuestRam;
+use crate::virtio::ActiveQueue;
+
+const MAX_CHAIN: usize = 64;
+
+pub struct RequestQueue {
+    pub active: ActiveQueue,
+    request: Vec<u8>,
+    reply: Vec<u8>,
+    reply_buffers: Vec<(GuestAddress, usize)>,
+}
+
+impl RequestQueue {
+    pub fn new(active: ActiveQueue) -> Self {
+        Self { active, request: Vec::new(), reply: Vec::new(), reply_buffers: Vec::new() }
+    }
+
+    /// Puts an event in the next free buffer, if there is one.
+    pub fn deliver(&mut self, event: &[u8], ram: &GuestRam) -> Result<(), Box<dyn Error>> {
+        let Some(chain) = self.active.queue.iter(ram)?.next() else { return Ok(()) };
+        let head = chain.head_index();
+        self.gather(chain, ram)?;
+        self.reply = event.into();
+        let written = self.scatter(ram)?;
+        self.active.queue.add_used(ram, head, written)?;
+        self.active.interrupt.signal();
+        Ok(())
+    }
+
+    fn gather(
+        &mut self,
+        chain: DescriptorChain<&GuestRam>,
+        ram: &GuestRam,
+    ) -> Result<(), Box<dyn Error>> {
+        self.request.clear();
+        self.reply_buffers.clear();
+        for (index, descriptor) in chain.enumerate() {
+            let (address, length) = (descriptor.addr(), descriptor.len() as usize);
+            if index == MAX_CHAIN {
+                return Err("its chain has over 64 descriptors, or is a loop".into());
+            } else if !ram.check_range(address, length) {
+                return Err("a buffer is not in RAM".into());
+            } else if descriptor.is_write_only() {
+                self.reply_buffers.push((address, length));
+            } else {
+                let start = self.request.len();
+                self.request.resize((start + length).min(request::MAX_SIZE), 0);
+                ram.read_slice(&mut self.request[start..], address)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the bytes written.
+    fn answer(
+        &mut self,
+        chain: DescriptorChain<&GuestRam>,
+        ram: &GuestRam,
+        service: &Mutex<Service>,
+    ) -> Result<u32, Box<dyn Error>> {
+        self.gather(chain, ram)?;
+        let room = self.reply_buffers.iter().map(|(_, length)| length).sum();
+        service.lock().serve(&self.request, room, &mut self.reply);
+        self.scatter(ram)
+    }
+
+    fn scatter(&self, ram: &GuestRam) -> Result<u32, Box<dyn Error>> {
+        let mut rest = &self.reply[..];
+        for &(address, length) in &self.reply_buffers {
+            let (part, later) = rest.split_at(length.min(rest.len()));
+            ram.write_slice(part, address)?;
+            rest = later;
+        }
+        Ok((self.reply.len() - rest.len()) as u32)
+    }
+
+    /// At most one ring's worth, so a guest cannot hold the thread: what it adds has its own kick.
+    /// The lock is taken for each request, so that status gets its turn.
+    pub fn drain(
+        &mut self,
+        ram: &GuestRam,
+        service: &Mutex<Service>,
+    ) -> Result<(), virtio_queue::Error> {
+        for _ in 0..self.active.queue.size() {
+            let Some(chain) = self.active.queue.iter(ram)?.next() else { break };
+            let head = chain.head_index();
+            let written = self.answer(chain, ram, service).unwrap_or_else(|error| {
+                guest_warn!("dropped a request of the guest: {error}");
+                0
+            });
+            self.active.queue.add_used(ram, head, written)?;
+        }
+        Ok(())
+    }
+}

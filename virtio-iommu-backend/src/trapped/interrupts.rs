@@ -1,0 +1,76 @@
+//! A device's interrupts, which go straight to the guest or through a relay.
+
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use vmm_sys_util::eventfd::EventFd;
+
+use super::relay::Relay;
+use crate::iommu::Iommu;
+use crate::pci::{Irq, PciFunction, splice_triggers};
+
+/// The guest's eventfds, and their kind.
+pub type Targets = Mutex<(Option<Irq>, Vec<EventFd>)>;
+
+#[derive(Default)]
+pub struct Interrupts {
+    targets: Arc<Targets>,
+    relay: Option<Relay>,
+}
+
+impl Interrupts {
+    pub fn connect(
+        &self,
+        irq: Irq,
+        first: u32,
+        triggers: Vec<EventFd>,
+        device: &dyn PciFunction,
+    ) -> io::Result<()> {
+        let vectors = first as usize..first as usize + triggers.len();
+        {
+            let (kind, targets) = &mut *self.targets.lock();
+            if kind.replace(irq) != Some(irq) {
+                targets.clear();
+            }
+            splice_triggers(targets, device.irq_count(irq), first, triggers)?;
+        }
+        self.route(irq, vectors, device)
+    }
+
+    fn route(&self, irq: Irq, vectors: Range<usize>, device: &dyn PciFunction) -> io::Result<()> {
+        let targets = self.targets.lock();
+        let all = self.relay.as_ref().map_or(&targets.1, |relay| &relay.sources);
+        let triggers = all[vectors.clone()].iter().map(EventFd::try_clone);
+        device.connect_irqs(irq, vectors.start as u32, triggers.collect::<Result<_, _>>()?)
+    }
+
+    /// `None` is every kind.
+    pub fn forget(&self, irq: Option<Irq>) {
+        let mut targets = self.targets.lock();
+        if irq.is_none() || targets.0 == irq {
+            *targets = Default::default();
+        }
+    }
+
+    /// Starts a relay for this endpoint, or ends it.
+    pub fn relay_for(
+        &mut self,
+        endpoint: Option<(&Weak<Iommu>, u32)>,
+        device: &dyn PciFunction,
+    ) -> io::Result<()> {
+        if endpoint.is_some() == self.relay.is_some() {
+            return Ok(());
+        }
+        let start = |(iommu, id): (&Weak<_>, _)| {
+            Relay::start(iommu.clone(), id, self.targets.clone(), device)
+        };
+        self.relay = endpoint.map(start).transpose()?;
+        let (kind, count) = {
+            let targets = self.targets.lock();
+            (targets.0, targets.1.len())
+        };
+        kind.filter(|_| count > 0).map_or(Ok(()), |irq| self.route(irq, 0..count, device))
+    }
+}

@@ -1,0 +1,81 @@
+//! `ringfence host`.
+
+use clap::{Args, Subcommand};
+
+use super::output::{Output, table};
+use super::systemd;
+use crate::control;
+use crate::host::checks::{self, Check, Verdict};
+use crate::host::device::Device;
+use crate::host::fault_reader;
+use crate::outcome::Ending;
+
+/// Check the host, or read its faults for its tenants
+#[derive(Args)]
+#[command(after_help = "Example:\n  ringfence host check")]
+pub struct Host {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Test what a tenant of this user needs, and print the fix for what is missing
+    #[command(after_help = "Example:\n  ringfence host check 03:00.0")]
+    Check {
+        /// PCI addresses or interface names [default: every device on vfio-pci]
+        devices: Vec<String>,
+    },
+    /// Read DMA faults from the kernel's log, for tenants that may not
+    #[command(after_help = "Example:\n  ringfence host faults --group kvm")]
+    Faults {
+        /// The group whose tenants may listen [default: this process's]
+        #[arg(long, value_parser = group_id)]
+        group: Option<u32>,
+    },
+}
+
+fn group_id(name: &str) -> Result<u32, String> {
+    let named =
+        || nix::unistd::Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
+    name.parse().ok().or_else(named).ok_or("there is no such group".into())
+}
+
+fn rows(check: &Check) -> Vec<Vec<String>> {
+    let verdict = match check.verdict {
+        Verdict::Ok => "ok",
+        Verdict::Warning => "warning",
+        Verdict::Failed => "FAILED",
+    };
+    let fix = check.fix.iter().map(|fix| vec![String::new(), String::new(), format!("fix: {fix}")]);
+    [vec![verdict.into(), check.check.clone(), check.found.clone()]]
+        .into_iter()
+        .chain(fix)
+        .collect()
+}
+
+fn check(named: &[String], output: Output) -> anyhow::Result<Ending> {
+    let devices = match named {
+        [] => Device::all().into_iter().filter(Device::is_on_vfio).collect(),
+        _ => named.iter().map(|text| Device::find(text)).collect::<Result<Vec<_>, _>>()?,
+    };
+    let checks = checks::run(&devices);
+    output.print(&checks, || table(checks.iter().flat_map(rows)))?;
+    let is_fit = checks.iter().all(|check| check.verdict != Verdict::Failed);
+    Ok(if is_fit { Ending::Done } else { Ending::Refused })
+}
+
+impl Host {
+    pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
+        match self.command {
+            Command::Check { devices } => check(&devices, output),
+            Command::Faults { group } => {
+                // Tenants need it more than whoever reads this output.
+                let show =
+                    |fault: &_| _ = output.line(fault, || format!("the IOMMU blocked {fault}"));
+                control::runtime()?.block_on(fault_reader::run(group, systemd::say_ready, show))?;
+                Ok(Ending::Done)
+            }
+        }
+    }
+}

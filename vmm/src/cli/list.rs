@@ -1,0 +1,84 @@
+//! `ringfence list`, and the table that `top` shows too.
+
+use clap::Args;
+use serde_json::{Value, json};
+
+use super::output::{Output, count_or_unknown, heading, mebibytes, percent, table};
+use crate::control::api::TenantStatus;
+use crate::control::{self, Label, TenantName, client};
+use crate::outcome::Ending;
+
+pub type Answers = Vec<(TenantName, anyhow::Result<TenantStatus>)>;
+
+/// List the running tenants
+#[derive(Args)]
+#[command(after_help = "Example:\n  ringfence list --label tier=web")]
+pub struct List {
+    /// Only those with this label: key=value
+    #[arg(long)]
+    label: Vec<Label>,
+}
+
+/// One that does not answer stays in, because its labels are unknown.
+pub fn keep_labelled(answers: &mut Answers, labels: &[Label]) {
+    let has_all = |status: &TenantStatus| {
+        labels.iter().all(|it| status.labels.get(&it.key) == Some(&it.value))
+    };
+    answers.retain(|(_, answer)| answer.as_ref().map_or(true, has_all));
+}
+
+pub fn as_json(answers: &Answers) -> Value {
+    let entry = |(name, answer): &(TenantName, anyhow::Result<_>)| match answer {
+        Ok(status) => json!(status),
+        Err(error) => json!({ "name": name.to_string(), "error": format!("{error:#}") }),
+    };
+    answers.iter().map(entry).collect()
+}
+
+fn row(status: &TenantStatus) -> Vec<String> {
+    let protection = &status.protection;
+    let reuse = protection.guest.as_ref().map(|it| percent(it.reuses.total(), it.maps.total()));
+    let labels: Vec<_> =
+        status.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    vec![
+        status.name.clone(),
+        match (&protection.switching, &protection.policy_in_force) {
+            (Some(switching), _) => format!("{} -> {}", switching.from, switching.to),
+            (None, policy) => policy.clone().unwrap_or("(DMA is blocked)".into()),
+        },
+        mebibytes(protection.pinned_bytes),
+        mebibytes(protection.reachable_bytes),
+        reuse.unwrap_or("-".into()),
+        status.exits_per_second.to_string(),
+        count_or_unknown(protection.faults),
+        labels.join(" "),
+    ]
+}
+
+pub fn as_table(answers: &Answers) -> String {
+    let head = heading(&[
+        "tenant",
+        "policy",
+        "pinned",
+        "reachable",
+        "reuse",
+        "exits/s",
+        "faults",
+        "labels",
+    ]);
+    let rows = answers.iter().map(|(name, answer)| {
+        answer.as_ref().map_or_else(|error| vec![name.to_string(), format!("({error:#})")], row)
+    });
+    table([head].into_iter().chain(rows))
+}
+
+impl List {
+    pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
+        let mut answers =
+            control::runtime()?.block_on(client::survey(client::PATIENCE_AMONG_MANY))?;
+        keep_labelled(&mut answers, &self.label);
+        output.print(&as_json(&answers), || as_table(&answers))?;
+        let failure = answers.iter().find_map(|(_, answer)| answer.as_ref().err());
+        Ok(failure.map_or(Ending::Done, Ending::of))
+    }
+}

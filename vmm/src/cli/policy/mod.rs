@@ -1,0 +1,78 @@
+//! `ringfence policy`.
+
+use clap::{Args, Subcommand};
+use ringfence_policies::{Definition, POLICIES, Settings};
+use serde_json::{Map, Value, json};
+
+use super::output::{Output, heading, table};
+use crate::control::api::{self, Usability};
+use crate::control::{self, TenantName, client};
+use crate::outcome::Ending;
+
+mod set;
+
+/// See what the policies do, and switch running tenants between them
+#[derive(Args)]
+#[command(after_help = "Example:\n  ringfence policy set t1 shared,invalidation=strict")]
+pub struct Policy {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Set(set::Set),
+    /// List the policies, with what each stops and costs
+    #[command(after_help = "Example:\n  ringfence policy list --json")]
+    List,
+    /// Say which policies a tenant can switch to, and why not to the rest
+    #[command(after_help = "Example:\n  ringfence policy explain t1")]
+    Explain {
+        name: TenantName,
+    },
+}
+
+fn stops(definition: &Definition) -> Vec<&'static str> {
+    definition.stops.iter().map(|fault| fault.name()).collect()
+}
+
+fn list(output: Output) -> std::io::Result<()> {
+    let describe = |it: &&Definition| {
+        let keys =
+            it.keys.iter().map(|key| (key.name().into(), json!(Settings::default().get(*key))));
+        json!({ "policy": it.name, "stops": stops(it), "pins": it.pins, "exits": it.exits, "keys": Map::from_iter(keys) })
+    };
+    let row = |it: &&Definition| {
+        let stops = if it.stops.is_empty() { "nothing".into() } else { stops(it).join(", ") };
+        vec![it.name.into(), stops, it.pins.into(), it.exits.into()]
+    };
+    let head = heading(&["policy", "stops inside the guest", "pins", "exits once warm"]);
+    output.print(&POLICIES.iter().map(describe).collect::<Value>(), || {
+        table([head].into_iter().chain(POLICIES.iter().map(row)))
+    })
+}
+
+fn explain(name: &TenantName, output: Output) -> anyhow::Result<()> {
+    let policies: Vec<Usability> =
+        control::runtime()?.block_on(client::get(name, api::POLICIES, client::PATIENCE))?;
+    let row = |it: &Usability| {
+        vec![
+            it.policy.clone(),
+            it.reason.as_ref().map_or("yes".into(), |reason| format!("no: {reason}")),
+        ]
+    };
+    Ok(output.print(&policies, || {
+        table([heading(&["policy", "usable"])].into_iter().chain(policies.iter().map(row)))
+    })?)
+}
+
+impl Policy {
+    pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
+        match self.command {
+            Command::Set(set) => return control::runtime()?.block_on(set.execute(output)),
+            Command::List => list(output)?,
+            Command::Explain { name } => explain(&name, output)?,
+        }
+        Ok(Ending::Done)
+    }
+}

@@ -1,0 +1,58 @@
+//! The control API's routes and bodies. `docs/openapi.yaml` describes them.
+
+use std::path::PathBuf;
+
+use ringfence_backend::iommu::Outcome;
+use ringfence_backend::iommu::status::Protection;
+use serde::{Deserialize, Serialize};
+
+use super::Labels;
+
+pub const ROOT: &str = "/api/v1/";
+pub const STATUS: &str = "tenant.status";
+pub const POLICIES: &str = "tenant.policies";
+pub const SET_POLICY: &str = "tenant.set-policy";
+pub const EVENTS: &str = "tenant.events";
+
+pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
+pub const MAX_TIMEOUT_MS: u64 = 3_600_000;
+
+#[derive(Deserialize, Serialize)]
+pub struct TenantStatus {
+    pub name: String,
+    pub labels: Labels,
+    /// The tenant file that it was launched from.
+    pub file: Option<PathBuf>,
+    pub pid: u32,
+    pub engine: String,
+    pub vcpus: u16,
+    pub memory_bytes: u64,
+    /// Kicks and trapped accesses, in the last second.
+    pub exits_per_second: u64,
+    #[serde(flatten)]
+    pub protection: Protection,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Usability {
+    pub policy: String,
+    pub usable: bool,
+    pub reason: Option<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct SetPolicy {
+    pub policy: String,
+    #[serde(default)]
+    pub dry_run: bool,
+    pub timeout_ms: Option<u64>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Switched {
+    pub from: String,
+    pub to: String,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+}

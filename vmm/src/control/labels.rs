@@ -1,0 +1,41 @@
+//! Labels, by which an operator picks tenants.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use super::TenantName;
+
+const MAX_VALUE: usize = 128;
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug)]
+pub struct Label {
+    pub key: String,
+    pub value: String,
+}
+
+impl FromStr for Label {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (key, value) = text.split_once('=').ok_or("write it as key=value")?;
+        key.parse::<TenantName>().map_err(|fix| format!("for the key, {fix}"))?;
+        // Neither a control character nor an invisible one can then reach a terminal.
+        let is_plain = |c: char| c.is_alphanumeric() || c.is_ascii_graphic() || c == ' ';
+        match value.chars().all(is_plain) && value.chars().count() <= MAX_VALUE {
+            true => Ok(Self { key: key.into(), value: value.into() }),
+            false => Err(format!(
+                "for the value, use up to {MAX_VALUE} letters, digits, spaces and ASCII signs"
+            )),
+        }
+    }
+}
+
+#[test]
+fn a_label_is_plain_text() {
+    assert_eq!("site=Zürich \"b\"=2".parse::<Label>().unwrap().value, "Zürich \"b\"=2");
+    for text in ["site", "=x", "a b=c", "a=\x1b[2J", "a=b\nc", "a=\u{202e}b"] {
+        assert!(text.parse::<Label>().is_err(), "{text:?}");
+    }
+}

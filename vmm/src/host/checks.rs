@@ -1,0 +1,167 @@
+//! What a host needs to run tenants, as the calling user.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use ringfence_policies::options::format_size;
+use serde::Serialize;
+
+use super::device::{Device, names_in};
+use super::faults;
+use crate::limits;
+
+/// What the default policy's cache may come to, with room for rings.
+const ENOUGH_MEMLOCK: u64 = 256 << 20;
+const ENOUGH_MAPPINGS: u64 = 65_535;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    Ok,
+    /// Tenants run, with less.
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    pub check: String,
+    pub verdict: Verdict,
+    pub found: String,
+    pub fix: Option<String>,
+}
+
+/// What was found, and if that is not enough, how bad it is and the fix.
+type Finding = (String, Option<(Verdict, String)>);
+
+fn good(found: impl Into<String>) -> Finding {
+    (found.into(), None)
+}
+
+fn bad(verdict: Verdict, found: impl Into<String>, fix: impl Into<String>) -> Finding {
+    (found.into(), Some((verdict, fix.into())))
+}
+
+fn open(path: impl AsRef<Path>) -> io::Result<File> {
+    File::options().read(true).write(true).open(path)
+}
+
+fn access(path: &str, if_missing: &str) -> Finding {
+    match open(path) {
+        Ok(_) => good(format!("{path} opens")),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => bad(
+            Verdict::Failed,
+            format!("{path}: {error}"),
+            "add this user to the kvm group, and log in again",
+        ),
+        Err(error) => bad(Verdict::Failed, format!("{path}: {error}"), if_missing),
+    }
+}
+
+fn iommu() -> Finding {
+    match names_in("/sys/kernel/iommu_groups").len() {
+        0 => bad(
+            Verdict::Failed,
+            "there are no IOMMU groups",
+            "enable VT-d or AMD-Vi in the firmware, and boot with intel_iommu=on",
+        ),
+        groups => good(format!("{groups} groups")),
+    }
+}
+
+fn interrupt_remapping() -> Finding {
+    match ringfence_backend::vfio::interrupts_are_remapped() {
+        true => good("on"),
+        false => {
+            bad(Verdict::Failed, "off", "enable it in the firmware, and boot without intremap=off")
+        }
+    }
+}
+
+fn memlock() -> Finding {
+    match limits::memlock() {
+        None => good("unlimited"),
+        Some(bytes) if bytes >= ENOUGH_MEMLOCK => good(format_size(bytes)),
+        Some(bytes) => bad(
+            if bytes < 16 << 20 { Verdict::Failed } else { Verdict::Warning },
+            format_size(bytes),
+            format!(
+                "raise it to {} or more, with `ulimit -l` or systemd's LimitMEMLOCK=",
+                format_size(ENOUGH_MEMLOCK)
+            ),
+        ),
+    }
+}
+
+fn mapping_limit() -> Finding {
+    const PARAMETER: &str = "/sys/module/vfio_iommu_type1/parameters/dma_entry_limit";
+    match fs::read_to_string(PARAMETER).ok().and_then(|text| text.trim().parse::<u64>().ok()) {
+        Some(limit) if limit >= ENOUGH_MAPPINGS => good(limit.to_string()),
+        Some(limit) => {
+            bad(Verdict::Warning, limit.to_string(), format!("echo {ENOUGH_MAPPINGS} >{PARAMETER}"))
+        }
+        None => bad(Verdict::Failed, "vfio_iommu_type1 is not loaded", "modprobe vfio_iommu_type1"),
+    }
+}
+
+fn fault_reports() -> Finding {
+    match faults::can_be_heard() {
+        true => good("they can be read"),
+        false => bad(
+            Verdict::Warning,
+            "they cannot be read, so their number is unknown",
+            "systemctl enable --now ringfence-faults",
+        ),
+    }
+}
+
+fn group(device: &Device) -> Finding {
+    let (address, mates) = (&device.address, device.groupmates());
+    let Some(file) = device.group_file() else {
+        return bad(Verdict::Failed, "it is behind no IOMMU", "see the check of the IOMMU");
+    };
+    let elsewhere = std::iter::once(device).chain(&mates).filter(|it| !it.is_on_vfio());
+    let elsewhere: Vec<_> = elsewhere.map(|it| &*it.address).collect();
+    let others: Vec<_> = mates.iter().map(|it| &*it.address).collect();
+    match open(&file) {
+        _ if !elsewhere.is_empty() => bad(
+            Verdict::Failed,
+            format!("of its group, {} is not on vfio-pci", elsewhere.join(" and ")),
+            format!("ringfence device bind {}", elsewhere.join(" ")),
+        ),
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => good("a tenant has it"),
+        Err(error) => bad(
+            Verdict::Failed,
+            format!("{}: {error}", file.display()),
+            format!("ringfence device bind --owner USER {address}"),
+        ),
+        Ok(_) if others.is_empty() => good("it is alone in its group"),
+        Ok(_) => good(format!("its tenant must have {} too", others.join(" and "))),
+    }
+}
+
+pub fn run(devices: &[Device]) -> Vec<Check> {
+    let general = [
+        (
+            "KVM",
+            access(
+                "/dev/kvm",
+                "enable virtualization in the firmware, and load kvm_intel or kvm_amd",
+            ),
+        ),
+        ("IOMMU", iommu()),
+        ("interrupt remapping", interrupt_remapping()),
+        ("VFIO", access("/dev/vfio/vfio", "modprobe vfio-pci")),
+        ("memlock limit", memlock()),
+        ("mapping limit", mapping_limit()),
+        ("fault reports", fault_reports()),
+    ];
+    let findings = general.into_iter().chain(devices.iter().map(|it| (&*it.address, group(it))));
+    let check = |(name, (found, problem)): (&str, Finding)| {
+        let (verdict, fix) =
+            problem.map_or((Verdict::Ok, None), |(verdict, fix)| (verdict, Some(fix)));
+        Check { check: name.into(), verdict, found, fix }
+    };
+    findings.map(check).collect()
+}

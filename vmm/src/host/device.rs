@@ -1,0 +1,162 @@
+//! The host's PCI devices, and the names that people give them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub const DEVICES: &str = "/sys/bus/pci/devices";
+pub const VFIO: &str = "vfio-pci";
+/// What `ringfence device bind` has taken from a driver, in a file for each address.
+pub const RECORDS: &str = "/run/ringfence-devices";
+
+/// How a device was before it was bound.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Record {
+    pub driver: Option<String>,
+    pub interfaces: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Device {
+    pub address: String,
+    /// Its PCI ids.
+    pub model: String,
+    pub driver: Option<String>,
+    /// On vfio-pci, those that it had.
+    pub interfaces: Vec<String>,
+    pub group: Option<u32>,
+    pub is_network: bool,
+    pub is_virtual_function: bool,
+    pub profile: Option<&'static str>,
+}
+
+pub fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+pub fn link_name(link: impl AsRef<Path>) -> Option<String> {
+    Some(fs::read_link(link).ok()?.file_name()?.to_str()?.into())
+}
+
+/// `03:00.0` and `0000:03:00.0`, in either case, as sysfs spells it.
+fn pci_address(text: &str) -> Option<String> {
+    let (rest, function) = text.rsplit_once('.')?;
+    let hex = |part: &str| u32::from_str_radix(part, 16).ok().filter(|_| !part.starts_with('+'));
+    let (segment, bus, slot) = match rest.split(':').map(hex).collect::<Option<Vec<_>>>()?[..] {
+        [bus, slot] => (0, bus, slot),
+        [segment, bus, slot] => (segment, bus, slot),
+        _ => return None,
+    };
+    Some(format!("{segment:04x}:{bus:02x}:{slot:02x}.{:x}", hex(function)?))
+}
+
+/// The sysfs path for a path, a PCI address, or the name that an interface has or had.
+pub fn locate(text: &str) -> Result<PathBuf, String> {
+    if text.contains('/') {
+        return Ok(text.into());
+    }
+    let by_interface =
+        || Device::all().into_iter().find(|it| it.interfaces.iter().any(|name| name == text));
+    let address = pci_address(text).or_else(|| by_interface().map(|device| device.address));
+    address.map(|address| Path::new(DEVICES).join(address)).ok_or_else(|| {
+        format!("{text:?} is neither a PCI address nor a PCI device's interface; `ringfence device list` shows them")
+    })
+}
+
+impl Device {
+    pub fn all() -> Vec<Self> {
+        names_in(DEVICES).iter().filter_map(|address| Self::at(address)).collect()
+    }
+
+    pub fn find(text: &str) -> anyhow::Result<Self> {
+        let path = locate(text).map_err(anyhow::Error::msg)?;
+        let device =
+            path.canonicalize().ok().and_then(|path| Self::at(path.file_name()?.to_str()?));
+        device.ok_or_else(|| {
+            anyhow::anyhow!("there is no PCI device {text}; `ringfence device list` shows them")
+        })
+    }
+
+    pub fn at(address: &str) -> Option<Self> {
+        let path = Path::new(DEVICES).join(address);
+        let number = |name| {
+            u32::from_str_radix(fs::read_to_string(path.join(name)).ok()?.trim().get(2..)?, 16).ok()
+        };
+        let (vendor, model, class) =
+            (number("vendor")? as u16, number("device")? as u16, number("class")?);
+        let mut device = Self {
+            address: address.into(),
+            model: format!("{vendor:04x}:{model:04x}"),
+            driver: link_name(path.join("driver")),
+            interfaces: Vec::new(),
+            group: link_name(path.join("iommu_group")).and_then(|name| name.parse().ok()),
+            is_network: class >> 16 == 2,
+            is_virtual_function: path.join("physfn").exists(),
+            profile: ringfence_policies::nic::Profile::find(vendor, model).map(|it| it.name),
+        };
+        device.interfaces = match device.is_on_vfio() {
+            true => device.record().unwrap_or_default().interfaces,
+            false => device.live_interfaces(),
+        };
+        Some(device)
+    }
+
+    pub fn path(&self) -> PathBuf {
+        Path::new(DEVICES).join(&self.address)
+    }
+
+    fn live_interfaces(&self) -> Vec<String> {
+        // A virtio NIC's is one level down.
+        let below = names_in(self.path()).into_iter().filter(|name| name.starts_with("virtio"));
+        let folders = below.map(|name| self.path().join(name)).chain([self.path()]);
+        folders.flat_map(|folder| names_in(folder.join("net"))).collect()
+    }
+
+    /// Vendors' variants are named like mlx5_vfio_pci.
+    pub fn is_on_vfio(&self) -> bool {
+        self.driver.as_ref().is_some_and(|driver| driver.replace('_', "-").ends_with(VFIO))
+    }
+
+    pub fn record_path(&self) -> PathBuf {
+        Path::new(RECORDS).join(&self.address)
+    }
+
+    pub fn record(&self) -> Option<Record> {
+        serde_json::from_slice(&fs::read(self.record_path()).ok()?).ok()
+    }
+
+    pub fn group_file(&self) -> Option<PathBuf> {
+        self.group.map(|group| format!("/dev/vfio/{group}").into())
+    }
+
+    /// The others in its group, apart from bridges.
+    pub fn groupmates(&self) -> Vec<Self> {
+        let is_bridge = |device: &Self| {
+            fs::read_to_string(device.path().join("class")).is_ok_and(|it| it.starts_with("0x0604"))
+        };
+        let members = names_in(self.path().join("iommu_group/devices")).into_iter();
+        let others = members.filter(|it| *it != self.address).filter_map(|it| Self::at(&it));
+        others.filter(|device| !is_bridge(device)).collect()
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        let opened = self.group_file().filter(|_| self.is_on_vfio()).map(fs::File::open);
+        opened
+            .is_some_and(|file| file.is_err_and(|it| it.kind() == std::io::ErrorKind::ResourceBusy))
+    }
+}
+
+#[test]
+fn an_address_is_read_as_people_write_it() {
+    for text in ["03:0a.1", "3:A.1", "0000:03:0A.1"] {
+        assert_eq!(locate(text).unwrap(), Path::new("/sys/bus/pci/devices/0000:03:0a.1"));
+    }
+    for text in ["", "03:00", "eth0.5", "1:2:3:4.0", "03:00.x"] {
+        assert!(pci_address(text).is_none(), "{text}");
+    }
+}

@@ -1,0 +1,9 @@
+//! The host itself: what it has to offer, its devices, and its kernel's reports.
+
+pub mod checks;
+pub mod device;
+pub mod fault_reader;
+pub mod faults;
+pub mod handover;
+mod kernel_log;
+mod routes;

@@ -1,0 +1,145 @@
+//! Tenants' status in Prometheus's text format.
+
+use std::fmt::Write;
+
+use ringfence_backend::iommu::status::{Dma, Protection};
+
+use crate::control::TenantName;
+use crate::control::api::TenantStatus;
+
+/// Each value with its labels, apart from the tenant's name.
+type Samples = Vec<(Vec<(&'static str, String)>, u64)>;
+type Metric = (&'static str, &'static str, fn(&TenantStatus, &Protection) -> Samples);
+
+fn one(value: impl Into<Option<u64>>) -> Samples {
+    value.into().map(|value| (Vec::new(), value)).into_iter().collect()
+}
+
+fn by(label: &'static str, values: &[(&str, u64)]) -> Samples {
+    values.iter().map(|(name, value)| (vec![(label, name.to_string())], *value)).collect()
+}
+
+/// A name that ends in `_total` is a counter, and any other a gauge.
+const METRICS: &[Metric] = &[
+    (
+        "tenant_info",
+        "The engine, and the policies that are requested and in force.",
+        |tenant, it| {
+            let in_force = it.policy_in_force.clone().unwrap_or_default();
+            vec![(
+                vec![
+                    ("engine", tenant.engine.clone()),
+                    ("requested", it.requested_policy.clone()),
+                    ("in_force", in_force),
+                ],
+                1,
+            )]
+        },
+    ),
+    ("tenant_label", "The tenant's labels.", |tenant, _| {
+        tenant
+            .labels
+            .iter()
+            .map(|(key, value)| (vec![("key", key.clone()), ("value", value.clone())], 1))
+            .collect()
+    }),
+    ("policy_as_requested", "Whether the requested policy is in force.", |_, it| {
+        one(u64::from(it.policy_in_force.as_ref() == Some(&it.requested_policy)))
+    }),
+    ("switching", "Whether a switch of policy is under way.", |_, it| {
+        one(u64::from(it.switching.is_some()))
+    }),
+    ("switches_total", "Switches of policy that were done.", |_, it| one(it.host.switches)),
+    ("memory_bytes", "The guest's RAM.", |tenant, _| one(tenant.memory_bytes)),
+    (
+        "pinned_bytes",
+        "Pinned memory, as the memlock limit counts it.",
+        |_, it| one(it.pinned_bytes),
+    ),
+    ("pin_limit_bytes", "The most that may be pinned. Absent without a limit.", |_, it| {
+        one(it.pin_limit_bytes)
+    }),
+    ("reachable_bytes", "Guest RAM that some device can reach.", |_, it| one(it.reachable_bytes)),
+    ("host_mappings", "Mappings in the host IOMMU.", |_, it| one(it.host_mappings)),
+    ("exits_total", "Kicks of a request queue, and trapped register accesses.", |_, it| {
+        by("kind", &[("request", it.host.exits), ("register", it.host.register_exits)])
+    }),
+    ("ioctls_total", "Calls to the host IOMMU.", |_, it| {
+        by("kind", &[("map", it.host.map_ioctls), ("unmap", it.host.unmap_ioctls)])
+    }),
+    ("refused_requests_total", "Requests of the guest that failed.", |_, it| one(it.host.refused)),
+    (
+        "rejections_total",
+        "Descriptors and register writes that validation kept from a NIC.",
+        |_, it| one(it.host.rejected),
+    ),
+    ("guest_maps_total", "DMA API maps, as the frontend counts them.", |_, it| {
+        one(it.guest.as_ref().map(|guest| guest.maps.total()))
+    }),
+    ("guest_reuses_total", "Those of them that needed nothing from the host.", |_, it| {
+        one(it.guest.as_ref().map(|guest| guest.reuses.total()))
+    }),
+    ("guest_map_failures_total", "DMA API maps that failed.", |_, it| {
+        one(it.guest.as_ref().map(|guest| guest.failures))
+    }),
+    ("faults_known", "Whether the tenant hears of faults.", |_, it| {
+        one(u64::from(it.faults.is_some()))
+    }),
+    (
+        "faults_total",
+        "DMA that the host IOMMU blocked, as far as the kernel said. Absent while unknown.",
+        |_, it| {
+            let known = it
+                .devices
+                .iter()
+                .filter_map(|device| Some((&*device.host_address, device.faults?)));
+            by("device", &known.collect::<Vec<_>>())
+        },
+    ),
+    ("quarantined", "Whether a device has lost its DMA for a fault.", |_, it| {
+        let devices = it
+            .devices
+            .iter()
+            .map(|device| (&*device.host_address, u64::from(device.dma == Dma::Quarantined)));
+        by("device", &devices.collect::<Vec<_>>())
+    }),
+];
+
+fn family<'a>(
+    text: &mut String,
+    name: &str,
+    help: &str,
+    tenants: impl Iterator<Item = (&'a TenantName, Samples)>,
+) -> std::fmt::Result {
+    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    writeln!(text, "# HELP ringfence_{name} {help}\n# TYPE ringfence_{name} {kind}")?;
+    for (tenant, samples) in tenants {
+        for (labels, value) in samples {
+            write!(text, "ringfence_{name}{{tenant=\"{tenant}\"")?;
+            for (label, content) in labels {
+                let escaped =
+                    content.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+                write!(text, ",{label}=\"{escaped}\"")?;
+            }
+            writeln!(text, "}} {value}")?;
+        }
+    }
+    Ok(())
+}
+
+pub fn render(answers: &[(TenantName, anyhow::Result<TenantStatus>)]) -> anyhow::Result<String> {
+    let mut text = String::new();
+    let up = answers.iter().map(|(name, answer)| (name, one(u64::from(answer.is_ok()))));
+    family(&mut text, "tenant_up", "Whether the tenant answered.", up)?;
+    for (name, help, samples) in METRICS {
+        let running =
+            answers.iter().filter_map(|(name, answer)| Some((name, answer.as_ref().ok()?)));
+        family(
+            &mut text,
+            name,
+            help,
+            running.map(|(name, it)| (name, samples(it, &it.protection))),
+        )?;
+    }
+    Ok(text)
+}

@@ -1,0 +1,54 @@
+//! The control API, against its OpenAPI file.
+
+use std::os::unix::fs::MetadataExt;
+
+use ringfence_openapi::{assert_conforms, description};
+
+use crate::fleet::Fleet;
+
+#[test]
+fn every_route_answers_as_described() {
+    let fleet = Fleet::new();
+    for (path, methods) in description()["paths"].as_object().unwrap() {
+        let (method, operation) = methods.as_object().unwrap().iter().next().unwrap();
+        // It never ends. The test of `ringfence events` reads it.
+        if path == "/tenant.events" {
+            continue;
+        }
+        let mut tenant = fleet.launch("t1", "labels = { tier = 'web' }");
+        assert_eq!(fleet.path("run/t1.sock").metadata().unwrap().mode() & 0o077, 0);
+        let url = format!("/api/v1{path}");
+        assert_eq!(fleet.request("t1", "DELETE", &url, "").0, 405);
+
+        let example = &operation["requestBody"]["content"]["application/json"]["example"];
+        let example = if example.is_null() { String::new() } else { example.to_string() };
+        let (code, body) = fleet.request("t1", &method.to_uppercase(), &url, &example);
+        let response = &operation["responses"][code.to_string()];
+        assert!(code < 300 && response.is_object(), "{path}: {code} {body}");
+        match code {
+            204 => assert_eq!(tenant.0.wait().unwrap().code(), Some(0)),
+            _ => assert_conforms(
+                &serde_json::from_str(&body).unwrap(),
+                &response["content"]["application/json"]["schema"],
+            ),
+        }
+    }
+}
+
+#[test]
+fn a_bad_request_gets_its_cause() {
+    let fleet = Fleet::new();
+    let _tenant = fleet.launch("t1", "");
+    assert_eq!(fleet.request("t1", "GET", "/api/v1/nothing", "").0, 404);
+    for (body, cause) in [
+        ("{", "EOF"),
+        (r#"{"policy":"sharde"}"#, "did you mean"),
+        (r#"{"policy":"shared","dryrun":true}"#, "dryrun"),
+        (r#"{"policy":"shared","timeout_ms":0}"#, "from 1 to"),
+        (&" ".repeat(70_000), "limit"),
+    ] {
+        let (code, answer) = fleet.request("t1", "PUT", "/api/v1/tenant.set-policy", body);
+        assert!(code == 400 && answer.contains(cause), "{code} {answer}");
+    }
+    assert_eq!(fleet.json("status t1").1["requested_policy"], "persistent");
+}

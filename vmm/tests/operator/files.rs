@@ -1,0 +1,84 @@
+//! Tenant files, through `run --check`.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::fleet::Fleet;
+
+const EXAMPLE: &str = include_str!("../../../ci/packaging/host/example.toml");
+
+fn fleet_with(text: impl AsRef<[u8]>) -> Fleet {
+    let fleet = Fleet::new();
+    fs::write(fleet.path("initrd"), "").unwrap();
+    fs::write(fleet.path("t1.toml"), text).unwrap();
+    fleet
+}
+
+fn tenant(text: impl AsRef<[u8]>, flags: &str) -> Value {
+    let fleet = fleet_with(text);
+    let (code, tenant) = fleet.json(&format!("run --config t1.toml --check{flags}"));
+    assert_eq!(code, 0, "{tenant}");
+    serde_json::from_str(&tenant.to_string().replace(fleet.path("").to_str().unwrap(), "FOLDER/"))
+        .unwrap()
+}
+
+#[test]
+fn version_1_is_read_whole_and_flags_come_first() {
+    let read = tenant(include_str!("version-1.toml"), "");
+    assert_eq!(read, serde_json::from_str::<Value>(include_str!("version-1.json")).unwrap());
+    let read = tenant(EXAMPLE, " --cpus boot=3 --label tier=db --label a=b");
+    assert_eq!(
+        [&read["name"], &read["cpus"], &read["memory"], &read["labels"]["tier"]],
+        ["t1", "boot=3", "size=512M", "db"]
+    );
+}
+
+#[test]
+fn however_it_is_typed_or_saved_it_is_the_same_tenant() {
+    let plain = EXAMPLE.replace("persistent,max_pinned=256M", "single-use,max_pinned=1G");
+    let expected = tenant(&plain, "");
+    for (from, to) in [
+        ("\n", "\r\n"),
+        ("# A", "\u{feff}# A"),
+        ("memory = \"512M\"", "Memory = '512m'"),
+        ("\"512M\"", "'SIZE = 512 MiB'"),
+        ("single-use,max_pinned=1G", "Single_Use, Max-Pinned=1 GiB"),
+        ("[\"0000:03:00.0\"]", "'03:00.0'"),
+        ("0000:03:00.0", "path=/sys/bus/pci/devices/0000:03:00.0,iommu=ON"),
+        ("cpus = 2", "CPUS = 'boot=2'"),
+        ("[labels]", "[Labels]"),
+    ] {
+        assert_eq!(tenant(plain.replace(from, to), ""), expected, "{to}");
+    }
+    let utf16: Vec<_> =
+        format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(tenant(utf16, ""), expected);
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line() {
+    for (from, to, message) in [
+        ("memory =", "memroy =", "line 12: unknown key \"memroy\" (did you mean \"memory\"?)"),
+        ("version = 1", "", "line 1: start it with version = 1"),
+        ("version = 1", "new = 1\nversion = 2", "line 3: version: this ringfence reads version 1"),
+        ("persistent", "persistant", "line 3: policy: unknown policy"),
+        ("\"512M\"", "512M", "line 12: "),
+        ("\"512M\"", "512", "line 12: --memory"),
+        ("cpus = 2", "cpus = 0", "line 11: --cpus"),
+        ("cpus = 2", "cpus = 2\nCPUs = 3", "line 12: cpus is given twice"),
+        ("\"vmlinux\"", "'absent'", "line 7: --kernel"),
+        ("0000:03:00.0", "03:00", "line 4: devices: \"03:00\" is neither"),
+        ("\"web\"", "\"\\u001b[2J\"", "line 15: label \"tier\""),
+        ("tier =", "policy =", "line 15: policy would be a label"),
+        ("cpus = 2", "name = '../x'", "line 11: name: use up to 64"),
+    ] {
+        let (code, text) =
+            fleet_with(EXAMPLE.replace(from, to)).run("run --config t1.toml --check");
+        assert!(code == 1 && text.contains(&format!("t1.toml: {message}")), "{to}: {text}");
+    }
+    let (_, text) = fleet_with("version =\u{a0}1").run("run --config t1.toml --check");
+    assert!(text.contains("U+00A0"), "{text}");
+    let (_, text) = fleet_with(b"version = 1\n# \xe9").run("run --config t1.toml --check");
+    assert!(text.contains("line 2: it is not UTF-8"), "{text}");
+}

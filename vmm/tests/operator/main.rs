@@ -1,0 +1,8 @@
+//! The operator's commands, against real tenants that need neither KVM nor a device.
+
+mod api;
+mod exporter;
+mod files;
+mod fleet;
+mod seeing;
+mod switching;
