@@ -11,7 +11,8 @@ lint: tools
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck -x $(SCRIPTS)
 
-test-unit: tools
+test-unit:
+	@ci/install-tools --prometheus
 	cargo test --locked
 	$(MAKE) -C guest-driver/user test
 
@@ -24,6 +25,13 @@ test-external:
 	@ci/lab/lab test external::
 	@LAB_ENGINE=cloud-hypervisor ci/lab/lab test any_engine::
 
+test-installed: deb
+	@ci/lab/install-debs
+	@ci/lab/lab run standard installed
+
+deb: tools
+	@ci/packaging/make-debs
+
 shell:
 	@ci/lab/lab shell $(LAB_HOST)
 
@@ -33,11 +41,14 @@ bench-persistent:
 bench-exits:
 	@ci/lab/lab run standard bench-exits $(POLICIES)
 
+bench-operating:
+	@ci/lab/lab run standard bench-operating
+
 bench-allocators: tools
 	@$(MAKE) -s -C guest-driver/user bench
 
 tools:
 	@ci/install-tools
 
-.PHONY: demo test lint test-unit test-lab test-external shell bench-persistent bench-exits bench-allocators tools
+.PHONY: demo test lint test-unit test-lab test-external test-installed deb shell bench-persistent bench-exits bench-operating bench-allocators tools
 .NOTPARALLEL:

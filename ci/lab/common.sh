@@ -24,4 +24,10 @@ as_root() {
 # Runs a command in the lab's Debian root as the calling user, with the repository at /src.
 in_root() { as_root "$LAB_SCRIPTS/enter-root" "$(id -u):$(id -g)" "$@"; }
 
+debian_mirror() {
+    # shellcheck disable=SC2016 # apt expands the field
+    apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p | grep . ||
+        die "apt knows no Debian mirror; check its sources and run apt-get update"
+}
+
 kernel_release() { basename "$ROOT"/lib/modules/*; }
