@@ -35,6 +35,7 @@ fn its_own_flags_are_passed_on_and_dma_waits_for_the_frontend() {
 
     guest.process.send("reboot -f");
     guest.log_in("edu ringfence");
+    let edu = Edu::of(&guest, EDU);
     assert!(edu.can_write(&edu.map_new_page()));
     assert_eq!(edu.run("interrupts", &[1, 5]), 5);
     guest.power_off();

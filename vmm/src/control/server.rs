@@ -7,6 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Context;
+use hyper::ext::ReasonPhrase;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -65,12 +66,14 @@ async fn accept(listener: UnixListener, tenant: Arc<Tenant>) {
 async fn converse(stream: UnixStream, tenant: &Arc<Tenant>) {
     let stops = &AtomicBool::new(false);
     let service = service_fn(|request| async move {
-        let response = routes::route(request, tenant.clone()).await;
+        let mut response = routes::route(request, tenant.clone()).await;
+        // cloud-hypervisor's clients take the rest of the status line for the code.
+        response.extensions_mut().insert(ReasonPhrase::from_static(b""));
         stops.fetch_or(response.extensions().get::<ThenStop>().is_some(), Ordering::Relaxed);
         Ok::<_, Infallible>(response)
     });
     let mut http = http1::Builder::new();
-    // cloud-hypervisor's clients look for Content-Length in just that spelling.
+    // They also look for Content-Length in just that spelling.
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).title_case_headers(true);
     if let Err(error) = http.serve_connection(TokioIo::new(stream), service).await {
         log::debug!("a control client failed: {error}");

@@ -1,6 +1,8 @@
 //! The control API, against its OpenAPI file.
 
+use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 
 use ringfence_openapi::{assert_conforms, description};
 
@@ -51,4 +53,18 @@ fn a_bad_request_gets_its_cause() {
         assert!(code == 400 && answer.contains(cause), "{code} {answer}");
     }
     assert_eq!(fleet.json("status t1").1["requested_policy"], "persistent");
+}
+
+#[test]
+fn an_answer_is_spelt_as_cloud_hypervisors_client_needs_it() {
+    let fleet = Fleet::new();
+    let _tenant = fleet.launch("t1", "");
+    let (mut socket, mut answer) =
+        (UnixStream::connect(fleet.path("run/t1.sock")).unwrap(), String::new());
+    socket.write_all(b"GET /api/v1/vmm.ping HTTP/1.1\r\nConnection: close\r\n\r\n").unwrap();
+    socket.read_to_string(&mut answer).unwrap();
+    assert!(
+        answer.starts_with("HTTP/1.1 200 \r\n") && answer.contains("Content-Length: "),
+        "{answer}"
+    );
 }
