@@ -20,6 +20,14 @@ use crate::embedded::config::SerialConfig;
 use crate::embedded::layout;
 use crate::embedded::vm::Vm;
 
+const INTERRUPT_ID: u8 = 2;
+const NO_INTERRUPT: u8 = 1;
+const DATA_INTERRUPT: u8 = 4;
+const DATA_INTERRUPT_ENABLED: u8 = 1;
+const FIFO_SIZE: usize = 64;
+
+type Uart = Serial<Line, NoEvents, Output>;
+
 pub struct Console {
     port: Arc<Port>,
     output: Output,
@@ -30,7 +38,7 @@ pub struct Console {
 #[derive(Default)]
 struct Port {
     /// New at each boot.
-    uart: Mutex<Option<Serial<Line, NoEvents, Output>>>,
+    uart: Mutex<Option<Uart>>,
     accessed: Condvar,
 }
 
@@ -115,10 +123,21 @@ impl Port {
     }
 }
 
+/// `vm-superio` drops the interrupt at the first byte that is read, and a real UART at the last.
+/// Linux takes 256 bytes at a time, and would never come back for the rest.
+fn read_register(uart: &mut Uart, offset: u8) -> u8 {
+    let value = uart.read(offset);
+    let hides_data = offset == INTERRUPT_ID
+        && value & NO_INTERRUPT != 0
+        && uart.fifo_capacity() < FIFO_SIZE
+        && uart.state().interrupt_enable & DATA_INTERRUPT_ENABLED != 0;
+    if hides_data { value & !NO_INTERRUPT | DATA_INTERRUPT } else { value }
+}
+
 impl BusDevice for Port {
     fn read(&self, offset: u64, data: &mut [u8]) {
         if let Some(uart) = &mut *self.uart.lock() {
-            data.fill_with(|| uart.read(offset as u8));
+            data.fill_with(|| read_register(uart, offset as u8));
         }
         self.accessed.notify_one();
     }
@@ -129,4 +148,15 @@ impl BusDevice for Port {
             data.iter().for_each(|byte| drop(uart.write(offset as u8, *byte)));
         }
     }
+}
+
+#[test]
+fn the_interrupt_stays_pending_until_the_last_byte_is_read() {
+    let mut uart = Serial::new(Line(new_eventfd().unwrap()), Output(None));
+    uart.write(1, DATA_INTERRUPT_ENABLED).unwrap();
+    uart.enqueue_raw_bytes(b"ab").unwrap();
+    let mut read_a_byte =
+        || [0, INTERRUPT_ID].map(|offset| read_register(&mut uart, offset) & 0x7f);
+    assert_eq!(read_a_byte(), [b'a', 0x40 | DATA_INTERRUPT]);
+    assert_eq!(read_a_byte(), [b'b', 0x40 | NO_INTERRUPT]);
 }
