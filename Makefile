@@ -1,10 +1,15 @@
 # Each target installs what it needs. docs/testing.md describes them.
 SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' .ci ci)
+BACKENDS = type1 iommufd type1 iommufd type1 iommufd
 
 demo:
 	@ci/lab/lab demo
 
-test: lint test-unit test-lab
+# Making the lab's root is mostly waiting, so it goes on beside the builds.
+test:
+	@ci/install-tools --prometheus
+	@ci/lab/make-root & $(MAKE) lint test-unit; checked=$$?; wait $$! && exit $$checked
+	@$(MAKE) test-lab
 
 lint: tools
 	cargo fmt --all --check
@@ -14,7 +19,7 @@ lint: tools
 test-unit:
 	@ci/install-tools --prometheus
 	cargo test --locked
-	$(MAKE) -C guest-driver/user test
+	$(MAKE) -s -j$$(nproc) -C guest-driver/user test
 
 test-lab:
 	@ci/lab/lab test $(TEST)
@@ -26,8 +31,12 @@ test-external:
 	@LAB_ENGINE=cloud-hypervisor ci/lab/lab test any_engine::
 
 test-installed: deb
+	@ci/lab/lab prepare
 	@ci/lab/install-debs
 	@ci/lab/lab run standard installed
+
+test-debug-kernel:
+	@LAB_KERNEL=debug LAB_DEADLINE=7200 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::)
 
 deb: tools
 	@ci/packaging/make-debs
@@ -44,11 +53,15 @@ bench-exits:
 bench-operating:
 	@ci/lab/lab run standard bench-operating
 
+bench-host-iommu:
+	@LAB_KERNEL=plain ci/lab/lab run standard bash -c 'for backend in $(BACKENDS); do \
+		ringfence host probe 00:05.0 --host-iommu $$backend; done'
+
 bench-allocators: tools
 	@$(MAKE) -s -C guest-driver/user bench
 
 tools:
 	@ci/install-tools
 
-.PHONY: demo test lint test-unit test-lab test-external test-installed deb shell bench-persistent bench-exits bench-operating bench-allocators tools
+.PHONY: demo test lint test-unit test-lab test-external test-installed test-debug-kernel deb shell bench-persistent bench-exits bench-operating bench-host-iommu bench-allocators tools
 .NOTPARALLEL:

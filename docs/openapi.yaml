@@ -125,6 +125,7 @@ components:
         pinned_bytes: { type: integer, description: "As the memlock limit counts it: a page that is mapped twice counts twice" }
         pin_limit_bytes: { type: [integer, "null"] }
         reachable_bytes: { type: integer, description: Guest RAM that some device can reach now }
+        granule_bytes: { type: integer, description: The unit in which the policy in force maps }
         host_mappings: { type: integer }
         exits_per_second: { type: integer, description: "Kicks and trapped accesses, in the last second" }
         faults: { type: [integer, "null"], description: A lower bound. Null if the kernel's log is not read. }
@@ -138,6 +139,7 @@ components:
       properties:
         host_address: { type: string }
         guest_address: { type: string }
+        host_iommu: { type: string, enum: [type1, iommufd] }
         domain: { type: [integer, "null"] }
         dma: { type: string, enum: [blocked, translated, all-ram, quarantined] }
         faults: { type: [integer, "null"] }

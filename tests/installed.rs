@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use ringfence_lab::host::{self, E1000E, IGB};
+use ringfence_lab::host::{self, E1000E, EDU, IGB};
 use ringfence_lab::{CMDLINE, Launch, Nic, Process, wait_until};
 use ringfence_policies::POLICIES;
 
@@ -10,22 +10,30 @@ const ROOT: &str = "/tmp/installed";
 
 /// With the module that DKMS built, in the initramfs that the hook filled.
 fn a_guest_runs_every_policy(release: &str) {
-    let launch = Launch::new("persistent").vcpus(2).device(IGB).device(E1000E).flag("--may-trap");
+    let launch = Launch::new("persistent")
+        .vcpus(2)
+        .device(IGB)
+        .device(E1000E)
+        .device(EDU)
+        .flag("--may-trap");
     let launch = launch.set("--kernel", &format!("{ROOT}/boot/vmlinuz-{release}"));
     let launch = launch.set("--initramfs", &format!("{ROOT}/boot/initrd.img-{release}"));
-    // The softdep makes the frontend load ahead of the stock driver.
-    let guest =
-        launch.cmdline("rdinit=/usr/bin/guest-init").boot("virtio_pci igb virtio_iommu e1000e");
+    let guest = launch.cmdline("rdinit=/usr/bin/guest-init").boot("virtio_pci igb");
+    // The softdep makes the frontend load ahead of the stock driver, where the kernel has that.
+    guest.sh("{ modprobe -q virtio_iommu || modprobe ringfence; } && modprobe e1000e");
     for (policy, address) in POLICIES.iter().zip([IGB, E1000E].iter().cycle()) {
         let nic = Nic::up(&guest, address);
         guest.switch_to(policy.name);
         nic.assert_carries_data();
         nic.down();
     }
+    guest.load_vfio();
+    guest.assert_a_process_is_confined(EDU);
+    guest.switch_to("persistent");
     let status = guest.status();
     assert_eq!(status.count("host/refused") + status.count("host/rejected"), 0, "{status:?}");
     guest.power_off();
-    println!("Linux {release}: every policy carries data");
+    println!("Linux {release}: every policy carries data, and VFIO confines a process");
 }
 
 fn systemd_runs_a_tenant_without_root(release: &str) {
@@ -50,7 +58,7 @@ fn systemd_runs_a_tenant_without_root(release: &str) {
         &boot,
     ]));
     let inside = |script: &str| {
-        let enter = format!("nsenter --all --root -t $(pgrep -P {})", container.id());
+        let enter = format!("nsenter --all --root --wd -t $(pgrep -P {})", container.id());
         host::sh(&format!("{enter} env PATH=/usr/bin sh -ec '{script}' 2>&1 || echo it failed"))
     };
     wait_until("systemd runs", || inside("systemctl is-active default.target") == "active");

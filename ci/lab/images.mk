@@ -3,16 +3,23 @@ KDIR := $(wildcard /lib/modules/*/build)
 SHARE := target/lab
 MODULES := guest-driver/ringfence.ko tests/edu-driver/edu.ko
 
-all: $(SHARE)/host.cpio $(SHARE)/guest.cpio
+GUEST := $(MODULES) igb igbvf e1000e virtio_iommu virtio_blk virtio_net crc32c_generic ext4 \
+	$(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
+DPDK := /usr/bin/dpdk-testpmd $(foreach driver,net_e1000 mempool_ring, \
+	$(wildcard /usr/lib/*/dpdk/pmds-*/librte_$(driver).so.*.*))
+
+all: $(SHARE)/host.cpio $(SHARE)/guest.cpio $(SHARE)/user-drivers.cpio
 	$(MAKE) -C tests/bare-metal OUT=$(CURDIR)/$(SHARE)/bare-metal
 
-$(SHARE)/host.cpio: ci/lab/host-init ci/lab/make-initramfs /cache/recipe
+$(SHARE)/host.cpio: ci/lab/host-init always
 	ci/lab/make-initramfs $@ $< virtio_blk crc32c_generic ext4 9pnet_virtio 9p virtio_console
 
-$(SHARE)/guest.cpio: ci/lab/guest-init ci/lab/guest-net-up ci/lab/make-initramfs /cache/recipe $(MODULES)
-	ci/lab/make-initramfs $@ $< $(MODULES) igb igbvf e1000e virtio_iommu \
-		virtio_blk virtio_net crc32c_generic ext4 \
-		$(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
+$(SHARE)/guest.cpio: ci/lab/guest-init $(MODULES)
+	ci/lab/make-initramfs $@ $< $(GUEST)
+
+$(SHARE)/user-drivers.cpio: ci/lab/guest-init $(MODULES)
+	ci/lab/make-initramfs $@ $< $(GUEST) $(DPDK) vfio_pci vfio_iommu_type1 \
+		$(CURDIR)/$(SHARE)/bin/ringfence $(CURDIR)/$(SHARE)/bin/user-edu
 
 # Every build is checked, by sparse too, and any warning fails it.
 $(MODULES): always

@@ -25,20 +25,21 @@ static struct rf_leaf *create_leaf(struct rf_cache *cache, struct rf_leaf **slot
 /* The caller owns one of the leaf's pages. */
 static bool borrow_addresses(struct rf_cache *cache, struct rf_leaf *leaf, u64 limit)
 {
+	unsigned int order = rf_leaf_order(cache);
 	u64 io_page;
 
 	/* Half of the device's addresses stay free for mappings outside the cache. */
-	limit = min_t(u64, limit, cache->nr_borrowers * RF_LEAF_PAGES - 1);
-	if ((u64)atomic_read(&cache->borrowed) >= limit / RF_LEAF_PAGES / 2)
+	limit = min_t(u64, limit, (cache->nr_borrowers << order) - 1);
+	if ((u64)atomic_read(&cache->borrowed) >= (limit >> order) / 2)
 		return false;
-	io_page = rf_arena_alloc(&cache->domain->arena, RF_LEAF_ORDER, limit);
+	io_page = rf_arena_alloc(&cache->domain->arena, order, limit);
 	if (!io_page)
 		return false;
 
-	WRITE_ONCE(cache->borrowers[io_page / RF_LEAF_PAGES], leaf);
+	WRITE_ONCE(cache->borrowers[io_page >> order], leaf);
 	if (cmpxchg(&leaf->io_page, 0, io_page)) {
-		WRITE_ONCE(cache->borrowers[io_page / RF_LEAF_PAGES], NULL);
-		rf_arena_free(&cache->domain->arena, io_page, RF_LEAF_ORDER);
+		WRITE_ONCE(cache->borrowers[io_page >> order], NULL);
+		rf_arena_free(&cache->domain->arena, io_page, order);
 	} else {
 		atomic_add(1, &cache->borrowed);
 	}
@@ -46,27 +47,41 @@ static bool borrow_addresses(struct rf_cache *cache, struct rf_leaf *leaf, u64 l
 }
 
 /* The caller has moved the page to MAPPING. */
-static bool queue_map(struct rf_txn *txn, struct rf_leaf *leaf, u64 pfn, const struct rf_span *span)
+static bool queue_map(struct rf_txn *txn, struct rf_leaf *leaf, u64 granule,
+		      const struct rf_span *span)
 {
-	struct rf_span page = { .pfn = pfn, .pages = 1, .access = span->access };
-	atomic_t *state = &leaf->states[pfn % RF_LEAF_PAGES];
+	atomic_t *state = &leaf->states[granule % RF_LEAF_PAGES];
 	struct rf_cache *cache = txn->domain->cache;
+	struct rf_span whole = {
+		.pfn = granule << cache->granule_order,
+		.pages = 1U << cache->granule_order,
+		.access = span->access,
+	};
 
 	if (!smp_load_acquire(&leaf->io_page) && !borrow_addresses(cache, leaf, span->limit)) {
 		atomic_set_release(state, RF_ABSENT);
 		return false;
 	}
-	rf_txn_add(txn, RINGFENCE_OP_MAP, READ_ONCE(leaf->io_page) + pfn % RF_LEAF_PAGES, &page,
+	rf_txn_add(txn, RINGFENCE_OP_MAP, rf_slot_page(cache, leaf, granule % RF_LEAF_PAGES), &whole,
 		   state);
 	rf_cache_account(cache, 1);
-	rf_count(txn->domain->link, pages_mapped, 1);
+	rf_count(txn->domain->link, pages_mapped, whole.pages);
 	return true;
 }
 
-static bool get_page_mapping(struct rf_txn *txn, struct rf_leaf *leaf, u64 pfn,
+/* Then a buffer had better have a mapping of its own than a large granule. */
+static bool is_short_of_room(struct rf_txn *txn)
+{
+	struct rf_cache *cache = txn->domain->cache;
+
+	return cache->granule_order &&
+	       (txn->is_retry || (u32)atomic_read(&cache->mapped) > cache->cap);
+}
+
+static bool get_page_mapping(struct rf_txn *txn, struct rf_leaf *leaf, u64 granule,
 			     const struct rf_span *span)
 {
-	atomic_t *state = &leaf->states[pfn % RF_LEAF_PAGES];
+	atomic_t *state = &leaf->states[granule % RF_LEAF_PAGES];
 
 	for (;;) {
 		int old = atomic_read(state), phase = old & RF_PHASE_MASK;
@@ -82,10 +97,10 @@ static bool get_page_mapping(struct rf_txn *txn, struct rf_leaf *leaf, u64 pfn,
 		}
 		if (phase == RF_ABSENT) {
 			rf_evict_if_full(txn);
-			if (!rf_txn_reserve(txn))
+			if (is_short_of_room(txn) || !rf_txn_reserve(txn))
 				return false;
 			if (atomic_try_cmpxchg(state, &old, RF_MAPPING | RF_USER_ONE))
-				return queue_map(txn, leaf, pfn, span);
+				return queue_map(txn, leaf, granule, span);
 			continue;
 		}
 		/* Its owner may be waiting for one of our pages. */
@@ -100,7 +115,7 @@ static void put_page_mapping(struct rf_txn *txn, struct rf_leaf *leaf, unsigned 
 {
 	struct rf_cache *cache = txn->domain->cache;
 	bool keep = cache->cap && (u32)atomic_read(&cache->mapped) <= cache->cap;
-	u64 io_page = READ_ONCE(leaf->io_page) + slot;
+	u64 io_page = rf_slot_page(cache, leaf, slot);
 	atomic_t *state = &leaf->states[slot];
 	int old = atomic_read(state), new;
 
@@ -116,9 +131,9 @@ static void put_page_mapping(struct rf_txn *txn, struct rf_leaf *leaf, unsigned 
 
 	if (new == RF_ABSENT) {
 		rf_cache_account(cache, -1);
-		rf_count(txn->domain->link, pages_unmapped, 1);
+		rf_count(txn->domain->link, pages_unmapped, 1U << cache->granule_order);
 	} else if (new & ~old & RF_QUEUED) {
-		rf_flush_add(txn, io_page, 1, state);
+		rf_flush_add(txn, io_page, 1U << cache->granule_order, state);
 		if (cache->cap)
 			rf_count(txn->domain->link, evictions, 1);
 	}
@@ -134,31 +149,48 @@ static void put_pages(struct rf_txn *txn, struct rf_leaf **leaves, u64 index, u3
 	}
 }
 
+static u32 granules_of(const struct rf_cache *cache, u64 first_page, u32 pages)
+{
+	return ((first_page + pages - 1) >> cache->granule_order) -
+	       (first_page >> cache->granule_order) + 1;
+}
+
+/* Small granules would cut a huge page into as many host mappings. */
+static bool would_split_huge_page(const struct rf_cache *cache, const struct rf_span *span)
+{
+	return span->pages >> RF_HUGE_ORDER && !(span->pfn % BIT_ULL(RF_HUGE_ORDER)) &&
+	       cache->granule_order < RF_HUGE_ORDER;
+}
+
 u64 rf_cache_map(struct rf_txn *txn, const struct rf_span *span)
 {
-	const struct rf_space *space = &txn->domain->space;
 	struct rf_cache *cache = txn->domain->cache;
-	u64 identity = rf_space_identity(space, cache->first_page, span->access - 1, span);
+	u64 identity = rf_space_identity(&txn->domain->space, cache->first_page, span->access - 1,
+					 span);
 	struct rf_leaf **leaves = identity ? cache->identity_leaves : cache->borrowing_leaves;
-	u64 index = (span->access - 1) * space->ram_pages + span->pfn;
+	u64 first = span->pfn >> cache->granule_order;
+	u64 index = (span->access - 1) * cache->nr_granules + first;
+	u64 within_leaf = BIT_ULL(rf_leaf_order(cache)) - 1;
+	u32 got, count = granules_of(cache, span->pfn, span->pages);
 	struct rf_leaf *leaf = NULL;
-	u32 got;
 
+	if ((first + count) << cache->granule_order > txn->domain->link->settings.ram_pages ||
+	    would_split_huge_page(cache, span))
+		return rf_map_own(txn, span);
 	/* Borrowed ranges are not adjacent, so a buffer has to lie within one. */
-	if (!identity && (span->pfn + span->pages > space->ram_pages ||
-			  span->pfn % RF_LEAF_PAGES + span->pages > RF_LEAF_PAGES))
+	if (!identity && first % RF_LEAF_PAGES + count > RF_LEAF_PAGES)
 		return rf_map_own(txn, span);
 
-	for (got = 0; got < span->pages; got++) {
+	for (got = 0; got < count; got++) {
 		struct rf_leaf **slot = &leaves[(index + got) / RF_LEAF_PAGES];
-		u64 leaf_page = identity ? (identity + got) & ~(u64)(RF_LEAF_PAGES - 1) : 0;
+		u64 leaf_page = (identity + ((u64)got << cache->granule_order)) & ~within_leaf;
 
-		leaf = smp_load_acquire(slot) ?: create_leaf(cache, slot, leaf_page);
-		if (!leaf || !get_page_mapping(txn, leaf, span->pfn + got, span))
+		leaf = smp_load_acquire(slot) ?: create_leaf(cache, slot, identity ? leaf_page : 0);
+		if (!leaf || !get_page_mapping(txn, leaf, first + got, span))
 			break;
 	}
-	if (got == span->pages) {
-		u64 io_page = identity ?: READ_ONCE(leaf->io_page) + span->pfn % RF_LEAF_PAGES;
+	if (got == count) {
+		u64 io_page = identity ?: READ_ONCE(leaf->io_page) + (span->pfn & within_leaf);
 
 		/* The leaf may have borrowed for a device with a wider mask. */
 		if (io_page + span->pages - 1 <= span->limit)
@@ -174,13 +206,15 @@ bool rf_cache_unmap(struct rf_txn *txn, u64 io_page, u32 pages)
 {
 	const struct rf_space *space = &txn->domain->space;
 	struct rf_cache *cache = txn->domain->cache;
-	u64 range = io_page / RF_LEAF_PAGES;
+	u64 granule = (io_page & (BIT_ULL(space->window_shift) - 1)) >> cache->granule_order;
+	u64 window = (io_page - cache->first_page) >> space->window_shift;
+	u64 range = io_page >> rf_leaf_order(cache);
+	u32 count = granules_of(cache, io_page, pages);
 
 	if (rf_space_use(space, io_page) == RF_WINDOW_CACHE)
-		put_pages(txn, cache->identity_leaves,
-			  rf_space_index(space, cache->first_page, io_page), pages);
+		put_pages(txn, cache->identity_leaves, window * cache->nr_granules + granule, count);
 	else if (range < cache->nr_borrowers && READ_ONCE(cache->borrowers[range]))
-		put_pages(txn, &cache->borrowers[range], io_page % RF_LEAF_PAGES, pages);
+		put_pages(txn, &cache->borrowers[range], granule % RF_LEAF_PAGES, count);
 	else
 		return false;
 	return true;
@@ -188,17 +222,21 @@ bool rf_cache_unmap(struct rf_txn *txn, u64 io_page, u32 pages)
 
 int rf_cache_create(struct rf_domain *domain, u32 cap, bool identity)
 {
-	u64 nr_leaves = RF_ACCESS_KINDS * domain->space.ram_pages / RF_LEAF_PAGES;
 	struct rf_cache *cache = kzalloc(sizeof(*cache), GFP_KERNEL);
+	u64 nr_leaves;
 
 	if (!cache)
 		return -ENOMEM;
 	cache->domain = domain;
 	cache->cap = cap;
+	cache->granule_order = domain->link->settings.granule_order;
+	cache->nr_granules = ALIGN(domain->space.ram_pages, BIT_ULL(rf_leaf_order(cache))) >>
+			     cache->granule_order;
 	if (identity)
 		cache->first_page = rf_space_claim(&domain->space, RF_ACCESS_KINDS,
 						   RF_WINDOW_CACHE);
-	cache->nr_borrowers = BIT_ULL(domain->space.window_shift) / RF_LEAF_PAGES;
+	nr_leaves = RF_ACCESS_KINDS * cache->nr_granules / RF_LEAF_PAGES;
+	cache->nr_borrowers = BIT_ULL(domain->space.window_shift - rf_leaf_order(cache));
 	cache->identity_leaves = kvcalloc(nr_leaves, sizeof(struct rf_leaf *), GFP_KERNEL);
 	cache->borrowing_leaves = kvcalloc(nr_leaves, sizeof(struct rf_leaf *), GFP_KERNEL);
 	cache->borrowers = kvcalloc(cache->nr_borrowers, sizeof(struct rf_leaf *), GFP_KERNEL);

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Mappings that buffers share: one for each page and access, counted by its users.
+ * Mappings that buffers share: one for each page and access, counted by its users. A page of the
+ * cache is one granule, which may be many of the CPU's.
  *
  * Page states stand in leaves of RF_LEAF_PAGES adjacent pages. A leaf's I/O address is its
  * identity address. Where the device cannot reach that, a second leaf borrows a range from the
@@ -26,11 +27,14 @@ struct rf_cache {
 	struct rf_domain *domain;
 	/* The most pages to keep mapped; 0 keeps none past their last user. */
 	u32 cap;
+	unsigned int granule_order;
+	/* The granules of RAM, in whole leaves. */
+	u64 nr_granules;
 	/* The identity windows, or 0. */
 	u64 first_page;
-	/* Both by rf_space_index() / RF_LEAF_PAGES. */
+	/* Both by access, and then by the leaf's place in RAM. */
 	struct rf_leaf **identity_leaves, **borrowing_leaves;
-	/* By I/O page / RF_LEAF_PAGES. */
+	/* By I/O page >> rf_leaf_order(). */
 	struct rf_leaf **borrowers;
 	u64 nr_borrowers;
 
@@ -50,6 +54,17 @@ void rf_cache_destroy(struct rf_cache *cache);
 u64 rf_cache_map(struct rf_txn *txn, const struct rf_span *span);
 /* False if the address is not the cache's. */
 bool rf_cache_unmap(struct rf_txn *txn, u64 io_page, u32 pages);
+
+/* Of the I/O pages that a leaf spans. */
+static inline unsigned int rf_leaf_order(const struct rf_cache *cache)
+{
+	return RF_LEAF_ORDER + cache->granule_order;
+}
+
+static inline u64 rf_slot_page(const struct rf_cache *cache, struct rf_leaf *leaf, unsigned int slot)
+{
+	return READ_ONCE(leaf->io_page) + ((u64)slot << cache->granule_order);
+}
 
 /* Only a cache with a cap pays for counting, on a line that all vCPUs write. */
 static inline void rf_cache_account(struct rf_cache *cache, int pages)

@@ -14,6 +14,7 @@
 /* Evicts the leaf's idle pages of at least this age, and ages the other idle ones. */
 static unsigned int evict_leaf(struct rf_txn *txn, struct rf_leaf *leaf, int age)
 {
+	struct rf_cache *cache = txn->domain->cache;
 	unsigned int evicted = 0;
 
 	for (unsigned int slot = 0; slot < RF_LEAF_PAGES; slot++) {
@@ -25,7 +26,8 @@ static unsigned int evict_leaf(struct rf_txn *txn, struct rf_leaf *leaf, int age
 		if ((old & RF_AGE_MASK) < age * RF_AGE_ONE) {
 			atomic_try_cmpxchg(state, &old, old + RF_AGE_ONE);
 		} else if (atomic_try_cmpxchg(state, &old, old | RF_QUEUED)) {
-			rf_flush_add(txn, READ_ONCE(leaf->io_page) + slot, 1, state);
+			rf_flush_add(txn, rf_slot_page(cache, leaf, slot), 1U << cache->granule_order,
+				     state);
 			evicted++;
 		}
 	}
@@ -92,8 +94,8 @@ static void return_if_empty(struct rf_cache *cache, struct rf_leaf *leaf)
 	io_page = READ_ONCE(leaf->io_page);
 	if (owned == RF_LEAF_PAGES && io_page) {
 		WRITE_ONCE(leaf->io_page, 0);
-		WRITE_ONCE(cache->borrowers[io_page / RF_LEAF_PAGES], NULL);
-		rf_arena_free(&cache->domain->arena, io_page, RF_LEAF_ORDER);
+		WRITE_ONCE(cache->borrowers[io_page >> rf_leaf_order(cache)], NULL);
+		rf_arena_free(&cache->domain->arena, io_page, rf_leaf_order(cache));
 		atomic_add(-1, &cache->borrowed);
 	}
 	while (owned--)

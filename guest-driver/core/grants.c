@@ -136,7 +136,7 @@ int rf_grants_create(struct rf_domain *domain)
 		return -ENOMEM;
 	domain->grants = grants;
 	grants->count = min_t(u64, RINGFENCE_GRANTS_MAX,
-			      WITHHELD_PAGES + domain->link->settings.cache_pages);
+			      WITHHELD_PAGES + domain->link->settings.cache_granules);
 	grants->table = vzalloc(ALIGN(grants->count, ENTRIES_PER_PAGE) * sizeof(*grants->table));
 	grants->extents = kvcalloc(grants->count, sizeof(*grants->extents), GFP_KERNEL);
 	if (!grants->table || !grants->extents)

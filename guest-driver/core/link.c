@@ -45,13 +45,15 @@ int rf_link_set_policy(struct rf_link *link, const struct ringfence_policy *poli
 		.deferred = policy->deferred,
 		.flush_batch = le32_to_cpu(policy->flush_batch),
 		.flush_delay_us = le32_to_cpu(policy->flush_delay_us),
-		.cache_pages = le32_to_cpu(policy->cache_pages),
+		.granule_order = policy->granule_order,
+		.cache_granules = le32_to_cpu(policy->cache_granules),
 		.idle_ms = le32_to_cpu(policy->idle_ms),
 		.ram_pages = le64_to_cpu(policy->ram_end) >> PAGE_SHIFT,
 	};
 
 	if (!settings.policy || !settings.allocator || !settings.ram_pages ||
-	    !settings.flush_batch || settings.flush_batch > RINGFENCE_BATCH_MAX)
+	    !settings.flush_batch || settings.flush_batch > RINGFENCE_BATCH_MAX ||
+	    settings.granule_order > RF_HUGE_ORDER)
 		return -EINVAL;
 	link->settings = settings;
 	return 0;

@@ -5,6 +5,9 @@
 
 #include "port.h"
 
+/* 2 MiB. */
+#define RF_HUGE_ORDER 9
+
 /* One vCPU's way to the host. Its lock also covers that vCPU's flush queues and magazines. */
 struct rf_lane {
 	spinlock_t lock;
@@ -30,7 +33,8 @@ struct rf_settings {
 	bool deferred;
 	u32 flush_batch;
 	u32 flush_delay_us;
-	u32 cache_pages;
+	u32 granule_order;
+	u32 cache_granules;
 	u32 idle_ms;
 	u64 ram_pages;
 };

@@ -118,10 +118,10 @@ static u64 map(struct rf_txn *txn, const struct rf_map_request *request,
 	return rf_address_in(policy->map(txn, &span), segment);
 }
 
-static int try_map(struct rf_domain *domain, const struct rf_map_request *request)
+static int try_map(struct rf_domain *domain, const struct rf_map_request *request, bool is_retry)
 {
 	struct rf_segment *segments = request->segments;
-	struct rf_txn txn = { .domain = domain };
+	struct rf_txn txn = { .domain = domain, .is_retry = is_retry };
 	struct rf_link *link = domain->link;
 	unsigned int mapped, reused = 0;
 
@@ -155,11 +155,11 @@ static int try_map(struct rf_domain *domain, const struct rf_map_request *reques
 
 int rf_map(struct rf_domain *domain, const struct rf_map_request *request)
 {
-	int error = try_map(domain, request);
+	int error = try_map(domain, request, false);
 
 	if (error == -ENOMEM) {
 		rf_reclaim(domain->link);
-		error = try_map(domain, request);
+		error = try_map(domain, request, true);
 	}
 	if (error)
 		rf_count(domain->link, failures, 1);

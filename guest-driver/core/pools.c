@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "pools.h"
+#include "slabs.h"
 
 #define CHUNK_SHIFT (PAGE_SHIFT + RF_CHUNK_ORDER)
 /* Chunks stay in the first 4 GiB of addresses, which keeps their table small. */
@@ -59,8 +60,14 @@ static void destroy_chunk(struct rf_txn *txn, struct rf_chunk *chunk)
 	struct rf_domain *domain = txn->domain;
 	struct rf_span span = { .pages = chunk->pages };
 
-	if (chunk->io_page) {
+	if (chunk->io_page)
 		publish(domain->pools, chunk, NULL);
+	if (chunk->slab) {
+		rf_slab_rejoin(txn, chunk);
+		kfree(chunk);
+		return;
+	}
+	if (chunk->io_page) {
 		/* Pages that the device may still reach are not given to anyone else. */
 		if (!rf_txn_send(txn, RINGFENCE_OP_UNMAP, chunk->io_page, &span))
 			return;
@@ -76,8 +83,7 @@ static bool map_chunk(struct rf_txn *txn, struct rf_chunk *chunk, u64 limit)
 {
 	struct rf_span piece = { .pages = 1U << chunk->piece_order, .access = chunk->access };
 
-	chunk->io_page = rf_arena_alloc(&txn->domain->arena, order_base_2(chunk->pages),
-					min_t(u64, limit, MAX_CHUNKS * RF_CHUNK_PAGES - 1));
+	chunk->io_page = rf_arena_alloc(&txn->domain->arena, order_base_2(chunk->pages), limit);
 	if (!chunk->io_page)
 		return false;
 	rf_count(txn->domain->link, pages_mapped, chunk->pages);
@@ -89,16 +95,25 @@ static bool map_chunk(struct rf_txn *txn, struct rf_chunk *chunk, u64 limit)
 	return !txn->error;
 }
 
+static bool provide_memory(struct rf_txn *txn, struct rf_chunk *chunk, u64 limit)
+{
+	limit = min_t(u64, limit, MAX_CHUNKS * RF_CHUNK_PAGES - 1);
+	if (is_pooled(chunk) && rf_slab_cut(txn, chunk, limit))
+		return true;
+	return rf_pools_charge(txn->domain->pools, chunk->pages, 0) &&
+	       (alloc_pieces(chunk, RF_CHUNK_ORDER) || alloc_pieces(chunk, 0)) &&
+	       map_chunk(txn, chunk, limit);
+}
+
 /* Its first slot is taken. NULL with txn->error set at the cap, or if anything is short. */
 static struct rf_chunk *create_chunk(struct rf_txn *txn, u64 size, u32 access, u64 limit)
 {
-	u32 cap = max_t(u32, txn->domain->link->settings.cache_pages, RF_CHUNK_PAGES);
 	u64 pages = ALIGN(size, BIT_ULL(CHUNK_SHIFT)) >> PAGE_SHIFT;
 	unsigned int slot_shift = order_base_2(size), slots = slots_in(slot_shift);
 	struct rf_pools *pools = txn->domain->pools;
 	struct rf_chunk *chunk = NULL;
 
-	if (pages <= min_t(u64, cap, MAX_CHUNKS * RF_CHUNK_PAGES / 2))
+	if (pages <= min_t(u64, pools->max_pages, MAX_CHUNKS * RF_CHUNK_PAGES / 2))
 		chunk = kzalloc(struct_size(chunk, slots, slots) + pages * sizeof(u64),
 				GFP_ATOMIC | __GFP_NOWARN);
 	if (chunk) {
@@ -109,9 +124,7 @@ static struct rf_chunk *create_chunk(struct rf_txn *txn, u64 size, u32 access, u
 			.pieces = (u64 *)&chunk->slots[slots],
 		};
 		chunk->free = all_slots(chunk) & ~1UL;
-		if ((u32)atomic_add_return(pages, &pools->pages) <= cap &&
-		    (alloc_pieces(chunk, RF_CHUNK_ORDER) || alloc_pieces(chunk, 0)) &&
-		    map_chunk(txn, chunk, limit)) {
+		if (provide_memory(txn, chunk, limit)) {
 			publish(pools, chunk, chunk);
 			return chunk;
 		}
@@ -208,11 +221,14 @@ void rf_pools_shrink(struct rf_pools *pools, unsigned int age)
 
 int rf_pools_create(struct rf_domain *domain)
 {
+	const struct rf_settings *settings = &domain->link->settings;
+	u64 cap = (u64)settings->cache_granules << settings->granule_order;
 	struct rf_pools *pools = kzalloc(sizeof(*pools), GFP_KERNEL);
 
 	if (!pools)
 		return -ENOMEM;
 	pools->domain = domain;
+	pools->max_pages = min_t(u64, max_t(u64, cap, RF_CHUNK_PAGES), MAX_CHUNKS * RF_CHUNK_PAGES);
 	pools->chunks = kvcalloc(MAX_CHUNKS, sizeof(*pools->chunks), GFP_KERNEL);
 	pools->lanes = kvcalloc(domain->link->nr_lanes, sizeof(*pools->lanes), GFP_KERNEL);
 	domain->pools = pools;

@@ -36,6 +36,8 @@ struct rf_chunk {
 	/* Its memory is in pieces of this order, which is 0 if none larger was to be had. */
 	u8 piece_order;
 	u64 *pieces;
+	/* What it was cut from, if its memory and its mapping are not its own. */
+	struct rf_slab *slab;
 	struct rf_slot slots[];
 };
 
@@ -47,7 +49,9 @@ struct rf_pools {
 		struct rf_pool {
 			struct rf_chunk *first, *latest;
 		} pools[RF_ACCESS_KINDS][RF_SLOT_SIZES];
+		struct rf_slab *slabs;
 	} ____cacheline_aligned *lanes;
+	u32 max_pages;
 	/* Written only when a pool grows or shrinks. */
 	atomic_t pages ____cacheline_aligned;
 };
@@ -55,6 +59,12 @@ struct rf_pools {
 int rf_pools_create(struct rf_domain *domain);
 /* Chunks that are in use stay mapped, and their memory is lost. */
 void rf_pools_destroy(struct rf_pools *pools);
+
+/* Whether the pools still have `spare` pages below their cap. The pages are counted either way. */
+static inline bool rf_pools_charge(struct rf_pools *pools, u32 pages, u32 spare)
+{
+	return (u32)atomic_add_return(pages, &pools->pages) + spare <= pools->max_pages;
+}
 
 /* The address of a free slot of this size, or 0 with txn->error set. */
 u64 rf_slot_take(struct rf_txn *txn, const struct rf_map_request *request, u64 size);

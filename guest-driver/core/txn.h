@@ -17,6 +17,8 @@ struct rf_txn {
 	/* Flush at the end even if invalidation is deferred. */
 	bool flush;
 	bool asked_host;
+	/* The same maps have failed once, for lack of room. */
+	bool is_retry;
 };
 
 struct rf_lane *rf_txn_take_lane(struct rf_txn *txn, unsigned int index);

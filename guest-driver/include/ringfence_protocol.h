@@ -79,11 +79,12 @@ struct ringfence_policy {
 	__u8 id;
 	__u8 allocator;
 	__u8 deferred;
-	__u8 reserved0;
+	/* What is kept mapped for reuse comes in granules of 2^n pages. */
+	__u8 granule_order;
 	__le32 flush_batch;
 	__le32 flush_delay_us;
-	/* The most pages that one domain keeps mapped for reuse. */
-	__le32 cache_pages;
+	/* The most granules that one domain keeps mapped for reuse. */
+	__le32 cache_granules;
 	__le32 idle_ms;
 	/* The guest-physical address just past the last byte of RAM. */
 	__le64 ram_end;

@@ -42,20 +42,30 @@
 #define RF_ATTACHMENT struct iommu_domain *domain, struct device *dev
 #endif
 
-/* The members of iommu_ops and iommu_domain_ops for a default domain that leaves DMA to us. */
+/* How the core gets a default domain that leaves DMA to us, a blocked one, and those for VFIO. */
 #if RF_SINCE(6, 7)
-#define RF_DEFINE_DEFAULT_DOMAIN(domain_ops) \
+#define RF_DEFINE_DOMAINS(default_ops, blocked_ops, create_paging) \
 	static struct iommu_domain rf_default_domain = { \
 		.type = IOMMU_DOMAIN_PLATFORM, \
-		.ops = &(domain_ops), \
-	}
-#define RF_DEFAULT_DOMAIN_MEMBERS(domain_ops) .default_domain = &rf_default_domain
+		.ops = &(default_ops), \
+	}; \
+	static struct iommu_domain rf_blocked_domain = { \
+		.type = IOMMU_DOMAIN_BLOCKED, \
+		.ops = &(blocked_ops), \
+	};
+#define RF_DOMAIN_MEMBERS(create_paging) \
+	.default_domain = &rf_default_domain, .blocked_domain = &rf_blocked_domain, \
+	.domain_alloc_paging = create_paging
 #define RF_FREE_DOMAIN_MEMBER
 #define rf_iommu_registered() do { } while (0)
 #else
-static inline struct iommu_domain *rf_domain_alloc(unsigned int type)
+static inline struct iommu_domain *rf_bare_domain(const struct iommu_domain_ops *ops)
 {
-	return type == IOMMU_DOMAIN_DMA ? kzalloc(sizeof(struct iommu_domain), GFP_KERNEL) : NULL;
+	struct iommu_domain *domain = kzalloc(sizeof(*domain), GFP_KERNEL);
+
+	if (domain)
+		*domain = (struct iommu_domain) { .ops = ops, .pgsize_bitmap = PAGE_SIZE };
+	return domain;
 }
 
 static inline void rf_domain_free(struct iommu_domain *domain)
@@ -63,9 +73,15 @@ static inline void rf_domain_free(struct iommu_domain *domain)
 	kfree(domain);
 }
 
-#define RF_DEFINE_DEFAULT_DOMAIN(domain_ops) static_assert(true)
-#define RF_DEFAULT_DOMAIN_MEMBERS(domain_ops) \
-	.domain_alloc = rf_domain_alloc, .default_domain_ops = &(domain_ops), .pgsize_bitmap = PAGE_SIZE
+#define RF_DEFINE_DOMAINS(default_ops, blocked_ops, create_paging) \
+	static struct iommu_domain *rf_domain_alloc(unsigned int type) \
+	{ \
+		return type == IOMMU_DOMAIN_DMA ? rf_bare_domain(&(default_ops)) : \
+		       type == IOMMU_DOMAIN_BLOCKED ? rf_bare_domain(&(blocked_ops)) : \
+		       type == IOMMU_DOMAIN_UNMANAGED ? create_paging(NULL) : NULL; \
+	}
+#define RF_DOMAIN_MEMBERS(create_paging) \
+	.domain_alloc = rf_domain_alloc, .pgsize_bitmap = PAGE_SIZE | SZ_2M | SZ_1G
 #define RF_FREE_DOMAIN_MEMBER .free = rf_domain_free,
 /* The buses keep pointing at our operations, so the module has to stay. */
 #define rf_iommu_registered() __module_get(THIS_MODULE)

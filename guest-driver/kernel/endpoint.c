@@ -89,6 +89,24 @@ static int send_membership(struct rf_frontend *frontend, u8 type, u32 domain, st
 	return rf_request(frontend, &request, offsetof(typeof(request), tail), NULL, 0);
 }
 
+int rf_group_move(struct rf_group *group, u32 host_domain)
+{
+	int error = 0;
+
+	lockdep_assert_held(&group->frontend->groups_lock);
+	for (unsigned int i = 0; i < group->nr_devices; i++)
+		error = send_membership(group->frontend, VIRTIO_IOMMU_T_ATTACH, host_domain,
+					group->devices[i]) ?: error;
+	group->host_domain = host_domain;
+	return error;
+}
+
+void rf_group_enter_phase(struct rf_group *group, int phase)
+{
+	smp_store_release(&group->phase, phase);
+	synchronize_rcu_expedited();
+}
+
 static void sweep(struct work_struct *work)
 {
 	struct rf_group *group = container_of(to_delayed_work(work), struct rf_group, sweep);
@@ -118,18 +136,23 @@ int rf_group_start(struct rf_group *group)
 	return error;
 }
 
-static struct rf_group *find_or_create_group(struct rf_frontend *frontend,
-					     const struct description *description)
+static struct rf_group *find_group(struct rf_frontend *frontend, u32 number)
 {
 	struct rf_group *group;
-	int error;
 
 	lockdep_assert_held(&frontend->groups_lock);
 	list_for_each_entry(group, &frontend->groups, node)
-		if (group->domain.id == description->group)
+		if (group->domain.id == number)
 			return group;
+	return NULL;
+}
 
-	group = kzalloc(sizeof(*group), GFP_KERNEL);
+static struct rf_group *create_group(struct rf_frontend *frontend,
+				     const struct description *description)
+{
+	struct rf_group *group = kzalloc(sizeof(*group), GFP_KERNEL);
+	int error;
+
 	if (!group)
 		return ERR_PTR(-ENOMEM);
 	error = rf_domain_init(&group->domain, &frontend->link, description->group,
@@ -148,6 +171,7 @@ static struct rf_group *find_or_create_group(struct rf_frontend *frontend,
 		return ERR_PTR(error);
 	}
 	group->frontend = frontend;
+	group->host_domain = description->group;
 	list_add(&group->node, &frontend->groups);
 	INIT_DELAYED_WORK(&group->sweep, sweep);
 	queue_delayed_work(system_dfl_wq, &group->sweep, 0);
@@ -161,12 +185,16 @@ struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev
 	int error;
 
 	guard(mutex)(&frontend->groups_lock);
-	error = describe(frontend, pdev, &description) ?:
-		send_membership(frontend, VIRTIO_IOMMU_T_ATTACH, description.group, pdev);
+	error = describe(frontend, pdev, &description);
+	if (error)
+		return ERR_PTR(error);
+	group = find_group(frontend, description.group);
+	error = send_membership(frontend, VIRTIO_IOMMU_T_ATTACH,
+				group ? group->host_domain : description.group, pdev);
 	if (error)
 		return ERR_PTR(error);
 
-	group = find_or_create_group(frontend, &description);
+	group = group ?: create_group(frontend, &description);
 	if (IS_ERR(group)) {
 		pci_err(pdev, "ringfence cannot set up its domain (%pe), so DMA stays blocked\n",
 			group);
@@ -180,9 +208,12 @@ struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev
 void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev)
 {
 	struct rf_frontend *frontend = group->frontend;
-	u32 domain = group->domain.id;
+	u32 domain;
 
 	guard(mutex)(&frontend->groups_lock);
+	if (group->nr_devices == 1 && group->user_domain)
+		rf_user_domain_leave(group);
+	domain = group->host_domain;
 	for (unsigned int i = 0; i < group->nr_devices; i++)
 		if (group->devices[i] == pdev)
 			group->devices[i] = group->devices[group->nr_devices - 1];

@@ -18,6 +18,13 @@
 /* They are all on bus 0. */
 #define RF_ENDPOINT_IDS 256
 
+/*
+ * A group's own domain has the group's number, which the host counts from 1. Blocked groups share
+ * one without mappings, because under direct-map a detached device reaches all RAM.
+ */
+#define RF_EMPTY_DOMAIN (1 << 30)
+#define RF_FIRST_USER_DOMAIN (RF_EMPTY_DOMAIN + 1)
+
 struct rf_frontend {
 	struct rf_link link;
 	struct virtio_device *vdev;
@@ -50,6 +57,11 @@ struct rf_group {
 	/* Their sum is the buffers that are mapped. */
 	long __percpu *buffers;
 	struct iommu_group *iommu_group;
+	/* While VFIO has it, `domain` is stopped. Without a `user_domain` it is blocked meanwhile. */
+	bool is_lent;
+	struct iommu_domain *user_domain;
+	/* Where the host has its devices. */
+	u32 host_domain;
 	struct delayed_work sweep;
 };
 
@@ -70,6 +82,9 @@ u32 rf_endpoint_id(struct pci_dev *pdev);
 /* Both with groups_lock held, around a change of the link's policy. */
 void rf_group_stop(struct rf_group *group);
 int rf_group_start(struct rf_group *group);
+void rf_group_enter_phase(struct rf_group *group, int phase);
+/* Attaches all of its devices to this domain of the host. */
+int rf_group_move(struct rf_group *group, u32 host_domain);
 bool rf_protects(struct rf_frontend *frontend, struct pci_dev *pdev);
 struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev *pdev);
 void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev);
@@ -77,6 +92,16 @@ void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev);
 /* iommu.c */
 int rf_iommu_register(struct rf_frontend *frontend);
 void rf_iommu_unregister(struct rf_frontend *frontend);
+
+/* lending.c */
+int rf_attach_default(RF_ATTACHMENT);
+int rf_attach_blocked(RF_ATTACHMENT);
+/* Leaves it blocked. */
+void rf_group_lend(struct rf_group *group);
+
+/* user_domain.c */
+struct iommu_domain *rf_user_domain_create(struct rf_frontend *frontend);
+void rf_user_domain_leave(struct rf_group *group);
 
 /* takeover.c: runs `change` while the protected devices have no driver, then binds them again. */
 int rf_with_drivers_unbound(struct rf_frontend *frontend,

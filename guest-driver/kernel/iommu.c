@@ -2,7 +2,7 @@
 /*
  * Registration with the IOMMU core. It tells us of each PCI device before a driver binds, and
  * with a VIOT it holds drivers back until we are there. The default domain is of the platform
- * type, which leaves the DMA API to rf_dma_ops.
+ * type, which leaves the DMA API to rf_dma_ops; the others are for VFIO.
  */
 #include <linux/module.h>
 
@@ -11,18 +11,42 @@
 /* probe_device gets no pointer to its IOMMU, and a guest has one ringfence device. */
 static struct rf_frontend *registered;
 
-static int platform_attach(RF_ATTACHMENT)
-{
-	set_dma_ops(dev, &rf_dma_ops);
-	return 0;
-}
-
-static const struct iommu_domain_ops platform_domain_ops = {
-	.attach_dev = platform_attach,
+static const struct iommu_domain_ops default_domain_ops = {
+	.attach_dev = rf_attach_default,
 	RF_FREE_DOMAIN_MEMBER
 };
 
-RF_DEFINE_DEFAULT_DOMAIN(platform_domain_ops);
+static const struct iommu_domain_ops blocked_domain_ops = {
+	.attach_dev = rf_attach_blocked,
+	RF_FREE_DOMAIN_MEMBER
+};
+
+static struct iommu_domain *create_user_domain(struct device *dev)
+{
+	return rf_user_domain_create(registered);
+}
+
+RF_DEFINE_DOMAINS(default_domain_ops, blocked_domain_ops, create_user_domain)
+
+static bool is_capable(struct device *dev, enum iommu_cap capability)
+{
+	return capability == IOMMU_CAP_CACHE_COHERENCY;
+}
+
+static void get_resv_regions(struct device *dev, struct list_head *regions)
+{
+	const struct rf_geometry *geometry = &rf_group_of(dev)->domain.space.geometry;
+
+	for (unsigned int i = 0; i < geometry->nr_holes; i++) {
+		u64 first = geometry->holes[i].first, pages = geometry->holes[i].last - first + 1;
+		struct iommu_resv_region *region;
+
+		region = iommu_alloc_resv_region(first << PAGE_SHIFT, pages << PAGE_SHIFT, 0,
+						 IOMMU_RESV_RESERVED, GFP_KERNEL);
+		if (region)
+			list_add_tail(&region->list, regions);
+	}
+}
 
 static struct iommu_device *probe_device(struct device *dev)
 {
@@ -50,7 +74,9 @@ static struct iommu_group *device_group(struct device *dev)
 
 static const struct iommu_ops iommu_ops = {
 	.owner = THIS_MODULE,
-	RF_DEFAULT_DOMAIN_MEMBERS(platform_domain_ops),
+	RF_DOMAIN_MEMBERS(create_user_domain),
+	.capable = is_capable,
+	.get_resv_regions = get_resv_regions,
 	.probe_device = probe_device,
 	.release_device = release_device,
 	.device_group = device_group,

@@ -46,26 +46,20 @@ static bool holds_memory(struct attempt *attempt, struct rf_group *group)
 	return buffers;
 }
 
-static void enter_phase(struct rf_group *group, int phase)
-{
-	smp_store_release(&group->phase, phase);
-	synchronize_rcu_expedited();
-}
-
 /* False if the group's drivers keep some of their memory mapped. */
 static bool drain(struct attempt *attempt, struct rf_group *group)
 {
 	unsigned long deadline = jiffies + DRAIN_PATIENCE;
 
 	if (group->phase == RF_EMPTY)
-		return true;
-	enter_phase(group, RF_CLOSED);
+		return !group->is_lent;
+	rf_group_enter_phase(group, RF_CLOSED);
 	while (holds_memory(attempt, group)) {
 		if (time_after(jiffies, deadline))
 			return false;
 		msleep(20);
 	}
-	enter_phase(group, RF_EMPTY);
+	rf_group_enter_phase(group, RF_EMPTY);
 	return true;
 }
 

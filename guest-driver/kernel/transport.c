@@ -35,11 +35,9 @@ int rf_request(struct rf_frontend *frontend, const void *request, size_t request
 	       void *reply, size_t reply_size)
 {
 	size_t in_size = reply_size + sizeof(struct virtio_iommu_req_tail);
-	/* The caller's buffers may be on a vmapped stack. */
-	u8 *buffer = kzalloc(request_size + in_size, GFP_KERNEL), *in, status;
+	/* The caller's buffers may be on a vmapped stack. A request that revokes must get through. */
+	u8 *buffer = kzalloc(request_size + in_size, GFP_KERNEL | __GFP_NOFAIL), *in, status;
 
-	if (!buffer)
-		return -ENOMEM;
 	memcpy(buffer, request, request_size);
 	in = buffer + request_size;
 	in[reply_size] = VIRTIO_IOMMU_S_IOERR;

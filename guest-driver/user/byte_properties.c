@@ -188,7 +188,9 @@ void run_seed(u64 seed)
 	memset(&run, 0, sizeof(run));
 	run.seed = random_state = seed;
 	run.scarce = one_in(2);
-	policy.cache_pages = run.scarce ? 16 + random_below(400) : 16384;
+	if (policy.id == RINGFENCE_POLICY_BOUNCE && one_in(2))
+		policy.granule_order = RF_CHUNK_ORDER + 2;
+	policy.cache_granules = (run.scarce ? 64 + random_below(400) : 16384) >> policy.granule_order;
 	host_reset(&geometry, 1, run.scarce && one_in(2) ? 200 : U64_MAX);
 	rf_memory_is_short = run.scarce ? often : NULL;
 	check(!rf_link_init(&run.link, 1 + random_below(RF_CPUS)));
@@ -199,7 +201,7 @@ void run_seed(u64 seed)
 		check(!pthread_create(&threads[cpu], NULL, run_thread, (void *)cpu));
 	for (unsigned int cpu = 0; cpu < RF_CPUS; cpu++)
 		check(!pthread_join(threads[cpu], NULL));
-	check(host_pages() <= policy.cache_pages);
+	check(host_pages() <= policy.cache_granules << policy.granule_order);
 
 	for (unsigned int i = 0; i < BUFFERS; i++)
 		if (run.buffers[i].memory)

@@ -111,6 +111,21 @@ static void expire_timers(void)
 		rf_timer_expire(&run.domain.flush_queues[lane]->timer);
 }
 
+static bool granule_has_users(u64 pfn, u32 access)
+{
+	u64 pages = BIT_ULL(run.policy.granule_order);
+
+	for (u64 i = 0; i < pages; i++)
+		if (atomic_read(&run.users[pfn / pages * pages + i][access - 1]))
+			return true;
+	return false;
+}
+
+static void choose_granule(void)
+{
+	run.policy.granule_order = run.policy.id == RINGFENCE_POLICY_PERSISTENT ? random_below(3) : 0;
+}
+
 /* With no unmap queued, the host may hold no more than `spare` pages that nobody uses. */
 static void check_nothing_else_is_reachable(u32 spare)
 {
@@ -120,7 +135,7 @@ static void check_nothing_else_is_reachable(u32 spare)
 
 			if (run.policy.id == RINGFENCE_POLICY_SINGLE_USE)
 				check(host_aliases(pfn, access) == users);
-			else if (!users && host_aliases(pfn, access))
+			else if (host_aliases(pfn, access) && !granule_has_users(pfn, access))
 				check(spare--);
 		}
 	}
@@ -133,7 +148,7 @@ static void check_against_model(void)
 
 	if (run.policy.deferred)
 		expire_timers();
-	check_nothing_else_is_reachable(keeps ? run.policy.cache_pages : 0);
+	check_nothing_else_is_reachable(keeps ? run.policy.cache_granules << run.policy.granule_order : 0);
 	if (!one_in(4))
 		return;
 	/* One and a half idle times. */
@@ -189,9 +204,10 @@ static void start(u64 seed)
 		.allocator = seed / 4 % 4,
 		.deferred = one_in(2),
 		.flush_batch = 1 + random_below(one_in(2) ? 8 : RINGFENCE_BATCH_MAX),
-		.cache_pages = 1 + random_below(one_in(2) ? 64 : 2048),
+		.cache_granules = 1 + random_below(one_in(2) ? 64 : 2048),
 		.ram_end = RAM_PAGES * PAGE_SIZE,
 	};
+	choose_granule();
 	geometry.last = BIT_ULL(widths[run.policy.allocator == RINGFENCE_ALLOCATOR_KMALLOC ?
 				       0 : random_below(ARRAY_SIZE(widths))] - PAGE_SHIFT) - 1;
 	if (run.policy.id == RINGFENCE_POLICY_SINGLE_USE || run.policy.id == RINGFENCE_POLICY_SHARED)
@@ -213,6 +229,7 @@ static void switch_policy(void)
 	rf_domain_stop(&run.domain);
 	check(host_pages() == (u64)atomic_read(&run.domain.coherent_pages));
 	run.policy.id = random_below(4);
+	choose_granule();
 	run.domain.space.geometry.queued_access = 0;
 	run.policy.allocator = random_below(RINGFENCE_ALLOCATOR_KMALLOC);
 	check(!rf_link_set_policy(&run.link, &run.policy) && !rf_domain_start(&run.domain));

@@ -32,6 +32,8 @@ pub enum FitError {
         format_size(*needed), format_size(*limit)
     )]
     MaxPinned { policy: &'static str, needed: u64, limit: u64 },
+    #[error("granule=2M needs to pin {}; raise max_pinned, or use granule=4K", format_size(*needed))]
+    Granule { needed: u64 },
     #[error(
         "allocator=kmalloc needs {needed} address bits for this much RAM, but the host IOMMU has {available}; use allocator=magazines"
     )]
@@ -59,6 +61,9 @@ impl Policy {
         if let Some(limit) = max_pinned.filter(|&limit| all_ram > 0 && limit < floor) {
             return Err(FitError::MaxPinned { policy, needed: floor, limit });
         }
+        if self.settings.granule > PAGE_SIZE && max_pinned.is_some_and(|limit| limit < floor) {
+            return Err(FitError::Granule { needed: floor });
+        }
         let needed = max_pinned.unwrap_or(floor);
         if let Some(limit) = host.memlock.filter(|&limit| limit < needed) {
             return Err(FitError::Memlock { policy, needed, limit });
@@ -78,9 +83,9 @@ impl Policy {
     }
 
     /// The cap of one domain's cache, lowered so that it evicts before the host refuses a map.
-    pub fn cache_pages(&self, host: &HostResources) -> u32 {
+    pub fn cache_granules(&self, host: &HostResources) -> u32 {
         let pinnable = self.pin_limit(host).unwrap_or(u64::MAX) / u64::from(host.address_spaces);
-        let room = (pinnable / PAGE_SIZE).min(host.mappings.into()) as u32;
+        let room = (pinnable / self.settings.granule).min(host.mappings.into()) as u32;
         // A quarter is left for rings and for evictions that wait for their flush.
         self.settings.cap.min(room - room / 4).max(1)
     }
@@ -113,6 +118,8 @@ mod tests {
     fn a_low_memlock_limit_is_accepted_only_with_a_cap_below_it() {
         assert!(fit("persistent", host(Some(8 << 20), 48)).is_err());
         assert!(fit("persistent,max_pinned=8M", host(Some(8 << 20), 48)).is_ok());
+        let too_few = fit("persistent,max_pinned=8M,granule=2M", host(Some(8 << 20), 48));
+        assert_eq!(too_few, Err(FitError::Granule { needed: 32 << 20 }));
     }
 
     #[test]
@@ -124,9 +131,10 @@ mod tests {
 
     #[test]
     fn the_cache_stays_below_both_host_limits() {
-        let pages = |text: &str| text.parse::<Policy>().unwrap().cache_pages(&host(None, 48));
+        let pages = |text: &str| text.parse::<Policy>().unwrap().cache_granules(&host(None, 48));
         assert_eq!(pages("persistent,cap=100"), 100);
         assert_eq!(pages("persistent,cap=131072"), 49_152);
         assert_eq!(pages("persistent,max_pinned=8M"), 768);
+        assert_eq!(pages("persistent,max_pinned=64M,granule=2M"), 12);
     }
 }

@@ -94,6 +94,7 @@ mod tests {
         for text in [
             "direct-map",
             "persistent,cap=100,idle=1500ms,max_pinned=64M",
+            "bounce,granule=2M",
             "shared,invalidation=deferred,batch=8,delay=2s,allocator=eiovar",
         ] {
             assert_eq!(text.parse::<Policy>().unwrap().to_string(), text);
@@ -113,6 +114,7 @@ mod tests {
             ("shared,batch=513", "from 1 to 512"),
             ("shared,batch=1,batch=2", "given twice"),
             ("shared,invalidation=lazy", "use one of: strict, deferred"),
+            ("bounce,granule=1G", "give 4K or 2M"),
             ("shared,max_pinned=64", "at least 4K"),
         ] {
             let error = text.parse::<Policy>().unwrap_err().to_string();

@@ -67,6 +67,8 @@ const ALLOCATORS: [(&str, Allocator); 4] = [
     ("kmalloc", Allocator::Kmalloc),
 ];
 
+const GRANULES: [u64; 2] = [PAGE_SIZE, 2 << 20];
+
 /// One flush is one request, which holds this many operations.
 const MAX_BATCH: u32 = 512;
 
@@ -78,6 +80,7 @@ pub enum Key {
     Delay,
     Maps,
     Allocator,
+    Granule,
     Cap,
     Idle,
     MaxPinned,
@@ -92,6 +95,7 @@ impl Key {
             Self::Delay => "delay",
             Self::Maps => "maps",
             Self::Allocator => "allocator",
+            Self::Granule => "granule",
             Self::Cap => "cap",
             Self::Idle => "idle",
             Self::MaxPinned => "max_pinned",
@@ -110,7 +114,9 @@ pub struct Settings {
     pub delay: Duration,
     pub maps: Maps,
     pub allocator: Allocator,
-    /// Pages that a domain keeps mapped for reuse.
+    /// The bytes that are mapped for reuse as one.
+    pub granule: u64,
+    /// Granules that a domain keeps mapped for reuse.
     pub cap: u32,
     /// How long an unused page stays mapped.
     pub idle: Duration,
@@ -127,6 +133,7 @@ impl Default for Settings {
             delay: Duration::from_millis(10),
             maps: Maps::Auto,
             allocator: Allocator::Magazines,
+            granule: PAGE_SIZE,
             cap: 32_768,
             idle: Duration::from_secs(10),
             max_pinned: None,
@@ -145,6 +152,10 @@ impl Settings {
             }
             Key::Maps => self.maps = pair.choice(&MAPS)?,
             Key::Allocator => self.allocator = pair.choice(&ALLOCATORS)?,
+            Key::Granule => {
+                let size = pair.size().ok().filter(|size| GRANULES.contains(size));
+                self.granule = size.ok_or_else(|| pair.invalid("4K or 2M"))?;
+            }
             Key::Cap => self.cap = pair.number(1..=1 << 30)?,
             Key::Idle => {
                 self.idle =
@@ -170,6 +181,7 @@ impl Settings {
             Key::Delay => Some(format_duration(self.delay)),
             Key::Maps => name(&MAPS, self.maps),
             Key::Allocator => name(&ALLOCATORS, self.allocator),
+            Key::Granule => Some(format_size(self.granule)),
             Key::Cap => Some(self.cap.to_string()),
             Key::Idle => Some(format_duration(self.idle)),
             Key::OnFault => name(&ON_FAULTS, self.on_fault),

@@ -75,9 +75,34 @@ impl Guest {
         self.sh(&format!("(cd {folder}; d={driver}; {steps})"));
     }
 
+    /// Needs the initramfs with drivers in user space. A guest has no interrupt remapping of its own.
+    pub fn load_vfio(&self) {
+        self.sh("modprobe vfio_iommu_type1 allow_unsafe_interrupts=1 && modprobe vfio_pci");
+        self.sh(
+            "p=/sys/module/iommufd/parameters; [ ! -e $p ] || echo 1 >$p/allow_unsafe_interrupts",
+        );
+    }
+
+    /// By real DMA of an edu device, through each interface that the guest's kernel has.
+    #[track_caller]
+    pub fn assert_a_process_is_confined(&self, host_address: &str) {
+        self.bind(host_address, "vfio-pci");
+        let confined = serde_json::json!({
+            "mapped": true, "neighbour": false, "physical": false, "read_only": false, "unmapped": false
+        });
+        for backend in ["type1", "iommufd"] {
+            if backend == "type1" || self.try_sh("ls /dev/iommu").0 {
+                let landed = self.sh(&format!("user-edu {} {backend}", self.sysfs(host_address)));
+                assert_eq!(landed, confined.to_string(), "{backend}");
+            }
+        }
+    }
+
     #[track_caller]
     pub fn assert_no_kernel_warning(&self) {
-        let (found, text) = self.try_sh("dmesg | grep -E -A 30 'WARNING:|BUG:|Oops|ACPI Error'");
+        let (found, text) = self.try_sh(
+            "dmesg | grep -E -A 30 'WARNING:|BUG:|Oops|ACPI Error|DMA-API.*disabl|Disabling lock'",
+        );
         assert!(!found, "the guest's kernel warned:\n{text}");
     }
 

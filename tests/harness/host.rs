@@ -16,6 +16,10 @@ pub const IGB_VF: &str = "0000:00:13.0";
 /// A virtio-serial device with 32 MSI-X vectors.
 pub const WIDE: &str = "0000:00:08.0";
 
+/// An NVMe disk, which is the file [`NVME_IMAGE`] and starts with the output of `seq`.
+pub const NVME: &str = "0000:00:09.0";
+pub const NVME_IMAGE: &str = "/lab/nvme.img";
+
 /// The path in this variable. Without it the caller skips its test, and this says so.
 pub fn external(variable: &str) -> Option<String> {
     let path = std::env::var(variable).ok();
@@ -28,8 +32,21 @@ pub fn external(variable: &str) -> Option<String> {
 
 /// The memory that every process has pinned, in KiB.
 pub fn pinned_kib() -> u64 {
-    let sum = "cat /proc/[0-9]*/status 2>/dev/null | awk '/VmLck/ { sum += $2 } END { print sum }'";
+    let sum =
+        "cat /proc/[0-9]*/status 2>/dev/null | awk '/VmLck|VmPin/ { sum += $2 } END { print sum }'";
     sh(sum).parse().unwrap()
+}
+
+/// The pages of all IOMMU page tables.
+pub fn iommu_table_pages() -> u64 {
+    let count =
+        "echo 1 >/proc/sys/vm/stat_refresh; awk '/^nr_iommu_pages/ { print $2 }' /proc/vmstat";
+    sh(count).parse().unwrap()
+}
+
+/// What `--host-iommu auto` should choose for root.
+pub fn preferred_iommu() -> &'static str {
+    if Path::new("/dev/iommu").exists() { "iommufd" } else { "type1" }
 }
 
 /// Whether a process holds the device.

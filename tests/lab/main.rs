@@ -8,6 +8,7 @@ mod embedded;
 mod external;
 mod narrow_host;
 mod preparing;
+mod probing;
 mod serve;
 mod stock_driver;
 mod unremapped_host;

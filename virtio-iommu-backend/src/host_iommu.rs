@@ -55,6 +55,9 @@ impl HostLimits {
 
 /// One address space of the host's IOMMU.
 pub trait HostIommu: Send {
+    /// Of the kernel's interface, for status.
+    fn name(&self) -> &'static str;
+
     fn limits(&self) -> &HostLimits;
 
     /// Pins `memory` and maps it. A failure changes nothing.

@@ -4,11 +4,13 @@ use std::fmt;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use ringfence_backend::vfio::Backend;
 use ringfence_policies::Policy;
 use ringfence_policies::options::{self, OptionError, Pair};
 
 use crate::control::Label;
 use crate::host::device::locate;
+use crate::host_config::HostConfig;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum EngineName {
@@ -69,9 +71,32 @@ pub struct ProtectionFlags {
     /// Trap the registers of NICs with a profile under every policy, so that the tenant can switch to software. The embedded engine needs no notice
     #[arg(long)]
     pub may_trap: bool,
+    /// The kernel's interface to the IOMMU: type1, iommufd, or auto for iommufd where it can be opened [default: the host's, or auto]
+    #[arg(long, value_parser = host_iommu)]
+    pub host_iommu: Option<Backend>,
     /// For picking tenants: key=value
     #[arg(long)]
     pub label: Vec<Label>,
+}
+
+/// How a tenant's devices are opened, whenever they are added.
+#[derive(Clone, Copy, Default)]
+pub struct Assignment {
+    pub may_trap: bool,
+    pub host_iommu: Backend,
+}
+
+impl ProtectionFlags {
+    pub fn assignment(&self, host: &HostConfig) -> Assignment {
+        Assignment {
+            may_trap: self.may_trap || host.may_trap,
+            host_iommu: self.host_iommu.unwrap_or(host.host_iommu),
+        }
+    }
+}
+
+pub fn host_iommu(value: &str) -> options::Result<Backend> {
+    Pair { key: "host_iommu", value }.choice(&Backend::ALL)
 }
 
 /// One `--device`.

@@ -5,8 +5,11 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::{Context, anyhow, ensure};
+use ringfence_backend::vfio::Backend;
 use ringfence_policies::Policy;
 use serde::Deserialize;
+
+use crate::flags::host_iommu;
 
 const PATH_VARIABLE: &str = "RINGFENCE_HOST_CONFIG";
 const DEFAULT_PATH: &str = "/etc/ringfence/host.toml";
@@ -17,6 +20,7 @@ pub struct HostConfig {
     pub policy: Policy,
     pub cloud_hypervisor: Option<PathBuf>,
     pub may_trap: bool,
+    pub host_iommu: Backend,
 }
 
 #[derive(Deserialize)]
@@ -26,6 +30,7 @@ struct Version1 {
     cloud_hypervisor: Option<PathBuf>,
     #[serde(default)]
     may_trap: bool,
+    host_iommu: Option<String>,
 }
 
 impl HostConfig {
@@ -59,6 +64,7 @@ impl HostConfig {
             policy: policy.unwrap_or_default(),
             cloud_hypervisor: file.cloud_hypervisor,
             may_trap: file.may_trap,
+            host_iommu: host_iommu(file.host_iommu.as_deref().unwrap_or("auto"))?,
         })
     }
 }

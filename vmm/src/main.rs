@@ -15,6 +15,7 @@ mod limits;
 mod metrics;
 mod outcome;
 mod policy_choice;
+mod probe;
 mod protected;
 mod slots;
 mod tenant_file;

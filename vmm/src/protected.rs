@@ -9,7 +9,7 @@ use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, NO_FAULT_READER, Re
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::pci::registers::read_u16;
 use ringfence_backend::trapped::{TrappedDevice, Traps};
-use ringfence_backend::vfio::{self, AssignError, AssignedDevice, Group};
+use ringfence_backend::vfio::{self, AssignError, AssignedDevice, Backend, Group};
 use ringfence_policies::nic::Profile;
 use ringfence_policies::{OnFault, Policy, Trapping};
 
@@ -53,10 +53,10 @@ fn flag_of<'a>(device: &AssignedDevice, flags: &'a [DeviceFlag]) -> Option<&'a D
     flags.iter().find(|flag| resolve(&flag.path) == resolve(&device.host().path))
 }
 
-fn open_groups(paths: &[&Path]) -> Result<Vec<Group>, AssignError> {
+fn open_groups(paths: &[&Path], host_iommu: Backend) -> Result<Vec<Group>, AssignError> {
     let start = Instant::now();
     loop {
-        match vfio::open(paths) {
+        match vfio::open(paths, host_iommu) {
             Err(AssignError::InUse(_)) if start.elapsed() < BUSY_PATIENCE => {
                 std::thread::sleep(Duration::from_millis(50));
             }
@@ -107,12 +107,13 @@ pub fn open(
     flags: &[DeviceFlag],
     slots: &mut Slots,
     engine: Engine,
+    host_iommu: Backend,
 ) -> anyhow::Result<Vec<ProtectedDevice>> {
     let acts_on_faults = iommu.policy().settings.on_fault != OnFault::Log;
     ensure!(flags.is_empty() || !acts_on_faults || faults::can_be_heard(), NO_FAULT_READER);
     let paths: Vec<_> = flags.iter().map(|flag| flag.path.as_path()).collect();
     let mut protected = Vec::new();
-    for group in open_groups(&paths)? {
+    for group in open_groups(&paths, host_iommu)? {
         let (mut endpoints, mut members) = (Vec::new(), Vec::new());
         let mut previous: Option<PciAddress> = None;
         for device in group.devices {
@@ -132,7 +133,7 @@ pub fn open(
             endpoints.push(endpoint);
             members.push((function, address, flag));
         }
-        iommu.add_group(Box::new(group.iommu), endpoints)?;
+        iommu.add_group(group.iommu, endpoints)?;
         protected.extend(members.into_iter().map(|(function, address, flag)| ProtectedDevice {
             function,
             address,

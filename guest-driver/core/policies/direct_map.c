@@ -13,7 +13,7 @@ static int direct_map_start(struct rf_domain *domain)
 		rf_txn_send(&txn, RINGFENCE_OP_MAP_RAM, domain->direct_page, &all);
 		rf_txn_end(&txn);
 	}
-	return txn.error ?: rf_cache_create(domain, domain->link->settings.cache_pages, false);
+	return txn.error ?: rf_cache_create(domain, domain->link->settings.cache_granules, false);
 }
 
 static u64 direct_map_map(struct rf_txn *txn, const struct rf_span *span)

@@ -5,7 +5,7 @@
 
 static int persistent_start(struct rf_domain *domain)
 {
-	return rf_cache_create(domain, domain->link->settings.cache_pages, true);
+	return rf_cache_create(domain, domain->link->settings.cache_granules, true);
 }
 
 const struct rf_policy rf_persistent = {

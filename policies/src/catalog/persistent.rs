@@ -10,5 +10,5 @@ pub static POLICY: Definition = Definition {
     exits: "none",
     maps_all_ram: false,
     checks_descriptors: false,
-    keys: &[Key::Cap, Key::Idle, Key::Allocator, Key::MaxPinned, Key::OnFault],
+    keys: &[Key::Granule, Key::Cap, Key::Idle, Key::Allocator, Key::MaxPinned, Key::OnFault],
 };

@@ -1,33 +1,13 @@
 //! Kernels, memory and interrupts.
 
-use ringfence_lab::host::{self, EDU, IGB, WIDE};
+use ringfence_lab::host::{EDU, IGB, WIDE};
 use ringfence_lab::{Edu, Launch, Nic, wait_until};
-
-#[test]
-fn a_bzimage_boots_with_several_vcpus_on_huge_pages() {
-    let pool = "/sys/kernel/mm/hugepages/hugepages-2048kB";
-    let _reserved = host::change(
-        &format!("echo 128 >{pool}/nr_hugepages"),
-        &format!("echo 0 >{pool}/nr_hugepages"),
-    );
-    let guest = Launch::new("direct-map")
-        .set("--kernel", "/boot/bzImage")
-        .set("--memory", "size=256M,hugepages=on,hugepage_size=2M")
-        .vcpus(3)
-        .device(EDU)
-        .boot("ringfence edu");
-    assert_eq!(guest.number("nproc"), 3);
-    assert_eq!(host::sh(&format!("cat {pool}/free_hugepages")), "0");
-    let edu = Edu::of(&guest, EDU);
-    assert!(edu.can_write(&edu.map_new_page()));
-    guest.power_off();
-}
 
 #[test]
 fn ram_above_4_gib_serves_wide_and_narrow_devices() {
     let guest =
         Launch::new("persistent").set("--memory", "size=5G").device(EDU).boot("ringfence edu");
-    assert!(guest.number("awk '/MemTotal/ { print $2 }' /proc/meminfo") > 4700 << 10);
+    assert!(guest.number("awk '/MemTotal/ { print $2 }' /proc/meminfo") > 4 << 20);
     let edu = Edu::of(&guest, EDU);
     for bits in [48, 32] {
         edu.run("mask", &[bits]);

@@ -1,6 +1,6 @@
 //! What `persistent` keeps, and when it lets go.
 
-use ringfence_lab::host::EDU;
+use ringfence_lab::host::{self, EDU};
 use ringfence_lab::{Direction, Edu, Launch, PAGE, wait_until};
 
 #[test]
@@ -44,8 +44,7 @@ fn idle_pages_are_given_back() {
     edu.unmap(&idle);
 
     wait_until("only the busy page is pinned", || guest.status().count("pinned_bytes") == PAGE);
-    let locked = format!("awk '/VmLck/ {{ print $2 }}' /proc/{}/status", guest.process.id());
-    assert_eq!(ringfence_lab::host::sh(&locked), "4", "the host's kernel must agree");
+    assert_eq!(host::pinned_kib(), 4, "the host's kernel must agree");
     assert!(edu.can_write(&busy) && !edu.can_write(&idle));
     guest.power_off();
 }

@@ -37,6 +37,10 @@ impl Container {
         Self { host, load: Load::default() }
     }
 
+    pub fn host_name(&self) -> &'static str {
+        self.host.name()
+    }
+
     pub fn limits(&self) -> &HostLimits {
         self.host.limits()
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Condvar;
-use ringfence_policies::{Guest, HostResources, InForce, Policy};
+use ringfence_policies::{Guest, HostResources, InForce, PAGE_SIZE, Policy};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -240,7 +240,8 @@ impl Service {
             deferred: policy.defers_unmaps().into(),
             flush_batch: settings.batch,
             flush_delay_us: settings.delay.as_micros() as u32,
-            cache_pages: policy.cache_pages(&self.resources()),
+            granule_order: (settings.granule / PAGE_SIZE).ilog2() as u8,
+            cache_granules: policy.cache_granules(&self.resources()),
             idle_ms: settings.idle.as_millis() as u32,
             ram_end: ram::end(self.domains.ram()),
             ..Default::default()
@@ -277,7 +278,7 @@ impl Service {
                 }
                 wire::OP_GRANT_TABLE if takes_grants => {
                     let keep =
-                        (self.policy.cache_pages(&self.resources()), self.policy.settings.idle);
+                        (self.policy.cache_granules(&self.resources()), self.policy.settings.idle);
                     self.domains.extend_grants(domain, op.phys, op.pages, keep)?;
                 }
                 wire::OP_REVOKE if takes_grants => {
@@ -312,6 +313,7 @@ impl Service {
         let halted = self.domains.halted().map(|why| Refusal::Halted(why.into()).to_string());
         let switching = self.switches.target().map(|_| "a switch is under way");
         Protection {
+            granule_bytes: policy.as_ref().map_or(PAGE_SIZE, |policy| policy.settings.granule),
             requested_policy: self.switches.target().unwrap_or(&self.policy).to_string(),
             policy_in_force: policy.filter(|_| halted.is_none()).map(|policy| policy.to_string()),
             reason: halted.or(self.driver_overdue().or(reason).or(switching).map(String::from)),

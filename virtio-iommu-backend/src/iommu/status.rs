@@ -24,6 +24,8 @@ pub struct Protection {
     pub pin_limit_bytes: Option<u64>,
     /// Guest RAM that some device can reach now.
     pub reachable_bytes: u64,
+    /// The unit in which the policy in force maps.
+    pub granule_bytes: u64,
     pub host_mappings: u64,
     pub devices: Vec<DeviceStatus>,
     /// The last 16, oldest first.
@@ -38,6 +40,8 @@ pub struct Protection {
 pub struct DeviceStatus {
     pub host_address: String,
     pub guest_address: String,
+    /// `type1` or `iommufd`.
+    pub host_iommu: String,
     pub domain: Option<u32>,
     pub dma: Dma,
     pub faults: Option<u64>,

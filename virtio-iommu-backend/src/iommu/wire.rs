@@ -151,8 +151,8 @@ structures! {
     }
     Hello = "ringfence_hello" { r#type: u32, version: u32, policies: u32, flags: u32, }
     Policy = "ringfence_policy" {
-        generation: u32, id: u8, allocator: u8, deferred: u8, reserved0: u8, flush_batch: u32,
-        flush_delay_us: u32, cache_pages: u32, idle_ms: u32, ram_end: u64, reserved1: [u8; 32],
+        generation: u32, id: u8, allocator: u8, deferred: u8, granule_order: u8, flush_batch: u32,
+        flush_delay_us: u32, cache_granules: u32, idle_ms: u32, ram_end: u64, reserved1: [u8; 32],
     }
     Op = "ringfence_op" { r#type: u8, access: u8, reserved: u16, pages: u32, address: u64, phys: u64, }
     Batch = "ringfence_batch" { r#type: u32, domain: u32, count: u32, reserved: u32, }

@@ -2,18 +2,17 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-
-use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
 
 mod assigned;
+mod group;
+mod iommufd;
 mod regions;
 mod sysfs;
 mod type1;
 
 pub use assigned::AssignedDevice;
-pub use sysfs::{HostDevice, interrupts_are_remapped};
-pub use type1::Type1;
+pub use group::{Backend, Group, IOMMUFD_FILE};
+pub use sysfs::{HostDevice, device_file, interrupts_are_remapped};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -38,6 +37,10 @@ pub enum AssignError {
         "this host has no interrupt remapping, so a device could attack it with forged interrupts; enable it in the firmware, and boot without intremap=off"
     )]
     NoInterruptRemapping,
+    #[error(
+        "this host's kernel has no iommufd for devices (CONFIG_IOMMUFD and CONFIG_VFIO_DEVICE_CDEV); use --host-iommu type1"
+    )]
+    NoIommufd,
     #[error("{0} is in use by another process; stop that tenant or choose another device")]
     InUse(String),
     #[error("cannot open {path}: {error}; load vfio-pci, and give this user access to that file")]
@@ -46,54 +49,16 @@ pub enum AssignError {
     Vfio(String, String),
 }
 
-/// A host IOMMU group, opened: one address space and the devices in it.
-pub struct Group {
-    pub iommu: Type1,
-    pub devices: Vec<Arc<AssignedDevice>>,
-}
-
 /// Opens the devices at these sysfs paths, once it is certain that the host can isolate them.
-pub fn open(paths: &[&Path]) -> Result<Vec<Group>, AssignError> {
+pub fn open(paths: &[&Path], backend: Backend) -> Result<Vec<Group>, AssignError> {
     let groups = sysfs::whole_groups(paths)?;
     if !groups.is_empty() && sysfs::interrupts_are_unsafe() {
         return Err(AssignError::NoInterruptRemapping);
     }
-    groups.into_iter().map(open_group).collect()
+    groups.into_iter().map(|members| Group::open(members, backend)).collect()
 }
 
-fn open_group(members: Vec<HostDevice>) -> Result<Group, AssignError> {
-    let address = members[0].address.clone();
-    let container = Arc::new(VfioContainer::new(None).map_err(|error| explain(&address, error))?);
-    let mut devices = Vec::new();
-    for member in members {
-        let address = member.address.clone();
-        let device = VfioDevice::new(&member.path, container.clone(), true);
-        let assigned =
-            AssignedDevice::new(member, device.map_err(|error| explain(&address, error))?);
-        devices.push(Arc::new(assigned.map_err(|error| refused(&address, error))?));
-    }
-    let iommu = Type1::new(container).map_err(|error| refused(&address, error))?;
-    Ok(Group { iommu, devices })
-}
-
-fn refused(address: &str, error: impl ToString) -> AssignError {
-    AssignError::Vfio(address.into(), error.to_string())
-}
-
-fn explain(address: &str, error: VfioError) -> AssignError {
-    match error {
-        VfioError::OpenContainer(error) => {
-            AssignError::Access { path: "/dev/vfio/vfio".into(), error }
-        }
-        VfioError::OpenGroup(error, _) if error.kind() == io::ErrorKind::ResourceBusy => {
-            AssignError::InUse(address.into())
-        }
-        VfioError::OpenGroup(error, group) => {
-            AssignError::Access { path: format!("/dev/vfio/{group}"), error }
-        }
-        VfioError::ContainerSetIOMMU(error) if error.errno() == libc::EPERM => {
-            AssignError::NoInterruptRemapping
-        }
-        other => refused(address, other),
-    }
+/// For a driver of our own, which unlike a guest will not have a device forge interrupts.
+pub fn open_for_polling(paths: &[&Path], backend: Backend) -> Result<Vec<Group>, AssignError> {
+    sysfs::whole_groups(paths)?.into_iter().map(|members| Group::open(members, backend)).collect()
 }

@@ -84,6 +84,12 @@ pub fn whole_groups(paths: &[&Path]) -> Result<Vec<Vec<HostDevice>>, AssignError
     Ok(groups)
 }
 
+/// The device's own file, which it has only if the kernel offers it to iommufd.
+pub fn device_file(device: &Path) -> Option<PathBuf> {
+    let folder = fs::read_dir(device.join("vfio-dev")).ok()?.next()?.ok()?.path();
+    folder.join("dev").exists().then(|| Path::new("/dev/vfio/devices").join(file_name(&folder)))
+}
+
 /// VFIO itself refuses a host without interrupt remapping, unless it was told not to.
 pub fn interrupts_are_unsafe() -> bool {
     let waived = ["vfio_iommu_type1", "iommufd"].iter().any(|module| {

@@ -79,6 +79,10 @@ impl Type1 {
 }
 
 impl HostIommu for Type1 {
+    fn name(&self) -> &'static str {
+        "type1"
+    }
+
     fn limits(&self) -> &HostLimits {
         &self.limits
     }

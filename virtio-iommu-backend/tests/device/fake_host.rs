@@ -51,6 +51,10 @@ impl FakeHost {
 }
 
 impl HostIommu for FakeHost {
+    fn name(&self) -> &'static str {
+        "fake"
+    }
+
     fn limits(&self) -> &HostLimits {
         &self.limits
     }

@@ -2,6 +2,7 @@
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
+use ringfence_backend::vfio;
 
 use super::output::{Output, heading, table};
 use crate::host::device::Device;
@@ -69,10 +70,12 @@ fn row(device: &Device) -> Vec<String> {
 
 fn bind(devices: &[Device], owner: Option<u32>, force: bool) -> anyhow::Result<()> {
     devices.iter().try_for_each(|device| handover::check_bind(device, force))?;
-    let give = |device: &Device| match device.group_file().filter(|_| owner.is_some()) {
-        Some(file) => std::os::unix::fs::chown(&file, owner, None)
-            .with_context(|| format!("cannot give {} away", file.display())),
-        None => Ok(()),
+    let give = |device: &Device| {
+        let files = device.group_file().into_iter().chain(vfio::device_file(&device.path()));
+        files.filter(|_| owner.is_some()).try_for_each(|file| {
+            std::os::unix::fs::chown(&file, owner, None)
+                .with_context(|| format!("cannot give {} away", file.display()))
+        })
     };
     let result = devices
         .iter()

@@ -3,6 +3,7 @@
 use clap::{Args, Subcommand};
 
 use super::output::{Output, table};
+use super::probe::Probe;
 use super::systemd;
 use crate::control;
 use crate::host::checks::{self, Check, Verdict};
@@ -10,7 +11,7 @@ use crate::host::device::Device;
 use crate::host::fault_reader;
 use crate::outcome::Ending;
 
-/// Check the host, or read its faults for its tenants
+/// Check or measure the host, or read its faults for its tenants
 #[derive(Args)]
 #[command(after_help = "Example:\n  ringfence host check")]
 pub struct Host {
@@ -26,6 +27,8 @@ enum Command {
         /// PCI addresses or interface names [default: every device on vfio-pci]
         devices: Vec<String>,
     },
+    /// Measure what each page size costs, for choosing a granule
+    Probe(Probe),
     /// Read DMA faults from the kernel's log, for tenants that may not
     #[command(after_help = "Example:\n  ringfence host faults --group kvm")]
     Faults {
@@ -69,6 +72,7 @@ impl Host {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
         match self.command {
             Command::Check { devices } => check(&devices, output),
+            Command::Probe(probe) => probe.execute(output),
             Command::Faults { group } => {
                 // Tenants need it more than whoever reads this output.
                 let show =

@@ -18,6 +18,7 @@ mod list;
 mod manual;
 mod output;
 mod policy;
+mod probe;
 mod run;
 mod serve;
 mod status;

@@ -93,12 +93,13 @@ impl Run {
         }
 
         limits::raise_soft_limits();
+        let host_iommu = self.protection.assignment(&host).host_iommu;
         let file = self.config.as_deref().map(std::path::absolute).transpose()?;
         let tenant = |engine| Tenant::new(name.clone(), &self.protection.label, file, engine);
         let (code, tenant) = match engine {
             EngineConfig::Embedded(config) => {
                 let socket = control::Socket::claim(&name)?;
-                let engine = embedded::Engine::new(config, &devices, policy)?;
+                let engine = embedded::Engine::new(config, &devices, policy, host_iommu)?;
                 let tenant = control::serve(&socket, tenant(engine.handle()))?;
                 (engine.run(), tenant)
             }
@@ -129,6 +130,7 @@ impl Run {
         fill(&mut self.engine, &file.engine);
         fill(&mut protection.policy, &file.policy);
         fill(&mut protection.may_trap, &file.may_trap);
+        fill(&mut protection.host_iommu, &file.host_iommu);
         fill(&mut machine.cmdline, &file.machine.cmdline);
         fill(&mut self.passed_on, &file.engine_flags.iter().map(Into::into).collect());
         protection.label.splice(..0, file.labels.iter().cloned());
@@ -160,7 +162,7 @@ impl Run {
             passed_on: self.passed_on.clone(),
             api_socket: self.api_socket.clone(),
             standing_in: self.standing_in,
-            may_trap: self.protection.may_trap || host.may_trap,
+            assignment: self.protection.assignment(host),
         };
         Ok(EngineConfig::CloudHypervisor(binary, config))
     }
@@ -205,6 +207,7 @@ impl Run {
             "policy": policy.to_string(),
             "devices": devices.iter().map(DeviceFlag::to_string).collect::<Value>(),
             "may_trap": self.protection.may_trap,
+            "host_iommu": self.protection.host_iommu.map(|backend| backend.name()),
             "kernel": text(&machine.kernel),
             "initramfs": text(&machine.initramfs),
             "cmdline": machine.cmdline,

@@ -1,7 +1,9 @@
 //! `ringfence status`.
 
 use clap::Args;
-use ringfence_backend::iommu::status::{Dma, GuestCounters, Trapped};
+use ringfence_backend::iommu::status::{Dma, GuestCounters, Protection, Trapped};
+use ringfence_policies::PAGE_SIZE;
+use ringfence_policies::options::format_size;
 
 use super::output::{Output, count_or_unknown, mebibytes, percent, table};
 use crate::control::api::{self, TenantStatus};
@@ -37,6 +39,20 @@ fn reuse(guest: &GuestCounters) -> String {
     )
 }
 
+fn reachable(protection: &Protection) -> String {
+    let bytes = mebibytes(protection.reachable_bytes);
+    let copies = protection.policy_in_force.as_ref().is_some_and(|it| it.starts_with("bounce"));
+    match (protection.granule_bytes, copies) {
+        (..=PAGE_SIZE, _) => bytes,
+        (granule, true) => {
+            format!("{bytes}, in pools of {} that hold only copies", format_size(granule))
+        }
+        (granule, false) => {
+            format!("{bytes}: each buffer exposes the whole {} around it", format_size(granule))
+        }
+    }
+}
+
 fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
     let (protection, host) = (&status.protection, &status.protection.host);
     let memory = mebibytes(status.memory_bytes);
@@ -59,11 +75,15 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
             _ => "reaches what the guest maps",
         };
         let (outside, inside) = (&device.host_address, &device.guest_address);
+        let through = &device.host_iommu;
         let trapped = match device.trapped {
             Some(Trapped::Doorbells | Trapped::ReceiveDoorbells) => ", by its next doorbell",
             _ => "",
         };
-        rows.push(("device", format!("{outside}, in the guest {inside}: {dma}{trapped}")));
+        rows.push((
+            "device",
+            format!("{outside} ({through}), in the guest {inside}: {dma}{trapped}"),
+        ));
         if !device.stopped_queues.is_empty() {
             let queues = device.stopped_queues.join(", ");
             rows.push(("stopped", format!("{queues}, until the driver resets the device")));
@@ -71,7 +91,7 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
     }
     rows.extend([
         ("pinned", format!("{} of {memory}", mebibytes(protection.pinned_bytes))),
-        ("reachable", mebibytes(protection.reachable_bytes)),
+        ("reachable", reachable(protection)),
         ("mappings", protection.host_mappings.to_string()),
         ("faults", count_or_unknown(protection.faults)),
         ("exits", format!("{} per second", status.exits_per_second)),

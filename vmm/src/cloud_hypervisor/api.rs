@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use super::http::{Request, Response, Stream};
 use super::vm_config::{self, Shape, items};
 use crate::export::{Exports, Offer, Shared};
+use crate::flags::Assignment;
 use crate::policy_choice::PolicyChoice;
 
 const ROOT: &str = "/api/v1/";
@@ -26,7 +27,7 @@ pub struct Api {
     folder: PathBuf,
     upstream: PathBuf,
     policies: Mutex<PolicyChoice>,
-    may_trap: bool,
+    assignment: Assignment,
     /// Held for a whole request, as cloud-hypervisor too serves one at a time.
     exports: Mutex<Exports>,
     /// That of `exports`, for status, which must not wait for a request.
@@ -67,7 +68,7 @@ impl Api {
             folder: folder.into(),
             upstream: folder.join("vmm.sock"),
             policies: policies.into(),
-            may_trap: exports.may_trap,
+            assignment: exports.assignment,
             shared: exports.shared.clone().into(),
             exports: Mutex::new(exports),
             started: Instant::now(),
@@ -166,7 +167,7 @@ impl Api {
             &self.folder,
             policies.for_tenant(&shape.words)?,
             shape.vcpus,
-            self.may_trap,
+            self.assignment,
         ))
     }
 

@@ -171,7 +171,13 @@ mod tests {
     fn config(memory: &str, passed_on: &str) -> Config {
         let machine = MachineFlags { memory: Some(memory.into()), ..Default::default() };
         let passed_on = passed_on.split(' ').map(Into::into).collect();
-        Config { machine, passed_on, api_socket: None, standing_in: false, may_trap: false }
+        Config {
+            machine,
+            passed_on,
+            api_socket: None,
+            standing_in: false,
+            assignment: Default::default(),
+        }
     }
 
     #[test]

@@ -9,7 +9,7 @@ use ringfence_backend::iommu::Iommu;
 
 use crate::control::{EngineHandle, Folder};
 use crate::export::Exports;
-use crate::flags::{DeviceFlag, MachineFlags};
+use crate::flags::{Assignment, DeviceFlag, MachineFlags};
 use crate::policy_choice::PolicyChoice;
 
 mod api;
@@ -32,7 +32,7 @@ pub struct Config {
     pub api_socket: Option<String>,
     /// Whether the caller takes us for cloud-hypervisor.
     pub standing_in: bool,
-    pub may_trap: bool,
+    pub assignment: Assignment,
 }
 
 impl Config {
@@ -74,7 +74,7 @@ impl Engine {
             &folder.0,
             policies.for_tenant(&shape.words)?,
             shape.vcpus,
-            config.may_trap,
+            config.assignment,
         );
         let offers = exports.add(devices, &shape.used_slots, shape.memory_bytes)?;
 

@@ -7,6 +7,7 @@ use kvm_ioctls::Kvm;
 use ringfence_backend::iommu::Iommu;
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::ram::GuestRam;
+use ringfence_backend::vfio::Backend;
 use ringfence_backend::virtio::VirtioPci;
 use ringfence_policies::Policy;
 
@@ -68,7 +69,12 @@ fn open_kvm() -> anyhow::Result<Kvm> {
 }
 
 impl Engine {
-    pub fn new(config: Config, devices: &[DeviceFlag], policy: Policy) -> anyhow::Result<Self> {
+    pub fn new(
+        config: Config,
+        devices: &[DeviceFlag],
+        policy: Policy,
+        host_iommu: Backend,
+    ) -> anyhow::Result<Self> {
         let images = boot::Images::open(&config.boot)?;
         let kvm = open_kvm()?;
         let named = devices.iter().map(|device| device.slot);
@@ -79,7 +85,8 @@ impl Engine {
         let iommu_address = iommu_slot.map(|slot| PciAddress::new(slot, 0));
 
         let iommu = protected::new_iommu(policy, config.vcpus.into(), true);
-        let assigned = protected::open(&iommu, devices, &mut slots, protected::Engine::Embedded)?;
+        let assigned =
+            protected::open(&iommu, devices, &mut slots, protected::Engine::Embedded, host_iommu)?;
         let memory_bytes = config.memory.size;
         if !devices.is_empty() {
             iommu.check_fit(memory_bytes, layout::ram_end(memory_bytes))?;

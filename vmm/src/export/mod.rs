@@ -8,7 +8,7 @@ use ringfence_backend::iommu::Iommu;
 use ringfence_backend::virtio::VirtioPci;
 use ringfence_policies::Policy;
 
-use crate::flags::DeviceFlag;
+use crate::flags::{Assignment, DeviceFlag};
 use crate::protected::{self, Engine, IOMMU_SLOT};
 use crate::slots::{PciAddress, Slots};
 
@@ -50,7 +50,7 @@ pub struct Shared {
 /// When it is dropped, all DMA stops, even if the VMM is still there.
 pub struct Exports {
     pub shared: Arc<Shared>,
-    pub may_trap: bool,
+    pub assignment: Assignment,
     folder: PathBuf,
     offered: Vec<(Offer, Listener)>,
     /// Functions that the VMM was told to remove, and whose guest may still have them.
@@ -58,10 +58,10 @@ pub struct Exports {
 }
 
 impl Exports {
-    pub fn new(folder: &Path, policy: Policy, vcpus: u16, may_trap: bool) -> Self {
+    pub fn new(folder: &Path, policy: Policy, vcpus: u16, assignment: Assignment) -> Self {
         let iommu = protected::new_iommu(policy, vcpus, false);
         let shared = Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus });
-        Self { shared, may_trap, folder: folder.into(), offered: Vec::new(), leaving: Vec::new() }
+        Self { shared, assignment, folder: folder.into(), offered: Vec::new(), leaving: Vec::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -93,7 +93,8 @@ impl Exports {
             &iommu,
             flags,
             &mut slots,
-            Engine::Foreign { may_trap: self.may_trap },
+            Engine::Foreign { may_trap: self.assignment.may_trap },
+            self.assignment.host_iommu,
         )?;
         if !devices.is_empty() {
             let hole = if memory_bytes > 3 * RAM_HOLE { RAM_HOLE } else { 0 };

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
+use ringfence_backend::vfio::{IOMMUFD_FILE, interrupts_are_remapped};
 use ringfence_policies::options::format_size;
 use serde::Serialize;
 
@@ -71,11 +72,19 @@ fn iommu() -> Finding {
 }
 
 fn interrupt_remapping() -> Finding {
-    match ringfence_backend::vfio::interrupts_are_remapped() {
+    match interrupts_are_remapped() {
         true => good("on"),
         false => {
             bad(Verdict::Failed, "off", "enable it in the firmware, and boot without intremap=off")
         }
+    }
+}
+
+/// Either of the kernel's interfaces will do.
+fn vfio() -> Finding {
+    match open(IOMMUFD_FILE) {
+        Ok(_) => good(format!("{IOMMUFD_FILE} opens")),
+        Err(_) => access("/dev/vfio/vfio", "modprobe vfio-pci"),
     }
 }
 
@@ -101,6 +110,7 @@ fn mapping_limit() -> Finding {
         Some(limit) => {
             bad(Verdict::Warning, limit.to_string(), format!("echo {ENOUGH_MAPPINGS} >{PARAMETER}"))
         }
+        None if open(IOMMUFD_FILE).is_ok() => good("iommufd has none"),
         None => bad(Verdict::Failed, "vfio_iommu_type1 is not loaded", "modprobe vfio_iommu_type1"),
     }
 }
@@ -152,7 +162,7 @@ pub fn run(devices: &[Device]) -> Vec<Check> {
         ),
         ("IOMMU", iommu()),
         ("interrupt remapping", interrupt_remapping()),
-        ("VFIO", access("/dev/vfio/vfio", "modprobe vfio-pci")),
+        ("VFIO", vfio()),
         ("memlock limit", memlock()),
         ("mapping limit", mapping_limit()),
         ("fault reports", fault_reports()),

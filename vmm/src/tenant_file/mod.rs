@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use ringfence_backend::vfio::Backend;
 use ringfence_policies::Policy;
 use ringfence_policies::options::{self, OptionError, Pair, format_size, same_name};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::control::{Label, TenantName};
-use crate::flags::{DeviceFlag, EngineName, MachineFlags};
+use crate::flags::{DeviceFlag, EngineName, MachineFlags, host_iommu};
 
 mod save;
 mod text;
@@ -18,7 +19,7 @@ pub use save::{save_policy, with_policy};
 use text::Text;
 
 const VERSION: &str = "1";
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     "version",
     "name",
     "labels",
@@ -26,6 +27,7 @@ const KEYS: [&str; 15] = [
     "policy",
     "devices",
     "may_trap",
+    "host_iommu",
     "kernel",
     "initramfs",
     "cmdline",
@@ -44,6 +46,7 @@ pub struct TenantFile {
     pub policy: Option<String>,
     pub devices: Vec<String>,
     pub may_trap: bool,
+    pub host_iommu: Option<Backend>,
     pub machine: MachineFlags,
     pub engine_flags: Vec<String>,
     /// Each key's line.
@@ -173,6 +176,7 @@ impl TenantFile {
             "engine" => self.engine = Some(Pair { key, value: &text()? }.choice(&EngineName::ALL)?),
             "policy" => self.policy = Some(text()?.parse::<Policy>()?.to_string()),
             "may_trap" => self.may_trap = Pair { key, value: &text()? }.toggle()?,
+            "host_iommu" => self.host_iommu = Some(host_iommu(&text()?)?),
             "devices" => {
                 self.devices = list(value)?;
                 self.devices.iter().try_for_each(|device| DeviceFlag::parse(device).map(drop))?;

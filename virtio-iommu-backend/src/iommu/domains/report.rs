@@ -39,6 +39,7 @@ impl Domains {
                         id >> 3 & 0x1f,
                         id & 7
                     ),
+                    host_iommu: group.container.host_name().into(),
                     domain: member.domain,
                     profile: trap.map(|trapped| trapped.trap.profile.name.into()),
                     trapped: trap.and_then(|it| it.trapping()).map(|trapping| match trapping {
