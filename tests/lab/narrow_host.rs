@@ -10,12 +10,17 @@ use crate::preparing::check;
 fn at_the_entry_limit_maps_fail_and_traffic_recovers() {
     let guest = Launch::new("persistent").device(IGB).device(EDU).boot("ringfence igb edu");
     let (edu, nic) = (Edu::of(&guest, EDU), Nic::up(&guest, IGB));
-    for policy in ["persistent", "single-use,invalidation=deferred"] {
+    // Credit for doorbell-ordered maps holds back up to a quarter.
+    for (policy, fit) in
+        [("persistent", 1024..=1024), ("single-use,invalidation=deferred", 768..=1024)]
+    {
         guest.switch_to(policy);
         for _ in 0..2 {
             // Fresh pages fit only once the last round's have left the cache or the queue.
-            assert_eq!(edu.run("hold", &[edu.alloc(1024), 1024]), 1024);
-            assert_eq!(edu.run("hold", &[edu.alloc(1), 1]), 1024);
+            for pages in [1024, 1] {
+                let held = edu.run("hold", &[edu.alloc(pages), pages]);
+                assert!(fit.contains(&held), "{policy}: {held} pages are mapped");
+            }
             edu.run("release", &[]);
         }
         let buffer = edu.map_new_page();
