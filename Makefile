@@ -18,7 +18,7 @@ lint: tools
 
 test-unit:
 	@ci/install-tools --prometheus
-	cargo test --locked
+	cargo test --locked --workspace
 	$(MAKE) -s -j$$(nproc) -C guest-driver/user test
 
 test-lab:
@@ -44,6 +44,9 @@ deb: tools
 shell:
 	@ci/lab/lab shell $(LAB_HOST)
 
+bench:
+	@ci/bench/run
+
 bench-persistent:
 	@ci/lab/lab run standard bench-persistent
 
@@ -60,8 +63,11 @@ bench-host-iommu:
 bench-allocators: tools
 	@$(MAKE) -s -C guest-driver/user bench
 
+bench-frontend: tools
+	@$(MAKE) -s -C guest-driver/user costs
+
 tools:
 	@ci/install-tools
 
-.PHONY: demo test lint test-unit test-lab test-external test-installed test-debug-kernel deb shell bench-persistent bench-exits bench-operating bench-host-iommu bench-allocators tools
+.PHONY: demo test lint test-unit test-lab test-external test-installed test-debug-kernel deb shell bench bench-persistent bench-exits bench-operating bench-host-iommu bench-allocators bench-frontend tools
 .NOTPARALLEL:

@@ -1,11 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0
-# Builds the module's core/ in user space: `make test` under sanitizers, `make bench` optimized.
+# Builds the module's core/ in user space: `make test` under sanitizers, `make bench costs` optimized.
 OUT ?= ../../target/guest-user
 FIRST_SEED ?= 1
 SEEDS ?= 128
 
 CFLAGS := -std=gnu11 -g -pthread -Wall -Werror
-COMMON := $(wildcard ../core/*.c ../core/*/*.c) port.c tokens.c model_host.c
+CORE := $(wildcard ../core/*.c ../core/*/*.c) port.c tokens.c
+COMMON := $(CORE) model_host.c
 HEADERS := $(wildcard *.h ../core/*.h ../core/*/*.h ../include/*.h)
 SANITIZE_asan-ubsan := address,undefined
 SANITIZE_tsan := thread
@@ -20,6 +21,10 @@ test-%: $(OUT)/%
 bench: $(OUT)/benchmark
 	$<
 
+costs: $(OUT)/costs $(OUT)/sharing
+	$(OUT)/costs
+	$(OUT)/sharing
+
 SANITIZED = $(CC) $(CFLAGS) -O1 -fsanitize=$(SANITIZE_$*) -fno-sanitize-recover=all -o $@ $(filter %.c,$^)
 
 $(OUT)/pages-%: page_properties.c seeds.c $(COMMON) $(HEADERS) | $(OUT)
@@ -31,8 +36,12 @@ $(OUT)/bytes-%: byte_properties.c seeds.c $(COMMON) $(HEADERS) | $(OUT)
 $(OUT)/benchmark: benchmark.c cached_tree.c $(COMMON) $(HEADERS) | $(OUT)
 	$(CC) $(CFLAGS) -O2 -o $@ $(filter %.c,$^)
 
+$(OUT)/sharing: CFLAGS += -DRF_COUNT_SHARING
+$(OUT)/costs $(OUT)/sharing: costs.c $(CORE) $(HEADERS) | $(OUT)
+	$(CC) $(CFLAGS) -O2 -o $@ $(filter %.c,$^)
+
 $(OUT):
 	mkdir -p $@
 
-.PHONY: test bench
+.PHONY: test bench costs
 .SECONDARY:

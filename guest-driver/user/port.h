@@ -97,32 +97,41 @@ extern _Thread_local unsigned int rf_cpu;
 
 typedef struct { int counter; } atomic_t;
 
+#ifdef RF_COUNT_SHARING
+void rf_note_write(const volatile void *address);
+void rf_note_lock(const void *lock);
+#define written(pointer) ({ typeof(pointer) noted = (pointer); rf_note_write(noted); noted; })
+#else
+#define rf_note_lock(lock) ((void)0)
+#define written(pointer) (pointer)
+#endif
+
 #define READ_ONCE(x) __atomic_load_n(&(x), __ATOMIC_RELAXED)
-#define WRITE_ONCE(x, value) __atomic_store_n(&(x), value, __ATOMIC_RELAXED)
+#define WRITE_ONCE(x, value) __atomic_store_n(written(&(x)), value, __ATOMIC_RELAXED)
 #define smp_load_acquire(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
-#define smp_store_release(pointer, value) __atomic_store_n(pointer, value, __ATOMIC_RELEASE)
-#define cmpxchg __sync_val_compare_and_swap
-#define xchg(pointer, value) __atomic_exchange_n(pointer, value, __ATOMIC_SEQ_CST)
-#define test_and_set_bit(bit, word) __atomic_fetch_or(word, 1UL << (bit), __ATOMIC_SEQ_CST)
-#define test_and_clear_bit(bit, word) __atomic_fetch_and(word, ~(1UL << (bit)), __ATOMIC_SEQ_CST)
-#define atomic_add_return(n, atomic) __atomic_add_fetch(&(atomic)->counter, n, __ATOMIC_SEQ_CST)
+#define smp_store_release(pointer, value) __atomic_store_n(written(pointer), value, __ATOMIC_RELEASE)
+#define cmpxchg(pointer, old, new) __sync_val_compare_and_swap(written(pointer), old, new)
+#define xchg(pointer, value) __atomic_exchange_n(written(pointer), value, __ATOMIC_SEQ_CST)
+#define test_and_set_bit(bit, word) __atomic_fetch_or(written(word), 1UL << (bit), __ATOMIC_SEQ_CST)
+#define test_and_clear_bit(bit, word) __atomic_fetch_and(written(word), ~(1UL << (bit)), __ATOMIC_SEQ_CST)
+#define atomic_add_return(n, atomic) __atomic_add_fetch(written(&(atomic)->counter), n, __ATOMIC_SEQ_CST)
 #define atomic_read(atomic) READ_ONCE((atomic)->counter)
 #define atomic_set_release(atomic, value) smp_store_release(&(atomic)->counter, value)
-#define atomic_add(n, atomic) __atomic_fetch_add(&(atomic)->counter, n, __ATOMIC_RELAXED)
+#define atomic_add(n, atomic) __atomic_fetch_add(written(&(atomic)->counter), n, __ATOMIC_RELAXED)
 #define atomic_try_cmpxchg(atomic, old, new) \
-	__atomic_compare_exchange_n(&(atomic)->counter, old, new, false, __ATOMIC_SEQ_CST, \
-				    __ATOMIC_RELAXED)
+	__atomic_compare_exchange_n(written(&(atomic)->counter), old, new, false, \
+				    __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)
 
 static inline bool test_and_set_bit_lock(u64 bit, unsigned long *bits)
 {
 	unsigned long mask = 1UL << bit % 64;
 
-	return __atomic_fetch_or(&bits[bit / 64], mask, __ATOMIC_ACQUIRE) & mask;
+	return __atomic_fetch_or(written(&bits[bit / 64]), mask, __ATOMIC_ACQUIRE) & mask;
 }
 
 static inline void clear_bit_unlock(u64 bit, unsigned long *bits)
 {
-	__atomic_fetch_and(&bits[bit / 64], ~(1UL << bit % 64), __ATOMIC_RELEASE);
+	__atomic_fetch_and(written(&bits[bit / 64]), ~(1UL << bit % 64), __ATOMIC_RELEASE);
 }
 
 /* Locks */
@@ -131,6 +140,7 @@ typedef struct { unsigned int holder; } spinlock_t;
 
 static inline void spin_lock(spinlock_t *lock)
 {
+	rf_note_lock(lock);
 	for (unsigned int spins = 1; cmpxchg(&lock->holder, 0, rf_cpu + 1); spins++) {
 		check(READ_ONCE(lock->holder) != rf_cpu + 1);
 		if (spins % 1024 == 0)

@@ -16,8 +16,6 @@ use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 
 use crate::DEADLINE;
 
-const LOGS: &str = "/lab/logs";
-
 #[derive(Default)]
 struct Stream {
     /// The text so far, and whether it has ended.
@@ -144,7 +142,8 @@ impl Drop for Process {
         let _ = self.child.kill();
         self.wait();
         let test = thread::current().name().unwrap_or("main").replace("::", "-");
-        let path = format!("{LOGS}/{test}-{}.log", COUNT.fetch_add(1, Ordering::Relaxed));
+        let folder = std::env::var("LAB_LOGS").unwrap_or("/lab/logs".into());
+        let path = format!("{folder}/{test}-{}.log", COUNT.fetch_add(1, Ordering::Relaxed));
         let log = format!("{}\n{}\n{}", self.command, self.output(), self.errors());
         // Synced, because the host may be stopped at its deadline.
         let saved = fs::write(&path, log).and_then(|()| File::open(&path)?.sync_all());

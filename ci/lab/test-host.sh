@@ -1,0 +1,37 @@
+# shellcheck shell=bash disable=SC2034,SC2154 # boot-host shares its variables with this file
+# The devices and the traffic peer of the hosts that tests run on.
+
+memory=5G
+cmdline+=' hugepagesz=1G hugepages=1'
+case $host in
+narrow)
+    iommu=intremap=on,eim=on,aw-bits=39
+    cmdline+=' vfio_iommu_type1.dma_entry_limit=1024'
+    ;;
+unremapped) iommu=intremap=off,aw-bits=48 ;;
+esac
+
+# Port 7 returns what it was sent once the sender has finished, and port 8 at once; port 9 discards it; port 19 never stops sending.
+iperf3 --server </dev/null >/dev/null 2>&1 &
+# shellcheck disable=SC2016 # socat's shell expands it
+socat -t 120 TCP-LISTEN:7,fork,reuseaddr SYSTEM:'cat >/tmp/$$; cat /tmp/$$; rm /tmp/$$' </dev/null 2>/dev/null &
+socat -t 120 TCP-LISTEN:8,fork,reuseaddr EXEC:cat </dev/null 2>/dev/null &
+socat -u TCP-LISTEN:9,fork,reuseaddr OPEN:/dev/null </dev/null 2>/dev/null &
+socat -U TCP-LISTEN:19,fork,reuseaddr OPEN:/dev/zero </dev/null 2>/dev/null &
+
+seq 500000 >"$share/nvme.img"
+truncate -s 4M "$share/nvme.img"
+
+add_nic igb igb 3
+add_nic e1000e e1000e 4
+edu=edu,dma_mask=0xffffffffffff
+# shellcheck disable=SC2054 # the commas are QEMU's
+devices+=(
+    -device "$edu,addr=5" -device "$edu,addr=6"
+    # Two functions without ACS: one IOMMU group.
+    -device "$edu,addr=7.0,multifunction=on" -device "$edu,addr=7.1"
+    # Its port's queues come last, so their interrupts use vectors above 16.
+    -device virtio-serial-pci,id=wide,addr=8,max_ports=11,vectors=32,disable-legacy=on,iommu_platform=on
+    -chardev file,path=/dev/null,id=sink -device virtserialport,bus=wide.0,nr=10,chardev=sink
+    -drive "if=none,id=spare,file=$share/nvme.img,format=raw" -device nvme,drive=spare,serial=spare,addr=9
+)

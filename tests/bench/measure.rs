@@ -1,0 +1,134 @@
+//! The order of the trials.
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use clap::builder::PossibleValuesParser;
+use ringfence_lab::host;
+
+use crate::contender::{BASELINE, CONTENDERS, Contender, Vmm};
+use crate::record::Record;
+use crate::running::{MEMORY_MIB, Running};
+use crate::{requests, workload};
+
+const LAUNCHES: usize = 3;
+
+#[derive(clap::Args)]
+pub struct Plan {
+    #[arg(long)]
+    pub kernel: String,
+    #[arg(long)]
+    pub initramfs: String,
+    /// PCI addresses of like NICs on vfio-pci. With fewer than contenders, each round boots anew.
+    #[arg(long, required = true, value_delimiter = ',')]
+    pub devices: Vec<String>,
+    /// The guest's module for them.
+    #[arg(long)]
+    pub driver: String,
+    #[arg(long)]
+    pub peer: Ipv4Addr,
+    /// The guests take one for each device, from this on.
+    #[arg(long)]
+    pub first_address: Ipv4Addr,
+    #[arg(long)]
+    pub vcpus: usize,
+    /// A guest, its VMM and its interrupts get as many of these as it has vCPUs.
+    #[arg(long, value_delimiter = ',', default_value = "1,2")]
+    host_cpus: Vec<String>,
+    #[arg(long, value_delimiter = ',', default_values = workload::names(),
+        action = clap::ArgAction::Set, value_parser = PossibleValuesParser::new(workload::names()))]
+    pub workloads: Vec<String>,
+    /// Beside the baseline, only contenders whose names contain one of these.
+    #[arg(long, value_delimiter = ',', default_value = "")]
+    only: Vec<String>,
+    #[arg(long, default_value_t = 9)]
+    rounds: u32,
+    /// Of one trial.
+    #[arg(long, default_value_t = 2)]
+    pub seconds: u8,
+    /// Also times launches with this much RAM, in MiB.
+    #[arg(long, value_delimiter = ',')]
+    launch_sizes: Vec<u32>,
+    #[arg(long)]
+    emulated: bool,
+    #[arg(long)]
+    out: PathBuf,
+}
+
+impl Plan {
+    pub fn guest_cpus(&self) -> String {
+        self.host_cpus.get(..self.vcpus).expect("give one of --host-cpus for each vCPU").join(",")
+    }
+
+    fn contenders(&self) -> Vec<&'static Contender> {
+        let has_cloud_hypervisor = host::external("CLOUD_HYPERVISOR").is_some();
+        let has_profile = ["igb", "igbvf", "e1000e"].contains(&&*self.driver);
+        let can_run = |it: &&Contender| match it.vmm {
+            Vmm::CloudHypervisor => has_cloud_hypervisor,
+            Vmm::Ringfence(policy) => has_profile || !policy.starts_with("software"),
+            Vmm::Qemu => true,
+        };
+        let is_wanted = |it: &&Contender| {
+            it.name == BASELINE || self.only.iter().any(|part| it.name.contains(part))
+        };
+        CONTENDERS.iter().filter(can_run).filter(is_wanted).collect()
+    }
+
+    /// Boots the contenders side by side, and warms them up with one round that does not count.
+    fn heat(&self, contenders: &[&'static Contender], rounds: &[u32], record: &mut Record) {
+        let mut guests = Vec::new();
+        for (slot, contender) in contenders.iter().enumerate() {
+            let (guest, launched) = Running::launch(self, contender, slot, MEMORY_MIB);
+            eprintln!("{}: up in {:.1} s", contender.name, launched.seconds_to_first_packet);
+            record.launches.push(launched);
+            guests.push(guest);
+        }
+        for &round in [0].iter().chain(rounds) {
+            eprintln!("round {round} of {}", self.rounds);
+            for workload in &self.workloads {
+                fastrand::shuffle(&mut guests);
+                let trials: Vec<_> =
+                    guests.iter_mut().map(|it| it.trial(workload, round)).collect();
+                for trial in trials {
+                    if let Some(failure) = &trial.failure {
+                        eprintln!("{workload} failed on {}: {failure}", trial.contender);
+                    }
+                    record.trials.extend((round > 0).then_some(trial));
+                }
+            }
+            std::fs::write(&self.out, serde_json::to_vec(record).unwrap()).unwrap();
+        }
+        guests.into_iter().for_each(Running::end);
+    }
+
+    fn time_launches(&self, record: &mut Record) {
+        let compared =
+            CONTENDERS.iter().filter(|it| ["direct-map", "persistent"].contains(&it.name));
+        for &memory_mib in self.launch_sizes.repeat(LAUNCHES).iter() {
+            for contender in compared.clone() {
+                record.launches.push(Running::launch(self, contender, 0, memory_mib).1);
+            }
+        }
+    }
+
+    pub fn run(&self) {
+        let mut record = Record {
+            emulated: self.emulated,
+            driver: self.driver.clone(),
+            vcpus: self.vcpus,
+            seconds: self.seconds,
+            requests: requests::measure(&self.devices[0]),
+            launches: Vec::new(),
+            trials: Vec::new(),
+        };
+        self.time_launches(&mut record);
+        let (mut contenders, rounds) = (self.contenders(), Vec::from_iter(1..=self.rounds));
+        let all_fit = contenders.len() <= self.devices.len();
+        for rounds in rounds.chunks(if all_fit { rounds.len().max(1) } else { 1 }) {
+            fastrand::shuffle(&mut contenders);
+            for heat in contenders.chunks(self.devices.len()) {
+                self.heat(heat, rounds, &mut record);
+            }
+        }
+    }
+}
