@@ -5,20 +5,27 @@ BACKENDS = type1 iommufd type1 iommufd type1 iommufd
 demo:
 	@ci/lab/lab demo
 
-# Making the lab's root is mostly waiting, so it goes on beside the builds.
+# Making the lab's root is mostly waiting, and its tests leave a core idle. So other work goes on beside both.
 test:
 	@ci/install-tools --prometheus
-	@ci/lab/make-root & $(MAKE) lint test-unit; checked=$$?; wait $$! && exit $$checked
-	@$(MAKE) test-lab
+	@ci/lab/make-root & ci/lab/stage --programs-only; built=$$?; wait $$! && exit $$built
+	@nice $(MAKE) checks-without-deadlines >target/checks.log 2>&1 & $(MAKE) test-lab; tested=$$?; \
+		wait $$!; checked=$$?; cat target/checks.log; exit $$((tested || checked))
+	cargo test --locked --workspace
+
+checks-without-deadlines: lint test-frontend
+	cargo test --locked --workspace --no-run
 
 lint: tools
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck -x $(SCRIPTS)
 
-test-unit:
+test-unit: test-frontend
 	@ci/install-tools --prometheus
 	cargo test --locked --workspace
+
+test-frontend: tools
 	$(MAKE) -s -j$$(nproc) -C guest-driver/user test
 
 test-lab:
@@ -69,5 +76,6 @@ bench-frontend: tools
 tools:
 	@ci/install-tools
 
-.PHONY: demo test lint test-unit test-lab test-external test-installed test-debug-kernel deb shell bench bench-persistent bench-exits bench-operating bench-host-iommu bench-allocators bench-frontend tools
+.PHONY: demo test checks-without-deadlines lint test-unit test-frontend test-lab test-external test-installed test-debug-kernel
+.PHONY: deb shell bench bench-persistent bench-exits bench-operating bench-host-iommu bench-allocators bench-frontend tools
 .NOTPARALLEL:
