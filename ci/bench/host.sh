@@ -2,17 +2,17 @@
 # The benchmark's emulated host. It has a NIC for each contender, so that their trials can alternate
 # without a boot between them, and one of its own, through which it asks the peer for load.
 
-memory=7G
+memory=8G
 # Else this host can take its TSC for unstable, and read the time from a slow I/O port.
 cmdline+=' tsc=reliable'
 if [ "$host" = bench-e1000e ]; then
-    for slot in 3 4 5 6 7 8 9 a b c d e f 14 15 16 17; do add_nic e1000e "nic$slot" $slot; done
+    for slot in 3 4 5 6 7 8 9 a b c d e f 13 14 15 16 17 18 19; do add_nic e1000e "nic$slot" $slot; done
 else
     # An igb takes further slots of its bus, so they go behind ports: in pairs, because each port needs I/O space.
     # Even that is too much for SeaBIOS. This firmware leaves BARs to Linux.
     devices+=(-bios qboot.rom)
     cmdline+=' pci=noari'
-    for slot in 3 4 5 6 7 8 9 a b; do
+    for slot in 3 4 5 6 7 8 9 a b c; do
         devices+=(-device "pcie-root-port,id=port$slot,addr=$slot,chassis=0x$slot,hotplug=off")
         for function in 0 1; do add_nic igb "nic$slot$function" 0.$function "bus=port$slot,multifunction=on"; done
     done

@@ -44,6 +44,7 @@ impl Policy {
         let acceptable = guest.can_run(substitute) && substitute.stops_all_that(self.definition);
         let mut policy = Policy::new(substitute);
         policy.settings.max_pinned = self.settings.max_pinned;
+        policy.settings.poll = self.settings.poll;
         policy.settings.on_fault = self.settings.on_fault;
         InForce {
             policy: acceptable.then_some(policy),

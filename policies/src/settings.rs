@@ -79,6 +79,7 @@ pub enum Key {
     Batch,
     Delay,
     Maps,
+    Poll,
     Allocator,
     Granule,
     Cap,
@@ -94,6 +95,7 @@ impl Key {
             Self::Batch => "batch",
             Self::Delay => "delay",
             Self::Maps => "maps",
+            Self::Poll => "poll",
             Self::Allocator => "allocator",
             Self::Granule => "granule",
             Self::Cap => "cap",
@@ -113,6 +115,8 @@ pub struct Settings {
     /// The longest that an unmap stays queued.
     pub delay: Duration,
     pub maps: Maps,
+    /// How long after a request a host thread goes on watching the queues.
+    pub poll: Option<Duration>,
     pub allocator: Allocator,
     /// The bytes that are mapped for reuse as one.
     pub granule: u64,
@@ -132,6 +136,7 @@ impl Default for Settings {
             batch: 250,
             delay: Duration::from_millis(10),
             maps: Maps::Auto,
+            poll: None,
             allocator: Allocator::Magazines,
             granule: PAGE_SIZE,
             cap: 32_768,
@@ -151,6 +156,10 @@ impl Settings {
                 self.delay = pair.duration(Duration::from_micros(100)..=Duration::from_secs(60))?;
             }
             Key::Maps => self.maps = pair.choice(&MAPS)?,
+            Key::Poll => {
+                self.poll =
+                    Some(pair.duration(Duration::from_micros(10)..=Duration::from_secs(1))?);
+            }
             Key::Allocator => self.allocator = pair.choice(&ALLOCATORS)?,
             Key::Granule => {
                 let size = pair.size().ok().filter(|size| GRANULES.contains(size));
@@ -180,6 +189,7 @@ impl Settings {
             Key::Batch => Some(self.batch.to_string()),
             Key::Delay => Some(format_duration(self.delay)),
             Key::Maps => name(&MAPS, self.maps),
+            Key::Poll => self.poll.map(format_duration),
             Key::Allocator => name(&ALLOCATORS, self.allocator),
             Key::Granule => Some(format_size(self.granule)),
             Key::Cap => Some(self.cap.to_string()),

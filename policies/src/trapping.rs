@@ -51,7 +51,8 @@ impl Policy {
         // Transmit buffers then mostly find their pages mapped, so their doorbell would add exits.
         let takes_back = *self.definition == catalog::SHARED && self.defers_unmaps();
         Ok(match self.settings.maps {
-            Maps::Auto if !profile.orders_maps => None,
+            // A polled map costs no exit, and a doorbell would.
+            Maps::Auto if !profile.orders_maps || self.settings.poll.is_some() => None,
             Maps::Auto if takes_back => Some(Trapping::ReceiveDoorbells),
             Maps::Auto | Maps::Doorbell => Some(Trapping::Doorbells),
             Maps::Receive => Some(Trapping::ReceiveDoorbells),
@@ -67,9 +68,12 @@ fn only_software_insists_on_a_profile() {
     assert_eq!(trapping("software", igb), Ok(Some(Trapping::Registers)));
     assert_eq!(trapping("shared,maps=doorbell", igb), Ok(Some(Trapping::Doorbells)));
     assert_eq!(trapping("shared,invalidation=deferred", igb), Ok(Some(Trapping::ReceiveDoorbells)));
-    for (policy, profile) in
-        [("shared,maps=doorbell", None), ("shared,maps=immediate", igb), ("bounce", igb)]
-    {
+    for (policy, profile) in [
+        ("shared,maps=doorbell", None),
+        ("shared,maps=immediate", igb),
+        ("shared,poll=1ms", igb),
+        ("bounce", igb),
+    ] {
         assert_eq!(trapping(policy, profile), Ok(None), "{policy}");
     }
     let refusal = trapping("software", None).unwrap_err().to_string();

@@ -43,12 +43,19 @@ const fn stock(name: &'static str, driver: Driver, peers: &'static [&str]) -> Co
     Contender { name, vmm: Vmm::Ringfence("single-use"), driver, target: Some((1.5, peers)) }
 }
 
+impl Contender {
+    /// It then needs a host CPU more than the others.
+    pub fn polls(&self) -> bool {
+        matches!(self.vmm, Vmm::Ringfence(policy) if policy.contains("poll="))
+    }
+}
+
 const fn reference(name: &'static str, vmm: Vmm, driver: Driver) -> Contender {
     Contender { name, vmm, driver, target: None }
 }
 
 /// A guest waits longer for its turn than the default idle time, and would start each trial cold.
-pub static CONTENDERS: [Contender; 17] = [
+pub static CONTENDERS: [Contender; 20] = [
     Contender {
         target: Some((1.0, &["cloud-hypervisor, no protection"])),
         ..reference(BASELINE, Vmm::Ringfence("direct-map"), Driver::None)
@@ -62,6 +69,13 @@ pub static CONTENDERS: [Contender; 17] = [
     policy("shared, strict", "shared", None),
     policy("single-use, deferred", "single-use,invalidation=deferred", Some((2.0, LAZY_PEERS))),
     policy("single-use, strict", "single-use", Some((2.0, STRICT_PEERS))),
+    policy("shared, deferred, polled", "shared,invalidation=deferred,poll=20ms", None),
+    policy("single-use, strict, polled", "single-use,poll=20ms", None),
+    reference(
+        "stock guest, strict, polled",
+        Vmm::Ringfence("single-use,poll=20ms"),
+        Driver::StockStrict,
+    ),
     stock("stock guest, lazy", Driver::StockLazy, LAZY_PEERS),
     stock("stock guest, strict", Driver::StockStrict, STRICT_PEERS),
     reference(LAZY_PEERS[0], Vmm::Qemu, Driver::StockLazy),

@@ -32,7 +32,7 @@ pub struct Plan {
     pub first_address: Ipv4Addr,
     #[arg(long)]
     pub vcpus: usize,
-    /// A guest, its VMM and its interrupts get as many of these as it has vCPUs.
+    /// A guest, its VMM and its interrupts get as many of these as it has vCPUs. A poller gets the next.
     #[arg(long, value_delimiter = ',', default_value = "1,2")]
     host_cpus: Vec<String>,
     #[arg(long, value_delimiter = ',', default_values = workload::names(),
@@ -60,11 +60,16 @@ impl Plan {
         self.host_cpus.get(..self.vcpus).expect("give one of --host-cpus for each vCPU").join(",")
     }
 
+    pub fn spare_cpu(&self) -> Option<&String> {
+        self.host_cpus.get(self.vcpus)
+    }
+
     fn contenders(&self) -> Vec<&'static Contender> {
         let has_cloud_hypervisor = host::external("CLOUD_HYPERVISOR").is_some();
         let has_profile = ["igb", "igbvf", "e1000e"].contains(&&*self.driver);
         let can_run = |it: &&Contender| match it.vmm {
             Vmm::CloudHypervisor => has_cloud_hypervisor,
+            _ if it.polls() => self.spare_cpu().is_some(),
             Vmm::Ringfence(policy) => has_profile || !policy.starts_with("software"),
             Vmm::Qemu => true,
         };

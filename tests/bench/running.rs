@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Instant;
 
-use ringfence_lab::{CMDLINE, Guest, Process, host};
+use ringfence_lab::{CMDLINE, Guest, Process, host, wait_until};
 use rustix::process::Signal;
 
 use crate::contender::{Contender, Driver, Vmm};
@@ -81,6 +81,12 @@ impl<'a> Running<'a> {
             Driver::Frontend => "ringfence",
             Driver::StockLazy | Driver::StockStrict => "virtio_iommu",
         };
+        if let Some(cpu) = plan.spare_cpu().filter(|_| contender.polls()) {
+            let tasks = format!("/proc/{}/task", guest.process.id());
+            let find = format!("grep -lsx poller {tasks}/*/comm | cut -d / -f 5");
+            wait_until("the poller has started", || !host::sh(&find).is_empty());
+            host::sh(&format!("taskset -cp {cpu} $({find})"));
+        }
         guest.log_in(&format!("{iommu_module} {}", plan.driver));
         guest.sh(&format!("guest-net-up eth0 {address} {}", plan.peer));
         let seconds_to_first_packet = start.elapsed().as_secs_f64();

@@ -41,11 +41,13 @@ pub struct ProtectedDevice {
     iommu: Arc<Iommu>,
 }
 
-pub fn new_iommu(policy: Policy, vcpus: u16, viot: bool) -> Arc<Iommu> {
+pub fn new_iommu(policy: Policy, vcpus: u16, viot: bool) -> anyhow::Result<Arc<Iommu>> {
     let mut config = IommuConfig::default();
     (config.policy, config.vcpus, config.viot) = (policy, vcpus, viot);
     config.memlock = limits::memlock();
-    Arc::new(Iommu::new(config))
+    let iommu = Arc::new(Iommu::new(config));
+    iommu.start_poller().context("cannot start the poller's thread")?;
+    Ok(iommu)
 }
 
 fn flag_of<'a>(device: &AssignedDevice, flags: &'a [DeviceFlag]) -> Option<&'a DeviceFlag> {

@@ -15,6 +15,7 @@ pub static POLICY: Definition = Definition {
         Key::Batch,
         Key::Delay,
         Key::Maps,
+        Key::Poll,
         Key::Allocator,
         Key::MaxPinned,
         Key::OnFault,

@@ -12,6 +12,7 @@ mod limits;
 mod machine;
 mod nics;
 mod persistent;
+mod polling;
 mod software;
 mod switching;
 mod user_drivers;

@@ -9,6 +9,7 @@ use ringfence_policies::{FitError, Policy};
 use zerocopy::IntoBytes;
 
 use super::events::Record;
+use super::poller::Poller;
 use super::queue::RequestQueue;
 use super::service::Service;
 use super::status::{self, Protection};
@@ -41,6 +42,7 @@ pub struct Iommu {
     /// Each is taken before `service`.
     queues: Vec<Mutex<Option<RequestQueue>>>,
     pub(super) service: Mutex<Service>,
+    pub(super) poller: Poller,
 }
 
 impl Iommu {
@@ -57,6 +59,7 @@ impl Iommu {
             },
             queues: (0..wire::FIRST_LANE_QUEUE + lanes).map(|_| Mutex::new(None)).collect(),
             service: Mutex::new(Service::new(config)),
+            poller: Poller::default(),
         }
     }
 
@@ -124,6 +127,29 @@ impl Iommu {
         }
     }
 
+    pub(super) fn queue_count(&self) -> u16 {
+        self.queues.len() as u16
+    }
+
+    /// Returns whether it had requests. `kicks` first changes whether the guest is to kick it.
+    pub(super) fn serve_queue(&self, index: u16, ram: &GuestRam, kicks: Option<bool>) -> bool {
+        let slot = self.queues.get(usize::from(index)).filter(|_| index != EVENT_QUEUE);
+        let Some(mut slot) = slot.map(Mutex::lock) else { return false };
+        let Some(queue) = slot.as_mut() else { return false };
+
+        let asked = kicks.map_or(Ok(()), |wanted| queue.ask_for_kicks(wanted, ram));
+        let served = asked.and_then(|()| queue.drain(ram, &self.service));
+        match &served {
+            Ok(false) => return false,
+            Ok(true) => {}
+            Err(error) => guest_warn!("the guest's request queue {index} is broken: {error}"),
+        }
+        queue.active.interrupt.signal();
+        drop(slot);
+        self.report_stopped(self.service.lock());
+        served.is_ok()
+    }
+
     pub fn status(&self) -> Protection {
         let service = self.service.lock();
         let (status, reachable) = (service.status(), service.domains.reachable());
@@ -158,7 +184,7 @@ impl VirtioDevice for Iommu {
     fn queue_sizes(&self) -> Vec<u16> {
         let size =
             |queue| if queue < wire::FIRST_LANE_QUEUE { QUEUE_SIZE } else { LANE_QUEUE_SIZE };
-        (0..self.queues.len() as u16).map(size).collect()
+        (0..self.queue_count()).map(size).collect()
     }
 
     fn config(&self) -> Vec<u8> {
@@ -204,17 +230,13 @@ impl VirtioDevice for Iommu {
     }
 
     fn notify(&self, index: u16) {
-        let slot = self.queues.get(usize::from(index)).filter(|_| index != EVENT_QUEUE);
-        let Some(mut slot) = slot.map(Mutex::lock) else { return };
-        let Some(queue) = slot.as_mut() else { return };
-
-        let ram = self.service.lock().count_exit();
-        if let Err(error) = queue.drain(&ram, &self.service) {
-            guest_warn!("the guest's request queue {index} is broken: {error}");
+        let mut service = self.service.lock();
+        service.domains.ledger.counters.exits += u64::from(index != EVENT_QUEUE);
+        let (ram, polls) = (service.domains.ram().clone(), service.policy.settings.poll.is_some());
+        drop(service);
+        if self.serve_queue(index, &ram, None) && polls {
+            self.poller.wake();
         }
-        queue.active.interrupt.signal();
-        drop(slot);
-        self.report_stopped(self.service.lock());
     }
 
     fn reset(&self) {

@@ -1,7 +1,7 @@
 //! The virtio-iommu device. A request passes through these files in order:
 //! `queue`, `request` (decoding), `service` (the reply), `domains` (the rules),
 //! `container` (the host's budget), and then a [`HostIommu`](crate::host_iommu::HostIommu).
-//! A trapped register comes in through `registers`.
+//! It starts at a kick in `device`, or in `poller`. A trapped register comes in through `registers`.
 
 mod container;
 mod device;
@@ -12,6 +12,7 @@ mod groups;
 mod ledger;
 mod map_queue;
 mod mappings;
+mod poller;
 mod probe;
 mod queue;
 mod refusal;

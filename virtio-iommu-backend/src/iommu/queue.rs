@@ -19,11 +19,26 @@ pub struct RequestQueue {
     request: Vec<u8>,
     reply: Vec<u8>,
     reply_buffers: Vec<(GuestAddress, usize)>,
+    wants_kicks: bool,
 }
 
 impl RequestQueue {
     pub fn new(active: ActiveQueue) -> Self {
-        Self { active, request: Vec::new(), reply: Vec::new(), reply_buffers: Vec::new() }
+        let (request, reply, reply_buffers) = Default::default();
+        Self { active, request, reply, reply_buffers, wants_kicks: true }
+    }
+
+    /// Writes only a change, because the guest spins on the same cache line.
+    pub fn ask_for_kicks(
+        &mut self,
+        wanted: bool,
+        ram: &GuestRam,
+    ) -> Result<(), virtio_queue::Error> {
+        match (std::mem::replace(&mut self.wants_kicks, wanted), wanted) {
+            (false, true) => self.active.queue.enable_notification(ram).map(drop),
+            (true, false) => self.active.queue.disable_notification(ram),
+            _ => Ok(()),
+        }
     }
 
     /// Puts an event in the next free buffer, if there is one.
@@ -86,14 +101,14 @@ impl RequestQueue {
     }
 
     /// At most one ring's worth, so a guest cannot hold the thread: what it adds has its own kick.
-    /// The lock is taken for each request, so that status gets its turn.
+    /// The lock is taken for each request, so that status gets its turn. Returns whether there were any.
     pub fn drain(
         &mut self,
         ram: &GuestRam,
         service: &Mutex<Service>,
-    ) -> Result<(), virtio_queue::Error> {
-        for _ in 0..self.active.queue.size() {
-            let Some(chain) = self.active.queue.iter(ram)?.next() else { break };
+    ) -> Result<bool, virtio_queue::Error> {
+        for served in 0..self.active.queue.size() {
+            let Some(chain) = self.active.queue.iter(ram)?.next() else { return Ok(served > 0) };
             let head = chain.head_index();
             let written = self.answer(chain, ram, service).unwrap_or_else(|error| {
                 guest_warn!("dropped a request of the guest: {error}");
@@ -101,6 +116,6 @@ impl RequestQueue {
             });
             self.active.queue.add_used(ram, head, written)?;
         }
-        Ok(())
+        Ok(true)
     }
 }

@@ -17,7 +17,7 @@ use super::status::{GuestCounters, Protection};
 use super::switch::Switches;
 use super::{IommuConfig, Refusal, wire};
 use crate::guest_warn;
-use crate::ram::{self, GuestRam};
+use crate::ram;
 use crate::virtio::Interrupt;
 
 /// Linux's limit on x86.
@@ -131,12 +131,6 @@ impl Service {
         {
             guest_warn!("cannot change bypass: {refusal}");
         }
-    }
-
-    /// Returns the RAM that the queue is in.
-    pub fn count_exit(&mut self) -> Arc<GuestRam> {
-        self.domains.ledger.counters.exits += 1;
-        self.domains.ram().clone()
     }
 
     /// Fills `reply` with at most `room` bytes. It stays empty if the request gets no answer.

@@ -1,6 +1,8 @@
 //! A guest's driver: it sets the device up through its BAR and sends requests on a real queue.
 
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
 
 use ringfence_backend::host_iommu::Access;
 use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, wire};
@@ -26,6 +28,15 @@ const AVAILABLE: u64 = 0x2000;
 const USED: u64 = 0x3000;
 const REPLY: u64 = 0x4000;
 const REQUEST: u64 = 0x8000;
+
+#[track_caller]
+pub fn wait_until(is_so: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < Duration::from_secs(60), "the device never got there");
+        std::thread::yield_now();
+    }
+}
 
 pub struct Driver {
     pub iommu: Arc<Iommu>,
@@ -86,11 +97,25 @@ impl Driver {
         }
     }
 
+    fn load(&self, address: u64) -> u16 {
+        self.ram.load(GuestAddress(address), Ordering::Acquire).unwrap()
+    }
+
+    pub fn must_kick(&self) -> bool {
+        self.load(USED) == 0
+    }
+
     /// Sends the chain that starts at descriptor 0, and returns how many bytes the device wrote.
     pub fn kick(&self) -> u32 {
         let turn: u16 = self.ram.read_obj(GuestAddress(AVAILABLE + 2)).unwrap();
         self.ram.write_obj(turn.wrapping_add(1), GuestAddress(AVAILABLE + 2)).unwrap();
-        self.pci.write_bar(0, 0x3000, &[0, 0]);
+        fence(Ordering::SeqCst);
+        if self.must_kick() {
+            self.pci.write_bar(0, 0x3000, &[0, 0]);
+        }
+        if self.iommu.policy().settings.poll.is_some() {
+            wait_until(|| self.load(USED + 2) != turn);
+        }
         self.ram.read_obj(GuestAddress(USED + 8 + 8 * u64::from(turn % QUEUE_SIZE))).unwrap()
     }
 

@@ -6,6 +6,7 @@ mod fake_nic;
 mod hostile;
 mod map_queues;
 mod model;
+mod polling;
 mod software;
 mod spec;
 mod switching;

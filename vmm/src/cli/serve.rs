@@ -54,7 +54,7 @@ impl Serve {
         let socket = control::Socket::claim(&self.name)?;
         let folder = socket.make_folder()?;
         let mut exports =
-            Exports::new(&folder.0, policy, self.vcpus, self.protection.assignment(&host));
+            Exports::new(&folder.0, policy, self.vcpus, self.protection.assignment(&host))?;
         // The size of the guest's RAM is known only once the VMM connects.
         let offers = exports.add(&devices, &[], 0)?;
         let (stop, stopped) = mpsc::channel();

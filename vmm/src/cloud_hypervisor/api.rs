@@ -163,12 +163,7 @@ impl Api {
         if iommu.status().host.switches > 0 {
             policies.insist_on(iommu.policy());
         }
-        Ok(Exports::new(
-            &self.folder,
-            policies.for_tenant(&shape.words)?,
-            shape.vcpus,
-            self.assignment,
-        ))
+        Exports::new(&self.folder, policies.for_tenant(&shape.words)?, shape.vcpus, self.assignment)
     }
 
     fn create(&self, exports: &mut Exports, request: &Request) -> anyhow::Result<Response> {

@@ -75,7 +75,7 @@ impl Engine {
             policies.for_tenant(&shape.words)?,
             shape.vcpus,
             config.assignment,
-        );
+        )?;
         let offers = exports.add(devices, &shape.used_slots, shape.memory_bytes)?;
 
         let api = Arc::new(Api::new(&folder.0, exports, policies));

@@ -84,7 +84,7 @@ impl Engine {
         let iommu_slot = visible.then(|| slots.take(IOMMU_SLOT)).transpose()?;
         let iommu_address = iommu_slot.map(|slot| PciAddress::new(slot, 0));
 
-        let iommu = protected::new_iommu(policy, config.vcpus.into(), true);
+        let iommu = protected::new_iommu(policy, config.vcpus.into(), true)?;
         let assigned =
             protected::open(&iommu, devices, &mut slots, protected::Engine::Embedded, host_iommu)?;
         let memory_bytes = config.memory.size;

@@ -58,10 +58,21 @@ pub struct Exports {
 }
 
 impl Exports {
-    pub fn new(folder: &Path, policy: Policy, vcpus: u16, assignment: Assignment) -> Self {
-        let iommu = protected::new_iommu(policy, vcpus, false);
+    pub fn new(
+        folder: &Path,
+        policy: Policy,
+        vcpus: u16,
+        assignment: Assignment,
+    ) -> anyhow::Result<Self> {
+        let iommu = protected::new_iommu(policy, vcpus, false)?;
         let shared = Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus });
-        Self { shared, assignment, folder: folder.into(), offered: Vec::new(), leaving: Vec::new() }
+        Ok(Self {
+            shared,
+            assignment,
+            folder: folder.into(),
+            offered: Vec::new(),
+            leaving: Vec::new(),
+        })
     }
 
     pub fn is_empty(&self) -> bool {
