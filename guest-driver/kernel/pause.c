@@ -132,6 +132,8 @@ void rf_await_links(struct rf_pause *pause)
 		while (nic->had_carrier && netif_running(nic->netdev) &&
 		       !netif_carrier_ok(nic->netdev) && time_before(jiffies, deadline))
 			msleep(20);
+		/* Opening does not send what was queued meanwhile, and TCP never resends what is still queued. */
+		netif_tx_schedule_all(nic->netdev);
 		dev_put(nic->netdev);
 	}
 }

@@ -4,12 +4,25 @@ use crate::{Guest, host};
 
 const PEER: &str = "10.0.0.1";
 
+/// A stall ends before the harness's deadline, so that the guest can still say where it is.
+#[track_caller]
+fn run_or_explain(guest: &Guest, seconds: u32, command: &str) {
+    let state = "cat /proc/net/tcp /proc/net/dev; grep MSI /proc/interrupts; ping -c 2 10.0.0.1";
+    guest.sh(&format!("timeout {seconds} {command} || {{ {state}; false; }}"));
+}
+
 pub struct Conversation<'a>(&'a Guest);
 
 impl Conversation<'_> {
     /// The bytes that have come back.
     pub fn heard(&self) -> u64 {
         self.0.number("stat -c %s /tmp/heard")
+    }
+
+    #[track_caller]
+    pub fn assert_goes_past(&self, heard: u64) {
+        let wait = format!("until [ $(stat -c %s /tmp/heard) -gt {heard} ]; do sleep 0.1; done");
+        run_or_explain(self.0, 150, &format!("sh -c '{wait}'"));
     }
 
     pub fn assert_ends_whole(self) {
@@ -54,12 +67,9 @@ impl<'a> Nic<'a> {
         self.guest.sh(&format!("ip link set {} down", self.interface));
     }
 
-    /// A stall ends before the harness's deadline, so that the guest can still say where it is.
     #[track_caller]
     fn transfer(&self, arguments: &str) {
-        let state =
-            "cat /proc/net/tcp /proc/net/dev; grep MSI /proc/interrupts; ping -c 2 10.0.0.1";
-        self.guest.sh(&format!("timeout 90 socat -b 65536 {arguments} || {{ {state}; false; }}"));
+        run_or_explain(self.guest, 90, &format!("socat -b 65536 {arguments}"));
     }
 
     /// Sends random bytes to the peer and back, and compares them.
