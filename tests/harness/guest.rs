@@ -106,6 +106,16 @@ impl Guest {
         assert!(!found, "the guest's kernel warned:\n{text}");
     }
 
+    /// For a driver that is known to misuse the DMA API, which the debug kernel would report.
+    pub fn excusing_dma_misuse(&self, steps: impl FnOnce()) {
+        let file = "/sys/kernel/debug/dma-api/num_errors";
+        let allow_reports =
+            |count: u8| self.sh(&format!("[ ! -e {file} ] || echo {count} >{file}"));
+        allow_reports(0);
+        steps();
+        allow_reports(1);
+    }
+
     /// The tenant must end with status 0, and its kernel must not have warned.
     #[track_caller]
     pub fn power_off(mut self) {

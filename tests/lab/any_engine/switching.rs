@@ -25,7 +25,7 @@ fn every_pair(count: usize) -> Vec<usize> {
 /// The fault matrix cannot tell `single-use` from `shared`.
 fn shares_addresses(edu: &Edu) -> bool {
     let phys = edu.alloc(1);
-    let [first, second] = [(); 2].map(|()| edu.map(phys, 64, Direction::FromDevice));
+    let [first, second] = [(); 2].map(|()| edu.map(phys, 64, Direction::ToDevice));
     [&first, &second].into_iter().for_each(|buffer| edu.unmap(buffer));
     first.address == second.address
 }
@@ -33,7 +33,8 @@ fn shares_addresses(edu: &Edu) -> bool {
 #[test]
 fn every_policy_follows_every_other_under_traffic() {
     let launch = Launch::new(POLICIES[0].name).flag("--may-trap").device(IGB).device(EDU);
-    let guest = launch.boot("ringfence igb edu");
+    // IPv6 sends whenever a link comes up, which would hide a packet that a switch left queued.
+    let guest = launch.cmdline("ipv6.disable=1").boot("ringfence igb edu");
     let (edu, nic) = (Edu::of(&guest, EDU), Nic::up(&guest, IGB));
     guest.sh("ip route add 192.0.2.0/24 via 10.0.0.1");
     let network = || guest.sh("ip -4 addr show | grep inet; ip route");
@@ -53,7 +54,7 @@ fn every_policy_follows_every_other_under_traffic() {
             shares_addresses(&edu),
             ["direct-map", "shared", "persistent"].contains(&policy)
         );
-        wait_until("the connection goes on", || conversation.heard() > heard);
+        conversation.assert_goes_past(heard);
     }
     conversation.assert_ends_whole();
     assert_eq!(network(), before);
@@ -105,9 +106,12 @@ fn a_switch_that_cannot_be_made_leaves_the_old_policy_and_one_that_is_made_outla
     assert!(edu.write_lands(coherent, phys), "coherent memory outlasts a switch");
 
     // The first leaves no room for the NIC's rings, and the second none for its buffers.
-    for policy in ["shared,max_pinned=4K", "shared,max_pinned=256K"] {
-        assert_stays(&guest, policy, 3, "raise max_pinned");
-    }
+    // e1000e then unmaps the map that failed.
+    guest.excusing_dma_misuse(|| {
+        for policy in ["shared,max_pinned=4K", "shared,max_pinned=256K"] {
+            assert_stays(&guest, policy, 3, "raise max_pinned");
+        }
+    });
 
     edu.run("hold_rtnl", &[1]);
     assert_stays(&guest, "bounce --timeout 1s", 4, "persistent stays in force");

@@ -34,7 +34,8 @@ fn without_validation_each_mistake_reaches_memory() {
 /// The real driver is the victim here: a doorbell that is not its own stops its transmit queue.
 fn the_real_driver_recovers(guest: &Guest) {
     guest.sh("modprobe igb");
-    guest.bind(IGB, "igb");
+    // The wrong driver leaves its mappings behind.
+    guest.excusing_dma_misuse(|| guest.bind(IGB, "igb"));
     let (nic, before) = (Nic::up(guest, IGB), guest.status());
     let bar = format!("$(head -c 18 {}/resource)", guest.sysfs(IGB));
     for (register, value) in [(0x10000, 1), (RX, 0), (TX + rings::TAIL, 4000)] {
