@@ -52,6 +52,10 @@ fn difference(test: &FlatTest) -> Option<String> {
         ours.args(["--initramfs", "/tmp/environment"]);
         theirs.args(["-initrd", "/tmp/environment"]);
     }
+    if test.name == "emulator" {
+        // It writes CR8 with interrupts off. If a tick of the BIOS's timer is pending then, the lab's emulator aborts.
+        theirs.args(["-machine", "pit=off"]);
+    }
     let [mut ours, mut theirs] = [&mut ours, &mut theirs].map(outcome);
     if (&ours.0, &theirs.0) == (&End::Timeout, &End::Timeout) {
         let reached = ours.1.len().min(theirs.1.len());
