@@ -9,20 +9,17 @@ use ringfence_lab::{CMDLINE, Costs, Guest, Launch, Nic, Process, Stream};
 const TRIALS: usize = 3;
 const MEMORY: &str = "size=512M,shared=on";
 /// Each with its decimals.
-const COLUMNS: [(&str, usize); 7] = [
+const COLUMNS: [(&str, usize); 6] = [
     ("Mbit/s out", 0),
     ("Mbit/s in", 0),
     ("KVM exits per packet", 3),
-    ("MMIO exits per packet", 4),
     ("requests per packet", 4),
     ("reuse, %", 2),
     ("pinned, MiB", 1),
 ];
 
 fn cells(stream: &Stream) -> Vec<f64> {
-    let Stream { megabits_out, megabits_in, kvm_exits_per_packet, mmio_exits_per_packet, .. } =
-        *stream;
-    vec![megabits_out, megabits_in, kvm_exits_per_packet, mmio_exits_per_packet]
+    vec![stream.megabits_out, stream.megabits_in, stream.kvm_exits_per_packet]
 }
 
 fn protected(engine: &str, nic: &str) -> Vec<f64> {
@@ -63,7 +60,11 @@ fn main() {
     }
 
     println!("Emulated hardware. The median of {TRIALS} interleaved trials, and their range.\n");
-    println!("| | {} |\n{}|", COLUMNS.map(|(name, _)| name).join(" | "), "| --- ".repeat(8));
+    println!(
+        "| | {} |\n{}|",
+        COLUMNS.map(|(name, _)| name).join(" | "),
+        "| --- ".repeat(COLUMNS.len() + 1)
+    );
     for (row, trials) in rows {
         print!("| {row} |");
         for (column, (_, decimals)) in COLUMNS.into_iter().enumerate() {

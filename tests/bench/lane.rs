@@ -75,7 +75,7 @@ impl Lane {
 
     /// All that the host does for an exit.
     pub fn kick(&self) {
-        self.pci.write_bar(0, 0x3000, &[0, 0]);
+        self.pci.write_bar(2, 0, &[0, 0]);
     }
 
     pub fn assert_done(&self) {

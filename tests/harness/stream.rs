@@ -12,8 +12,6 @@ pub struct Stream {
     pub megabits_in: f64,
     pub packets: u64,
     pub kvm_exits_per_packet: f64,
-    /// Every access that reaches ringfence is one of these.
-    pub mmio_exits_per_packet: f64,
 }
 
 pub struct Costs {
@@ -29,10 +27,9 @@ fn megabits_per_second(transfer: impl FnOnce(u64)) -> f64 {
     (BYTES * 8) as f64 / 1e6 / start.elapsed().as_secs_f64()
 }
 
-/// The host's totals, so only one guest may run.
-fn exits() -> [f64; 2] {
-    let read = |name| host::sh(&format!("cat /sys/kernel/debug/kvm/{name}")).parse().unwrap();
-    ["exits", "mmio_exits"].map(read)
+/// The host's total, so only one guest may run.
+fn exits() -> f64 {
+    host::sh("cat /sys/kernel/debug/kvm/exits").parse().unwrap()
 }
 
 impl Stream {
@@ -48,9 +45,8 @@ impl Stream {
         let megabits_out = megabits_per_second(|bytes| nic.send(bytes));
         let megabits_in = megabits_per_second(|bytes| nic.receive(bytes));
         let (after, packets) = (exits(), nic.packets() - packets_before);
-        let [kvm_exits_per_packet, mmio_exits_per_packet] =
-            [0, 1].map(|kind| (after[kind] - before[kind]) / packets as f64);
-        Self { megabits_out, megabits_in, packets, kvm_exits_per_packet, mmio_exits_per_packet }
+        let kvm_exits_per_packet = (after - before) / packets as f64;
+        Self { megabits_out, megabits_in, packets, kvm_exits_per_packet }
     }
 }
 

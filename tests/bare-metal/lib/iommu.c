@@ -12,8 +12,7 @@ volatile struct virtio_iommu_config *iommu_config;
 uint8_t iommu_reply[PAGE];
 
 static volatile struct virtio_pci_common_cfg *common;
-static volatile uint16_t *doorbell;
-static uint16_t queue_index;
+static uint16_t doorbell_port, queue_index;
 
 static volatile struct vring_desc descriptors[QUEUE_SIZE] PAGE_ALIGNED;
 static volatile struct {
@@ -70,7 +69,8 @@ void iommu_start(uint32_t more, uint16_t queue)
 	common->queue_avail_lo = PHYS(&available);
 	common->queue_used_lo = PHYS(&used);
 	common->queue_enable = 1;
-	doorbell = structure(function, VIRTIO_PCI_CAP_NOTIFY_CFG) + common->queue_notify_off * stride;
+	doorbell_port = PHYS(structure(function, VIRTIO_PCI_CAP_NOTIFY_CFG)) +
+			common->queue_notify_off * stride;
 	common->device_status |= VIRTIO_CONFIG_S_DRIVER_OK;
 }
 
@@ -85,7 +85,7 @@ int iommu_request(const void *request, size_t size, size_t reply_size)
 	};
 	barrier();
 	available.index = turn + 1;
-	*doorbell = queue_index;
+	outw(doorbell_port, queue_index);
 	while (used.index == turn)
 		;
 	barrier();

@@ -33,5 +33,5 @@ static inline uintptr_t pci_bar(uint32_t function, unsigned int bar)
 
 static inline void pci_enable(uint32_t function)
 {
-	pci_write(function, PCI_COMMAND, PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER);
+	pci_write(function, PCI_COMMAND, PCI_COMMAND_IO | PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER);
 }

@@ -42,6 +42,13 @@ impl ConfigSpace {
         self.define(BAR0, &BAR_64_BIT.to_le_bytes(), &(!(size - 1)).to_le_bytes());
     }
 
+    /// Makes a BAR one of I/O ports, of a power-of-two size.
+    pub fn define_port_bar(&mut self, index: u8, size: u32) {
+        let register = BAR0 + 4 * u16::from(index);
+        self.define(register, &BAR_IO.to_le_bytes(), &(!(size - 1)).to_le_bytes());
+        self.writable[usize::from(COMMAND)] |= COMMAND_IO as u8;
+    }
+
     /// `body` and `writable` start after the id and the link. Returns the capability's offset.
     pub fn add_capability(&mut self, id: u8, body: &[u8], writable: &[u8]) -> u16 {
         let offset = self.next_capability;

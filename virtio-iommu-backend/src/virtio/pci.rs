@@ -1,4 +1,4 @@
-//! A virtio device as a PCI function with one BAR.
+//! A virtio device as a PCI function with a BAR of memory, and one of ports for kicks.
 
 use std::io;
 use std::sync::Arc;
@@ -22,6 +22,9 @@ const BAR_SIZE: u64 = 0x8000;
 const PAGE: u64 = 0x1000;
 
 const NOTIFY_STRIDE: u32 = 4;
+/// KVM serves a port without emulating the instruction. Every queue has the same one.
+const PORT_BAR: u8 = 2;
+const PORTS: u32 = 16;
 const MAX_VECTORS: usize = 256;
 
 pub struct VirtioPci {
@@ -36,8 +39,8 @@ pub struct VirtioPci {
 }
 
 /// A `virtio_pci_cap` without its id and link.
-fn structure(kind: u8, offset: u64, length: u32, extra: &[u8]) -> Vec<u8> {
-    let head = [16 + extra.len() as u8, kind, 0, 0, 0, 0];
+fn structure(kind: u8, bar: u8, offset: u64, length: u32, extra: &[u8]) -> Vec<u8> {
+    let head = [16 + extra.len() as u8, kind, bar, 0, 0, 0];
     [&head[..], &(offset as u32).to_le_bytes(), &length.to_le_bytes(), extra].concat()
 }
 
@@ -46,16 +49,19 @@ impl VirtioPci {
         let vectors = (device.queue_sizes().len() + 1).min(MAX_VECTORS) as u16;
         let mut config = ConfigSpace::new(0x1af4, 0x1040 + device.device_id(), device.class());
         config.define_bar(BAR_SIZE);
+        config.define_port_bar(PORT_BAR, PORTS);
         for body in [
-            structure(1, COMMON, common_config::SIZE, &[]),
-            structure(2, NOTIFY, PAGE as u32, &NOTIFY_STRIDE.to_le_bytes()),
-            structure(3, ISR, 1, &[]),
-            structure(4, DEVICE, device.config().len() as u32, &[]),
+            structure(1, 0, COMMON, common_config::SIZE, &[]),
+            // A driver takes the first of these two that it can use.
+            structure(2, PORT_BAR, 0, PORTS, &[0; 4]),
+            structure(2, 0, NOTIFY, PAGE as u32, &NOTIFY_STRIDE.to_le_bytes()),
+            structure(3, 0, ISR, 1, &[]),
+            structure(4, 0, DEVICE, device.config().len() as u32, &[]),
         ] {
             config.add_capability(CAP_VENDOR, &body, &[]);
         }
         let writable = [&[0, 0, 0xff, 0, 0, 0][..], &[0xff; 12]].concat();
-        let window = config.add_capability(CAP_VENDOR, &structure(5, 0, 0, &[0; 4]), &writable);
+        let window = config.add_capability(CAP_VENDOR, &structure(5, 0, 0, 0, &[0; 4]), &writable);
         let places = [MSIX_TABLE, MSIX_PENDING].map(u32::to_le_bytes).concat();
         let msix = [&(vectors - 1).to_le_bytes()[..], &places].concat();
         config.add_capability(CAP_MSIX, &msix, &[0, 0xc0]);
@@ -99,7 +105,8 @@ impl PciFunction for VirtioPci {
     }
 
     fn bars(&self) -> Vec<Bar> {
-        vec![Bar { index: 0, size: BAR_SIZE, direct: None }]
+        let bar = |(index, size)| Bar { index, size, direct: None };
+        [(0, BAR_SIZE), (PORT_BAR, PORTS.into())].map(bar).into()
     }
 
     fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]) {
@@ -120,6 +127,10 @@ impl PciFunction for VirtioPci {
     fn write_bar(&self, bar: u8, offset: u64, data: &[u8]) {
         let within = offset % PAGE;
         match (bar, offset - within) {
+            (PORT_BAR, 0) => data
+                .first_chunk()
+                .into_iter()
+                .for_each(|it| self.device.notify(u16::from_le_bytes(*it))),
             (0, NOTIFY) => self.device.notify(within as u16 / NOTIFY_STRIDE as u16),
             (0, COMMON) => {
                 let mut common = self.common.lock();
