@@ -74,12 +74,14 @@ impl Mappings {
         self.0.values()
     }
 
-    fn at_or_before(&self, address: u64) -> Option<&Mapping> {
-        self.0.range(..=address).next_back().map(|(_, mapping)| mapping)
+    /// Those that have an address in the range, from the last to the first.
+    fn touching(&self, first: u64, last: u64) -> impl Iterator<Item = &Mapping> {
+        let downwards = self.0.range(..=last).rev().map(|(_, mapping)| mapping);
+        downwards.take_while(move |mapping| mapping.last >= first)
     }
 
     pub fn overlaps(&self, first: u64, last: u64) -> bool {
-        self.at_or_before(last).is_some_and(|mapping| mapping.last >= first)
+        self.touching(first, last).next().is_some()
     }
 
     pub fn insert(&mut self, mapping: Mapping) {
@@ -93,13 +95,14 @@ impl Mappings {
         last: u64,
         removed: &mut Vec<Mapping>,
     ) -> Result<(), Refusal> {
-        if self.at_or_before(first).is_some_and(|at| at.first < first && at.last >= first)
-            || self.at_or_before(last).is_some_and(|at| at.last > last)
-        {
-            return Err(Refusal::Range { first, last, problem: "would split a mapping" });
-        }
         let already = removed.len();
-        removed.extend(self.0.range(first..=last).map(|(_, mapping)| *mapping));
+        for mapping in self.touching(first, last) {
+            if mapping.first < first || mapping.last > last {
+                removed.truncate(already);
+                return Err(Refusal::Range { first, last, problem: "would split a mapping" });
+            }
+            removed.push(*mapping);
+        }
         for mapping in &removed[already..] {
             self.0.remove(&mapping.first);
         }

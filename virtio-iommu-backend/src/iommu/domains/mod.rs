@@ -168,6 +168,9 @@ impl Domains {
 
     /// The endpoints with a newly stopped queue.
     pub fn take_stopped(&mut self) -> Vec<u32> {
+        if self.ledger.stopped.is_empty() {
+            return Vec::new();
+        }
         let names = std::mem::take(&mut self.ledger.stopped);
         let endpoints = self.members().map(|member| &member.endpoint);
         endpoints.filter(|endpoint| names.contains(&endpoint.name)).map(|it| it.id).collect()

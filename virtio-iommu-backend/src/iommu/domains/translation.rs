@@ -100,8 +100,10 @@ impl Domains {
         });
 
         removed.sort_unstable_by_key(|mapping| mapping.first);
-        let runs: Vec<_> =
-            removed.chunk_by(|left, right| !mappings.overlaps(left.last, right.first)).collect();
+        let are_neighbours = |left: &Mapping, right: &Mapping| {
+            left.last + 1 == right.first || !mappings.overlaps(left.last, right.first)
+        };
+        let runs: Vec<_> = removed.chunk_by(are_neighbours).collect();
         for run in runs {
             if let Err(halted) = self.unmap_from_host(id, run, self.groups.len()) {
                 return (0, Err(halted));
