@@ -6,6 +6,16 @@ static struct rf_slot *slot_at(struct rf_chunk *chunk, u64 address)
 	return &chunk->slots[rf_chunk_offset(chunk, address) >> chunk->slot_shift];
 }
 
+/* In words: as fast as bytes on a CPU with fast strings, and much faster on an emulated one. */
+static void move(void *to, const void *from, u64 length)
+{
+	u64 words = RF_CHECKS_MEMORY ? 0 : length / 8;
+
+	length -= 8 * words;
+	asm volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(words) : : "memory");
+	memcpy(to, from, length);
+}
+
 static void copy(struct rf_chunk *chunk, u64 address, u64 size, bool to_device)
 {
 	u64 at = rf_chunk_offset(chunk, address), piece_size = PAGE_SIZE << chunk->piece_order;
@@ -19,7 +29,7 @@ static void copy(struct rf_chunk *chunk, u64 address, u64 size, bool to_device)
 		u64 within = at & (piece_size - 1), length = min_t(u64, size, piece_size - within);
 		void *pooled = phys_to_virt(piece + within), *buffer = phys_to_virt(slot->phys + done);
 
-		memcpy(to_device ? pooled : buffer, to_device ? buffer : pooled, length);
+		move(to_device ? pooled : buffer, to_device ? buffer : pooled, length);
 		at += length;
 		done += length;
 		size -= length;

@@ -15,6 +15,9 @@
 #include <linux/vmalloc.h>
 #include <uapi/linux/virtio_iommu.h>
 
+/* A sanitizer does not see into assembly. */
+#define RF_CHECKS_MEMORY IS_ENABLED(CONFIG_KASAN)
+
 struct rf_timer {
 	struct hrtimer hrtimer;
 	void (*expired)(struct rf_timer *timer);

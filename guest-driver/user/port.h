@@ -50,6 +50,12 @@ _Noreturn void rf_fail(const char *file, int line, const char *what);
 
 /* Memory */
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define RF_CHECKS_MEMORY true
+#else
+#define RF_CHECKS_MEMORY false
+#endif
+
 #define GFP_KERNEL 0
 #define GFP_ATOMIC 1
 #define __GFP_NOWARN 0
