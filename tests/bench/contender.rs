@@ -44,6 +44,14 @@ const fn stock(name: &'static str, driver: Driver, peers: &'static [&str]) -> Co
 }
 
 impl Contender {
+    pub fn is_part_of_a_target(&self) -> bool {
+        let mut references =
+            CONTENDERS.iter().filter_map(|it| it.target).flat_map(|(_, names)| names);
+        self.target.is_some()
+            || self.name == SECOND_BASELINE
+            || references.any(|it| *it == self.name)
+    }
+
     /// It then needs a host CPU more than the others.
     pub fn polls(&self) -> bool {
         matches!(self.vmm, Vmm::Ringfence(policy) if policy.contains("poll="))

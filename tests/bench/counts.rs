@@ -40,9 +40,19 @@ impl Counts {
         let threads = entries(&format!("/proc/{pid}/task"));
         let cpu_ns = threads.filter_map(|thread| first_number(thread.join("schedstat"))).sum();
         let mut counts = Self(BTreeMap::from([("cpu_ns".into(), cpu_ns)]));
-        for name in ["exits", "mmio_exits"] {
-            counts.0.insert(name.into(), first_number(kvm_folder.join(name)).unwrap());
-        }
+        let kvm = |name| first_number(kvm_folder.join(name)).unwrap();
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+        // From the third field on, because the second is a name with spaces.
+        let fields: Vec<_> = stat.rsplit_once(") ").unwrap().1.split(' ').collect();
+        let [user, kernel, guest] = [14, 15, 43].map(|it| fields[it - 3].parse::<u64>().unwrap());
+        let named = [
+            ("exits", kvm("exits")),
+            ("vmm_exits", kvm("mmio_exits") + kvm("io_exits")),
+            ("guest_ticks", guest),
+            ("kernel_ticks", kernel),
+            ("vmm_ticks", user.saturating_sub(guest)),
+        ];
+        counts.0.extend(named.map(|(name, count)| (name.into(), count)));
         counts
     }
 

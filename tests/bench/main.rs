@@ -11,6 +11,7 @@ mod contender;
 mod counts;
 mod lane;
 mod measure;
+mod pace;
 mod record;
 mod requests;
 mod running;

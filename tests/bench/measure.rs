@@ -7,7 +7,8 @@ use clap::builder::PossibleValuesParser;
 use ringfence_lab::host;
 
 use crate::contender::{BASELINE, CONTENDERS, Contender, Vmm};
-use crate::record::Record;
+use crate::pace::Paces;
+use crate::record::{Record, Trial};
 use crate::running::{MEMORY_MIB, Running};
 use crate::{requests, workload};
 
@@ -34,17 +35,23 @@ pub struct Plan {
     pub vcpus: usize,
     /// A guest, its VMM and its interrupts get as many of these as it has vCPUs. A poller gets the next.
     #[arg(long, value_delimiter = ',', default_value = "1,2")]
-    host_cpus: Vec<String>,
+    pub host_cpus: Vec<usize>,
     #[arg(long, value_delimiter = ',', default_values = workload::names(),
         action = clap::ArgAction::Set, value_parser = PossibleValuesParser::new(workload::names()))]
     pub workloads: Vec<String>,
     /// Beside the baseline, only contenders whose names contain one of these.
     #[arg(long, value_delimiter = ',', default_value = "")]
     only: Vec<String>,
-    #[arg(long, default_value_t = 9)]
+    /// Leaves out the contenders that are no part of any target.
+    #[arg(long)]
+    targets_only: bool,
+    #[arg(long, default_value_t = 12)]
     rounds: u32,
+    /// For a trial during which the machine was slow.
+    #[arg(long, default_value_t = 4)]
+    attempts: u32,
     /// Of one trial.
-    #[arg(long, default_value_t = 2)]
+    #[arg(long, default_value_t = 1)]
     pub seconds: u8,
     /// Also times launches with this much RAM, in MiB.
     #[arg(long, value_delimiter = ',')]
@@ -57,10 +64,11 @@ pub struct Plan {
 
 impl Plan {
     pub fn guest_cpus(&self) -> String {
-        self.host_cpus.get(..self.vcpus).expect("give one of --host-cpus for each vCPU").join(",")
+        let cpus = self.host_cpus.get(..self.vcpus).expect("give one of --host-cpus for each vCPU");
+        Vec::from_iter(cpus.iter().map(usize::to_string)).join(",")
     }
 
-    pub fn spare_cpu(&self) -> Option<&String> {
+    pub fn spare_cpu(&self) -> Option<&usize> {
         self.host_cpus.get(self.vcpus)
     }
 
@@ -74,14 +82,40 @@ impl Plan {
             Vmm::Qemu => true,
         };
         let is_wanted = |it: &&Contender| {
-            it.name == BASELINE || self.only.iter().any(|part| it.name.contains(part))
+            let is_named = self.only.iter().any(|part| it.name.contains(part));
+            it.name == BASELINE || is_named && (!self.targets_only || it.is_part_of_a_target())
         };
         CONTENDERS.iter().filter(can_run).filter(is_wanted).collect()
     }
 
+    /// The first attempt on an undisturbed machine, or else the least disturbed. Its own speed plays
+    /// no part in the choice, and a failure always counts.
+    fn steady_trial(
+        &self,
+        guest: &mut Running,
+        workload: &str,
+        round: u32,
+        paces: &mut Paces,
+    ) -> Trial {
+        let mut disturbed = Vec::new();
+        loop {
+            let trial = guest.trial(workload, round);
+            if paces.admit(trial.pace) || round == 0 || trial.failure.is_some() {
+                return trial;
+            }
+            disturbed.push(trial);
+            if disturbed.len() >= self.attempts as usize {
+                return disturbed
+                    .into_iter()
+                    .max_by(|left, right| left.pace.total_cmp(&right.pace))
+                    .unwrap();
+            }
+        }
+    }
+
     /// Boots the contenders side by side, and warms them up with one round that does not count.
     fn heat(&self, contenders: &[&'static Contender], rounds: &[u32], record: &mut Record) {
-        let mut guests = Vec::new();
+        let (mut guests, mut paces) = (Vec::new(), Paces::default());
         for (slot, contender) in contenders.iter().enumerate() {
             let (guest, launched) = Running::launch(self, contender, slot, MEMORY_MIB);
             eprintln!("{}: up in {:.1} s", contender.name, launched.seconds_to_first_packet);
@@ -92,8 +126,10 @@ impl Plan {
             eprintln!("round {round} of {}", self.rounds);
             for workload in &self.workloads {
                 fastrand::shuffle(&mut guests);
-                let trials: Vec<_> =
-                    guests.iter_mut().map(|it| it.trial(workload, round)).collect();
+                let trials: Vec<_> = guests
+                    .iter_mut()
+                    .map(|it| self.steady_trial(it, workload, round, &mut paces))
+                    .collect();
                 for trial in trials {
                     if let Some(failure) = &trial.failure {
                         eprintln!("{workload} failed on {}: {failure}", trial.contender);

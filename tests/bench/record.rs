@@ -41,6 +41,8 @@ pub struct Trial {
     pub speed: Speed,
     /// Why the tool gave no result. The rate is then 0.
     pub failure: Option<String>,
+    /// Of the guest's CPU at a fixed job, meanwhile.
+    pub pace: f64,
     pub counts: Counts,
     pub pinned_bytes: u64,
 }

@@ -13,7 +13,7 @@ use crate::contender::{Contender, Driver, Vmm};
 use crate::counts::{self, Counts};
 use crate::measure::Plan;
 use crate::record::{Launched, Trial};
-use crate::workload;
+use crate::{pace, workload};
 
 pub const MEMORY_MIB: u32 = 320;
 
@@ -139,7 +139,9 @@ impl<'a> Running<'a> {
         // Its overdue timers run before it answers.
         self.guest.sh(":");
         let before = Counts::of_process(pid, &self.kvm_folder);
-        let result = workload::run(self.plan.peer, workload, self.address, self.plan.seconds);
+        let (result, pace) = pace::during(self.plan.host_cpus[0], || {
+            workload::run(self.plan.peer, workload, self.address, self.plan.seconds)
+        });
         let mut counts = Counts::of_process(pid, &self.kvm_folder).since(&before);
         counts.0.extend(self.read_traffic_counts().0);
         self.guest.process.signal(Signal::STOP);
@@ -149,6 +151,7 @@ impl<'a> Running<'a> {
             round,
             failure: result.as_ref().err().cloned(),
             speed: result.unwrap_or_default(),
+            pace,
             counts,
             pinned_bytes: counts::pinned_bytes(pid),
         }

@@ -44,13 +44,16 @@ pub struct Row {
     pub median_us: Option<f64>,
     pub p99_us: Option<f64>,
     pub exits_per_packet: Option<f64>,
-    pub mmio_exits_per_packet: Option<f64>,
+    /// Those that KVM passed on.
+    pub vmm_exits_per_packet: Option<f64>,
     pub ioctls_per_packet: Option<f64>,
     pub reuse_out: Option<f64>,
     pub reuse_in: Option<f64>,
     pub pinned_bytes: u64,
     /// The part of its CPU time for each unit of work that the baseline does not need.
     pub cpu_share: Option<f64>,
+    /// The parts of its CPU time that went to the guest, the host's kernel and the VMM.
+    pub profile: [f64; 3],
     pub modelled_serial_share: Option<f64>,
 }
 
@@ -82,6 +85,14 @@ impl<'a> Series<'a> {
     fn quotient(&self, above: &str, below: &str) -> Option<f64> {
         let of = |it: &Trial| Some(it.counts.get(above)? as f64 / it.counts.get(below)? as f64);
         Some(self.estimate(of)?.median)
+    }
+
+    /// Over all rounds, because a trial has few ticks.
+    fn profile(&self) -> [f64; 3] {
+        let sum =
+            |name| self.0.iter().filter_map(|trial| trial.counts.get(name)).sum::<u64>() as f64;
+        let ticks = ["guest_ticks", "kernel_ticks", "vmm_ticks"].map(sum);
+        ticks.map(|part| part / ticks.iter().sum::<f64>())
     }
 
     /// Round by round, so that what slows the whole machine for a while cancels out.
@@ -123,12 +134,13 @@ fn row(record: &Record, workload: &str, who: &Contender, noise: Option<f64>) -> 
         median_us: its.estimate(|trial| trial.speed.median_us).map(|it| it.median),
         p99_us: its.estimate(|trial| trial.speed.p99_us).map(|it| it.median),
         exits_per_packet: its.quotient("exits", "packets"),
-        mmio_exits_per_packet: its.quotient("mmio_exits", "packets"),
+        vmm_exits_per_packet: its.quotient("vmm_exits", "packets"),
         ioctls_per_packet: its.quotient("ioctls", "packets"),
         reuse_out: its.quotient("reuses_out", "maps_out"),
         reuse_in: its.quotient("reuses_in", "maps_in"),
         pinned_bytes: its.0.iter().map(|trial| trial.pinned_bytes).max()?,
         cpu_share: baseline.ratio_to(&its, cost).map(|it| 1.0 - it.median),
+        profile: its.profile(),
         modelled_serial_share: its.estimate(serial_share).map(|it| it.median),
     })
 }

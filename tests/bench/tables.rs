@@ -34,12 +34,13 @@ fn details(row: &Row) -> String {
         number(row.median_us, 1.0, 0),
         number(row.p99_us, 1.0, 0),
         number(row.exits_per_packet, 1.0, 3),
-        number(row.mmio_exits_per_packet, 1.0, 3),
+        number(row.vmm_exits_per_packet, 1.0, 3),
         number(row.ioctls_per_packet, 1.0, 3),
         number(row.reuse_out, 100.0, 1),
         number(row.reuse_in, 100.0, 1),
         format!("{:.1}", row.pinned_bytes as f64 / f64::from(1 << 20)),
         number(row.cpu_share, 100.0, 0),
+        row.profile.map(|part| number(Some(part), 100.0, 0)).join(", "),
     ])
 }
 
@@ -53,12 +54,13 @@ fn of_workload(workload: &Workload) -> String {
         "median, µs",
         "99th, µs",
         "exits per packet",
-        "MMIO exits per packet",
+        "of those, to the VMM",
         "ioctls per packet",
         "reuse out, %",
         "reuse in, %",
         "pinned, MiB",
         "CPU share, %",
+        "guest, host kernel, VMM, %",
     ]);
     let rows: String = workload.rows.iter().map(details).collect();
     format!("\n### {}\n\n{}{head}{rows}", workload.name, noise.unwrap_or_default())
