@@ -74,6 +74,9 @@ pub struct ProtectionFlags {
     /// The kernel's interface to the IOMMU: type1, iommufd, or auto for iommufd where it can be opened [default: the host's, or auto]
     #[arg(long, value_parser = host_iommu)]
     pub host_iommu: Option<Backend>,
+    /// Run without seccomp and Landlock
+    #[arg(long)]
+    pub no_sandbox: bool,
     /// For picking tenants: key=value
     #[arg(long)]
     pub label: Vec<Label>,

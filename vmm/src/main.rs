@@ -17,6 +17,7 @@ mod outcome;
 mod policy_choice;
 mod probe;
 mod protected;
+mod sandbox;
 mod slots;
 mod tenant_file;
 

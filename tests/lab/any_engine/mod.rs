@@ -13,6 +13,7 @@ mod machine;
 mod nics;
 mod persistent;
 mod polling;
+mod sandbox;
 mod software;
 mod switching;
 mod user_drivers;

@@ -114,3 +114,42 @@ fn it_gives_cloud_hypervisors_version_and_fails_as_one_process() {
     let mut process = Process::spawn(fleet::stand_in().unwrap().args(flags));
     assert_eq!((process.wait(), process.errors().lines().count()), (Some(1), 1));
 }
+
+#[test]
+fn a_client_can_add_any_disk_but_one_among_the_systems_files() {
+    let Some(mut command) = fleet::stand_in() else { return };
+    let _mounted = host::change("mount -t tmpfs disks /usr/src", "umount -l /usr/src");
+    host::sh("truncate -s 1M /usr/src/disk /tmp/disk");
+    let mut guest = fleet::start(command.args(["--api-socket", SOCKET]));
+    std::fs::write("/tmp/vm.json", json!({ "payload": fleet::payload("") }).to_string()).unwrap();
+    remote("create /tmp/vm.json");
+    remote("boot");
+    remote("add-disk path=/tmp/disk,image_type=raw");
+    assert_refused("add-disk path=/usr/src/disk,image_type=raw", "Permission denied");
+    remote("shutdown-vmm");
+    assert_eq!(guest.process.wait(), Some(0));
+}
+
+#[test]
+fn a_snapshot_is_restored_only_if_it_has_no_assigned_device() {
+    let Some(mut command) = fleet::stand_in() else { return };
+    let mut guest = fleet::start(command.args(["--api-socket", SOCKET]));
+    let vm = json!({ "payload": fleet::payload(""), "memory": { "size": 128 << 20 }, "console": { "mode": "Off" } });
+    std::fs::write("/tmp/vm.json", vm.to_string()).unwrap();
+    host::sh("rm -rf /tmp/saved; mkdir /tmp/saved");
+    let restore = "restore source_url=file:///tmp/saved,resume=true";
+    for step in
+        ["create /tmp/vm.json", "boot", "pause", "snapshot file:///tmp/saved", "delete", restore]
+    {
+        remote(step);
+    }
+    assert_eq!(remote("info")["state"], "Running");
+    remote("delete");
+
+    let device = format!(r#""devices":[{{"path":"{}","id":"own"}}]"#, host::sysfs(EDU));
+    host::sh(&format!(r#"sed -i '1s|^{{|{{{device},|' /tmp/saved/config.json"#));
+    assert_refused(restore, "would not be protected");
+    assert!(!try_remote("info").status.success() && !host::is_in_use(EDU));
+    remote("shutdown-vmm");
+    assert_eq!(guest.process.wait(), Some(0));
+}

@@ -16,6 +16,7 @@ use crate::control::{self, Label, Labels, Tenant, TenantName};
 use crate::flags::{DeviceFlag, EngineName, MachineFlags, ProtectionFlags};
 use crate::host_config::HostConfig;
 use crate::policy_choice::PolicyChoice;
+use crate::sandbox::{Files, Role, restrict_calls};
 use crate::tenant_file::TenantFile;
 use crate::{embedded, limits};
 
@@ -96,19 +97,28 @@ impl Run {
         let host_iommu = self.protection.assignment(&host).host_iommu;
         let file = self.config.as_deref().map(std::path::absolute).transpose()?;
         let tenant = |engine| Tenant::new(name.clone(), &self.protection.label, file, engine);
+        let sandboxed = !self.protection.no_sandbox;
         let (code, tenant) = match engine {
             EngineConfig::Embedded(config) => {
                 let socket = control::Socket::claim(&name)?;
+                if sandboxed {
+                    config.add_files(Files::of_tenant(&socket.path)).restrict()?;
+                }
                 let engine = embedded::Engine::new(config, &devices, policy, host_iommu)?;
                 let tenant = control::serve(&socket, tenant(engine.handle()))?;
+                if sandboxed {
+                    restrict_calls(Role::Vmm)?;
+                }
                 (engine.run(), tenant)
             }
             EngineConfig::CloudHypervisor(binary, config) => {
                 let launcher = Launcher::new(binary, self.standing_in)?;
                 let socket = control::Socket::claim(&name)?;
                 let folder = socket.make_folder()?;
-                let engine =
-                    cloud_hypervisor::Engine::start(launcher, &config, &devices, policies, folder)?;
+                let files = Files::of_tenant(&socket.path);
+                let engine = cloud_hypervisor::Engine::start(
+                    launcher, &config, &devices, policies, folder, files,
+                )?;
                 let tenant = control::serve(&socket, tenant(engine.handle()))?;
                 (engine.wait(), tenant)
             }
@@ -163,6 +173,7 @@ impl Run {
             api_socket: self.api_socket.clone(),
             standing_in: self.standing_in,
             assignment: self.protection.assignment(host),
+            sandboxed: !self.protection.no_sandbox,
         };
         Ok(EngineConfig::CloudHypervisor(binary, config))
     }

@@ -16,6 +16,7 @@ use crate::host_config::HostConfig;
 use crate::limits;
 use crate::outcome::Ending;
 use crate::policy_choice::PolicyChoice;
+use crate::sandbox::{Files, Role, restrict_calls};
 
 /// Offer protected devices over vfio-user to a VMM that someone else starts
 ///
@@ -53,6 +54,12 @@ impl Serve {
 
         let socket = control::Socket::claim(&self.name)?;
         let folder = socket.make_folder()?;
+        if !self.protection.no_sandbox {
+            let mut files = Files::of_tenant(&socket.path);
+            files.own(&folder.0);
+            files.restrict()?;
+            restrict_calls(Role::Server)?;
+        }
         let mut exports =
             Exports::new(&folder.0, policy, self.vcpus, self.protection.assignment(&host))?;
         // The size of the guest's RAM is known only once the VMM connects.

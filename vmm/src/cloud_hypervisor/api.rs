@@ -1,7 +1,5 @@
 //! cloud-hypervisor's REST API, with VFIO devices turned into protected ones.
 
-use std::fs::File;
-use std::io::BufReader;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,6 +12,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::http::{Request, Response, Stream};
+use super::landlock::Rules;
 use super::vm_config::{self, Shape, items};
 use crate::export::{Exports, Offer, Shared};
 use crate::flags::Assignment;
@@ -28,6 +27,7 @@ pub struct Api {
     upstream: PathBuf,
     policies: Mutex<PolicyChoice>,
     assignment: Assignment,
+    landlock: Option<Rules>,
     /// Held for a whole request, as cloud-hypervisor too serves one at a time.
     exports: Mutex<Exports>,
     /// That of `exports`, for status, which must not wait for a request.
@@ -48,27 +48,19 @@ fn action(target: &str) -> &str {
     path.strip_prefix(ROOT).unwrap_or_default()
 }
 
-/// cloud-hypervisor would open a snapshot's VFIO devices by itself.
-fn check_snapshot(request: &Request) -> anyhow::Result<()> {
-    let body = json_object(request)?;
-    let folder = body["source_url"].as_str().and_then(|url| url.strip_prefix("file://"));
-    let path = Path::new(folder.context("source_url must start with file://")?).join("config.json");
-    ensure!(path.is_file(), "{} is not a file", path.display());
-    let vm: Value = serde_json::from_reader(BufReader::new(File::open(&path)?))?;
-    ensure!(
-        vm.is_object() && items(&vm["devices"]).is_empty(),
-        "that snapshot has assigned devices, which would not be protected"
-    );
-    Ok(())
-}
-
 impl Api {
-    pub fn new(folder: &Path, exports: Exports, policies: PolicyChoice) -> Self {
+    pub fn new(
+        folder: &Path,
+        exports: Exports,
+        policies: PolicyChoice,
+        landlock: Option<Rules>,
+    ) -> Self {
         Self {
             folder: folder.into(),
             upstream: folder.join("vmm.sock"),
             policies: policies.into(),
             assignment: exports.assignment,
+            landlock,
             shared: exports.shared.clone().into(),
             exports: Mutex::new(exports),
             started: Instant::now(),
@@ -111,7 +103,7 @@ impl Api {
             ("PUT", "vm.create") => self.create(exports, &request),
             ("PUT", "vm.add-device") => self.add_device(exports, &request),
             ("PUT", "vm.remove-device") => self.remove_device(exports, &request),
-            ("PUT", "vm.restore") => check_snapshot(&request).and_then(|()| self.forward(&request)),
+            ("PUT", "vm.restore") => self.restore(request),
             ("PUT", "vm.receive-migration") => {
                 bail!("{action} cannot work: the VM could bring devices that are not protected")
             }
@@ -176,6 +168,7 @@ impl Api {
         items(&vm["vdpa"]).iter().try_for_each(vm_config::check_vdpa)?;
         vm_config::remove_own_iommu(&mut vm);
         vm_config::share_memory(&mut vm);
+        self.landlock.iter().for_each(|rules| rules.add_to(&mut vm));
 
         let shape = Shape::of(&vm);
         let mut fresh = self.fresh_exports(&shape)?;
@@ -191,6 +184,24 @@ impl Api {
             _ => fresh.clear(),
         }
         response
+    }
+
+    /// cloud-hypervisor opens a snapshot's VFIO devices by itself, and only it may read the
+    /// snapshot. So the VM stays paused until it is known to have none.
+    fn restore(&self, request: Request) -> anyhow::Result<Response> {
+        let mut body = json_object(&request)?;
+        let resumes = body.as_object_mut().and_then(|it| it.remove("resume")) == Some(json!(true));
+        let response = self.forward(&Request { body: body.to_string().into(), ..request })?;
+        if !response.is_success() {
+            return Ok(response);
+        }
+        let info = self.call("GET", "vm.info", None)?;
+        let vm = &serde_json::from_slice::<Value>(&info.body).unwrap_or_default()["config"];
+        if !vm.is_object() || !items(&vm["devices"]).is_empty() {
+            self.call("PUT", "vm.delete", None)?;
+            bail!("that snapshot has assigned devices, which would not be protected");
+        }
+        if resumes { self.call("PUT", "vm.resume", None) } else { Ok(response) }
     }
 
     fn add_device(&self, exports: &mut Exports, request: &Request) -> anyhow::Result<Response> {
@@ -259,15 +270,4 @@ fn an_action_is_found_in_a_path_and_in_a_url() {
     assert_eq!(action("/api/v1/vm.create"), "vm.create");
     assert_eq!(action("http://localhost/api/v1/vm.add-device"), "vm.add-device");
     assert_eq!(action("/elsewhere/api/v1/vm.create"), "");
-}
-
-#[test]
-fn a_snapshot_with_a_device_is_not_restored() {
-    let folder = tempfile::tempdir().unwrap();
-    let body = json!({ "source_url": format!("file://{}", folder.path().display()) });
-    let request = Request { body: body.to_string().into(), ..Default::default() };
-    for (config, allowed) in [(r#"{"devices":null}"#, true), (r#"{"devices":[{}]}"#, false)] {
-        std::fs::write(folder.path().join("config.json"), config).unwrap();
-        assert_eq!(check_snapshot(&request).is_ok(), allowed);
-    }
 }

@@ -8,6 +8,7 @@ use ringfence_policies::options::{self, Pair};
 use serde_json::{Map, Value, json};
 
 use super::Config;
+use super::landlock::Rules;
 use super::vm_config::{self, Shape};
 use crate::export::Offer;
 
@@ -163,6 +164,15 @@ pub fn arguments(
     Ok(arguments)
 }
 
+/// None if the tenant has its own, or if its VM comes through the API.
+pub fn landlock_flags(config: &Config, rules: &Rules) -> Vec<OsString> {
+    // Its own rules leave out the files behind an image.
+    let has_backing_files = config.machine.disk.iter().any(|disk| disk.contains("backing_files"));
+    let flags = rules.flags(config.api_socket.is_some() || has_backing_files);
+    let is_wanted = boots(config) && !has_flag(config, "--landlock");
+    flags.into_iter().filter(|_| is_wanted).map(Into::into).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -177,6 +187,7 @@ mod tests {
             api_socket: None,
             standing_in: false,
             assignment: Default::default(),
+            sandboxed: true,
         }
     }
 

@@ -11,11 +11,13 @@ use crate::control::{EngineHandle, Folder};
 use crate::export::Exports;
 use crate::flags::{Assignment, DeviceFlag, MachineFlags};
 use crate::policy_choice::PolicyChoice;
+use crate::sandbox::{Files, Role, has_landlock, restrict_calls};
 
 mod api;
 mod binary;
 mod command_line;
 mod http;
+mod landlock;
 mod process;
 mod proxy;
 mod vm_config;
@@ -33,6 +35,7 @@ pub struct Config {
     /// Whether the caller takes us for cloud-hypervisor.
     pub standing_in: bool,
     pub assignment: Assignment,
+    pub sandboxed: bool,
 }
 
 impl Config {
@@ -60,6 +63,7 @@ impl Engine {
         devices: &[DeviceFlag],
         policies: PolicyChoice,
         folder: Folder,
+        mut files: Files,
     ) -> anyhow::Result<Self> {
         let shape = command_line::shape(config)?;
         ensure!(
@@ -70,6 +74,15 @@ impl Engine {
             shape.check_takes_devices()?;
         }
         let api_socket = config.api_socket.as_deref().map(ApiSocket::open).transpose()?;
+        let landlock = (config.sandboxed && has_landlock()).then(landlock::Rules::new);
+        if config.sandboxed {
+            files.own(&folder.0);
+            if let Some(ApiSocket::Made(socket)) = &api_socket {
+                files.remove(&socket.path);
+            }
+            files.restrict()?;
+            restrict_calls(Role::Server)?;
+        }
         let mut exports = Exports::new(
             &folder.0,
             policies.for_tenant(&shape.words)?,
@@ -78,9 +91,12 @@ impl Engine {
         )?;
         let offers = exports.add(devices, &shape.used_slots, shape.memory_bytes)?;
 
-        let api = Arc::new(Api::new(&folder.0, exports, policies));
+        let api = Arc::new(Api::new(&folder.0, exports, policies, landlock.clone()));
         let upstream = api_socket.as_ref().map(|_| api.upstream());
-        let process = launcher.launch(command_line::arguments(config, &offers, upstream)?)?;
+        let mut arguments = command_line::arguments(config, &offers, upstream)?;
+        arguments
+            .extend(landlock.iter().flat_map(|rules| command_line::landlock_flags(config, rules)));
+        let process = launcher.launch(arguments)?;
         if let Some(socket) = &api_socket {
             socket.serve(api.clone()).context("cannot serve --api-socket")?;
         }

@@ -7,43 +7,38 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command};
+use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, bail};
-use parking_lot::Mutex;
+use anyhow::{Context, anyhow, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, wait, waitpid,
+};
 
 use super::Binary;
 
 /// Not in the libc crate.
 const F_SETSIG: libc::c_int = 10;
 
+/// A copy of this process waits for its arguments, and then becomes cloud-hypervisor. It is made
+/// early, so that it is outside our sandbox.
 pub struct Launcher {
-    lifeline: OwnedFd,
     /// The descriptors that were open when we started.
     inherited: Vec<RawFd>,
-    way: Way,
-}
-
-enum Way {
-    Spawn(Command),
-    /// Our parent waits for its arguments, and then becomes cloud-hypervisor.
-    Parent {
-        arguments: File,
-        pidfd: OwnedFd,
-    },
+    arguments: File,
+    process: Process,
 }
 
 pub struct Process {
     pidfd: OwnedFd,
-    child: Mutex<Option<Child>>,
+    /// Unless it is our parent.
+    child: Option<Pid>,
     asked_to_stop: AtomicBool,
     _lifeline: OwnedFd,
 }
@@ -85,58 +80,44 @@ impl Launcher {
         let mut inherited: Vec<_> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
         inherited.retain(|fd| *fd > 2 && passes_exec(*fd));
         let (their_end, lifeline) = pipe_with(PipeFlags::CLOEXEC)?;
-        let mut command = Command::new(binary.0);
-        // SAFETY: the closure makes only system calls, which are safe after a fork.
-        unsafe { command.pre_exec(move || hang_on(&their_end)) };
-        if !standing_in {
-            return Ok(Self { lifeline, inherited, way: Way::Spawn(command) });
-        }
-
-        let pidfd = pidfd_open(getpid(), PidfdFlags::empty())?;
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        let parent = pidfd_open(getpid(), PidfdFlags::empty())?;
         // SAFETY: the process has one thread, so the child starts with no lock held.
-        match unsafe { libc::fork() } {
-            0 => Ok(Self {
-                lifeline,
-                inherited,
-                way: Way::Parent { arguments: writer.into(), pidfd },
-            }),
-            1.. => {
-                drop((writer, lifeline));
-                let mut message = Vec::new();
-                File::from(reader).read_to_end(&mut message)?;
-                let Ok(arguments) = serde_json::from_slice::<Vec<OsString>>(&message) else {
-                    // The child says why. Let it finish, so that nothing is left behind.
-                    let _ = rustix::process::wait(rustix::process::WaitOptions::empty());
-                    std::process::exit(1);
-                };
-                Err(command.args(arguments).exec()).context("cannot run cloud-hypervisor")
-            }
-            _ => Err(io::Error::last_os_error()).context("cannot fork"),
+        let forked = unsafe { libc::fork() };
+        ensure!(forked >= 0, "cannot fork: {}", io::Error::last_os_error());
+        let child = Pid::from_raw(forked);
+        if child.is_some() == standing_in {
+            drop((writer, lifeline));
+            return Err(become_it(binary, reader.into(), their_end));
         }
+        let pidfd = child.map_or(Ok(parent), |child| pidfd_open(child, PidfdFlags::empty()))?;
+        let process = Process { pidfd, child, asked_to_stop: false.into(), _lifeline: lifeline };
+        Ok(Self { inherited, arguments: writer.into(), process })
     }
 
-    pub fn launch(self, arguments: Vec<OsString>) -> anyhow::Result<Process> {
+    pub fn launch(mut self, arguments: Vec<OsString>) -> anyhow::Result<Process> {
         log::info!("starting cloud-hypervisor with {arguments:?}");
-        let (pidfd, child) = match self.way {
-            Way::Spawn(mut command) => {
-                let child =
-                    command.args(arguments).spawn().context("cannot run cloud-hypervisor")?;
-                (pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?, Some(child))
-            }
-            Way::Parent { arguments: mut pipe, pidfd } => {
-                pipe.write_all(&serde_json::to_vec(&arguments)?)?;
-                (pidfd, None)
-            }
-        };
+        self.arguments.write_all(&serde_json::to_vec(&arguments)?)?;
         // They are cloud-hypervisor's now: a tap must go when it closes it.
         for fd in self.inherited.into_iter().filter(|fd| passes_exec(*fd)) {
             // SAFETY: it was inherited and not adopted, so nothing here owns it.
             unsafe { libc::close(fd) };
         }
-        let (child, asked_to_stop) = (Mutex::new(child), false.into());
-        Ok(Process { pidfd, child, asked_to_stop, _lifeline: self.lifeline })
+        Ok(self.process)
     }
+}
+
+/// Returns only if that fails.
+fn become_it(binary: Binary, arguments: File, lifeline: OwnedFd) -> anyhow::Error {
+    let Ok(arguments) = serde_json::from_reader::<_, Vec<OsString>>(BufReader::new(arguments))
+    else {
+        // The other process says why. Let it finish, so that nothing is left behind.
+        let _ = wait(WaitOptions::empty());
+        std::process::exit(1);
+    };
+    let error =
+        hang_on(&lifeline).err().unwrap_or_else(|| Command::new(binary.0).args(arguments).exec());
+    anyhow!("cannot run cloud-hypervisor: {error}")
 }
 
 impl Process {
@@ -148,8 +129,10 @@ impl Process {
 
     pub fn wait(&self) -> anyhow::Result<u8> {
         retry_on_intr(|| poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], None))?;
-        let Some(mut child) = self.child.lock().take() else { return Ok(0) };
-        let status = child.wait()?;
+        let Some(child) = self.child else { return Ok(0) };
+        let (_, status) =
+            waitpid(Some(child), WaitOptions::empty())?.context("it has not ended")?;
+        let status = ExitStatus::from_raw(status.as_raw());
         match (status.code(), status.signal()) {
             (Some(code), _) => Ok(code as u8),
             // It had no handler yet.

@@ -39,7 +39,7 @@ pub fn names() -> anyhow::Result<Vec<TenantName>> {
 /// A listening socket that only its owner can use. Its file goes with it.
 pub struct Socket {
     pub listener: UnixListener,
-    path: PathBuf,
+    pub path: PathBuf,
     inode: u64,
 }
 

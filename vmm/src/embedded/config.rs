@@ -7,6 +7,7 @@ use ringfence_policies::PAGE_SIZE;
 use ringfence_policies::options::{self, OptionError, Result, format_size};
 
 use crate::flags::{self, MachineFlags};
+use crate::sandbox::Files;
 
 /// APIC id 255 is the broadcast address.
 const MAX_VCPUS: u32 = 255;
@@ -93,6 +94,24 @@ impl Config {
             memory,
             disks,
         })
+    }
+
+    /// Those that a launch opens.
+    pub fn add_files(&self, mut files: Files) -> Files {
+        files.read_and_write("/dev/kvm");
+        files.read(&self.boot.kernel);
+        self.boot.initramfs.iter().for_each(|path| files.read(path));
+        if let Some(SerialConfig::File(path)) = &self.serial {
+            files.create(path);
+        }
+        for disk in &self.disks {
+            match &disk.source {
+                DiskSource::Image(image) if image.readonly => files.read(&image.path),
+                DiskSource::Image(image) => files.read_and_write(&image.path),
+                DiskSource::VhostUser(_) => {}
+            }
+        }
+        files
     }
 }
 
