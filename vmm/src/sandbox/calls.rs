@@ -29,6 +29,8 @@ const FOR_ALL: &[c_long] = &[
     // Unix sockets, and their removal.
     SYS_accept4, SYS_connect, SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg, SYS_shutdown,
     SYS_getsockopt, SYS_setsockopt, SYS_stat, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_unlink,
+    // vfio-ioctls looks up a device's group when it closes it.
+    SYS_readlink, SYS_readlinkat,
     // Memory.
     SYS_brk, SYS_madvise, SYS_mremap, SYS_munmap,
     // Threads, signals and time.
@@ -41,7 +43,7 @@ const FOR_A_VMM: &[c_long] = &[SYS_fdatasync];
 #[rustfmt::skip]
 const FOR_A_SERVER: &[c_long] = &[
     // Finding and opening devices, as far as Landlock allows.
-    SYS_open, SYS_openat, SYS_readlink, SYS_readlinkat, SYS_getdents64, SYS_getcwd, SYS_capget,
+    SYS_open, SYS_openat, SYS_getdents64, SYS_getcwd, SYS_capget,
     // Its sockets.
     SYS_bind, SYS_listen, SYS_getsockname, SYS_socketpair, SYS_umask, SYS_unlinkat, SYS_lstat,
     // The VMM, whose descriptor it has already.
