@@ -6,6 +6,7 @@ mod bare_metal;
 mod disks;
 mod embedded;
 mod external;
+mod flood;
 mod narrow_host;
 mod preparing;
 mod probing;

@@ -14,6 +14,10 @@ pub fn regions(ram: &GuestRam) -> impl Iterator<Item = Range<u64>> + '_ {
     ram.iter().map(|region| region.start_addr().0..region.start_addr().0 + region.len())
 }
 
+pub fn size(ram: &GuestRam) -> u64 {
+    ram.iter().map(|region| region.len()).sum()
+}
+
 /// The address past the last byte.
 pub fn end(ram: &GuestRam) -> u64 {
     regions(ram).last().map_or(0, |region| region.end)

@@ -49,7 +49,12 @@ impl Container {
         self.load.mappings
     }
 
-    pub fn mappings_left(&self) -> u64 {
+    /// Pages that it could still map, one by one.
+    pub fn pages_left(&self, ledger: &Ledger) -> u64 {
+        self.mappings_left().min(ledger.space_limit.saturating_sub(self.load.bytes) / PAGE_SIZE)
+    }
+
+    fn mappings_left(&self) -> u64 {
         u64::from(self.limits().max_mappings).saturating_sub(self.load.mappings)
     }
 
@@ -57,10 +62,13 @@ impl Container {
         if wanted.mappings > self.mappings_left().saturating_sub(ledger.credit) {
             return Err(Refusal::MappingLimit(self.limits().max_mappings));
         }
-        let bytes = ledger.pinned + ledger.credit * PAGE_SIZE + wanted.bytes;
+        let more = ledger.credit * PAGE_SIZE + wanted.bytes;
+        if self.load.bytes + more > ledger.space_limit {
+            return Err(Refusal::SpaceLimit(ledger.space_limit));
+        }
         ledger
             .pin_limit
-            .filter(|limit| bytes > *limit)
+            .filter(|limit| ledger.pinned + more > *limit)
             .map_or(Ok(()), |it| Err(Refusal::PinLimit(it)))
     }
 
@@ -155,6 +163,11 @@ impl Container {
         }
         self.forget(self.load, ledger);
         Ok(())
+    }
+
+    /// The kernel frees whatever a failed unmap has left in it.
+    pub fn close(self, ledger: &mut Ledger) {
+        ledger.pinned -= self.load.bytes;
     }
 
     fn forget(&mut self, load: Load, ledger: &mut Ledger) {

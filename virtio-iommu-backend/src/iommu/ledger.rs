@@ -13,6 +13,9 @@ const REJECTIONS_KEPT: usize = 16;
 pub struct Ledger {
     pub pinned: u64,
     pub pin_limit: Option<u64>,
+    /// Bytes for each container. A page that is mapped again costs the host page tables, even
+    /// where nothing limits what is pinned.
+    pub space_limit: u64,
     /// Pages that are promised to maps which the guest may queue. Each may need a mapping.
     pub credit: u64,
     /// Each may come to have a queue of maps in each group.

@@ -253,8 +253,13 @@ impl Service {
     fn apply(&mut self, domain: u32, ops: &[wire::Op], done: &mut u32) -> Result<(), Refusal> {
         let is_unmap = |op: &wire::Op| op.r#type == wire::OP_UNMAP;
         let takes_grants = self.policy.definition.checks_descriptors;
+        let (limit, mut mapped) = (self.domains.ledger.space_limit, 0);
         for run in ops.chunk_by(|left, right| is_unmap(left) && is_unmap(right)) {
             let op = &run[0];
+            // With unmaps between them, a batch's maps could hold the lock for as long as they liked.
+            if mapped > limit {
+                return Err(Refusal::SpaceLimit(limit));
+            }
             match op.r#type {
                 wire::OP_UNMAP => {
                     let (unmapped, result) =
@@ -263,9 +268,13 @@ impl Service {
                     result?;
                     continue;
                 }
-                wire::OP_MAP => self.map(domain, request::op_mapping(op)?)?,
+                wire::OP_MAP => {
+                    self.map(domain, request::op_mapping(op)?)?;
+                    mapped += u64::from(op.pages) * PAGE_SIZE;
+                }
                 wire::OP_MAP_RAM if self.policy_in_force()?.definition.maps_all_ram => {
                     self.domains.map_ram(domain, op.address)?;
+                    mapped += ram::size(self.domains.ram());
                 }
                 wire::OP_MAP_QUEUE if !takes_grants => {
                     self.domains.add_map_queue(domain, (op.pages > 0).then_some(op.phys))?;

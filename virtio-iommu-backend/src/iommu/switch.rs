@@ -105,8 +105,7 @@ impl Service {
         self.domains.check_endpoints(policy)?;
         if self.domains.has_endpoints() {
             let ram = self.domains.ram();
-            let bytes = ram::regions(ram).map(|region| region.end - region.start).sum();
-            let fit = policy.check_fit(&self.resources(), bytes, ram::end(ram));
+            let fit = policy.check_fit(&self.resources(), ram::size(ram), ram::end(ram));
             fit.map_err(|error| Refusal::Unfit(error.to_string()))?;
         }
         if policy.settings.on_fault != OnFault::Log && !self.hears_faults {

@@ -106,7 +106,7 @@ impl Domains {
         self.groups.push(Group::new(self.groups_ever, Container::new(host), endpoints));
         let result = self.settle(self.groups.len() - 1, None);
         if result.is_err() {
-            self.groups.pop();
+            self.close_group(self.groups.len() - 1);
         }
         result
     }
@@ -120,9 +120,15 @@ impl Domains {
         gate.set_open(false);
         gate.stop();
         let result = self.settle(group, None);
-        self.groups.retain(|group| !group.members.is_empty());
+        if self.groups[group].members.is_empty() {
+            self.close_group(group);
+        }
         self.drop_unused_domains();
         result
+    }
+
+    fn close_group(&mut self, index: usize) {
+        self.groups.remove(index).container.close(&mut self.ledger);
     }
 
     /// Detaches every endpoint. A device whose mappings go is stopped first.
@@ -153,6 +159,8 @@ impl Domains {
         let shrinks = ram::regions(&self.ram).any(|old| ram::regions(&new).all(|new| new != old));
         let grants = self.groups.iter().any(|group| group.memory.grants.has_table());
         let lost = !self.domains.values().all(fits) || shrinks && grants;
+        // All RAM in each of the three kinds of access, and as much again for all else.
+        self.ledger.space_limit = 4 * ram::size(&new) + (1 << 30);
         let old = std::mem::replace(&mut self.ram, new);
         if lost {
             self.reset(self.bypass)?;

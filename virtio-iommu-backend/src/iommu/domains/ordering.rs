@@ -71,7 +71,7 @@ impl Domains {
     /// Pages that could still be mapped, one by one, if no credit were out.
     /// Credit is the tenant's, so every container has to have room for all of it.
     fn pages_left(&self) -> u64 {
-        let entries = self.groups.iter().map(|group| group.container.mappings_left());
+        let entries = self.groups.iter().map(|group| group.container.pages_left(&self.ledger));
         let pinnable = self.ledger.pin_limit.map(|limit| limit.saturating_sub(self.ledger.pinned));
         entries.chain(pinnable.map(|bytes| bytes / PAGE_SIZE)).min().unwrap_or(0)
     }
@@ -122,7 +122,13 @@ impl Domains {
 
     fn map_or_keep(&mut self, id: u32, mapping: Mapping) -> Result<(), Refusal> {
         let result = self.map(id, mapping);
-        if let Err(Refusal::Host(_) | Refusal::PinLimit(_) | Refusal::MappingLimit(_)) = result {
+        if let Err(
+            Refusal::Host(_)
+            | Refusal::PinLimit(_)
+            | Refusal::MappingLimit(_)
+            | Refusal::SpaceLimit(_),
+        ) = result
+        {
             self.translating(id)?.ordering.unpinned.push(mapping);
         }
         result
