@@ -126,14 +126,13 @@ impl Plan {
             eprintln!("round {round} of {}", self.rounds);
             for workload in &self.workloads {
                 fastrand::shuffle(&mut guests);
-                let trials: Vec<_> = guests
-                    .iter_mut()
-                    .map(|it| self.steady_trial(it, workload, round, &mut paces))
-                    .collect();
-                for trial in trials {
+                for mut guest in std::mem::take(&mut guests) {
+                    let trial = self.steady_trial(&mut guest, workload, round, &mut paces);
                     if let Some(failure) = &trial.failure {
                         eprintln!("{workload} failed on {}: {failure}", trial.contender);
+                        guest = guest.relaunch();
                     }
+                    guests.push(guest);
                     record.trials.extend((round > 0).then_some(trial));
                 }
             }

@@ -20,6 +20,7 @@ pub const MEMORY_MIB: u32 = 320;
 pub struct Running<'a> {
     plan: &'a Plan,
     contender: &'static Contender,
+    slot: usize,
     guest: Guest,
     address: Ipv4Addr,
     kvm_folder: PathBuf,
@@ -94,7 +95,7 @@ impl<'a> Running<'a> {
 
         let kvm_folder = counts::kvm_folder(guest.process.id());
         let traffic_counts = Counts::default();
-        let running = Self { plan, contender, guest, address, kvm_folder, traffic_counts };
+        let running = Self { plan, contender, slot, guest, address, kvm_folder, traffic_counts };
         running.assert_protection();
         for irq in fs::read_dir(format!("{}/msi_irqs", host::sysfs(device))).unwrap() {
             let irq = PathBuf::from("/proc/irq").join(irq.unwrap().file_name());
@@ -143,7 +144,9 @@ impl<'a> Running<'a> {
             workload::run(self.plan.peer, workload, self.address, self.plan.seconds)
         });
         let mut counts = Counts::of_process(pid, &self.kvm_folder).since(&before);
-        counts.0.extend(self.read_traffic_counts().0);
+        if result.is_ok() {
+            counts.0.extend(self.read_traffic_counts().0);
+        }
         self.guest.process.signal(Signal::STOP);
         Trial {
             contender: self.contender.name.into(),
@@ -155,6 +158,13 @@ impl<'a> Running<'a> {
             counts,
             pinned_bytes: counts::pinned_bytes(pid),
         }
+    }
+
+    /// For after a failed trial, which the guest may not have survived.
+    pub fn relaunch(self) -> Self {
+        let Self { plan, contender, slot, guest, .. } = self;
+        drop(guest);
+        Self::launch(plan, contender, slot, MEMORY_MIB).0
     }
 
     pub fn end(self) {
