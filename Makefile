@@ -18,7 +18,7 @@ checks-without-deadlines: lint test-frontend
 
 lint: tools
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	CUSTOM_LIBFUZZER_PATH=none cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	shellcheck -x $(SCRIPTS)
 
 test-unit: test-frontend
@@ -29,7 +29,10 @@ test-frontend: tools
 	$(MAKE) -s -j$$(nproc) -C guest-driver/user test
 
 test-lab:
-	@ci/lab/lab test $(TEST)
+	@ci/lab/lab test $(TEST) --skip ::long::
+
+test-long:
+	@ci/lab/lab test ::long::
 
 test-external:
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
@@ -44,6 +47,9 @@ test-installed: deb
 
 test-debug-kernel:
 	@LAB_KERNEL=debug LAB_DEADLINE=7200 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::)
+
+fuzz: tools
+	@ci/fuzz $(or $(DURATION),1200) $(TARGET)
 
 deb: tools
 	@ci/packaging/make-debs
@@ -76,6 +82,6 @@ bench-frontend: tools
 tools:
 	@ci/install-tools
 
-.PHONY: demo test checks-without-deadlines lint test-unit test-frontend test-lab test-external test-installed test-debug-kernel
-.PHONY: deb shell bench bench-persistent bench-exits bench-operating bench-host-iommu bench-allocators bench-frontend tools
+.PHONY: demo test checks-without-deadlines lint test-unit test-frontend test-lab test-long test-external test-installed test-debug-kernel
+.PHONY: fuzz deb shell bench bench-persistent bench-exits bench-operating bench-host-iommu bench-allocators bench-frontend tools
 .NOTPARALLEL:

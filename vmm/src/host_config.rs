@@ -1,8 +1,7 @@
 //! The host's settings, for tenants whose command line is written by someone else.
 
-use std::io::ErrorKind;
+use std::env;
 use std::path::PathBuf;
-use std::{env, fs};
 
 use anyhow::{Context, anyhow, ensure};
 use ringfence_backend::vfio::Backend;
@@ -10,6 +9,7 @@ use ringfence_policies::Policy;
 use serde::Deserialize;
 
 use crate::flags::host_iommu;
+use crate::tenant_file::Text;
 
 const PATH_VARIABLE: &str = "RINGFENCE_HOST_CONFIG";
 const DEFAULT_PATH: &str = "/etc/ringfence/host.toml";
@@ -38,16 +38,14 @@ impl HostConfig {
     pub fn load() -> anyhow::Result<Self> {
         let named = env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
         let path = named.clone().map_or(DEFAULT_PATH.into(), PathBuf::from);
-        match fs::read_to_string(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => {
-                Ok(Self::default())
-            }
-            text => text.map_err(Into::into).and_then(|text| Self::parse(&text)),
+        if named.is_none() && path.try_exists().is_ok_and(|exists| !exists) {
+            return Ok(Self::default());
         }
-        .with_context(|| path.display().to_string())
+        let config = Text::read(&path).and_then(|text| Self::parse(&text.content));
+        config.with_context(|| path.display().to_string())
     }
 
-    fn parse(text: &str) -> anyhow::Result<Self> {
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
         let mut table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
             let line = 1 + before.iter().filter(|byte| **byte == b'\n').count();

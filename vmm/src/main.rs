@@ -1,37 +1,3 @@
-//! The `ringfence` program.
-
-use std::io::Write;
-use std::process::ExitCode;
-
-mod cli;
-mod cloud_hypervisor;
-mod control;
-mod embedded;
-mod export;
-mod flags;
-mod host;
-mod host_config;
-mod limits;
-mod metrics;
-mod outcome;
-mod policy_choice;
-mod probe;
-mod protected;
-mod sandbox;
-mod slots;
-mod tenant_file;
-
-fn main() -> ExitCode {
-    let cli = cli::Cli::from_arguments(std::env::args_os().collect());
-    // Other crates log what a guest makes them do, without a rate limit.
-    env_logger::Builder::new()
-        .filter_module("ringfence", cli.log_level())
-        // The carriage return is for a terminal that the guest's console has made raw.
-        .format(|out, record| {
-            let end = if rustix::termios::isatty(std::io::stderr()) { "\r" } else { "" };
-            writeln!(out, "ringfence: {}{end}", record.args())
-        })
-        .init();
-
-    cli.execute()
+fn main() -> std::process::ExitCode {
+    ringfence::main()
 }

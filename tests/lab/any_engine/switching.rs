@@ -30,8 +30,20 @@ fn shares_addresses(edu: &Edu) -> bool {
     first.address == second.address
 }
 
+mod long {
+    #[test]
+    fn every_policy_follows_every_other_under_traffic() {
+        super::switch_under_traffic(&super::every_pair(super::POLICIES.len()));
+    }
+}
+
 #[test]
-fn every_policy_follows_every_other_under_traffic() {
+fn each_policy_follows_another_under_traffic() {
+    switch_under_traffic(&Vec::from_iter((1..POLICIES.len()).chain([0])));
+}
+
+/// From the first policy to each of these in turn.
+fn switch_under_traffic(walk: &[usize]) {
     let launch = Launch::new(POLICIES[0].name).flag("--may-trap").device(IGB).device(EDU);
     // IPv6 sends whenever a link comes up, which would hide a packet that a switch left queued.
     let guest = launch.cmdline("ipv6.disable=1").boot("ringfence igb edu");
@@ -40,7 +52,7 @@ fn every_policy_follows_every_other_under_traffic() {
     let network = || guest.sh("ip -4 addr show | grep inet; ip route");
     let (before, conversation) = (network(), nic.start_conversation());
 
-    for policy in every_pair(POLICIES.len()).into_iter().map(|index| POLICIES[index].name) {
+    for policy in walk.iter().map(|index| POLICIES[*index].name) {
         let heard = conversation.heard();
         assert!(
             guest.switch_to(&patient(policy)) > 0,
@@ -60,7 +72,10 @@ fn every_policy_follows_every_other_under_traffic() {
     assert_eq!(network(), before);
     let status = guest.status();
     assert_is(&status.0, "Status");
-    assert_eq!(["host/refused", "host/switches"].map(|path| status.count(path)), [0, 30]);
+    assert_eq!(
+        ["host/refused", "host/switches"].map(|path| status.count(path)),
+        [0, walk.len() as u64]
+    );
     guest.power_off();
 }
 

@@ -7,16 +7,8 @@ use ringfence_backend::pci::PciFunction;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::IntoBytes;
 
-use crate::driver::{BOTH, DESCRIPTORS, Driver, ENDPOINTS, PAGE, QUEUE_SIZE, RAM, attached};
-
-fn assert_recovers(driver: &Driver) {
-    driver.pci.reset();
-    driver.start(false);
-    assert_eq!(driver.attach(1, ENDPOINTS[0]), S_OK);
-    assert_eq!(driver.map(1, 0, PAGE, PAGE, BOTH), S_OK);
-    assert_eq!(driver.hosts[0].translate(0), driver.expected(PAGE, BOTH));
-    assert_eq!(driver.iommu.status().pinned_bytes, PAGE);
-}
+use ringfence_rig::driver::{DESCRIPTORS, Driver, ENDPOINTS, PAGE, QUEUE_SIZE, RAM, attached};
+use ringfence_rig::transport::assert_recovers;
 
 /// Mostly the values that get past a first check.
 fn word() -> impl Strategy<Value = u32> {

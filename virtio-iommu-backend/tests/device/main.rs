@@ -1,8 +1,7 @@
 //! The virtio-iommu device, driven through its queue, over a host IOMMU that is a table.
 
-mod driver;
-mod fake_host;
-mod fake_nic;
+mod bounds;
+mod fail_nth;
 mod hostile;
 mod map_queues;
 mod model;

@@ -5,8 +5,8 @@ use ringfence_policies::nic::PROFILES;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::IntoBytes;
 
-use crate::driver::{PAGE, RAM};
-use crate::fake_nic::Rig;
+use ringfence_rig::driver::{PAGE, RAM};
+use ringfence_rig::fake_nic::Rig;
 
 const QUEUE: u64 = 0x20000;
 

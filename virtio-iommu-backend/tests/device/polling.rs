@@ -2,7 +2,7 @@
 
 use ringfence_backend::iommu::wire::S_OK;
 
-use crate::driver::{BOTH, Driver, ENDPOINTS, PAGE, wait_until};
+use ringfence_rig::driver::{BOTH, Driver, ENDPOINTS, PAGE, wait_until};
 
 fn attached(policy: &str) -> Driver {
     let driver = Driver::with(policy, 100);

@@ -3,7 +3,7 @@
 use ringfence_backend::iommu::wire::{self, S_INVAL, S_NOENT, S_OK, S_RANGE};
 use zerocopy::IntoBytes;
 
-use crate::driver::{BOTH, Driver, ENDPOINTS, PAGE, RAM, attached};
+use ringfence_rig::driver::{BOTH, Driver, ENDPOINTS, PAGE, RAM, attached};
 
 #[test]
 fn the_seven_examples_of_unmap() {
@@ -58,7 +58,7 @@ fn each_mistake_has_its_status_and_changes_nothing() {
 
 #[test]
 fn an_unknown_request_or_one_without_room_for_a_status_is_not_answered() {
-    let driver = Driver::new();
+    let driver = Driver::default();
     assert!(driver.exchange(&[0x7f; 64], 4).is_empty());
     let attach =
         wire::Attach { head: wire::T_ATTACH.into(), endpoint: ENDPOINTS[0], ..Default::default() };

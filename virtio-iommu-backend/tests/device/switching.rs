@@ -4,35 +4,21 @@ use std::time::Duration;
 
 use ringfence_backend::iommu::{Outcome, wire};
 use ringfence_backend::pci::PciFunction;
-use ringfence_backend::virtio::VirtioDevice;
 use ringfence_policies::nic::PROFILES;
-use zerocopy::{FromBytes, IntoBytes};
 
-use crate::driver::{Driver, ENDPOINTS, PAGE};
-use crate::fake_nic::Rig;
+use ringfence_rig::driver::{Driver, ENDPOINTS, PAGE};
+use ringfence_rig::fake_nic::Rig;
 
 const LONG: Duration = Duration::from_secs(60);
-
-fn offered(rig: &Rig) -> u32 {
-    wire::ExtensionConfig::read_from_bytes(&rig.driver.iommu.config()[wire::CONFIG_OFFSET..])
-        .unwrap()
-        .offered
-}
-
-fn step(rig: &Rig, generation: u32, step: u32, value: u64) -> u8 {
-    let request =
-        wire::Switch { r#type: wire::T_SWITCH.into(), generation, step, reserved: 0, value };
-    rig.driver.exchange(request.as_bytes(), 68)[64]
-}
 
 /// `guest` runs once the offer stands, and gets its generation.
 fn switch(rig: &Rig, policy: &str, timeout: Duration, guest: impl FnOnce(u32)) -> Outcome {
     std::thread::scope(|scope| {
         let host = scope.spawn(|| rig.driver.iommu.switch(policy.parse().unwrap(), timeout));
-        while offered(rig) == 0 && !host.is_finished() {
+        while rig.driver.offered() == 0 && !host.is_finished() {
             std::thread::yield_now();
         }
-        guest(offered(rig));
+        guest(rig.driver.offered());
         host.join().unwrap()
     })
 }
@@ -47,13 +33,13 @@ fn nothing_widens_before_the_commit_and_no_commit_leaves_old_mappings() {
     let rig = Rig::new("single-use", PROFILES[0]);
     assert_eq!(rig.send(wire::OP_MAP, PAGE, 2, 0), wire::S_OK);
     let outcome = switch(&rig, "direct-map", LONG, |generation| {
-        assert_eq!(step(&rig, generation, wire::SWITCH_COMMIT, 2), wire::S_INVAL);
-        assert_eq!(step(&rig, generation, wire::SWITCH_BEGIN, 0), wire::S_OK);
+        assert_eq!(rig.driver.step_switch(generation, wire::SWITCH_COMMIT, 2), wire::S_INVAL);
+        assert_eq!(rig.driver.step_switch(generation, wire::SWITCH_BEGIN, 0), wire::S_OK);
         assert_eq!(rig.send(wire::OP_MAP_RAM, 1 << 32, 0, 0), wire::S_UNSUPP);
         assert_eq!(in_force(&rig), ("single-use".into(), true));
         let second = rig.driver.iommu.switch("bounce".parse().unwrap(), LONG);
         assert!(matches!(second, Outcome::Refused { .. }));
-        assert_eq!(step(&rig, generation, wire::SWITCH_COMMIT, 1), wire::S_INVAL);
+        assert_eq!(rig.driver.step_switch(generation, wire::SWITCH_COMMIT, 1), wire::S_INVAL);
     });
     assert!(matches!(outcome, Outcome::Refused { reason } if reason.contains("left mappings")));
     assert_eq!(in_force(&rig), ("single-use".into(), false));
@@ -64,7 +50,7 @@ fn a_stall_before_the_commit_is_rolled_back_and_one_after_it_stays_open() {
     let rig = Rig::new("persistent", PROFILES[0]);
     let timed_out = rig.driver.iommu.switch("bounce".parse().unwrap(), Duration::ZERO);
     assert!(matches!(timed_out, Outcome::TimedOut { .. }));
-    assert_eq!(step(&rig, 1, wire::SWITCH_BEGIN, 0), wire::S_NOENT);
+    assert_eq!(rig.driver.step_switch(1, wire::SWITCH_BEGIN, 0), wire::S_NOENT);
     assert_eq!(in_force(&rig), ("persistent".into(), false));
 
     // Until the guest was quick enough to commit.
@@ -73,13 +59,13 @@ fn a_stall_before_the_commit_is_rolled_back_and_one_after_it_stays_open() {
         let outcome = switch(&rig, "software", timeout, |generation| {
             [wire::SWITCH_BEGIN, wire::SWITCH_COMMIT]
                 .into_iter()
-                .for_each(|it| _ = step(&rig, generation, it, 0));
+                .for_each(|it| _ = rig.driver.step_switch(generation, it, 0));
         });
         assert!(matches!(outcome, Outcome::TimedOut { .. }));
         timeout *= 2;
     }
     assert_eq!(in_force(&rig), ("software".into(), true));
-    assert_eq!(step(&rig, offered(&rig), wire::SWITCH_END, 0), wire::S_OK);
+    assert_eq!(rig.driver.step_switch(rig.driver.offered(), wire::SWITCH_END, 0), wire::S_OK);
     assert_eq!(in_force(&rig), ("software".into(), false));
 }
 

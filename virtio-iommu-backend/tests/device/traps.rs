@@ -5,12 +5,12 @@ use ringfence_backend::pci::PciFunction;
 use ringfence_backend::virtio::VirtioDevice;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::driver::{BOTH, Driver, ENDPOINTS, PAGE, READ, REGION, attached};
-use crate::fake_host::{END, MSI_HOLE};
+use ringfence_rig::driver::{BOTH, Driver, ENDPOINTS, PAGE, READ, REGION, attached};
+use ringfence_rig::fake_host::{END, MSI_HOLE};
 
 #[test]
 fn a_narrow_host_and_its_holes_are_advertised_and_kept_to() {
-    let driver = Driver::new();
+    let driver = Driver::default();
     let (config, _) = wire::Config::read_from_prefix(&driver.iommu.config()).unwrap();
     assert_eq!(({ config.input_range.end }, { config.page_size_mask }), (END - 1, 0x4020_1000));
     let probe =

@@ -16,6 +16,8 @@ use crate::sandbox::{Files, Role, has_landlock, restrict_calls};
 mod api;
 mod binary;
 mod command_line;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod http;
 mod landlock;
 mod process;

@@ -2,6 +2,8 @@
 
 pub mod api;
 pub mod client;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod labels;
 mod name;
 mod routes;

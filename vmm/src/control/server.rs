@@ -11,7 +11,8 @@ use hyper::ext::ReasonPhrase;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 
@@ -63,7 +64,7 @@ async fn accept(listener: UnixListener, tenant: Arc<Tenant>) {
     }
 }
 
-async fn converse(stream: UnixStream, tenant: &Arc<Tenant>) {
+pub(super) async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, tenant: &Arc<Tenant>) {
     let stops = &AtomicBool::new(false);
     let service = service_fn(|request| async move {
         let mut response = routes::route(request, tenant.clone()).await;

@@ -9,7 +9,7 @@ use super::bus::Claim;
 use super::cpu::{self, CpuModel};
 use super::pci::PciRoot;
 use super::vcpu::Vcpus;
-use super::vm::{MemorySlot, Vm};
+use super::vm::{self, MemorySlot, Vm};
 use super::{Engine, devices, layout};
 
 /// Fields are dropped in order: the vCPUs stop first.
@@ -28,7 +28,8 @@ impl Machine {
             ram_end <= 1 << address_bits,
             "--memory: this host's CPU addresses only {address_bits} bits; give the guest less"
         );
-        let vm = Vm::new(&engine.kvm).context("KVM cannot create a machine")?;
+        let fd = vm::create(&engine.kvm).context("KVM cannot create a machine")?;
+        let vm = Vm::new(fd.clone());
         let ram = engine.ram.iter().map(|region| vm.map(region.start_addr().0, region.get_mmap()));
         let ram = ram.collect::<Result<_, _>>().context("KVM cannot take the guest's RAM")?;
 
@@ -55,12 +56,18 @@ impl Machine {
         }
         if engine.images.is_multiboot() {
             let memory_bytes = engine.handle.memory_bytes;
-            claims.extend(devices::install_test_devices(&vm, engine.vcpus, memory_bytes, halt)?);
+            claims.extend(devices::install_test_devices(
+                &vm,
+                &fd,
+                engine.vcpus,
+                memory_bytes,
+                halt,
+            )?);
         }
 
         let mut vcpus = Vec::new();
         for id in 0..engine.vcpus {
-            let vcpu = vm.fd.create_vcpu(id.into()).context("KVM cannot create a vCPU")?;
+            let vcpu = fd.create_vcpu(id.into()).context("KVM cannot create a vCPU")?;
             model.configure(&vcpu, id).context("KVM refuses a vCPU's first state")?;
             vcpus.push(vcpu);
         }

@@ -24,7 +24,13 @@ mod cpu;
 mod devices;
 mod disk;
 mod dsdt;
+#[cfg(feature = "fuzz")]
+pub mod fuzz {
+    pub use super::disk::fuzz::disk;
+    pub use super::pci::fuzz::pci;
+}
 mod halt;
+mod hypervisor;
 mod layout;
 mod machine;
 mod memory;

@@ -6,20 +6,21 @@ use std::sync::Arc;
 
 use kvm_bindings::{
     KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQ_ROUTING_MSI, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER,
-    KVM_IRQCHIP_PIC_SLAVE, KvmIrqRouting, kvm_irq_routing_entry, kvm_irq_routing_irqchip,
-    kvm_irq_routing_msi, kvm_userspace_memory_region,
+    KVM_IRQCHIP_PIC_SLAVE, kvm_irq_routing_entry, kvm_irq_routing_irqchip, kvm_irq_routing_msi,
+    kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Kvm, VmFd};
 use parking_lot::Mutex;
 use vm_memory::MmapRegion;
 
 use super::bus::Bus;
+use super::hypervisor::Hypervisor;
 use super::layout;
 
 const IO_APIC_PINS: u32 = 24;
 
 pub struct Vm {
-    pub fd: VmFd,
+    pub hypervisor: Arc<dyn Hypervisor>,
     pub mmio: Arc<Bus>,
     pub ports: Arc<Bus>,
     /// Each slot's mapping, which KVM uses until the slot is deleted.
@@ -41,18 +42,22 @@ pub struct MemorySlot {
     slot: u32,
 }
 
+pub fn create(kvm: &Kvm) -> io::Result<Arc<VmFd>> {
+    let fd = loop {
+        match kvm.create_vm() {
+            Err(error) if error.errno() == libc::EINTR => {}
+            result => break result?,
+        }
+    };
+    fd.set_tss_address(layout::KVM_TSS)?;
+    fd.create_irq_chip()?;
+    Ok(Arc::new(fd))
+}
+
 impl Vm {
-    pub fn new(kvm: &Kvm) -> io::Result<Arc<Self>> {
-        let fd = loop {
-            match kvm.create_vm() {
-                Err(error) if error.errno() == libc::EINTR => {}
-                result => break result?,
-            }
-        };
-        fd.set_tss_address(layout::KVM_TSS)?;
-        fd.create_irq_chip()?;
-        let (mmio, ports) = Default::default();
-        Ok(Arc::new(Self { fd, mmio, ports, slots: Mutex::default(), lines: Mutex::default() }))
+    pub fn new(hypervisor: Arc<dyn Hypervisor>) -> Arc<Self> {
+        let (mmio, ports, slots, lines) = Default::default();
+        Arc::new(Self { hypervisor, mmio, ports, slots, lines })
     }
 
     #[allow(unsafe_code)]
@@ -66,8 +71,8 @@ impl Vm {
             memory_size: memory.size() as u64,
             userspace_addr: memory.as_ptr() as u64,
         };
-        // SAFETY: `slots` keeps the mapping for as long as KVM has it. KVM refuses overlaps.
-        unsafe { self.fd.set_user_memory_region(region) }?;
+        // SAFETY: `slots` keeps the mapping for as long as KVM has it.
+        unsafe { self.hypervisor.set_slot(region) }?;
         slots.insert(slot, memory);
         Ok(MemorySlot { vm: self.clone(), slot })
     }
@@ -84,13 +89,10 @@ impl Vm {
         if lines[(line - IO_APIC_PINS) as usize].replace(message) == Some(message) {
             return Ok(());
         }
-        // KVM takes only the whole table.
         let messages = (IO_APIC_PINS..).zip(&*lines);
         let messages =
             messages.filter_map(|(line, message)| Some(message_route(line, (*message)?)));
-        let entries: Vec<_> = pin_routes().chain(messages).collect();
-        let table = KvmIrqRouting::from_entries(&entries).map_err(io::Error::other)?;
-        Ok(self.fd.set_gsi_routing(&table)?)
+        self.hypervisor.set_routes(&Vec::from_iter(pin_routes().chain(messages)))
     }
 }
 
@@ -126,7 +128,7 @@ impl Drop for MemorySlot {
         let mut slots = self.vm.slots.lock();
         let empty = kvm_userspace_memory_region { slot: self.slot, ..Default::default() };
         // SAFETY: a size of zero deletes the slot, and gives KVM no memory.
-        match unsafe { self.vm.fd.set_user_memory_region(empty) } {
+        match unsafe { self.vm.hypervisor.set_slot(empty) } {
             Ok(()) => drop(slots.remove(&self.slot)),
             Err(error) => log::warn!("KVM kept memory slot {}: {error}", self.slot),
         }

@@ -44,7 +44,7 @@ pub fn link_name(link: impl AsRef<Path>) -> Option<String> {
 }
 
 /// `03:00.0` and `0000:03:00.0`, in either case, as sysfs spells it.
-fn pci_address(text: &str) -> Option<String> {
+pub(super) fn pci_address(text: &str) -> Option<String> {
     let (rest, function) = text.rsplit_once('.')?;
     let hex = |part: &str| u32::from_str_radix(part, 16).ok().filter(|_| !part.starts_with('+'));
     let (segment, bus, slot) = match rest.split(':').map(hex).collect::<Option<Vec<_>>>()?[..] {

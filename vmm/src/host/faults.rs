@@ -11,7 +11,7 @@ use tokio::net::unix::pipe::Receiver;
 use super::kernel_log;
 
 const SOCKET_VARIABLE: &str = "RINGFENCE_FAULT_SOCKET";
-const MAX_LINE: u64 = 1024;
+pub(super) const MAX_LINE: u64 = 1024;
 
 pub fn socket_path() -> PathBuf {
     let named = std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty());

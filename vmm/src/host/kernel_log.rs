@@ -7,6 +7,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use ringfence_backend::iommu::status::{Direction, Fault};
 use tokio::net::unix::pipe::Receiver;
 
+use super::device::pci_address;
+
 // In the flags of an AMD event.
 const AMD_INTERRUPT: u64 = 0x08;
 const AMD_WRITE: u64 = 0x20;
@@ -24,7 +26,7 @@ fn hex(word: &str) -> Option<u64> {
 fn intel(message: &str) -> Option<Fault> {
     let report = message.strip_prefix("DMAR: [DMA ")?;
     Some(Fault {
-        device: format!("0000:{}", after(report, "Request device [")?),
+        device: pci_address(after(report, "Request device [")?)?,
         address: hex(after(report, "fault addr ")?)?,
         direction: if report.starts_with("Write") { Direction::Write } else { Direction::Read },
     })
@@ -36,18 +38,14 @@ fn amd(message: &str) -> Option<Fault> {
     let device = after(report, "device=").or_else(named_first)?;
     let flags = hex(after(report, "flags=")?).filter(|flags| flags & AMD_INTERRUPT == 0)?;
     Some(Fault {
-        device: if device.len() == "00:00.0".len() {
-            format!("0000:{device}")
-        } else {
-            device.into()
-        },
+        device: pci_address(device)?,
         address: hex(after(report, "address=")?)?,
         direction: if flags & AMD_WRITE != 0 { Direction::Write } else { Direction::Read },
     })
 }
 
 /// Of a record as `/dev/kmsg` gives it.
-fn fault_in(record: &str) -> Option<Fault> {
+pub(super) fn fault_in(record: &str) -> Option<Fault> {
     let (head, message) = record.split_once(';')?;
     // A line that a program wrote never has the kernel's facility, which is 0.
     head.split(',').next()?.parse::<u32>().ok().filter(|priority| *priority < 8)?;

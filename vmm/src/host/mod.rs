@@ -4,6 +4,8 @@ pub mod checks;
 pub mod device;
 pub mod fault_reader;
 pub mod faults;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 pub mod handover;
 mod kernel_log;
 mod routes;

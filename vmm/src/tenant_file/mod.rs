@@ -12,11 +12,13 @@ use toml::de::{DeTable, DeValue};
 use crate::control::{Label, TenantName};
 use crate::flags::{DeviceFlag, EngineName, MachineFlags, host_iommu};
 
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod save;
 mod text;
 
 pub use save::{save_policy, with_policy};
-use text::Text;
+pub use text::Text;
 
 const VERSION: &str = "1";
 const KEYS: [&str; 16] = [

@@ -15,7 +15,10 @@ use super::{TenantFile, parse_toml};
 /// The file's next contents.
 pub fn with_policy(path: &Path, policy: &Policy) -> anyhow::Result<Vec<u8>> {
     TenantFile::load(path)?;
-    let mut text = Text::read(path)?;
+    replace_policy(Text::read(path)?, policy)
+}
+
+pub(super) fn replace_policy(mut text: Text, policy: &Policy) -> anyhow::Result<Vec<u8>> {
     let table = parse_toml(&text)?;
     let span = |name| {
         table.iter().find(|(key, _)| same_name(key.get_ref(), name)).map(|(_, it)| it.span())

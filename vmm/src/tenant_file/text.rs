@@ -21,8 +21,12 @@ impl Text {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_SIZE + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() as u64 <= MAX_SIZE, "it is over 1 MiB");
-        let marked = Encoding::for_bom(&bytes).map(|(encoding, _)| encoding);
-        let (content, _, is_damaged) = UTF_8.decode(&bytes);
+        Self::decode(&bytes)
+    }
+
+    pub fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
+        let marked = Encoding::for_bom(bytes).map(|(encoding, _)| encoding);
+        let (content, _, is_damaged) = UTF_8.decode(bytes);
         let damage = content.find(char::REPLACEMENT_CHARACTER).filter(|_| is_damaged);
         let text = Self { content: content.into(), marked };
         damage.map_or(Ok(()), |at| {

@@ -1,12 +1,9 @@
-//! The serial port, and the terminal or file behind it.
+//! The serial port, and the terminal that feeds it.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
+use std::io::{self, Read};
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::Context;
 use parking_lot::{Condvar, Mutex};
 use ringfence_backend::pci::new_eventfd;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
@@ -14,6 +11,7 @@ use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::EventFd;
 
+use super::output::Output;
 use super::place;
 use crate::embedded::bus::{BusDevice, Claim};
 use crate::embedded::config::SerialConfig;
@@ -52,31 +50,9 @@ impl Trigger for Line {
     }
 }
 
-#[derive(Clone)]
-struct Output(Option<Arc<File>>);
-
-impl Write for Output {
-    /// One try only: a reader that is gone or stuck must not keep a vCPU from stopping.
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(self.0.as_deref().and_then(|mut file| file.write(bytes).ok()).unwrap_or(bytes.len()))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 impl Console {
     pub fn open(config: &SerialConfig) -> anyhow::Result<Self> {
-        let file = match config {
-            SerialConfig::Null => None,
-            SerialConfig::Tty => Some(io::stdout().as_fd().try_clone_to_owned()?.into()),
-            SerialConfig::File(path) => {
-                let failed = || format!("--serial: cannot create {}", path.display());
-                Some(File::create(path).with_context(failed)?)
-            }
-        };
-        let output = Output(file.map(Arc::new));
+        let output = Output::open(config)?;
         let mut console = Self { port: Arc::default(), output, cooked: None };
         if let SerialConfig::Tty = config {
             console.cooked = tcgetattr(io::stdin()).ok();
@@ -92,7 +68,7 @@ impl Console {
 
     pub fn install(&self, vm: &Vm) -> anyhow::Result<Claim> {
         let line = new_eventfd()?;
-        vm.fd.register_irqfd(&line, layout::SERIAL_IRQ)?;
+        vm.hypervisor.watch(&line, None, layout::SERIAL_IRQ)?;
         *self.port.uart.lock() = Some(Serial::new(Line(line), self.output.clone()));
         place(&vm.ports, layout::SERIAL_PORTS, self.port.clone())
     }
@@ -152,7 +128,7 @@ impl BusDevice for Port {
 
 #[test]
 fn the_interrupt_stays_pending_until_the_last_byte_is_read() {
-    let mut uart = Serial::new(Line(new_eventfd().unwrap()), Output(None));
+    let mut uart = Serial::new(Line(new_eventfd().unwrap()), Output::Null);
     uart.write(1, DATA_INTERRUPT_ENABLED).unwrap();
     uart.enqueue_raw_bytes(b"ab").unwrap();
     let mut read_a_byte =

@@ -8,6 +8,7 @@ use anyhow::Context;
 use super::bus::{Bus, BusDevice, Claim};
 
 mod console;
+mod output;
 mod power;
 mod test_devices;
 

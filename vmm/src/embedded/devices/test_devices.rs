@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
+use kvm_ioctls::VmFd;
 use parking_lot::Mutex;
 use ringfence_backend::pci::registers::copy_overlap;
 
@@ -52,12 +53,12 @@ impl BusDevice for FirmwareConfig {
 }
 
 /// A port for each input of the I/O APIC.
-struct InterruptLines(Arc<Vm>);
+struct InterruptLines(Arc<VmFd>);
 
 impl BusDevice for InterruptLines {
     fn write(&self, offset: u64, data: &[u8]) {
         // It fails only without an interrupt controller.
-        let _ = self.0.fd.set_irq_line(offset as u32, data.iter().any(|level| *level != 0));
+        let _ = self.0.set_irq_line(offset as u32, data.iter().any(|level| *level != 0));
     }
 }
 
@@ -76,19 +77,20 @@ impl BusDevice for Scratch {
 }
 
 pub fn install_test_devices(
-    vm: &Arc<Vm>,
+    vm: &Vm,
+    fd: &Arc<VmFd>,
     vcpus: u8,
     memory_bytes: u64,
     halt: &Arc<Halt>,
 ) -> anyhow::Result<Vec<Claim>> {
-    vm.fd.create_pit2(kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() })?;
+    fd.create_pit2(kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() })?;
     let scratch = |size| Arc::new(Scratch(Mutex::new(vec![0; size])));
     let config = FirmwareConfig { vcpus, memory_bytes, unread: Mutex::default() };
     Ok(vec![
         place(&vm.ports, 0xe0..0xe4, scratch(4))?,
         place(&vm.ports, 0xf4..0xf8, Arc::new(ExitPort(halt.clone())))?,
         place(&vm.ports, 0x510..0x512, Arc::new(config))?,
-        place(&vm.ports, 0x2000..0x2018, Arc::new(InterruptLines(vm.clone())))?,
+        place(&vm.ports, 0x2000..0x2018, Arc::new(InterruptLines(fd.clone())))?,
         place(&vm.mmio, 0xff00_0000..0xff01_0000, scratch(0x1_0000))?,
     ])
 }

@@ -7,6 +7,8 @@ use ringfence_backend::virtio::VirtioDevice;
 
 use super::config::DiskSource;
 
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod image;
 mod raw;
 mod vhost_user;

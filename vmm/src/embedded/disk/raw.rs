@@ -26,12 +26,12 @@ pub struct RawDisk {
     worker: Mutex<Option<(JoinHandle<()>, Arc<AtomicBool>)>>,
 }
 
-struct Worker {
-    image: Arc<Image>,
-    ram: GuestRam,
+pub(super) struct Worker {
+    pub image: Arc<Image>,
+    pub ram: GuestRam,
     /// A driver that cannot ask for a flush gets one with every write.
-    write_through: bool,
-    stop: Arc<AtomicBool>,
+    pub write_through: bool,
+    pub stop: Arc<AtomicBool>,
 }
 
 impl Worker {
@@ -55,7 +55,7 @@ impl Worker {
     }
 
     /// Returns the bytes written.
-    fn answer(
+    pub(super) fn answer(
         &self,
         chain: DescriptorChain<&GuestRam>,
         chunk: &mut Chunk,

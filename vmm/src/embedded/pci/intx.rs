@@ -23,7 +23,7 @@ impl Intx {
         let line = layout::intx_line(slot, pin - 1);
         function.write_config(INTERRUPT_LINE, &[line as u8]);
         let (trigger, acknowledged) = (new_eventfd()?, new_eventfd()?);
-        vm.fd.register_irqfd_with_resample(&trigger, &acknowledged, line)?;
+        vm.hypervisor.watch(&trigger, Some(&acknowledged), line)?;
         Ok(Some(Self { trigger, acknowledged }))
     }
 

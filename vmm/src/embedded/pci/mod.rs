@@ -18,6 +18,8 @@ use super::vm::Vm;
 use crate::slots::PciAddress;
 
 mod bar;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod intx;
 mod msi;
 mod msix;

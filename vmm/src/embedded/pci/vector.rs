@@ -49,12 +49,12 @@ impl Vector {
             (false, true) => {
                 // KVM would deliver it, but leave the count to look pending for ever.
                 let pending = self.trigger.read().is_ok();
-                self.vm.fd.register_irqfd(&self.trigger, self.line)?;
+                self.vm.hypervisor.watch(&self.trigger, None, self.line)?;
                 if pending {
                     self.trigger.write(1)?;
                 }
             }
-            (true, false) => self.vm.fd.unregister_irqfd(&self.trigger, self.line)?,
+            (true, false) => self.vm.hypervisor.unwatch(&self.trigger, self.line)?,
             _ => {}
         }
         self.unmasked = message.is_some();

@@ -10,7 +10,7 @@ use ringfence_backend::pci::PciFunction;
 use ringfence_backend::ram::GuestRam;
 use ringfence_backend::virtio::{VirtioDevice, VirtioPci};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::fake_host::FakeHost;
 
@@ -22,9 +22,11 @@ pub const READ: u32 = wire::MAP_F_READ;
 pub const BOTH: u32 = wire::MAP_F_READ | wire::MAP_F_WRITE;
 pub const ENDPOINTS: [u32; 2] = [0x80, 0x88];
 
+pub const UNANSWERED: u8 = u8::MAX;
+
 pub const QUEUE_SIZE: u16 = 8;
 pub const DESCRIPTORS: u64 = 0x1000;
-const AVAILABLE: u64 = 0x2000;
+pub const AVAILABLE: u64 = 0x2000;
 const USED: u64 = 0x3000;
 const REPLY: u64 = 0x4000;
 const REQUEST: u64 = 0x8000;
@@ -46,11 +48,13 @@ pub struct Driver {
     pub hosts: Vec<FakeHost>,
 }
 
-impl Driver {
-    pub fn new() -> Self {
+impl Default for Driver {
+    fn default() -> Self {
         Self::with("single-use", 65_535)
     }
+}
 
+impl Driver {
     pub fn with(policy: &str, max_mappings: u32) -> Self {
         let mut driver = Self::without_endpoints(policy);
         driver.hosts = ENDPOINTS.map(|id| driver.plug(id, max_mappings)).into();
@@ -72,7 +76,7 @@ impl Driver {
     pub fn plug(&self, id: u32, max_mappings: u32) -> FakeHost {
         let host = FakeHost::new(max_mappings);
         let endpoint = Endpoint::new(id, id.to_string(), Arc::new(host.clone()));
-        self.iommu.add_group(Box::new(host.clone()), vec![endpoint]).unwrap();
+        self.iommu.add_group(host.container(), vec![endpoint]).unwrap();
         host
     }
 
@@ -105,34 +109,51 @@ impl Driver {
         self.load(USED) == 0
     }
 
-    /// Sends the chain that starts at descriptor 0, and returns how many bytes the device wrote.
-    pub fn kick(&self) -> u32 {
-        let turn: u16 = self.ram.read_obj(GuestAddress(AVAILABLE + 2)).unwrap();
+    /// Makes one more chain available.
+    pub fn ring(&self) {
+        let turn = self.load(AVAILABLE + 2);
         self.ram.write_obj(turn.wrapping_add(1), GuestAddress(AVAILABLE + 2)).unwrap();
         fence(Ordering::SeqCst);
         if self.must_kick() {
-            self.pci.write_bar(0, 0x3000, &[0, 0]);
+            // Each doorbell in turn.
+            let (bar, offset) = [(0, 0x3000), (2, 0)][usize::from(turn % 2)];
+            self.pci.write_bar(bar, offset, &[0, 0]);
         }
+    }
+
+    /// Sends the chain that starts at descriptor 0, and returns how many bytes the device wrote.
+    pub fn kick(&self) -> u32 {
+        let turn = self.load(AVAILABLE + 2);
+        self.ring();
         if self.iommu.policy().settings.poll.is_some() {
             wait_until(|| self.load(USED + 2) != turn);
         }
         self.ram.read_obj(GuestAddress(USED + 8 + 8 * u64::from(turn % QUEUE_SIZE))).unwrap()
     }
 
-    /// The reply, with its tail.
-    pub fn exchange(&self, request: &[u8], room: usize) -> Vec<u8> {
+    /// Writes a chain at descriptor 0.
+    pub fn post(&self, request: &[u8], room: usize) {
         const NEXT_IS_1: u64 = 0x0001_0001 << 32;
         const WRITABLE: u64 = 2 << 32;
         let chain = [REQUEST, request.len() as u64 | NEXT_IS_1, REPLY, room as u64 | WRITABLE];
         self.ram.write_obj(chain, GuestAddress(DESCRIPTORS)).unwrap();
         self.ram.write_slice(request, GuestAddress(REQUEST)).unwrap();
+    }
+
+    /// The reply, with its tail.
+    pub fn exchange(&self, request: &[u8], room: usize) -> Vec<u8> {
+        self.post(request, room);
         let mut reply = vec![0; self.kick() as usize];
         self.ram.read_slice(&mut reply, GuestAddress(REPLY)).unwrap();
         reply
     }
 
     pub fn send(&self, request: impl IntoBytes + Immutable) -> u8 {
-        self.exchange(request.as_bytes(), wire::TAIL_SIZE)[0]
+        self.status_of(request.as_bytes(), 0)
+    }
+
+    fn status_of(&self, request: &[u8], reply: usize) -> u8 {
+        self.exchange(request, reply + wire::TAIL_SIZE).get(reply).copied().unwrap_or(UNANSWERED)
     }
 
     pub fn attach(&self, domain: u32, endpoint: u32) -> u8 {
@@ -158,6 +179,36 @@ impl Driver {
         self.send(wire::Unmap { head, domain, virt_start: first, virt_end, reserved: 0 })
     }
 
+    pub fn hello(&self, policies: u32, flags: u32) -> u8 {
+        let hello = wire::Hello { r#type: wire::T_HELLO.into(), version: 1, policies, flags };
+        self.status_of(hello.as_bytes(), size_of::<wire::Policy>())
+    }
+
+    pub fn step_switch(&self, generation: u32, step: u32, value: u64) -> u8 {
+        let request =
+            wire::Switch { r#type: wire::T_SWITCH.into(), generation, step, reserved: 0, value };
+        self.status_of(request.as_bytes(), size_of::<wire::Policy>())
+    }
+
+    /// The generation of the switch that is on offer, or 0.
+    pub fn offered(&self) -> u32 {
+        wire::ExtensionConfig::read_from_bytes(&self.iommu.config()[wire::CONFIG_OFFSET..])
+            .unwrap()
+            .offered
+    }
+
+    /// The status, and how many operations were done.
+    pub fn batch(&self, domain: u32, ops: &[wire::Op]) -> (u8, u32) {
+        let head = wire::Batch {
+            r#type: wire::T_BATCH.into(),
+            domain,
+            count: ops.len() as u32,
+            reserved: 0,
+        };
+        let reply = self.exchange(&[head.as_bytes(), ops.as_bytes()].concat(), 8);
+        u32::read_from_prefix(&reply).map_or((UNANSWERED, 0), |(done, tail)| (tail[0], done))
+    }
+
     /// What the host must hold for this guest address.
     pub fn expected(&self, phys: u64, flags: u32) -> Option<(u64, Access)> {
         let access = Access { read: flags & READ != 0, write: flags & wire::MAP_F_WRITE != 0 };
@@ -166,9 +217,13 @@ impl Driver {
     }
 }
 
+pub fn op(r#type: u8, address: u64, pages: u32, phys: u64) -> wire::Op {
+    wire::Op { r#type, access: READ as u8, reserved: 0, pages, address, phys }
+}
+
 /// A driver with the first endpoint in domain 1.
 pub fn attached() -> Driver {
-    let driver = Driver::new();
+    let driver = Driver::default();
     assert_eq!(driver.attach(1, ENDPOINTS[0]), wire::S_OK);
     driver
 }

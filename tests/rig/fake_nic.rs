@@ -10,10 +10,9 @@ use ringfence_backend::pci::{Bar, Irq, PciFunction};
 use ringfence_backend::trapped::{TrappedDevice, Traps};
 use ringfence_policies::nic::Profile;
 use vmm_sys_util::eventfd::EventFd;
-use zerocopy::IntoBytes;
 
-use crate::driver::Driver;
-use crate::fake_host::FakeHost;
+use crate::driver::{Driver, op};
+use crate::fake_host::{FakeHost, count_call};
 
 const ENDPOINT: u32 = 0x90;
 const DOMAIN: u32 = 7;
@@ -22,6 +21,8 @@ const DOMAIN: u32 = 7;
 pub struct FakeNic {
     pub registers: Mutex<BTreeMap<u64, u32>>,
     pub triggers: Mutex<Vec<EventFd>>,
+    /// Connections of its interrupts that succeed before one fails.
+    pub fail_connect: Mutex<Option<u32>>,
 }
 
 impl PciFunction for FakeNic {
@@ -50,6 +51,7 @@ impl PciFunction for FakeNic {
     }
 
     fn connect_irqs(&self, _irq: Irq, _first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
+        count_call(&mut self.fail_connect.lock())?;
         *self.triggers.lock() = triggers;
         Ok(())
     }
@@ -78,26 +80,17 @@ impl Rig {
         let trapped = Arc::new(trapped);
         let mut endpoint = Endpoint::new(ENDPOINT, "nic".into(), Arc::new(host.clone()));
         endpoint.trapped = Some(trapped.clone());
-        driver.iommu.add_group(Box::new(host.clone()), vec![endpoint]).unwrap();
+        driver.iommu.add_group(host.container(), vec![endpoint]).unwrap();
 
         driver.start(true);
-        let hello = wire::Hello {
-            r#type: wire::T_HELLO.into(),
-            policies: !0,
-            flags: wire::HELLO_F_SWITCH,
-            ..Default::default()
-        };
-        driver.exchange(hello.as_bytes(), 128);
+        driver.hello(!0, wire::HELLO_F_SWITCH);
         assert_eq!(driver.attach(DOMAIN, ENDPOINT), wire::S_OK);
         Self { driver, host, nic, trapped }
     }
 
     /// Returns the status.
     pub fn send(&self, r#type: u8, address: u64, pages: u32, phys: u64) -> u8 {
-        let batch =
-            wire::Batch { r#type: wire::T_BATCH.into(), domain: DOMAIN, count: 1, reserved: 0 };
-        let op = wire::Op { r#type, access: 1, reserved: 0, pages, address, phys };
-        self.driver.exchange(&[batch.as_bytes(), op.as_bytes()].concat(), 8)[4]
+        self.driver.batch(DOMAIN, &[op(r#type, address, pages, phys)]).0
     }
 
     pub fn write(&self, register: u32, value: u32) {

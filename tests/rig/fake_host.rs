@@ -18,10 +18,37 @@ pub struct State {
     /// Maps that succeed before one fails with this errno.
     pub fail_map: Option<(u32, i32)>,
     pub fail_unmaps: bool,
+    /// Maps and unmaps that succeed before one fails.
+    pub fail_call: Option<u32>,
+    /// Whether every later one fails too.
+    pub fails_for_good: bool,
     pub gate_open: bool,
     pub stopped: bool,
     /// Whether a mapping went while the device could still have used it.
     pub unmapped_while_running: bool,
+}
+
+/// Fails once, when no successes are left.
+pub fn count_call(successes: &mut Option<u32>) -> io::Result<()> {
+    let left = successes.take();
+    *successes = left.and_then(|left| left.checked_sub(1));
+    if left == Some(0) { Err(io::Error::from_raw_os_error(libc::EIO)) } else { Ok(()) }
+}
+
+impl State {
+    fn count_call(&mut self) -> io::Result<()> {
+        count_call(&mut self.fail_call)
+            .inspect_err(|_| self.fail_call = self.fails_for_good.then_some(0))
+    }
+}
+
+/// Like a real one, it loses its mappings when it is closed.
+struct Container(FakeHost);
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        self.0.state.lock().mappings.clear();
+    }
 }
 
 /// One group with one device.
@@ -38,6 +65,10 @@ impl FakeHost {
         Self { limits, state: Arc::default() }
     }
 
+    pub fn container(&self) -> Box<dyn HostIommu> {
+        Box::new(Container(self.clone()))
+    }
+
     /// The host address and the access that the device gets at this address.
     pub fn translate(&self, address: u64) -> Option<(u64, Access)> {
         let state = self.state.lock();
@@ -50,31 +81,35 @@ impl FakeHost {
     }
 }
 
-impl HostIommu for FakeHost {
+impl HostIommu for Container {
     fn name(&self) -> &'static str {
         "fake"
     }
 
     fn limits(&self) -> &HostLimits {
-        &self.limits
+        &self.0.limits
     }
 
     fn map(&mut self, address: u64, memory: VolatileSlice, access: Access) -> io::Result<()> {
-        let (mut state, size) = (self.state.lock(), memory.len() as u64);
+        let (mut state, size) = (self.0.state.lock(), memory.len() as u64);
+        state.count_call()?;
         match state.fail_map.take() {
             Some((0, errno)) => return Err(io::Error::from_raw_os_error(errno)),
             later => state.fail_map = later.map(|(left, errno)| (left - 1, errno)),
         }
         let before = state.mappings.range(..address + size).next_back();
         assert!(before.is_none_or(|(start, (size, ..))| start + size <= address), "an overlap");
-        assert!(self.limits.can_map(address, address + size - 1) && (access.read || access.write));
-        assert!(state.mappings.len() < self.limits.max_mappings as usize);
+        assert!(
+            self.0.limits.can_map(address, address + size - 1) && (access.read || access.write)
+        );
+        assert!(state.mappings.len() < self.0.limits.max_mappings as usize);
         state.mappings.insert(address, (size, memory.ptr_guard().as_ptr() as u64, access));
         Ok(())
     }
 
     fn unmap(&mut self, address: u64, size: u64) -> io::Result<u64> {
-        let (mut state, mut bytes) = (self.state.lock(), 0);
+        let (mut state, mut bytes) = (self.0.state.lock(), 0);
+        state.count_call()?;
         if state.fail_unmaps {
             return Err(io::Error::from_raw_os_error(libc::EIO));
         }

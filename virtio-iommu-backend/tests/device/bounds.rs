@@ -1,0 +1,109 @@
+//! The limits of docs/limits.md that the device keeps.
+
+use ringfence_backend::iommu::wire::{OP_MAP, OP_UNMAP, S_INVAL, S_NOENT, S_NOMEM, S_OK};
+use ringfence_backend::iommu::{Endpoint, MAX_ENDPOINTS, wire};
+use ringfence_backend::pci::PciFunction;
+use ringfence_backend::ram::GuestRam;
+use ringfence_policies::nic::PROFILES;
+use ringfence_rig::driver::{BOTH, DESCRIPTORS, Driver, ENDPOINTS, PAGE, RAM, attached, op};
+use ringfence_rig::fake_host::FakeHost;
+use ringfence_rig::fake_nic::Rig;
+use vm_memory::{Bytes, GuestAddress};
+use zerocopy::IntoBytes;
+
+#[test]
+fn a_domain_lasts_only_while_one_of_a_few_endpoints_is_in_it() {
+    let driver = attached();
+    (2..10_000).for_each(|domain| assert_eq!(driver.attach(domain, ENDPOINTS[0]), S_OK));
+    assert_eq!([9998, 9999].map(|domain| driver.map(domain, 0, PAGE, 0, BOTH)), [S_NOENT, S_OK]);
+
+    (ENDPOINTS.len()..MAX_ENDPOINTS).for_each(|id| _ = driver.plug(id as u32, 1));
+    let host = FakeHost::new(1);
+    let endpoint = Endpoint::new(0, "last".into(), std::sync::Arc::new(host.clone()));
+    let refusal = driver.iommu.add_group(host.container(), vec![endpoint]).unwrap_err();
+    assert!(refusal.to_string().contains("at most 32"));
+}
+
+#[test]
+fn mappings_that_cost_the_host_nothing_count_too() {
+    let driver = Driver::with("single-use", 100);
+    driver.attach(1, ENDPOINTS[0]);
+    let statuses: Vec<_> = (0..101).map(|page| driver.map(1, page * PAGE, PAGE, 0, 0)).collect();
+    assert_eq!(statuses, [&[S_OK; 100][..], &[S_NOMEM]].concat());
+}
+
+#[test]
+fn ram_can_be_mapped_only_so_many_times_over() {
+    const SIZE: u64 = 256 << 20;
+    let mut driver = Driver::default();
+    driver.ram = GuestRam::from_ranges(&[(GuestAddress(0), SIZE as usize)]).unwrap();
+    driver.iommu.set_ram(driver.ram.clone()).unwrap();
+    driver.start(true);
+    driver.hello(!0, 0);
+    driver.attach(1, ENDPOINTS[0]);
+    let all_ram = |kind, place: u64| op(kind, place * SIZE, (SIZE / PAGE) as u32, 0);
+    assert_eq!(
+        driver.batch(
+            1,
+            &[OP_MAP, OP_UNMAP]
+                .repeat(256)
+                .iter()
+                .map(|kind| all_ram(*kind, 0))
+                .collect::<Vec<_>>()
+        ),
+        (S_NOMEM, 17)
+    );
+    assert_eq!(
+        driver.batch(1, &Vec::from_iter((1..10).map(|place| all_ram(OP_MAP, place)))),
+        (S_NOMEM, 7)
+    );
+    assert_eq!(driver.hosts[0].bytes(), 4 * SIZE + (1 << 30));
+}
+
+#[test]
+fn a_batch_has_at_most_512_operations() {
+    let rig = Rig::new("single-use", PROFILES[0]);
+    let unmaps = |count| rig.driver.batch(7, &vec![op(OP_UNMAP, 0, 1, 0); count]);
+    assert_eq!([unmaps(512), unmaps(513)], [(S_OK, 512), (S_INVAL, 0)]);
+}
+
+#[test]
+fn a_chain_has_at_most_64_descriptors() {
+    const TABLE: u64 = RAM / 2;
+    let driver = attached();
+    let detach = wire::Detach { head: wire::T_DETACH.into(), ..Default::default() };
+    driver.ram.write_slice(detach.as_bytes(), GuestAddress(0)).unwrap();
+    let written = [64, 65].map(|length: u64| {
+        for index in 0..length {
+            let flags = if index + 1 < length { 1 | (index + 1) << 16 } else { 2 };
+            driver
+                .ram
+                .write_obj(
+                    [PAGE / 2 * u64::from(flags == 2), 20 | flags << 32],
+                    GuestAddress(TABLE + 16 * index),
+                )
+                .unwrap();
+        }
+        const INDIRECT: u64 = 4 << 32;
+        driver.ram.write_obj([TABLE, (16 * length) | INDIRECT], GuestAddress(DESCRIPTORS)).unwrap();
+        driver.kick()
+    });
+    assert_eq!(written, [wire::TAIL_SIZE as u32, 0]);
+}
+
+#[test]
+fn a_domain_has_at_most_256_map_queues() {
+    let rig = Rig::new("single-use,maps=doorbell", PROFILES[0]);
+    assert_eq!(rig.driver.batch(7, &[op(wire::OP_MAP_QUEUE, 0, 1, RAM / 2); 257]), (S_INVAL, 256));
+}
+
+#[test]
+fn only_the_last_events_and_rejections_are_kept() {
+    let rig = Rig::new("software", PROFILES[0]);
+    (0..1000).for_each(|_| rig.trapped.write_bar(2, 0, &[0; 4]));
+    let status = rig.driver.iommu.status();
+    assert_eq!(
+        (status.host.rejected, status.rejections.len(), rig.driver.iommu.events_after(0).len()),
+        (1000, 16, 256)
+    );
+}

@@ -1,0 +1,69 @@
+//! Any bytes on the control socket, of a tenant without a guest.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringfence_backend::iommu::{Iommu, IommuConfig};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::server::converse;
+use super::{EngineHandle, Tenant, TenantName};
+
+/// Shorter than any timeout of the server. The clock jumps there once nothing else can go on.
+const IDLE: Duration = Duration::from_millis(50);
+
+struct NoEngine(Arc<Iommu>);
+
+impl EngineHandle for NoEngine {
+    fn name(&self) -> &'static str {
+        "none"
+    }
+
+    fn vcpus(&self) -> u16 {
+        1
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        0
+    }
+
+    fn iommu(&self) -> Arc<Iommu> {
+        self.0.clone()
+    }
+
+    fn stop(&self) {}
+}
+
+async fn exchange(tenant: &Arc<Tenant>, request: &[u8]) -> Vec<u8> {
+    let (mut client, server) = tokio::io::duplex(1 << 20);
+    client.write_all(request).await.unwrap();
+    let _ = tokio::time::timeout(IDLE, converse(server, tenant)).await;
+    let mut answer = Vec::new();
+    client.read_to_end(&mut answer).await.unwrap();
+    answer
+}
+
+pub fn control_api(bytes: &[u8]) {
+    let engine = Arc::new(NoEngine(Arc::new(Iommu::new(IommuConfig::default()))));
+    let tenant = Arc::new(Tenant::new(TenantName::of_process(1), &[], None, engine));
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(async {
+        let answer = exchange(&tenant, bytes).await;
+        assert!(answer.is_empty() || answer.starts_with(b"HTTP/1."));
+
+        // As a body too, because a fuzzer seldom keeps a length right.
+        let head = format!(
+            "PUT /api/v1/tenant.set-policy HTTP/1.1\r\ncontent-length: {}\r\n\r\n",
+            bytes.len()
+        );
+        let before = tenant.status().protection.requested_policy;
+        let answer = exchange(&tenant, &[head.as_bytes(), bytes].concat()).await;
+        let after = tenant.status().protection;
+        assert!(
+            answer.starts_with(b"HTTP/1.1 200")
+                || answer.starts_with(b"HTTP/1.1 40") && after.requested_policy == before
+        );
+        assert!(after.switching.is_none());
+    });
+}
