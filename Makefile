@@ -18,7 +18,7 @@ checks-without-deadlines: lint test-frontend
 
 lint: tools
 	cargo fmt --all --check
-	CUSTOM_LIBFUZZER_PATH=none cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	cargo clippy --locked --workspace --all-targets --features ringfence-fuzz/entry -- -D warnings
 	shellcheck -x $(SCRIPTS)
 
 test-unit: test-frontend

@@ -35,8 +35,8 @@ fn mappings_that_cost_the_host_nothing_count_too() {
 #[test]
 fn ram_can_be_mapped_only_so_many_times_over() {
     const SIZE: u64 = 256 << 20;
-    let mut driver = Driver::default();
-    driver.ram = GuestRam::from_ranges(&[(GuestAddress(0), SIZE as usize)]).unwrap();
+    let ram = GuestRam::from_ranges(&[(GuestAddress(0), SIZE as usize)]).unwrap();
+    let driver = Driver { ram, ..Driver::default() };
     driver.iommu.set_ram(driver.ram.clone()).unwrap();
     driver.start(true);
     driver.hello(!0, 0);
