@@ -159,6 +159,7 @@ impl Service {
             Err(Refusal::NoSwitch) => wire::S_NOENT,
             Err(refusal) => self.domains.ledger.count_refusal(&refusal),
         };
+        self.refuse_switch_if_halted();
         reply.resize(size.min(room), 0);
         reply.extend([status, 0, 0, 0]);
     }
@@ -313,7 +314,7 @@ impl Service {
     /// All but the reachable bytes, which take too long to add up under the lock.
     pub fn status(&self) -> Protection {
         let InForce { policy, reason, .. } = self.in_force();
-        let halted = self.domains.halted().map(|why| Refusal::Halted(why.into()).to_string());
+        let halted = self.domains.halt();
         let switching = self.switches.target().map(|_| "a switch is under way");
         Protection {
             granule_bytes: policy.as_ref().map_or(PAGE_SIZE, |policy| policy.settings.granule),

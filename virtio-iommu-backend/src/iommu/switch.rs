@@ -23,7 +23,7 @@ pub enum Outcome {
     Done {
         pause_ms: u64,
     },
-    /// The old policy is in force.
+    /// The old policy stays.
     Refused {
         reason: String,
     },
@@ -187,12 +187,20 @@ impl Service {
             }
             _ => format!("the guest did not answer; {policy} stays in force"),
         };
-        let outcome = Outcome::TimedOut { reason };
+        let outcome = Outcome::TimedOut { reason: self.domains.halt().unwrap_or(reason) };
         // Only the guest can undo a commit, so that switch stays open.
         if phase != Some(Phase::Committed) {
             self.end_switch(outcome.clone());
         }
         outcome
+    }
+
+    /// A guest whose DMA is halted cannot commit, so nobody need wait for it.
+    pub(super) fn refuse_switch_if_halted(&mut self) {
+        let is_open = self.switches.pending.as_ref().is_some_and(|it| it.phase != Phase::Committed);
+        if let (true, Some(reason)) = (is_open, self.domains.halt()) {
+            self.end_switch(Outcome::Refused { reason });
+        }
     }
 
     /// For when the guest resets its IOMMU.

@@ -10,8 +10,9 @@ use crate::iommu::software::Nic;
 use crate::iommu::status::{DeviceStatus, Dma, Trapped};
 
 impl Domains {
-    pub fn halted(&self) -> Option<&str> {
-        self.halted.as_deref()
+    /// That all DMA is halted, and why.
+    pub fn halt(&self) -> Option<String> {
+        self.check_running().err().map(|refusal| refusal.to_string())
     }
 
     pub fn host_mappings(&self) -> u64 {
