@@ -1,8 +1,8 @@
 //! A device's interrupts, which go straight to the guest or through a relay.
 
-use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
+use std::{io, mem};
 
 use parking_lot::Mutex;
 use vmm_sys_util::eventfd::EventFd;
@@ -54,7 +54,7 @@ impl Interrupts {
         }
     }
 
-    /// Starts a relay for this endpoint, or ends it.
+    /// Starts a relay for this endpoint, or ends it. A failure changes nothing.
     pub fn relay_for(
         &mut self,
         endpoint: Option<(&Weak<Iommu>, u32)>,
@@ -66,7 +66,15 @@ impl Interrupts {
         let start = |(iommu, id): (&Weak<_>, _)| {
             Relay::start(iommu.clone(), id, self.targets.clone(), device)
         };
-        self.relay = endpoint.map(start).transpose()?;
+        let previous = mem::replace(&mut self.relay, endpoint.map(start).transpose()?);
+        self.route_all(device).inspect_err(|_| {
+            self.relay = previous;
+            // The device may have lost its old routes too. The first error is the one to report.
+            let _ = self.route_all(device);
+        })
+    }
+
+    fn route_all(&self, device: &dyn PciFunction) -> io::Result<()> {
         let (kind, count) = {
             let targets = self.targets.lock();
             (targets.0, targets.1.len())
