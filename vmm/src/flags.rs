@@ -17,7 +17,7 @@ pub enum EngineName {
     /// Built in: direct kernel boot, serial, disks and assigned devices
     #[default]
     Embedded,
-    /// The binary from CLOUD_HYPERVISOR or PATH, which gets every flag that is not listed here
+    /// The binary from CLOUD_HYPERVISOR, host.toml or PATH, which gets every flag that is not listed here
     CloudHypervisor,
 }
 
@@ -29,6 +29,9 @@ impl EngineName {
         Self::ALL[self as usize].0
     }
 }
+
+/// As in cloud-hypervisor.
+pub const DEFAULT_MEMORY: u64 = 512 << 20;
 
 /// Kept as typed: the engine decides which keys it has.
 #[derive(Args, Clone, Default)]
@@ -45,7 +48,7 @@ pub struct MachineFlags {
     /// boot=<vCPUs> [default: boot=1]
     #[arg(long)]
     pub cpus: Option<String>,
-    /// size=<bytes>[,shared=on][,hugepages=on][,hugepage_size=<bytes>][,prefault=on][,thp=off] [default: size=512M]
+    /// size=<bytes>[,shared=on][,hugepages=on][,hugepage_size=<bytes>][,prefault=on][,thp=off][,mergeable=on] [default: size=512M]
     #[arg(long)]
     pub memory: Option<String>,
     /// tty, null, off or file=<path> [default: null]

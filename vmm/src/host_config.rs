@@ -1,6 +1,5 @@
 //! The host's settings, for tenants whose command line is written by someone else.
 
-use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, ensure};
@@ -8,6 +7,7 @@ use ringfence_backend::vfio::Backend;
 use ringfence_policies::Policy;
 use serde::Deserialize;
 
+use crate::environment;
 use crate::flags::host_iommu;
 use crate::tenant_file::Text;
 
@@ -36,19 +36,18 @@ struct Version1 {
 impl HostConfig {
     /// Only the default file may be absent.
     pub fn load() -> anyhow::Result<Self> {
-        let named = env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
-        let path = named.clone().map_or(DEFAULT_PATH.into(), PathBuf::from);
+        let named = environment::path(PATH_VARIABLE);
+        let path = named.clone().unwrap_or(DEFAULT_PATH.into());
         if named.is_none() && path.try_exists().is_ok_and(|exists| !exists) {
             return Ok(Self::default());
         }
-        let config = Text::read(&path).and_then(|text| Self::parse(&text.content));
+        let config = Text::read(&path).and_then(|text| Self::parse(&text));
         config.with_context(|| path.display().to_string())
     }
 
-    pub fn parse(text: &str) -> anyhow::Result<Self> {
-        let mut table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
-            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
-            let line = 1 + before.iter().filter(|byte| **byte == b'\n').count();
+    pub fn parse(text: &Text) -> anyhow::Result<Self> {
+        let mut table: toml::Table = text.content.parse().map_err(|error: toml::de::Error| {
+            let line = text.line_of(error.span().map_or(0, |span| span.start));
             anyhow!("line {line}: {}", error.message())
         })?;
         let version = table.remove("version").and_then(|version| version.as_integer());
@@ -71,10 +70,13 @@ impl HostConfig {
 mod tests {
     use super::*;
 
+    fn parse(text: &str) -> anyhow::Result<HostConfig> {
+        HostConfig::parse(&Text::decode(text.as_bytes())?)
+    }
+
     #[test]
     fn a_file_is_read_as_editors_write_it() {
-        let config =
-            HostConfig::parse("\u{feff}# note\r\nversion = 1\r\npolicy = 'shared'").unwrap();
+        let config = parse("\u{feff}# note\r\nversion = 1\r\npolicy = 'shared'").unwrap();
         assert_eq!(config.policy.name(), "shared");
     }
 
@@ -88,7 +90,7 @@ mod tests {
             ("version = 1\npolicy = shared", "line 2"),
             ("version = 1\npolicy = 'sharde'", "did you mean"),
         ] {
-            let error = HostConfig::parse(text).unwrap_err().to_string();
+            let error = parse(text).unwrap_err().to_string();
             assert!(error.contains(cause) && !error.contains('\n'), "{text}: {error}");
         }
     }

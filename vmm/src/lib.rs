@@ -7,6 +7,7 @@ mod cli;
 mod cloud_hypervisor;
 mod control;
 mod embedded;
+mod environment;
 mod export;
 mod flags;
 #[cfg(feature = "fuzz")]

@@ -38,6 +38,7 @@ pub struct ProtectedDevice {
     pub function: Arc<dyn PciFunction>,
     pub address: PciAddress,
     pub flag: DeviceFlag,
+    pub assigned: Arc<AssignedDevice>,
     iommu: Arc<Iommu>,
 }
 
@@ -51,8 +52,7 @@ pub fn new_iommu(policy: Policy, vcpus: u16, viot: bool) -> anyhow::Result<Arc<I
 }
 
 fn flag_of<'a>(device: &AssignedDevice, flags: &'a [DeviceFlag]) -> Option<&'a DeviceFlag> {
-    let resolve = |path: &Path| path.canonicalize().ok();
-    flags.iter().find(|flag| resolve(&flag.path) == resolve(&device.host().path))
+    flags.iter().find(|flag| flag.path.canonicalize().is_ok_and(|path| path == device.host().path))
 }
 
 fn open_groups(paths: &[&Path], host_iommu: Backend) -> Result<Vec<Group>, AssignError> {
@@ -121,7 +121,7 @@ pub fn open(
         for device in group.devices {
             let name = device.host().address.clone();
             let flag = flag_of(&device, flags).with_context(|| format!("{name} is gone"))?.clone();
-            if let Some((_, _, first)) = members.first() {
+            if let Some((_, _, _, first)) = members.first() {
                 check_groupmates(first, &flag, engine)?;
             }
             let address = match (flag.slot, previous.filter(|last| last.function() < 7)) {
@@ -130,17 +130,15 @@ pub fn open(
                 (None, _) => PciAddress::new(slots.take(FIRST_DEVICE_SLOT)?, 0),
             };
             previous = Some(address);
-            let (mut endpoint, function) = endpoint_of(iommu, device, address, engine);
+            let (mut endpoint, function) = endpoint_of(iommu, device.clone(), address, engine);
+            device.check_config_access()?;
             endpoint.hidden = !flag.iommu;
             endpoints.push(endpoint);
-            members.push((function, address, flag));
+            members.push((function, device, address, flag));
         }
         iommu.add_group(group.iommu, endpoints)?;
-        protected.extend(members.into_iter().map(|(function, address, flag)| ProtectedDevice {
-            function,
-            address,
-            flag,
-            iommu: iommu.clone(),
+        protected.extend(members.into_iter().map(|(function, assigned, address, flag)| {
+            ProtectedDevice { function, assigned, address, flag, iommu: iommu.clone() }
         }));
     }
     Ok(protected)

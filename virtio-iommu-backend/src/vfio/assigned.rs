@@ -11,7 +11,7 @@ use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 use vfio_ioctls::VfioDevice;
 use vmm_sys_util::eventfd::EventFd;
 
-use super::{HostDevice, regions};
+use super::{AssignError, HostDevice, regions};
 use crate::guest_warn;
 use crate::host_iommu::DmaGate;
 use crate::pci::registers::{self, COMMAND, COMMAND_BUS_MASTER, MsixLayout, copy_overlap};
@@ -20,6 +20,10 @@ use crate::pci::{Bar, Irq, PciFunction, splice_triggers};
 /// Extended capabilities that belong to the host: ACS, ARI, ATS, SR-IOV, PRI, resizable BARs, PASID.
 const HIDDEN_CAPABILITIES: [u16; 7] = [0x0d, 0x0e, 0x0f, 0x10, 0x13, 0x15, 0x1b];
 const BUS_MASTER: u8 = COMMAND_BUS_MASTER as u8;
+/// What a device that has left the bus reads as. No command register does.
+const GONE: u8 = 0xff;
+const COMMAND_READS: usize = 4;
+const IRQS: [Irq; 3] = [Irq::Intx, Irq::Msi, Irq::MsiX];
 
 pub struct AssignedDevice {
     host: HostDevice,
@@ -31,6 +35,8 @@ pub struct AssignedDevice {
     hidden: Vec<u16>,
     mastering: Mutex<Mastering>,
     interrupts: Mutex<Option<(Irq, Vec<EventFd>)>>,
+    /// Of an access to config space, since the last reset.
+    failure: Mutex<Option<io::Error>>,
 }
 
 /// The device is a bus master only while both hold.
@@ -48,6 +54,14 @@ fn duplicate(device: &VfioDevice) -> io::Result<File> {
 
 impl AssignedDevice {
     pub(super) fn new(host: HostDevice, device: VfioDevice) -> io::Result<Self> {
+        // The crate leaves out what the kernel fails to describe, and later regions move up.
+        if ![registers::EXTENDED, registers::CONFIG_SIZE]
+            .map(u64::from)
+            .contains(&device.get_region_size(CONFIG))
+            || IRQS.iter().any(|irq| device.get_irq_info(*irq as u32).is_none())
+        {
+            return Err(io::Error::other("it did not describe every region and interrupt"));
+        }
         let mut assigned = Self {
             host,
             file: Arc::new(duplicate(&device)?),
@@ -56,12 +70,20 @@ impl AssignedDevice {
             hidden: Vec::new(),
             mastering: Mutex::default(),
             interrupts: Mutex::default(),
+            failure: Mutex::default(),
         };
         assigned.stop();
         let msix = MsixLayout::of(&assigned);
         assigned.bars = regions::bars(&assigned.device, &assigned.file, msix.as_ref());
         assigned.hidden = assigned.find_hidden();
-        Ok(assigned)
+        assigned.failure.get_mut().take().map_or(Ok(assigned), Err)
+    }
+
+    /// A failed read looks like all ones. So ask this after setting the device up by its config space.
+    pub fn check_config_access(&self) -> Result<(), AssignError> {
+        let refused =
+            |error: io::Error| AssignError::Vfio(self.host.address.clone(), error.to_string());
+        self.failure.lock().take().map(refused).map_or(Ok(()), Err)
     }
 
     pub fn host(&self) -> &HostDevice {
@@ -88,11 +110,16 @@ impl AssignedDevice {
             .then(|| self.device.get_region_offset(region) + offset)
     }
 
-    fn read(&self, region: u32, offset: u64, data: &mut [u8]) {
+    /// Returns whether it could.
+    fn read(&self, region: u32, offset: u64, data: &mut [u8]) -> bool {
         let position = self.position(region, offset, data.len());
-        if position.is_none_or(|position| self.file.read_exact_at(data, position).is_err()) {
-            data.fill(0xff);
+        match position.map(|position| self.file.read_exact_at(data, position)) {
+            Some(Ok(())) => return true,
+            Some(Err(error)) if region == CONFIG => *self.failure.lock() = Some(error),
+            _ => {}
         }
+        data.fill(0xff);
+        false
     }
 
     fn write(&self, region: u32, offset: u64, data: &[u8]) {
@@ -100,17 +127,30 @@ impl AssignedDevice {
         if let Some(Err(error)) = position.map(|position| self.file.write_all_at(data, position)) {
             let address = &self.host.address;
             guest_warn!("{address}: a write to region {region} at {offset:#x} failed: {error}");
+            if region == CONFIG {
+                *self.failure.lock() = Some(error);
+            }
         }
     }
 
+    /// It ends on a read, which cannot pass DMA writes that the device has already sent.
     fn apply(&self, mastering: &Mastering) {
-        let mut command = [0];
-        self.read(CONFIG, COMMAND.into(), &mut command);
-        let enabled = mastering.guest_enabled && mastering.gate_open;
-        command[0] = command[0] & !BUS_MASTER | if enabled { BUS_MASTER } else { 0 };
-        self.write(CONFIG, COMMAND.into(), &command);
-        // The read cannot pass DMA writes that the device has already sent.
-        self.read(CONFIG, COMMAND.into(), &mut command);
+        let wanted = if mastering.guest_enabled && mastering.gate_open { BUS_MASTER } else { 0 };
+        for _ in 0..COMMAND_READS {
+            let mut command = [0];
+            if !self.read(CONFIG, COMMAND.into(), &mut command) {
+                continue;
+            }
+            if command[0] == GONE || command[0] & BUS_MASTER == wanted {
+                return;
+            }
+            self.write(CONFIG, COMMAND.into(), &[command[0] ^ BUS_MASTER]);
+        }
+        if wanted == 0 {
+            // Only closing the device is left to stop it.
+            log::error!("{} cannot be kept from making DMA, so the tenant ends", self.host.address);
+            std::process::exit(1);
+        }
     }
 
     fn disable(&self, irq: Irq) {
@@ -173,7 +213,7 @@ impl PciFunction for AssignedDevice {
 
     fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]) {
         match bar {
-            0..6 => self.read(bar.into(), offset, data),
+            0..6 => _ = self.read(bar.into(), offset, data),
             _ => data.fill(0xff),
         }
     }
@@ -221,10 +261,11 @@ impl PciFunction for AssignedDevice {
 
     fn reset(&self) {
         self.stop();
-        for irq in [Irq::Intx, Irq::Msi, Irq::MsiX] {
+        for irq in IRQS {
             self.disconnect_irqs(irq);
         }
         // Also brings the device back from D3, where a guest that shuts down may leave it.
         self.device.reset();
+        *self.failure.lock() = None;
     }
 }

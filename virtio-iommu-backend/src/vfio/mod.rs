@@ -12,7 +12,9 @@ mod type1;
 
 pub use assigned::AssignedDevice;
 pub use group::{Backend, Group, IOMMUFD_FILE};
-pub use sysfs::{HostDevice, device_file, interrupts_are_remapped};
+pub use sysfs::{
+    HostDevice, device_file, interrupts_are_remapped, is_bridge, is_vfio_driver, link_name,
+};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

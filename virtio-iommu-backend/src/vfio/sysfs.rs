@@ -1,6 +1,7 @@
 //! What sysfs says about devices and their isolation.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use super::AssignError;
@@ -19,8 +20,18 @@ fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn link_name(path: PathBuf) -> Option<String> {
-    fs::read_link(path).ok().map(|target| file_name(&target))
+/// The last part of where a link leads.
+pub fn link_name(link: impl AsRef<Path>) -> Option<String> {
+    fs::read_link(link).ok().map(|target| file_name(&target))
+}
+
+/// Vendors' variants are named like mlx5_vfio_pci.
+pub fn is_vfio_driver(name: &str) -> bool {
+    name.replace('_', "-").ends_with("vfio-pci")
+}
+
+pub fn is_bridge(device: &Path) -> bool {
+    fs::read_to_string(device.join("class")).is_ok_and(|class| class.starts_with("0x0604"))
 }
 
 impl HostDevice {
@@ -37,8 +48,7 @@ impl HostDevice {
             return Err(AssignError::NoIommu(address));
         };
         let driver = link_name(path.join("driver")).unwrap_or_else(|| "no driver".into());
-        // Vendors' variants are named like mlx5_vfio_pci.
-        if !driver.replace('_', "-").ends_with("vfio-pci") {
+        if !is_vfio_driver(&driver) {
             return Err(AssignError::NotOnVfio { address, driver });
         }
         Ok(Self { path, address, group })
@@ -47,9 +57,6 @@ impl HostDevice {
     /// Bridges are left out: they cannot be assigned, and make no DMA of their own.
     fn group_members(&self) -> Result<Vec<String>, AssignError> {
         let folder = self.path.join("iommu_group/devices");
-        let is_bridge = |path: &PathBuf| {
-            fs::read_to_string(path.join("class")).is_ok_and(|class| class.starts_with("0x0604"))
-        };
         let paths = fs::read_dir(&folder)
             .and_then(|entries| {
                 entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, _>>()
@@ -94,7 +101,7 @@ pub fn device_file(device: &Path) -> Option<PathBuf> {
 pub fn interrupts_are_unsafe() -> bool {
     let waived = ["vfio_iommu_type1", "iommufd"].iter().any(|module| {
         fs::read_to_string(format!("/sys/module/{module}/parameters/allow_unsafe_interrupts"))
-            .is_ok_and(|value| value.trim() == "Y")
+            .map_or_else(|error| error.kind() != ErrorKind::NotFound, |value| value.trim() == "Y")
     });
     waived && !interrupts_are_remapped()
 }

@@ -16,7 +16,7 @@ use crate::host_config::HostConfig;
 use crate::limits;
 use crate::outcome::Ending;
 use crate::policy_choice::PolicyChoice;
-use crate::sandbox::{Files, Role, restrict_calls};
+use crate::sandbox::{Files, confine_server};
 
 /// Offer protected devices over vfio-user to a VMM that someone else starts
 ///
@@ -55,10 +55,7 @@ impl Serve {
         let socket = control::Socket::claim(&self.name)?;
         let folder = socket.make_folder()?;
         if !self.protection.no_sandbox {
-            let mut files = Files::of_tenant(&socket.path);
-            files.own(&folder.0);
-            files.restrict()?;
-            restrict_calls(Role::Server)?;
+            confine_server(Files::of_tenant(&socket.path), &folder.0)?;
         }
         let mut exports =
             Exports::new(&folder.0, policy, self.vcpus, self.protection.assignment(&host))?;

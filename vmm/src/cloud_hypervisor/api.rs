@@ -1,30 +1,25 @@
 //! cloud-hypervisor's REST API, with VFIO devices turned into protected ones.
 
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::http::{Request, Response, Stream};
+use super::http::{Request, Response};
 use super::landlock::Rules;
+use super::upstream::{ROOT, Upstream};
 use super::vm_config::{self, Shape, items};
 use crate::export::{Exports, Offer, Shared};
 use crate::flags::Assignment;
 use crate::policy_choice::PolicyChoice;
 
-const ROOT: &str = "/api/v1/";
-/// For cloud-hypervisor to make its socket.
-const START_PATIENCE: Duration = Duration::from_secs(30);
-
 pub struct Api {
     folder: PathBuf,
-    upstream: PathBuf,
+    pub upstream: Upstream,
     policies: Mutex<PolicyChoice>,
     assignment: Assignment,
     landlock: Option<Rules>,
@@ -32,7 +27,6 @@ pub struct Api {
     exports: Mutex<Exports>,
     /// That of `exports`, for status, which must not wait for a request.
     shared: ArcSwap<Shared>,
-    started: Instant,
 }
 
 fn json_object(request: &Request) -> anyhow::Result<Value> {
@@ -57,19 +51,13 @@ impl Api {
     ) -> Self {
         Self {
             folder: folder.into(),
-            upstream: folder.join("vmm.sock"),
+            upstream: Upstream::new(folder.join("vmm.sock")),
             policies: policies.into(),
             assignment: exports.assignment,
             landlock,
             shared: exports.shared.clone().into(),
             exports: Mutex::new(exports),
-            started: Instant::now(),
         }
-    }
-
-    /// Where cloud-hypervisor is to listen.
-    pub fn upstream(&self) -> &Path {
-        &self.upstream
     }
 
     pub fn shared(&self) -> Arc<Shared> {
@@ -112,7 +100,7 @@ impl Api {
                     "{action} cannot work: an assigned device's and the IOMMU's state cannot be saved"
                 )
             }
-            ("PUT", "vm.delete") => self.forward(&request).inspect(|response| {
+            ("PUT", "vm.delete") => self.upstream.forward(&request).inspect(|response| {
                 if response.is_success() {
                     exports.clear();
                 }
@@ -123,30 +111,10 @@ impl Api {
                     vm_config::check_vdpa(&body)?;
                 }
                 vm_config::remove_own_iommu(&mut body);
-                self.forward(&Request { body: body.to_string().into(), ..request })
+                self.upstream.forward(&Request { body: body.to_string().into(), ..request })
             }
-            _ => self.forward(&request),
+            _ => self.upstream.forward(&request),
         }
-    }
-
-    fn forward(&self, request: &Request) -> anyhow::Result<Response> {
-        let socket = loop {
-            match UnixStream::connect(&self.upstream) {
-                Err(_) if self.started.elapsed() < START_PATIENCE => {
-                    thread::sleep(Duration::from_millis(2));
-                }
-                result => break result.context("cannot reach cloud-hypervisor")?,
-            }
-        };
-        let mut stream = Stream::new(socket);
-        stream.send_request(request).context("cannot reach cloud-hypervisor")?;
-        stream.read_response().context("cloud-hypervisor did not answer")
-    }
-
-    fn call(&self, method: &str, action: &str, body: Option<Value>) -> anyhow::Result<Response> {
-        let body = body.map_or(Vec::new(), |body| body.to_string().into());
-        let (method, target) = (method.into(), format!("{ROOT}{action}"));
-        self.forward(&Request { method, target, body, ..Default::default() })
     }
 
     /// A VM's queues are fixed with its first device. An operator's switch outlasts what came before.
@@ -178,7 +146,7 @@ impl Api {
             let ours = offers.iter().map(vm_config::user_device);
             vm["user_devices"] = ours.chain(items(&vm["user_devices"]).to_vec()).collect();
         }
-        let response = self.call("PUT", "vm.create", Some(vm));
+        let response = self.upstream.call("PUT", "vm.create", Some(vm));
         match &response {
             Ok(response) if response.is_success() => *exports = fresh,
             _ => fresh.clear(),
@@ -191,23 +159,39 @@ impl Api {
     fn restore(&self, request: Request) -> anyhow::Result<Response> {
         let mut body = json_object(&request)?;
         let resumes = body.as_object_mut().and_then(|it| it.remove("resume")) == Some(json!(true));
-        let response = self.forward(&Request { body: body.to_string().into(), ..request })?;
-        if !response.is_success() {
-            return Ok(response);
+        let response = self.upstream.forward(&Request { body: body.to_string().into(), ..request });
+        if response.as_ref().is_ok_and(|response| !response.is_success()) {
+            return response;
         }
-        let info = self.call("GET", "vm.info", None)?;
+        let response = response.and_then(|response| self.check_no_devices().map(|()| response));
+        if response.is_err()
+            && !self.upstream.call("PUT", "vm.delete", None).is_ok_and(|it| it.is_success())
+        {
+            // cloud-hypervisor ends with us.
+            log::error!("a restored VM may have devices and cannot be deleted, so the tenant ends");
+            std::process::exit(1);
+        }
+        if resumes && response.is_ok() {
+            self.upstream.call("PUT", "vm.resume", None)
+        } else {
+            response
+        }
+    }
+
+    fn check_no_devices(&self) -> anyhow::Result<()> {
+        let info = self.upstream.call("GET", "vm.info", None)?;
         let vm = &serde_json::from_slice::<Value>(&info.body).unwrap_or_default()["config"];
-        if !vm.is_object() || !items(&vm["devices"]).is_empty() {
-            self.call("PUT", "vm.delete", None)?;
-            bail!("that snapshot has assigned devices, which would not be protected");
-        }
-        if resumes { self.call("PUT", "vm.resume", None) } else { Ok(response) }
+        ensure!(
+            vm.is_object() && items(&vm["devices"]).is_empty(),
+            "that snapshot has assigned devices, which would not be protected"
+        );
+        Ok(())
     }
 
     fn add_device(&self, exports: &mut Exports, request: &Request) -> anyhow::Result<Response> {
         ensure!(request.files.is_empty(), "a protected device is given by path, not by descriptor");
         let flag = vm_config::device_flag(&json_object(request)?)?;
-        let mut response = self.call("GET", "vm.info", None)?;
+        let mut response = self.upstream.call("GET", "vm.info", None)?;
         if !response.is_success() {
             return Ok(response);
         }
@@ -221,7 +205,11 @@ impl Api {
 
         let offers = exports.add(&[flag], &used_slots, shape.memory_bytes)?;
         for (index, offer) in offers.iter().enumerate() {
-            let added = self.call("PUT", "vm.add-user-device", Some(vm_config::user_device(offer)));
+            let added = self.upstream.call(
+                "PUT",
+                "vm.add-user-device",
+                Some(vm_config::user_device(offer)),
+            );
             if !added.as_ref().is_ok_and(Response::is_success) {
                 offers[index..].iter().for_each(|refused| exports.retire(&refused.id));
                 exports.reap(&used_slots);
@@ -237,7 +225,7 @@ impl Api {
         let id = body["id"].as_str().unwrap_or_default();
         let is_iommu = exports.find(id).is_some_and(|offer| offer.device.is_none());
         ensure!(!is_iommu, "{id} is the IOMMU, which stays for as long as the VM does");
-        let response = self.forward(request)?;
+        let response = self.upstream.forward(request)?;
         if response.is_success() {
             exports.retire(id);
         }
@@ -246,7 +234,7 @@ impl Api {
 
     /// Shows the devices as the client gave them.
     fn info(&self, exports: &Exports, request: &Request) -> anyhow::Result<Response> {
-        let response = self.forward(request)?;
+        let response = self.upstream.forward(request)?;
         if !response.is_success() || exports.is_empty() {
             return Ok(response);
         }

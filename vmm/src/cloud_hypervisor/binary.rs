@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, bail, ensure};
 
+use crate::environment;
 use crate::host_config::HostConfig;
 
 const VARIABLE: &str = "CLOUD_HYPERVISOR";
@@ -35,7 +36,7 @@ fn major_version(output: &str) -> Option<u32> {
 impl Binary {
     pub fn find(host: &HostConfig) -> anyhow::Result<Self> {
         ensure!(env::var_os(ASKING).is_none(), "this is ringfence, not cloud-hypervisor");
-        let named = env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let named = environment::path(VARIABLE);
         let path = named.or(host.cloud_hypervisor.clone()).or_else(|| {
             let folders = env::var_os("PATH")?;
             let paths = env::split_paths(&folders).map(|folder| folder.join("cloud-hypervisor"));

@@ -166,11 +166,13 @@ pub fn arguments(
 
 /// None if the tenant has its own, or if its VM comes through the API.
 pub fn landlock_flags(config: &Config, rules: &Rules) -> Vec<OsString> {
+    if !boots(config) || has_flag(config, "--landlock") {
+        return Vec::new();
+    }
     // Its own rules leave out the files behind an image.
     let has_backing_files = config.machine.disk.iter().any(|disk| disk.contains("backing_files"));
     let flags = rules.flags(config.api_socket.is_some() || has_backing_files);
-    let is_wanted = boots(config) && !has_flag(config, "--landlock");
-    flags.into_iter().filter(|_| is_wanted).map(Into::into).collect()
+    flags.into_iter().map(Into::into).collect()
 }
 
 #[cfg(test)]

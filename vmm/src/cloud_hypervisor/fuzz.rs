@@ -19,7 +19,7 @@ fn rewrite(mut vm: Value) {
     }
     vm_config::remove_own_iommu(&mut vm);
     vm_config::share_memory(&mut vm);
-    Rules::new().add_to(&mut vm);
+    Rules::new().unwrap().add_to(&mut vm);
     let _ = Shape::of(&vm).check_takes_devices();
     let text = vm.to_string();
     assert!(

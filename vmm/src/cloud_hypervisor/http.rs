@@ -9,7 +9,7 @@ use anyhow::{Context, bail, ensure};
 use httparse::{EMPTY_HEADER, Header, Status};
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
@@ -82,6 +82,10 @@ impl Stream {
             }
         }
         ensure!(self.files.len() <= MAX_FILES, "a request may carry up to {MAX_FILES} descriptors");
+        ensure!(
+            !message.flags.contains(ReturnFlags::CTRUNC),
+            "a request's descriptors were lost: it has over {MAX_FILES}, or this process is at its limit"
+        );
         self.unread.extend(&bytes[..message.bytes]);
         Ok(message.bytes > 0)
     }

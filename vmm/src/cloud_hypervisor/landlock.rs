@@ -1,31 +1,34 @@
 //! Turning cloud-hypervisor's own Landlock on. Rules of ours would cost it its file capabilities.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::{fs, io};
 
 use serde_json::{Value, json};
 
 use super::vm_config::items;
-use crate::host::device::names_in;
 
 /// No VM has its disks or sockets in these.
 const SYSTEM: [&str; 9] = ["bin", "boot", "etc", "lib", "lib64", "proc", "sbin", "sys", "usr"];
 
 /// For a VM whose files are not all known yet: it reads anything, and writes to all but the system.
-fn broad_rules() -> impl Iterator<Item = (PathBuf, &'static str)> {
-    let others = names_in("/").into_iter().filter(|name| !SYSTEM.contains(&name.as_str()));
-    let folders = others.map(|name| Path::new("/").join(name));
-    // A link may lead into the system.
-    let folders = folders.filter(|path| path.symlink_metadata().is_ok_and(|it| it.is_dir()));
-    folders.map(|path| (path, "rw")).chain([("/".into(), "r")])
-}
-
-/// Made before ringfence confines itself, after which it cannot list the root.
 #[derive(Clone)]
 pub struct Rules(Vec<(PathBuf, &'static str)>);
 
 impl Rules {
-    pub fn new() -> Self {
-        Self(broad_rules().collect())
+    /// Call it before ringfence confines itself, after which it cannot list the root.
+    pub fn new() -> io::Result<Self> {
+        let mut rules = Vec::new();
+        for entry in fs::read_dir("/")? {
+            let entry = entry?;
+            // Not a link, which may lead into the system.
+            if entry.file_type()?.is_dir() && SYSTEM.iter().all(|name| entry.file_name() != *name) {
+                rules.push((entry.path(), "rw"));
+            }
+        }
+        // JSON and flags can name no others.
+        rules.retain(|(path, _)| path.to_str().is_some());
+        rules.push(("/".into(), "r"));
+        Ok(Self(rules))
     }
 
     /// Without `may_open_more`, it gets only the files that its flags name.

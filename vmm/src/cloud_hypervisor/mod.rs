@@ -11,7 +11,7 @@ use crate::control::{EngineHandle, Folder};
 use crate::export::Exports;
 use crate::flags::{Assignment, DeviceFlag, MachineFlags};
 use crate::policy_choice::PolicyChoice;
-use crate::sandbox::{Files, Role, has_landlock, restrict_calls};
+use crate::sandbox::{Files, confine_server, has_landlock};
 
 mod api;
 mod binary;
@@ -22,6 +22,7 @@ mod http;
 mod landlock;
 mod process;
 mod proxy;
+mod upstream;
 mod vm_config;
 
 use api::Api;
@@ -77,13 +78,12 @@ impl Engine {
         }
         let api_socket = config.api_socket.as_deref().map(ApiSocket::open).transpose()?;
         let landlock = (config.sandboxed && has_landlock()).then(landlock::Rules::new);
+        let landlock = landlock.transpose().context("cannot list / for Landlock")?;
         if config.sandboxed {
-            files.own(&folder.0);
             if let Some(ApiSocket::Made(socket)) = &api_socket {
                 files.remove(&socket.path);
             }
-            files.restrict()?;
-            restrict_calls(Role::Server)?;
+            confine_server(files, &folder.0)?;
         }
         let mut exports = Exports::new(
             &folder.0,
@@ -94,7 +94,7 @@ impl Engine {
         let offers = exports.add(devices, &shape.used_slots, shape.memory_bytes)?;
 
         let api = Arc::new(Api::new(&folder.0, exports, policies, landlock.clone()));
-        let upstream = api_socket.as_ref().map(|_| api.upstream());
+        let upstream = api_socket.as_ref().map(|_| api.upstream.path.as_path());
         let mut arguments = command_line::arguments(config, &offers, upstream)?;
         arguments
             .extend(landlock.iter().flat_map(|rules| command_line::landlock_flags(config, rules)));

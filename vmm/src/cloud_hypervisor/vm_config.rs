@@ -4,9 +4,7 @@ use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
 
 use crate::export::Offer;
-use crate::flags::DeviceFlag;
-
-const DEFAULT_MEMORY: u64 = 512 << 20;
+use crate::flags::{DEFAULT_MEMORY, DeviceFlag};
 
 /// What we need to know of a VM before it gets a device.
 pub struct Shape {

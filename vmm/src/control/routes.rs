@@ -1,6 +1,7 @@
 //! What each route of the control API does.
 
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use http_body_util::channel::Channel;
@@ -90,10 +91,16 @@ async fn set_policy(request: Request<Incoming>, tenant: &Tenant) -> anyhow::Resu
         (_, Err(refusal)) => Outcome::Refused { reason: refusal.to_string() },
         (true, Ok(())) => Outcome::Done { pause_ms: 0 },
         (false, Ok(())) => {
-            tokio::task::spawn_blocking(move || {
-                iommu.switch(policy, Duration::from_millis(timeout))
-            })
-            .await?
+            // Not on the runtime's own pool, which panics if it cannot start a thread.
+            let (sender, outcome) = tokio::sync::oneshot::channel();
+            let switch =
+                move || _ = sender.send(iommu.switch(policy, Duration::from_millis(timeout)));
+            match thread::Builder::new().name("switch".into()).spawn(switch) {
+                Ok(_) => outcome.await?,
+                Err(error) => {
+                    Outcome::Refused { reason: format!("cannot start a thread: {error}") }
+                }
+            }
         }
     };
     let code = match outcome {

@@ -35,7 +35,7 @@ pub fn serve(socket: &Socket, tenant: Tenant) -> anyhow::Result<Arc<Tenant>> {
                 tenant.stop().await;
             });
         }
-        upkeep::start(&tenant);
+        upkeep::start(&tenant)?;
         socket.listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(socket.listener.try_clone()?)?;
         drop(context);

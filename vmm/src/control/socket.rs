@@ -1,6 +1,5 @@
 //! Where tenants' sockets live, and who owns a name.
 
-use std::env;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, lchown};
@@ -12,13 +11,14 @@ use rustix::fs::{FlockOperation, Mode, flock};
 use rustix::process::{geteuid, umask};
 
 use super::TenantName;
+use crate::environment;
 
 const FOLDER_VARIABLE: &str = "RINGFENCE_RUNTIME_DIR";
 
 pub fn folder() -> PathBuf {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let own = variable("XDG_RUNTIME_DIR").filter(|_| !geteuid().is_root());
-    variable(FOLDER_VARIABLE).unwrap_or_else(|| own.unwrap_or("/run".into()).join("ringfence"))
+    let own = environment::path("XDG_RUNTIME_DIR").filter(|_| !geteuid().is_root());
+    environment::path(FOLDER_VARIABLE)
+        .unwrap_or_else(|| own.unwrap_or("/run".into()).join("ringfence"))
 }
 
 pub fn path_in(folder: &Path, name: &TenantName) -> PathBuf {

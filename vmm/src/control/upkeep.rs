@@ -1,9 +1,11 @@
 //! What a tenant does by itself: it keeps its rates, and acts on faults.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use ringfence_backend::iommu::NO_FAULT_READER;
 use ringfence_policies::OnFault;
 
 use super::Tenant;
@@ -12,11 +14,20 @@ use crate::host::faults::Source;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Call it within the runtime.
-pub fn start(tenant: &Arc<Tenant>) {
-    let source = Source::open().ok();
+pub fn start(tenant: &Arc<Tenant>) -> io::Result<()> {
+    let iommu = tenant.engine.iommu();
+    let must_hear =
+        iommu.policy().settings.on_fault != OnFault::Log && !iommu.status().devices.is_empty();
+    let source = match Source::open() {
+        Err(error) if must_hear => {
+            return Err(io::Error::other(format!("{NO_FAULT_READER}: {error}")));
+        }
+        source => source.ok(),
+    };
     set_hearing(tenant, source.is_some());
     tokio::spawn(hear_faults(tenant.clone(), source));
     tokio::spawn(every_second(tenant.clone()));
+    Ok(())
 }
 
 fn set_hearing(tenant: &Tenant, hears: bool) {

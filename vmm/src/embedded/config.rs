@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use ringfence_policies::PAGE_SIZE;
 use ringfence_policies::options::{self, OptionError, Result, format_size};
 
+use crate::flags::DEFAULT_MEMORY;
 use crate::flags::{self, MachineFlags};
 use crate::sandbox::Files;
 
@@ -151,7 +152,7 @@ fn parse_cpus(text: &str) -> Result<u8> {
 fn parse_memory(text: &str) -> Result<MemoryConfig> {
     const KEYS: [&str; 7] =
         ["size", "shared", "hugepages", "hugepage_size", "prefault", "thp", "mergeable"];
-    let mut memory = MemoryConfig { size: 512 << 20, thp: true, ..Default::default() };
+    let mut memory = MemoryConfig { size: DEFAULT_MEMORY, thp: true, ..Default::default() };
     for pair in options::pairs(text)? {
         match pair.key {
             "size" => {

@@ -22,21 +22,22 @@ pub struct Machine {
 impl Machine {
     pub fn start(engine: &Engine) -> anyhow::Result<Self> {
         let model =
-            CpuModel::new(&engine.kvm, engine.vcpus).context("KVM lists no CPU features")?;
+            CpuModel::new(&engine.kvm, engine.handle.vcpus).context("KVM lists no CPU features")?;
         let (ram_end, address_bits) = (ram::end(&engine.ram), model.address_bits());
         ensure!(
             ram_end <= 1 << address_bits,
             "--memory: this host's CPU addresses only {address_bits} bits; give the guest less"
         );
         let fd = vm::create(&engine.kvm).context("KVM cannot create a machine")?;
-        let vm = Vm::new(fd.clone());
+        let halt = &engine.handle.halt;
+        let vm = Vm::new(fd.clone(), halt.clone());
         let ram = engine.ram.iter().map(|region| vm.map(region.start_addr().0, region.get_mmap()));
         let ram = ram.collect::<Result<_, _>>().context("KVM cannot take the guest's RAM")?;
 
         let assigned = &engine.assigned;
         let behind_iommu = assigned.iter().filter(|device| device.flag.iommu);
         let platform = Platform {
-            vcpus: engine.vcpus,
+            vcpus: engine.handle.vcpus,
             serial: engine.console.is_some(),
             pci_high: layout::pci_high(ram_end, address_bits),
             iommu: engine.iommu_address,
@@ -45,11 +46,11 @@ impl Machine {
         let entry = engine.images.load(&engine.ram)?;
         acpi::write_tables(&engine.ram, &platform)?;
 
-        let halt = &engine.handle.halt;
         let assigned =
             assigned.iter().map(|protected| (protected.address, protected.function.clone()));
         let functions = assigned.chain(engine.emulated.iter().cloned());
         let mut claims = PciRoot::install(&vm, functions.collect(), platform.pci_high, halt)?;
+        engine.assigned.iter().try_for_each(|device| device.assigned.check_config_access())?;
         claims.extend(devices::install_power(&vm, &engine.ram, halt)?);
         if let Some(console) = &engine.console {
             claims.push(console.install(&vm)?);
@@ -59,14 +60,14 @@ impl Machine {
             claims.extend(devices::install_test_devices(
                 &vm,
                 &fd,
-                engine.vcpus,
+                engine.handle.vcpus,
                 memory_bytes,
                 halt,
             )?);
         }
 
         let mut vcpus = Vec::new();
-        for id in 0..engine.vcpus {
+        for id in 0..engine.handle.vcpus {
             let vcpu = fd.create_vcpu(id.into()).context("KVM cannot create a vCPU")?;
             model.configure(&vcpu, id).context("KVM refuses a vCPU's first state")?;
             vcpus.push(vcpu);

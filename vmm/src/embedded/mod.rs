@@ -45,7 +45,6 @@ use machine::Machine;
 
 pub struct Engine {
     kvm: Kvm,
-    vcpus: u8,
     images: boot::Images,
     console: Option<Console>,
     assigned: Vec<ProtectedDevice>,
@@ -114,7 +113,7 @@ impl Engine {
         let console = config.serial.as_ref().map(Console::open).transpose()?;
         let vcpus = config.vcpus;
         let handle = Arc::new(Handle { vcpus, memory_bytes, iommu, halt: Arc::default() });
-        Ok(Self { kvm, vcpus, images, console, assigned, iommu_address, emulated, ram, handle })
+        Ok(Self { kvm, images, console, assigned, iommu_address, emulated, ram, handle })
     }
 
     pub fn handle(&self) -> Arc<dyn EngineHandle> {

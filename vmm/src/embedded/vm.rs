@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+use anyhow::anyhow;
 use kvm_bindings::{
     KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQ_ROUTING_MSI, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER,
     KVM_IRQCHIP_PIC_SLAVE, kvm_irq_routing_entry, kvm_irq_routing_irqchip, kvm_irq_routing_msi,
@@ -14,6 +15,7 @@ use parking_lot::Mutex;
 use vm_memory::MmapRegion;
 
 use super::bus::Bus;
+use super::halt::{Halt, Reason};
 use super::hypervisor::Hypervisor;
 use super::layout;
 
@@ -23,6 +25,7 @@ pub struct Vm {
     pub hypervisor: Arc<dyn Hypervisor>,
     pub mmio: Arc<Bus>,
     pub ports: Arc<Bus>,
+    halt: Arc<Halt>,
     /// Each slot's mapping, which KVM uses until the slot is deleted.
     slots: Mutex<BTreeMap<u32, Arc<MmapRegion>>>,
     /// The lines above the I/O APIC's. One that has no message yet is not routed.
@@ -55,9 +58,9 @@ pub fn create(kvm: &Kvm) -> io::Result<Arc<VmFd>> {
 }
 
 impl Vm {
-    pub fn new(hypervisor: Arc<dyn Hypervisor>) -> Arc<Self> {
+    pub fn new(hypervisor: Arc<dyn Hypervisor>, halt: Arc<Halt>) -> Arc<Self> {
         let (mmio, ports, slots, lines) = Default::default();
-        Arc::new(Self { hypervisor, mmio, ports, slots, lines })
+        Arc::new(Self { hypervisor, mmio, ports, halt, slots, lines })
     }
 
     #[allow(unsafe_code)]
@@ -85,14 +88,16 @@ impl Vm {
 
     /// Makes a line from [`Self::new_line`] send this message.
     pub fn route(&self, line: u32, message: Message) -> io::Result<()> {
-        let mut lines = self.lines.lock();
-        if lines[(line - IO_APIC_PINS) as usize].replace(message) == Some(message) {
+        let (mut lines, index) = (self.lines.lock(), (line - IO_APIC_PINS) as usize);
+        let old = lines[index].replace(message);
+        if old == Some(message) {
             return Ok(());
         }
         let messages = (IO_APIC_PINS..).zip(&*lines);
         let messages =
             messages.filter_map(|(line, message)| Some(message_route(line, (*message)?)));
-        self.hypervisor.set_routes(&Vec::from_iter(pin_routes().chain(messages)))
+        let routes = Vec::from_iter(pin_routes().chain(messages));
+        self.hypervisor.set_routes(&routes).inspect_err(|_| lines[index] = old)
     }
 }
 
@@ -130,7 +135,10 @@ impl Drop for MemorySlot {
         // SAFETY: a size of zero deletes the slot, and gives KVM no memory.
         match unsafe { self.vm.hypervisor.set_slot(empty) } {
             Ok(()) => drop(slots.remove(&self.slot)),
-            Err(error) => log::warn!("KVM kept memory slot {}: {error}", self.slot),
+            // The guest would still reach registers that have to trap.
+            Err(error) => {
+                self.vm.halt.request(Reason::Failed(anyhow!("KVM kept a memory slot: {error}")))
+            }
         }
     }
 }

@@ -46,13 +46,15 @@ impl<'a> Connection<'a> {
         if irq == Irq::MsiX && !self.msix_enabled {
             vectors = 0..total;
         }
-        (self.used, self.msix_enabled) = (true, irq == Irq::MsiX);
+        self.used = true;
         let mut given = events.into_iter();
         let triggers = vectors.clone().map(|vector| {
             let event = if vector >= start { given.next() } else { None };
             event.map_or_else(new_eventfd, Ok)
         });
-        self.function.connect_irqs(irq, vectors.start, triggers.collect::<Result<_, _>>()?)
+        self.function.connect_irqs(irq, vectors.start, triggers.collect::<Result<_, _>>()?)?;
+        self.msix_enabled = irq == Irq::MsiX;
+        Ok(())
     }
 }
 
@@ -98,7 +100,8 @@ impl ServerBackend for Connection<'_> {
     ) -> io::Result<()> {
         // Anything else is a ROM, or a device's BAR.
         let is_ram = |file: &File| {
-            flags.contains(DmaMapFlags::READ_WRITE) && file.metadata().is_ok_and(|it| it.is_file())
+            flags.contains(DmaMapFlags::READ_WRITE)
+                && !file.metadata().is_ok_and(|it| !it.is_file())
         };
         if let Some(file) = file.filter(is_ram) {
             match self.ram.lease(file, offset, address, size) {

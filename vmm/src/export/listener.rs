@@ -1,6 +1,7 @@
 //! One function's socket, and the thread that serves it.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
@@ -9,10 +10,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use ringfence_backend::guest_warn;
 use ringfence_backend::pci::registers::CONFIG_SIZE;
 use ringfence_backend::pci::{Bar, PciFunction};
 use rustix::net::{Shutdown, shutdown};
 use vfio_bindings::bindings::vfio::*;
+use vfio_user::Error::SocketAccept;
 use vfio_user::{IrqInfo, Server, ServerRegion, SparseArea};
 
 use super::Shared;
@@ -21,12 +24,16 @@ use crate::protected::ProtectedDevice;
 
 /// A VMM that has let go of a function has closed its connection, so this is rarely waited out.
 const JOIN_PATIENCE: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Listener {
     socket: UnixListener,
-    path: PathBuf,
+    _file: SocketFile,
     thread: JoinHandle<()>,
 }
+
+/// Removed when it is dropped, so that the next function can have its name.
+struct SocketFile(PathBuf);
 
 fn region(index: u32, bars: &[Bar]) -> ServerRegion {
     let bar = bars.iter().find(|bar| u32::from(bar.index) == index);
@@ -76,20 +83,28 @@ impl Listener {
     ) -> anyhow::Result<Self> {
         let failed = || format!("cannot listen on {}", path.display());
         let socket = UnixListener::bind(path).with_context(failed)?;
-        let (server, shared) = (server(socket.try_clone()?, &*function), shared.clone());
+        let file = SocketFile(path.into());
+        let (server, shared) =
+            (server(socket.try_clone().with_context(failed)?, &*function), shared.clone());
         let serve = move || {
             // The VMM connects again at each boot of its guest.
             loop {
                 match server.run(&mut Connection::new(&*function, &shared.ram)) {
-                    Err(vfio_user::Error::SocketAccept(_)) => break,
+                    // It was closed.
+                    Err(SocketAccept(error)) if error.kind() == ErrorKind::InvalidInput => break,
+                    Err(SocketAccept(error)) => {
+                        guest_warn!("cannot accept the VMM's connection yet: {error}");
+                        thread::sleep(RETRY_PAUSE);
+                    }
                     Err(error) => log::info!("the VMM's connection broke: {error}"),
                     Ok(()) => {}
                 }
             }
             drop(device);
         };
-        let thread = thread::Builder::new().name("vfio-user".into()).spawn(serve)?;
-        Ok(Self { socket, path: path.into(), thread })
+        let thread =
+            thread::Builder::new().name("vfio-user".into()).spawn(serve).with_context(failed)?;
+        Ok(Self { socket, _file: file, thread })
     }
 
     /// The thread ends once it has no connection.
@@ -98,19 +113,26 @@ impl Listener {
         let _ = shutdown(&self.socket, Shutdown::Both);
     }
 
-    pub fn join(self) {
+    /// Closes it, and returns whether its thread ended in time.
+    pub fn end(&self) -> bool {
         self.close();
         let start = Instant::now();
         while !self.thread.is_finished() && start.elapsed() < JOIN_PATIENCE {
             thread::sleep(Duration::from_millis(2));
         }
+        self.thread.is_finished()
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
         self.close();
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
         // The folder goes in the end, with whatever is left in it.
-        let _ = fs::remove_file(&self.path);
+        let _ = fs::remove_file(&self.0);
     }
 }

@@ -9,7 +9,7 @@ use ringfence_backend::virtio::VirtioPci;
 use ringfence_policies::Policy;
 
 use crate::flags::{Assignment, DeviceFlag};
-use crate::protected::{self, Engine, IOMMU_SLOT};
+use crate::protected::{self, Engine, IOMMU_SLOT, ProtectedDevice};
 use crate::slots::{PciAddress, Slots};
 
 mod connection;
@@ -113,24 +113,36 @@ impl Exports {
         }
 
         let mut added = Vec::new();
+        if let Err(error) = self.listen(iommu_slot, devices, &mut added) {
+            added.iter().for_each(|(_, listener)| _ = listener.end());
+            return Err(error);
+        }
+        let offers = added.iter().map(|(offer, _)| offer.clone()).collect();
+        self.offered.extend(added);
+        Ok(offers)
+    }
+
+    fn listen(
+        &self,
+        iommu_slot: Option<u8>,
+        devices: Vec<ProtectedDevice>,
+        added: &mut Vec<(Offer, Listener)>,
+    ) -> anyhow::Result<()> {
         if let Some(slot) = iommu_slot {
             let offer = self.offer(IOMMU_ID.into(), slot, None)?;
-            let function = Arc::new(VirtioPci::new(iommu));
-            added.push((Listener::start(&offer.socket, function, &self.shared, None)?, offer));
+            let function = Arc::new(VirtioPci::new(self.shared.iommu.clone()));
+            let listener = Listener::start(&offer.socket, function, &self.shared, None)?;
+            added.push((offer, listener));
         }
         for device in devices {
             let slot = device.address.slot();
             let id = device.flag.id.clone().unwrap_or(format!("_vfio{slot}"));
             let offer = self.offer(id, slot, Some(device.flag.path.clone()))?;
             let function = device.function.clone();
-            added.push((
-                Listener::start(&offer.socket, function, &self.shared, Some(device))?,
-                offer,
-            ));
+            let listener = Listener::start(&offer.socket, function, &self.shared, Some(device))?;
+            added.push((offer, listener));
         }
-        let offers = added.iter().map(|(_, offer)| offer.clone()).collect();
-        self.offered.extend(added.into_iter().map(|(listener, offer)| (offer, listener)));
-        Ok(offers)
+        Ok(())
     }
 
     fn offer(&self, id: String, slot: u8, device: Option<PathBuf>) -> anyhow::Result<Offer> {
@@ -147,13 +159,10 @@ impl Exports {
         }
     }
 
-    /// Waits until the retired functions are gone, except those that the guest still has.
+    /// Waits for the retired functions to go, except those that the guest or the VMM still has.
     pub fn reap(&mut self, used_slots: &[u8]) {
-        let leaving = std::mem::take(&mut self.leaving).into_iter();
-        let (kept, gone): (_, Vec<_>) =
-            leaving.partition(|(offer, _)| used_slots.contains(&offer.slot));
-        self.leaving = kept;
-        gone.into_iter().for_each(|(_, listener)| listener.join());
+        self.leaving
+            .retain(|(offer, listener)| used_slots.contains(&offer.slot) || !listener.end());
     }
 
     /// For when the VMM has dropped its machine.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use ringfence_backend::vfio::{is_bridge, is_vfio_driver, link_name};
 use serde::{Deserialize, Serialize};
 
 pub const DEVICES: &str = "/sys/bus/pci/devices";
@@ -37,10 +38,6 @@ pub fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     names.sort();
     names
-}
-
-pub fn link_name(link: impl AsRef<Path>) -> Option<String> {
-    Some(fs::read_link(link).ok()?.file_name()?.to_str()?.into())
 }
 
 /// `03:00.0` and `0000:03:00.0`, in either case, as sysfs spells it.
@@ -117,9 +114,8 @@ impl Device {
         folders.flat_map(|folder| names_in(folder.join("net"))).collect()
     }
 
-    /// Vendors' variants are named like mlx5_vfio_pci.
     pub fn is_on_vfio(&self) -> bool {
-        self.driver.as_ref().is_some_and(|driver| driver.replace('_', "-").ends_with(VFIO))
+        self.driver.as_deref().is_some_and(is_vfio_driver)
     }
 
     pub fn record_path(&self) -> PathBuf {
@@ -136,12 +132,9 @@ impl Device {
 
     /// The others in its group, apart from bridges.
     pub fn groupmates(&self) -> Vec<Self> {
-        let is_bridge = |device: &Self| {
-            fs::read_to_string(device.path().join("class")).is_ok_and(|it| it.starts_with("0x0604"))
-        };
         let members = names_in(self.path().join("iommu_group/devices")).into_iter();
         let others = members.filter(|it| *it != self.address).filter_map(|it| Self::at(&it));
-        others.filter(|device| !is_bridge(device)).collect()
+        others.filter(|device| !is_bridge(&device.path())).collect()
     }
 
     pub fn is_in_use(&self) -> bool {

@@ -9,13 +9,13 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe::Receiver;
 
 use super::kernel_log;
+use crate::environment;
 
 const SOCKET_VARIABLE: &str = "RINGFENCE_FAULT_SOCKET";
 pub(super) const MAX_LINE: u64 = 1024;
 
 pub fn socket_path() -> PathBuf {
-    let named = std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty());
-    named.map_or("/run/ringfence-faults/socket".into(), PathBuf::from)
+    environment::path(SOCKET_VARIABLE).unwrap_or("/run/ringfence-faults/socket".into())
 }
 
 pub fn can_be_heard() -> bool {

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
+use ringfence_backend::vfio::link_name;
 
-use super::device::{Device, RECORDS, Record, VFIO, link_name};
+use super::device::{Device, RECORDS, Record, VFIO};
 use super::routes::carrier_of_routes;
 use crate::outcome::Ending;
 
@@ -45,7 +46,9 @@ fn move_or_undo(device: &Device, driver: Option<&str>) -> anyhow::Result<()> {
 pub fn check_bind(device: &Device, force: bool) -> anyhow::Result<()> {
     let refuse = |why: String| Err(Ending::Refused.because(format!("{} {why}", device.address)));
     let functions = fs::read_to_string(device.path().join("sriov_numvfs")).unwrap_or_default();
-    let carrier = device.interfaces.iter().find_map(|name| carrier_of_routes(name));
+    let mut checked = device.interfaces.iter().filter(|_| !force && !device.is_on_vfio());
+    let carrier = checked.find_map(|name| carrier_of_routes(name).transpose()).transpose();
+    let carrier = carrier.context("cannot read the host's routes; --force binds without them")?;
     match carrier {
         _ if device.is_on_vfio() => Ok(()),
         _ if device.group.is_none() => {

@@ -1,6 +1,6 @@
 //! Whether the host itself depends on an interface.
 
-use std::fs;
+use std::{fs, io};
 
 use super::device::names_in;
 
@@ -26,15 +26,18 @@ fn carrier_among(routed: &[String], interface: &str, depth: u32) -> Option<Strin
 }
 
 /// The interface with routes: this one, or a bond, bridge or VLAN on top of it.
-pub fn carrier_of_routes(interface: &str) -> Option<String> {
-    let [ipv4, ipv6] =
-        ["route", "ipv6_route"].map(|table| fs::read_to_string(format!("/proc/net/{table}")));
-    let mut routed = routed(&ipv4.unwrap_or_default(), &ipv6.unwrap_or_default());
+pub fn carrier_of_routes(interface: &str) -> io::Result<Option<String>> {
+    let read = |table| match fs::read_to_string(format!("/proc/net/{table}")) {
+        // The kernel lacks that protocol.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+        text => text,
+    };
+    let mut routed = routed(&read("route")?, &read("ipv6_route")?);
     // That file has only the main table, but an address has routes in some table.
-    let addresses = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    let addresses = nix::ifaddrs::getifaddrs()?;
     let of_ipv4 = addresses.filter(|it| it.address.is_some_and(|it| it.as_sockaddr_in().is_some()));
     routed.extend(of_ipv4.map(|it| it.interface_name));
-    carrier_among(&routed, interface, MAX_DEPTH)
+    Ok(carrier_among(&routed, interface, MAX_DEPTH))
 }
 
 #[test]

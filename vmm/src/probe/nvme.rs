@@ -8,14 +8,13 @@ use anyhow::{Context, bail, ensure};
 use ringfence_backend::host_iommu::DmaGate;
 use ringfence_backend::host_iommu::{Access, HostIommu};
 use ringfence_backend::pci::PciFunction;
-use ringfence_backend::pci::registers::{COMMAND, COMMAND_BUS_MASTER, read_u32};
+use ringfence_backend::pci::registers::{COMMAND, COMMAND_BUS_MASTER, COMMAND_MEMORY, read_u32};
 use ringfence_backend::vfio::AssignedDevice;
 use vm_memory::Bytes;
 
 use super::Page;
 
 const CLASS: u32 = 0x01_08_02;
-const COMMAND_MEMORY: u16 = 1 << 1;
 const COMMAND_NO_INTX: u16 = 1 << 10;
 
 const CAP: u64 = 0x00;

@@ -45,7 +45,7 @@ const FOR_A_SERVER: &[c_long] = &[
     // Finding and opening devices, as far as Landlock allows.
     SYS_open, SYS_openat, SYS_getdents64, SYS_getcwd, SYS_capget,
     // Its sockets.
-    SYS_bind, SYS_listen, SYS_getsockname, SYS_socketpair, SYS_umask, SYS_unlinkat, SYS_lstat,
+    SYS_bind, SYS_listen, SYS_getsockname, SYS_socketpair, SYS_unlinkat, SYS_lstat,
     // The VMM, whose descriptor it has already.
     SYS_pidfd_send_signal, SYS_wait4,
 ];

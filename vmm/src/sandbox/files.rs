@@ -4,10 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use landlock::{
-    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, Ruleset, RulesetAttr,
-    RulesetCreatedAttr, RulesetStatus, make_bitflags, path_beneath_rules,
+    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
+    RulesetCreatedAttr, RulesetStatus, make_bitflags,
 };
 use ringfence_backend::vfio::IOMMUFD_FILE;
+use rustix::fs::{Mode, OFlags, open};
+use rustix::io::Errno;
 
 use crate::host::device::RECORDS;
 
@@ -17,7 +19,7 @@ const READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir});
 const WRITE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{WriteFile | Truncate});
 const FILL: BitFlags<AccessFs> = make_bitflags!(AccessFs::{MakeSock | MakeReg | RemoveFile});
 
-/// A path that does not exist gets no rule.
+/// A path that is absent or out of reach gets no rule.
 pub struct Files(Vec<(PathBuf, BitFlags<AccessFs>)>);
 
 pub fn has_landlock() -> bool {
@@ -60,18 +62,27 @@ impl Files {
     }
 
     /// It may fill the folder, and remove it.
-    pub fn own(&mut self, folder: &Path) {
+    pub(super) fn own(&mut self, folder: &Path) {
         self.0.push((folder.into(), READ | WRITE | FILL));
         self.0.push((folder_of(folder).into(), AccessFs::RemoveDir.into()));
     }
 
     /// Call it before starting threads: it binds only this one, and those that this one starts.
     pub fn restrict(self) -> anyhow::Result<()> {
-        let rules =
-            self.0.into_iter().flat_map(|(path, access)| path_beneath_rules([path], access));
         let restrict = || {
-            let ruleset = Ruleset::default().handle_access(AccessFs::from_all(VERSION))?;
-            ruleset.create()?.add_rules(rules)?.restrict_self()
+            let mut ruleset =
+                Ruleset::default().handle_access(AccessFs::from_all(VERSION))?.create()?;
+            for (path, access) in self.0 {
+                match open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+                    Ok(file) => ruleset = ruleset.add_rule(PathBeneath::new(file, access))?,
+                    Err(error @ (Errno::NOMEM | Errno::MFILE | Errno::NFILE)) => {
+                        return Err(error.into());
+                    }
+                    // If the tenant needs it, its own open says what is wrong.
+                    Err(_) => {}
+                }
+            }
+            anyhow::Ok(ruleset.restrict_self()?)
         };
         let status = restrict().context("cannot apply Landlock; --no-sandbox runs without it")?;
         if status.ruleset == RulesetStatus::NotEnforced {

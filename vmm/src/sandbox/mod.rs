@@ -1,7 +1,16 @@
 //! What a tenant's process can still do if its guest takes it over.
 
+use std::path::Path;
+
 mod calls;
 mod files;
 
 pub use calls::{Role, restrict_calls};
 pub use files::{Files, has_landlock};
+
+/// For a tenant that serves another VMM through sockets in this folder.
+pub fn confine_server(mut files: Files, folder: &Path) -> anyhow::Result<()> {
+    files.own(folder);
+    files.restrict()?;
+    restrict_calls(Role::Server)
+}

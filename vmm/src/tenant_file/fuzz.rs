@@ -16,7 +16,7 @@ fn parse(bytes: &[u8]) -> anyhow::Result<TenantFile> {
 pub fn tenant_file(bytes: &[u8]) {
     let Ok(text) = Text::decode(bytes) else { return };
     assert_eq!(text.to_bytes(), bytes);
-    let _ = HostConfig::parse(&text.content);
+    let _ = HostConfig::parse(&text);
     let Ok(file) = parse(bytes) else { return };
     let _ = embedded::Config::parse(&file.machine);
     if let Some(policy) = &file.policy {

@@ -41,8 +41,14 @@ impl Image {
             true => FlockOperation::NonBlockingLockShared,
             false => FlockOperation::NonBlockingLockExclusive,
         };
-        if flock(&file, lock) == Err(rustix::io::Errno::WOULDBLOCK) {
-            bail!("{path} is in use; give each tenant its own image, or all of them readonly=on");
+        match flock(&file, lock) {
+            Err(rustix::io::Errno::WOULDBLOCK) => {
+                bail!(
+                    "{path} is in use; give each tenant its own image, or all of them readonly=on"
+                )
+            }
+            Err(error) => log::warn!("{path} cannot be locked against other tenants: {error}"),
+            Ok(()) => {}
         }
 
         let unreadable = || format!("cannot read {path} as a disk");

@@ -149,7 +149,8 @@ impl VirtioDevice for VhostUserDisk {
     fn reset(&self) {
         let Server { link, socket, running } = &mut *self.server.lock();
         if std::mem::take(running) {
-            let _deadline = deadline(socket);
+            let _deadline =
+                deadline(socket).or_else(|error| socket.shutdown(Shutdown::Both).and(Err(error)));
             // The server answers the second once it has let go of the ring.
             if let Err(error) = link.set_vring_enable(0, false).and(link.get_vring_base(0)) {
                 guest_warn!("a disk's vhost-user server did not stop its queue: {error}");

@@ -153,7 +153,7 @@ pub fn pci(bytes: &[u8]) {
     if msix.as_ref().is_some_and(|layout| layout.vectors > MAX_VECTORS) {
         return;
     }
-    let (vm, address) = (Vm::new(kvm.clone()), PciAddress::new(1, 0));
+    let (vm, address) = (Vm::new(kvm.clone(), Arc::default()), PciAddress::new(1, 0));
     let Ok(claims) =
         PciRoot::install(&vm, vec![(address, device.clone())], HIGH_WINDOW, &Arc::default())
     else {

@@ -125,6 +125,8 @@ impl Plugged {
         }
         if let Some((irq, Err(error))) = wanted.map(|(irq, _)| (irq, self.connect(irq))) {
             guest_warn!("the host cannot give a device its {irq:?} interrupts: {error}");
+            self.function.disconnect_irqs(irq);
+            self.connected = None;
         }
     }
 

@@ -49,10 +49,11 @@ impl Vector {
             (false, true) => {
                 // KVM would deliver it, but leave the count to look pending for ever.
                 let pending = self.trigger.read().is_ok();
-                self.vm.hypervisor.watch(&self.trigger, None, self.line)?;
+                let watched = self.vm.hypervisor.watch(&self.trigger, None, self.line);
                 if pending {
                     self.trigger.write(1)?;
                 }
+                watched?;
             }
             (true, false) => self.vm.hypervisor.unwatch(&self.trigger, self.line)?,
             _ => {}

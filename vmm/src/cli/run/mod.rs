@@ -5,20 +5,20 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use clap::Args;
-use ringfence_policies::Policy;
 use ringfence_policies::options::OptionError;
-use serde_json::{Value, json};
 
 use super::arguments;
-use super::output::{Output, table};
+use super::output::Output;
 use crate::cloud_hypervisor::{self, Binary, Launcher};
-use crate::control::{self, Label, Labels, Tenant, TenantName};
+use crate::control::{self, Tenant, TenantName};
 use crate::flags::{DeviceFlag, EngineName, MachineFlags, ProtectionFlags};
 use crate::host_config::HostConfig;
 use crate::policy_choice::PolicyChoice;
 use crate::sandbox::{Files, Role, restrict_calls};
 use crate::tenant_file::TenantFile;
 use crate::{embedded, limits};
+
+mod check;
 
 /// Run a tenant until its guest powers off
 #[derive(Args)]
@@ -90,7 +90,7 @@ impl Run {
         if self.check {
             self.check_files().map_err(placed)?;
             let tenant = self.describe(&name, &policy, &devices);
-            return Ok(output.print(&tenant, || as_table(&tenant)).map(|()| 0)?);
+            return Ok(output.print(&tenant, || check::as_table(&tenant)).map(|()| 0)?);
         }
 
         limits::raise_soft_limits();
@@ -195,46 +195,4 @@ impl Run {
         }
         Ok(())
     }
-
-    fn check_files(&self) -> anyhow::Result<()> {
-        for (flag, path) in
-            [("--kernel", &self.machine.kernel), ("--initramfs", &self.machine.initramfs)]
-        {
-            if let Some(path) = path.as_ref().filter(|path| !path.is_file()) {
-                bail!("{flag}: {} is not a file; check the path", path.display());
-            }
-        }
-        Ok(())
-    }
-
-    /// In the keys of a tenant file.
-    fn describe(&self, name: &TenantName, policy: &Policy, devices: &[DeviceFlag]) -> Value {
-        let (machine, labels) = (&self.machine, self.protection.label.iter().cloned());
-        let text = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
-        json!({
-            "name": name.to_string(),
-            "labels": labels.map(|Label { key, value }| (key, value)).collect::<Labels>(),
-            "engine": self.engine.unwrap_or_default().name(),
-            "policy": policy.to_string(),
-            "devices": devices.iter().map(DeviceFlag::to_string).collect::<Value>(),
-            "may_trap": self.protection.may_trap,
-            "host_iommu": self.protection.host_iommu.map(|backend| backend.name()),
-            "kernel": text(&machine.kernel),
-            "initramfs": text(&machine.initramfs),
-            "cmdline": machine.cmdline,
-            "cpus": machine.cpus,
-            "memory": machine.memory,
-            "serial": machine.serial,
-            "disks": machine.disk,
-            "engine_flags": self.passed_on.iter().map(|word| word.to_string_lossy()).collect::<Value>(),
-        })
-    }
-}
-
-fn as_table(tenant: &Value) -> String {
-    let is_set = |(_, value): &(_, &Value)| ![json!(null), json!([]), json!({})].contains(value);
-    let entries = tenant.as_object().into_iter().flatten().filter(is_set);
-    table(entries.map(|(key, value)| {
-        vec![key.clone(), value.as_str().map_or(value.to_string(), Into::into)]
-    }))
 }

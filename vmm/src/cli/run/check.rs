@@ -1,0 +1,61 @@
+//! `ringfence run --check`: the tenant that would run.
+
+use std::path::PathBuf;
+
+use anyhow::bail;
+use ringfence_policies::Policy;
+use serde_json::{Value, json};
+
+use super::Run;
+use crate::cli::output::table;
+use crate::control::{Label, Labels, TenantName};
+use crate::flags::DeviceFlag;
+
+impl Run {
+    pub(super) fn check_files(&self) -> anyhow::Result<()> {
+        for (flag, path) in
+            [("--kernel", &self.machine.kernel), ("--initramfs", &self.machine.initramfs)]
+        {
+            if let Some(path) = path.as_ref().filter(|path| !path.is_file()) {
+                bail!("{flag}: {} is not a file; check the path", path.display());
+            }
+        }
+        Ok(())
+    }
+
+    /// In the keys of a tenant file.
+    pub(super) fn describe(
+        &self,
+        name: &TenantName,
+        policy: &Policy,
+        devices: &[DeviceFlag],
+    ) -> Value {
+        let (machine, labels) = (&self.machine, self.protection.label.iter().cloned());
+        let text = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
+        json!({
+            "name": name.to_string(),
+            "labels": labels.map(|Label { key, value }| (key, value)).collect::<Labels>(),
+            "engine": self.engine.unwrap_or_default().name(),
+            "policy": policy.to_string(),
+            "devices": devices.iter().map(DeviceFlag::to_string).collect::<Value>(),
+            "may_trap": self.protection.may_trap,
+            "host_iommu": self.protection.host_iommu.map(|backend| backend.name()),
+            "kernel": text(&machine.kernel),
+            "initramfs": text(&machine.initramfs),
+            "cmdline": machine.cmdline,
+            "cpus": machine.cpus,
+            "memory": machine.memory,
+            "serial": machine.serial,
+            "disks": machine.disk,
+            "engine_flags": self.passed_on.iter().map(|word| word.to_string_lossy()).collect::<Value>(),
+        })
+    }
+}
+
+pub(super) fn as_table(tenant: &Value) -> String {
+    let is_set = |(_, value): &(_, &Value)| ![json!(null), json!([]), json!({})].contains(value);
+    let entries = tenant.as_object().into_iter().flatten().filter(is_set);
+    table(entries.map(|(key, value)| {
+        vec![key.clone(), value.as_str().map_or(value.to_string(), Into::into)]
+    }))
+}
