@@ -37,7 +37,7 @@ test-long:
 test-external:
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
 	$(if $(KVM_UNIT_TESTS),,$(error set KVM_UNIT_TESTS to a built checkout of kvm-unit-tests))
-	@ci/lab/lab test external::
+	@ci/lab/lab test external:: failing_calls::long::hot_add::
 	@LAB_ENGINE=cloud-hypervisor ci/lab/lab test any_engine::
 
 test-installed: deb
@@ -47,6 +47,10 @@ test-installed: deb
 
 test-debug-kernel:
 	@LAB_KERNEL=debug LAB_DEADLINE=7200 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::)
+
+soak:
+	@LAB_DEADLINE=$$((60 * $(or $(MINUTES),30) + 900)) ci/lab/lab run standard \
+		env LAB_ENGINE=$(or $(LAB_ENGINE),embedded) soak --minutes $(or $(MINUTES),30) $(if $(SEED),--seed $(SEED))
 
 fuzz: tools
 	@ci/fuzz $(or $(DURATION),1200) $(TARGET)
@@ -83,5 +87,5 @@ tools:
 	@ci/install-tools
 
 .PHONY: demo test checks-without-deadlines lint test-unit test-frontend test-lab test-long test-external test-installed test-debug-kernel
-.PHONY: fuzz deb shell bench bench-persistent bench-exits bench-operating bench-host-iommu bench-allocators bench-frontend tools
+.PHONY: soak fuzz deb shell bench bench-persistent bench-exits bench-operating bench-host-iommu bench-allocators bench-frontend tools
 .NOTPARALLEL:

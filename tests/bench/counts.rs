@@ -29,12 +29,6 @@ pub fn kvm_folder(pid: u32) -> PathBuf {
     entries("/sys/kernel/debug/kvm").find(is_its).expect("debugfs shows no VM of the guest")
 }
 
-pub fn pinned_bytes(pid: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let lines = status.lines().filter(|it| it.starts_with("VmLck") || it.starts_with("VmPin"));
-    lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum::<u64>() << 10
-}
-
 impl Counts {
     pub fn of_process(pid: u32, kvm_folder: &Path) -> Self {
         let threads = entries(&format!("/proc/{pid}/task"));

@@ -9,7 +9,6 @@ use clap::Parser;
 mod chart;
 mod contender;
 mod counts;
-mod lane;
 mod measure;
 mod pace;
 mod record;

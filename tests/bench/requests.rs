@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use ringfence_backend::host_iommu::{Access, HostIommu, HostLimits};
-use ringfence_backend::iommu::wire;
+use ringfence_backend::iommu::{Endpoint, wire};
 use ringfence_backend::vfio::{self, Backend, Group};
 use ringfence_lab::{PAGE, host};
-use vm_memory::VolatileSlice;
+use ringfence_rig::driver::{Driver, RAM, op};
+use vm_memory::{Bytes, GuestAddress, VolatileSlice};
 
-use crate::lane::{Lane, RAM};
 use crate::record::RequestCost;
 use crate::statistics::Estimate;
 
@@ -51,16 +51,9 @@ impl HostIommu for Timed {
 }
 
 /// The microseconds of the whole exit, and of its ioctls. The clock's own cost falls to both.
-fn request(lane: &mut Lane, ioctl_ns: &AtomicU64, r#type: u8, first: u64, pages: u64) -> [f64; 2] {
-    let op = |page| {
-        let (address, phys) = (page * PAGE, page * PAGE % RAM);
-        wire::Op { r#type, access: wire::MAP_F_READ as u8, reserved: 0, pages: 1, address, phys }
-    };
-    lane.post_batch(&Vec::from_iter((first..first + pages).map(op)));
-    let start = Instant::now();
-    lane.kick();
-    let whole = start.elapsed().as_nanos() as u64;
-    lane.assert_done();
+fn request(driver: &Driver, ioctl_ns: &AtomicU64, kind: u8, first: u64, pages: u64) -> [f64; 2] {
+    let ops = (first..first + pages).map(|page| op(kind, page * PAGE, 1, page * PAGE % RAM));
+    let whole = driver.time_batch(0, &Vec::from_iter(ops)).as_nanos() as u64;
     [whole, ioctl_ns.swap(0, Ordering::Relaxed)].map(|ns| ns as f64 / 1000.0)
 }
 
@@ -68,8 +61,13 @@ pub fn measure(device: &str) -> Vec<RequestCost> {
     let opened = vfio::open(&[Path::new(&host::sysfs(device))], Backend::Auto);
     let Group { iommu, mut devices } = opened.unwrap_or_else(|error| panic!("{error}")).remove(0);
     let ioctl_ns = Arc::new(AtomicU64::new(0));
-    let mut lane = Lane::new(Box::new(Timed(iommu, ioctl_ns.clone())), devices.remove(0));
-    let mut request = |kind, first, pages| request(&mut lane, &ioctl_ns, kind, first, pages);
+    let driver = Driver::without_endpoints("single-use");
+    let endpoint = Endpoint::new(0, device.into(), devices.remove(0));
+    driver.iommu.add_group(Box::new(Timed(iommu, ioctl_ns.clone())), vec![endpoint]).unwrap();
+    driver.ram.write_slice(&vec![0; RAM as usize], GuestAddress(0)).unwrap();
+    driver.start(true);
+    assert_eq!([driver.hello(!0, 0), driver.attach(0, 0)], [wire::S_OK; 2]);
+    let request = |kind, first, pages| request(&driver, &ioctl_ns, kind, first, pages);
 
     let (mut costs, mut runs) = (Vec::new(), 0);
     for live in LIVE {

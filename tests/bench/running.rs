@@ -156,7 +156,7 @@ impl<'a> Running<'a> {
             speed: result.unwrap_or_default(),
             pace,
             counts,
-            pinned_bytes: counts::pinned_bytes(pid),
+            pinned_bytes: host::pinned_bytes(pid.into()),
         }
     }
 

@@ -115,6 +115,18 @@ impl<'a> Edu<'a> {
         self.write_lands(buffer.address, buffer.phys)
     }
 
+    /// Whether a write to the buffer lands, and whether one to the page after it does.
+    pub fn reaches_a_buffer_and_beyond(&self, phys: u64) -> [bool; 2] {
+        let mut beyond = false;
+        let within = self.changes(phys, || {
+            let buffer = self.map(phys, 64, Direction::FromDevice);
+            self.run("zero", &[buffer.address]);
+            beyond = self.write_lands(buffer.aim_at(phys + PAGE), phys + PAGE);
+            self.unmap(&buffer);
+        });
+        [within, beyond]
+    }
+
     /// Maps a buffer, has the device write a word at `offset` in it, and unmaps it.
     pub fn receive(&self, phys: u64, size: u64, direction: Direction, offset: u64) -> Buffer {
         let buffer = self.map(phys, size, direction);

@@ -61,6 +61,13 @@ impl Guest {
         reports[0]["pause_ms"].as_u64().unwrap()
     }
 
+    /// That resets the IOMMU.
+    pub fn unload_frontend(&self) {
+        self.sh(
+            "(cd /sys/bus/virtio/drivers/ringfence && echo virtio* >unbind) && rmmod ringfence",
+        );
+    }
+
     /// Where the guest finds a device of the host, as a sysfs path.
     pub fn sysfs(&self, host_address: &str) -> String {
         let address = self.status().device(host_address)["guest_address"].clone();

@@ -37,6 +37,18 @@ pub fn pinned_kib() -> u64 {
     sh(sum).parse().unwrap()
 }
 
+/// What a process holds: its descriptors, its threads, and the KiB that it has pinned.
+pub fn holdings(pid: u64) -> [u64; 3] {
+    let entries = |name| std::fs::read_dir(format!("/proc/{pid}/{name}")).unwrap().count() as u64;
+    [entries("fd"), entries("task"), pinned_bytes(pid) >> 10]
+}
+
+pub fn pinned_bytes(pid: u64) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let lines = status.lines().filter(|it| it.starts_with("VmLck") || it.starts_with("VmPin"));
+    lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum::<u64>() << 10
+}
+
 /// The pages of all IOMMU page tables.
 pub fn iommu_table_pages() -> u64 {
     let count =

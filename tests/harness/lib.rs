@@ -1,8 +1,10 @@
 //! Launches tenants on the lab's emulated host and drives their guests.
 
+use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
 mod edu;
+mod failing;
 mod flat;
 mod guest;
 mod hijack;
@@ -14,6 +16,7 @@ mod status;
 mod stream;
 
 pub use edu::{Buffer, Direction, Edu, PAGE};
+pub use failing::{Call, FailingHost};
 pub use flat::FlatTest;
 pub use guest::Guest;
 pub use hijack::Hijacked;
@@ -28,6 +31,18 @@ pub const DEADLINE: Duration = Duration::from_secs(180);
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
+
+/// For what settles a moment after its cause.
+#[track_caller]
+pub fn assert_becomes<T: PartialEq + Debug>(what: &str, expected: T, mut read: impl FnMut() -> T) {
+    let start = Instant::now();
+    while read() != expected {
+        if start.elapsed() >= DEADLINE {
+            return assert_eq!(read(), expected, "{what}");
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
 
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {

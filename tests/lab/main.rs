@@ -6,6 +6,7 @@ mod bare_metal;
 mod disks;
 mod embedded;
 mod external;
+mod failing_calls;
 mod flood;
 mod narrow_host;
 mod preparing;

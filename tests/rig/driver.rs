@@ -109,11 +109,16 @@ impl Driver {
         self.load(USED) == 0
     }
 
-    /// Makes one more chain available.
-    pub fn ring(&self) {
+    /// Makes one more chain available, and returns its turn.
+    fn offer(&self) -> u16 {
         let turn = self.load(AVAILABLE + 2);
         self.ram.write_obj(turn.wrapping_add(1), GuestAddress(AVAILABLE + 2)).unwrap();
         fence(Ordering::SeqCst);
+        turn
+    }
+
+    pub fn ring(&self) {
+        let turn = self.offer();
         if self.must_kick() {
             // Each doorbell in turn.
             let (bar, offset) = [(0, 0x3000), (2, 0)][usize::from(turn % 2)];
@@ -199,14 +204,23 @@ impl Driver {
 
     /// The status, and how many operations were done.
     pub fn batch(&self, domain: u32, ops: &[wire::Op]) -> (u8, u32) {
-        let head = wire::Batch {
-            r#type: wire::T_BATCH.into(),
-            domain,
-            count: ops.len() as u32,
-            reserved: 0,
-        };
-        let reply = self.exchange(&[head.as_bytes(), ops.as_bytes()].concat(), 8);
+        let reply = self.exchange(&batch_of(domain, ops), 8);
         u32::read_from_prefix(&reply).map_or((UNANSWERED, 0), |(done, tail)| (tail[0], done))
+    }
+
+    /// How long the host takes over the exit for a batch, which must succeed.
+    pub fn time_batch(&self, domain: u32, ops: &[wire::Op]) -> Duration {
+        self.post(&batch_of(domain, ops), 8);
+        self.ram.write_obj(u64::MAX, GuestAddress(REPLY)).unwrap();
+        self.offer();
+        let start = Instant::now();
+        self.pci.write_bar(2, 0, &[0, 0]);
+        let time = start.elapsed();
+        assert_eq!(
+            self.ram.read_obj::<[u32; 2]>(GuestAddress(REPLY)).unwrap(),
+            [ops.len() as u32, 0]
+        );
+        time
     }
 
     /// What the host must hold for this guest address.
@@ -215,6 +229,11 @@ impl Driver {
         (flags != 0)
             .then(|| (self.ram.get_host_address(GuestAddress(phys)).unwrap() as u64, access))
     }
+}
+
+fn batch_of(domain: u32, ops: &[wire::Op]) -> Vec<u8> {
+    let (r#type, count) = (wire::T_BATCH.into(), ops.len() as u32);
+    [wire::Batch { r#type, domain, count, reserved: 0 }.as_bytes(), ops.as_bytes()].concat()
 }
 
 pub fn op(r#type: u8, address: u64, pages: u32, phys: u64) -> wire::Op {

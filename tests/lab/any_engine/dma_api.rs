@@ -77,7 +77,7 @@ fn narrow_masks(edu: &Edu) {
 }
 
 fn unloading(guest: &Guest, edu: &Edu) {
-    guest.sh("(cd /sys/bus/virtio/drivers/ringfence && echo virtio* >unbind) && rmmod ringfence");
+    guest.unload_frontend();
     assert!(guest.status().0["guest"].is_null());
     guest.sh("modprobe ringfence");
     assert!(new_page(edu, Direction::FromDevice).0);

@@ -25,7 +25,10 @@ pub fn stand_in() -> Option<Command> {
 
 /// Its guest has yet to be created.
 pub fn start(command: &mut Command) -> Guest {
-    let process = Process::spawn(command);
+    reach(Process::spawn(command))
+}
+
+pub fn reach(process: Process) -> Guest {
     wait_until("the API answers", || try_remote("ping").status.success());
     Guest::new(&format!("tenant-{}", process.id()), process)
 }

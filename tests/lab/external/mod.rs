@@ -2,7 +2,7 @@
 
 mod ch_remote;
 mod engine;
-mod fleet;
+pub mod fleet;
 mod kata;
 mod kvm_unit_tests;
 mod stand_in;
