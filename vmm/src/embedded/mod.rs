@@ -122,6 +122,8 @@ impl Engine {
 
     /// Boots the guest, again after each reset, and returns the process's exit code.
     pub fn run(self) -> anyhow::Result<u8> {
+        // The process's end closes the devices. vfio-ioctls would panic if a call failed as it did so.
+        self.assigned.iter().for_each(|device| std::mem::forget(device.assigned.clone()));
         let halt = &self.handle.halt;
         loop {
             let machine = Machine::start(&self)?;
