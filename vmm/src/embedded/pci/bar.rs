@@ -137,7 +137,9 @@ impl PlacedBar {
     }
 
     fn slots_at(&self, vm: &Arc<Vm>, address: u64) -> Vec<MemorySlot> {
-        let slots = self.direct.iter().filter_map(|(offset, mapping)| {
+        // The device says what kind a BAR is. A slot at a port's number would lie over RAM.
+        let direct = self.direct.iter().filter(|_| self.kind != BarKind::Ports);
+        let slots = direct.filter_map(|(offset, mapping)| {
             let slot = vm.map(address + offset, mapping.clone());
             slot.inspect_err(|error| guest_warn!("the BAR at {address:#x} traps: {error}")).ok()
         });
