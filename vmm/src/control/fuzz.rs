@@ -34,31 +34,37 @@ impl EngineHandle for NoEngine {
     fn stop(&self) {}
 }
 
-async fn exchange(tenant: &Arc<Tenant>, request: &[u8]) -> Vec<u8> {
+fn new_tenant() -> Arc<Tenant> {
+    let engine = Arc::new(NoEngine(Arc::new(Iommu::new(IommuConfig::default()))));
+    Arc::new(Tenant::new(TenantName::of_process(1), &[], None, engine))
+}
+
+async fn exchange(tenant: &Arc<Tenant>, request: &[u8], patience: Duration) -> Vec<u8> {
     let (mut client, server) = tokio::io::duplex(1 << 20);
     client.write_all(request).await.unwrap();
-    let _ = tokio::time::timeout(IDLE, converse(server, tenant)).await;
+    let _ = tokio::time::timeout(patience, converse(server, tenant)).await;
     let mut answer = Vec::new();
     client.read_to_end(&mut answer).await.unwrap();
     answer
 }
 
 pub fn control_api(bytes: &[u8]) {
-    let engine = Arc::new(NoEngine(Arc::new(Iommu::new(IommuConfig::default()))));
-    let tenant = Arc::new(Tenant::new(TenantName::of_process(1), &[], None, engine));
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.unwrap().block_on(async {
-        let answer = exchange(&tenant, bytes).await;
+        let answer = exchange(&new_tenant(), bytes, IDLE).await;
         assert!(answer.is_empty() || answer.starts_with(b"HTTP/1."));
 
         // As a body too, because a fuzzer seldom keeps a length right.
         let head = format!(
-            "PUT /api/v1/tenant.set-policy HTTP/1.1\r\ncontent-length: {}\r\n\r\n",
+            "PUT /api/v1/tenant.set-policy HTTP/1.1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
             bytes.len()
         );
+        // A clock that jumps would not wait for the switch's thread.
+        tokio::time::resume();
+        let tenant = new_tenant();
         let before = tenant.status().protection.requested_policy;
-        let answer = exchange(&tenant, &[head.as_bytes(), bytes].concat()).await;
+        let answer = exchange(&tenant, &[head.as_bytes(), bytes].concat(), Duration::MAX).await;
         let after = tenant.status().protection;
         assert!(
             answer.starts_with(b"HTTP/1.1 200")
