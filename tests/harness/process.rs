@@ -130,6 +130,11 @@ impl Process {
         None
     }
 
+    /// By a signal too.
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub fn wait(&mut self) -> Option<i32> {
         self.wait_for(DEADLINE)
     }

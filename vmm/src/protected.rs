@@ -120,7 +120,9 @@ pub fn open(
         let mut previous: Option<PciAddress> = None;
         for device in group.devices {
             let name = device.host().address.clone();
-            let flag = flag_of(&device, flags).with_context(|| format!("{name} is gone"))?.clone();
+            let flag = flag_of(&device, flags)
+                .with_context(|| format!("cannot look {name} up in sysfs"))?
+                .clone();
             if let Some((_, _, _, first)) = members.first() {
                 check_groupmates(first, &flag, engine)?;
             }

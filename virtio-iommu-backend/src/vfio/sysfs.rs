@@ -36,7 +36,14 @@ pub fn is_bridge(device: &Path) -> bool {
 
 impl HostDevice {
     pub fn find(given: &Path) -> Result<Self, AssignError> {
-        let path = given.canonicalize().ok();
+        let path = match given.canonicalize() {
+            Err(error)
+                if ![ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) =>
+            {
+                return Err(AssignError::Access { path: given.display().to_string(), error });
+            }
+            path => path.ok(),
+        };
         let path = path.filter(|path| link_name(path.join("subsystem")).as_deref() == Some("pci"));
         let path = path.ok_or_else(|| AssignError::NotPci(given.into()))?;
         let address = file_name(&path);

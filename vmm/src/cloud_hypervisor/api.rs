@@ -211,7 +211,7 @@ impl Api {
                 Some(vm_config::user_device(offer)),
             );
             if !added.as_ref().is_ok_and(Response::is_success) {
-                offers[index..].iter().for_each(|refused| exports.retire(&refused.id));
+                offers[index..].iter().for_each(|refused| exports.take_back(refused));
                 exports.reap(&used_slots);
                 return added;
             }

@@ -47,7 +47,9 @@ impl Binary {
 
         let name = path.display();
         let mut ask = Command::new(&path);
-        let answer = match ask.arg("--version").env(ASKING, "1").stdin(Stdio::null()).output() {
+        // With a second pipe to read, `output` panics if a call fails.
+        ask.arg("--version").env(ASKING, "1").stdin(Stdio::null()).stderr(Stdio::null());
+        let answer = match ask.output() {
             Ok(answer) => answer.stdout,
             Err(error) => bail!("cannot run {name}: {error}; {FIX}"),
         };

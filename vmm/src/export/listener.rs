@@ -82,8 +82,11 @@ impl Listener {
         device: Option<ProtectedDevice>,
     ) -> anyhow::Result<Self> {
         let failed = || format!("cannot listen on {}", path.display());
-        let socket = UnixListener::bind(path).with_context(failed)?;
-        let file = SocketFile(path.into());
+        let socket = UnixListener::bind(path);
+        // A call that fails after the file is made leaves it there.
+        let is_ours = !socket.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
+        let file = is_ours.then(|| SocketFile(path.into()));
+        let (socket, file) = (socket.with_context(failed)?, file.with_context(failed)?);
         let (server, shared) =
             (server(socket.try_clone().with_context(failed)?, &*function), shared.clone());
         let serve = move || {

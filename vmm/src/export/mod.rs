@@ -22,6 +22,7 @@ use ram::SharedRam;
 const IOMMU_ID: &str = "_ringfence";
 /// VMMs leave a hole of up to this size below 4 GiB.
 const RAM_HOLE: u64 = 1 << 30;
+const PLENTY_OF_SLOTS: usize = 16;
 
 /// What the VMM has to be told of one function.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -55,6 +56,8 @@ pub struct Exports {
     offered: Vec<(Offer, Listener)>,
     /// Functions that the VMM was told to remove, and whose guest may still have them.
     leaving: Vec<(Offer, Listener)>,
+    /// cloud-hypervisor can keep the slot of a function that it failed to add.
+    refused_slots: Vec<u8>,
 }
 
 impl Exports {
@@ -72,6 +75,7 @@ impl Exports {
             folder: folder.into(),
             offered: Vec::new(),
             leaving: Vec::new(),
+            refused_slots: Vec::new(),
         })
     }
 
@@ -97,6 +101,11 @@ impl Exports {
             ensure!(!wanted, "pci_device_id={slot} is taken; choose another");
             slots.avoid(slot);
         }
+        // They get another try before the devices run out of slots.
+        if used_slots.len() + self.refused_slots.len() + flags.len() > PLENTY_OF_SLOTS {
+            self.refused_slots.clear();
+        }
+        self.refused_slots.iter().for_each(|slot| slots.avoid(*slot));
         let needs_iommu = flags.iter().any(|flag| flag.iommu) && self.find(IOMMU_ID).is_none();
         let iommu_slot = needs_iommu.then(|| slots.take(IOMMU_SLOT)).transpose()?;
         let iommu = self.shared.iommu.clone();
@@ -157,6 +166,12 @@ impl Exports {
             listener.close();
             self.leaving.push((offer, listener));
         }
+    }
+
+    /// For a function that the VMM failed to add.
+    pub fn take_back(&mut self, offer: &Offer) {
+        self.retire(&offer.id);
+        self.refused_slots.extend(offer.device.is_some().then_some(offer.slot));
     }
 
     /// Waits for the retired functions to go, except those that the guest or the VMM still has.

@@ -46,19 +46,17 @@ fn a_start_works_or_ends_both_processes_with_a_reason() {
     each_call("a start", 50, |skipped| {
         failing.fail_after(skipped, |_| true);
         let mut process = failing.run(|| Process::spawn(&mut command));
-        let mut code = None;
         wait_until("it answers or ends", || {
-            code = process.wait_for(std::time::Duration::from_millis(50));
-            code.is_some() || try_remote("ping").status.success()
+            process.has_ended() || try_remote("ping").status.success()
         });
         let failed = failing.recover();
-        println!("call {skipped}, {failed:x?}: {code:?} {}", process.errors());
-        assert!(
-            code.is_none()
-                || failed.is_some() && process.errors().contains("ringfence: ")
-                || code == Some(127)
-        );
-        assert!(!process.errors().contains("panicked"));
+        if process.has_ended() {
+            // 127 is the dynamic loader's failure.
+            let (code, errors) = (process.wait(), process.errors());
+            let is_explained = errors.contains("ringfence: ") || code == Some(127);
+            assert!(failed.is_some() && is_explained, "{failed:x?}: {code:?} {errors}");
+        }
+        assert!(!process.errors().contains("panicked"), "{failed:x?}: {}", process.errors());
         drop(process);
         fleet::assert_all_is_released(EDU);
         failed.is_some()
