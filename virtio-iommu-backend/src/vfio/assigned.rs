@@ -115,7 +115,10 @@ impl AssignedDevice {
         let position = self.position(region, offset, data.len());
         match position.map(|position| self.file.read_exact_at(data, position)) {
             Some(Ok(())) => return true,
-            Some(Err(error)) if region == CONFIG => *self.failure.lock() = Some(error),
+            Some(Err(error)) if region == CONFIG => {
+                guest_warn!("{}: a read of config space failed: {error}", self.host.address);
+                *self.failure.lock() = Some(error);
+            }
             _ => {}
         }
         data.fill(0xff);

@@ -1,6 +1,6 @@
 //! Starting cloud-hypervisor, and adding a device and RAM to its running guest.
 
-use libc::{SYS_mmap, SYS_statx};
+use libc::{SYS_mmap, SYS_pread64, SYS_pwrite64, SYS_statx};
 use ringfence_lab::host::{self, EDU, SECOND_EDU};
 use ringfence_lab::{Edu, FailingHost, Guest, MIB, Process, assert_becomes, wait_until};
 use serde_json::json;
@@ -83,7 +83,12 @@ fn a_device_is_protected_or_given_back() {
         println!("call {skipped}, {failed:x?}: {answer:?}");
         assert!(answer.status.success() || failed.is_some());
         if answer.status.success() {
-            assert_is_protected(&guest, SECOND_EDU);
+            // The VMM took a lost access to config space as a device's answer, and may have set it up wrong.
+            let is_lost = failed.is_some_and(|it| [SYS_pread64, SYS_pwrite64].contains(&it.number));
+            match is_lost {
+                true => assert!(guest.process.errors().contains("Cannot allocate memory")),
+                false => assert_is_protected(&guest, SECOND_EDU),
+            }
             remote("remove-device new");
         }
         wait_until("the host has the device back", || !host::is_in_use(SECOND_EDU));
