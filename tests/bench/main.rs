@@ -24,7 +24,7 @@ mod workload;
 #[command(args_override_self = true)]
 enum Command {
     /// Runs the trials for one NIC and one number of vCPUs.
-    Measure(measure::Plan),
+    Measure(Box<measure::Plan>),
     /// Writes summary.json, summary.md and chart.svg from files of trials.
     Report {
         #[arg(long)]

@@ -1,6 +1,7 @@
 //! The order of the trials.
 
 use std::net::Ipv4Addr;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
@@ -47,6 +48,9 @@ pub struct Plan {
     targets_only: bool,
     #[arg(long, default_value_t = 12)]
     rounds: u32,
+    /// A guest's NIC and its place in memory last as long as its boot, so more rounds do not even them out.
+    #[arg(long, default_value = "4")]
+    rounds_per_boot: NonZeroUsize,
     /// For a trial during which the machine was slow.
     #[arg(long, default_value_t = 4)]
     attempts: u32,
@@ -114,8 +118,14 @@ impl Plan {
     }
 
     /// Boots the contenders side by side, and warms them up with one round that does not count.
-    fn heat(&self, contenders: &[&'static Contender], rounds: &[u32], record: &mut Record) {
-        let (mut guests, mut paces) = (Vec::new(), Paces::default());
+    fn heat(
+        &self,
+        contenders: &[&'static Contender],
+        rounds: &[u32],
+        paces: &mut Paces,
+        record: &mut Record,
+    ) {
+        let mut guests = Vec::new();
         for (slot, contender) in contenders.iter().enumerate() {
             let (guest, launched) = Running::launch(self, contender, slot, MEMORY_MIB);
             eprintln!("{}: up in {:.1} s", contender.name, launched.seconds_to_first_packet);
@@ -127,7 +137,7 @@ impl Plan {
             for workload in &self.workloads {
                 fastrand::shuffle(&mut guests);
                 for mut guest in std::mem::take(&mut guests) {
-                    let trial = self.steady_trial(&mut guest, workload, round, &mut paces);
+                    let trial = self.steady_trial(&mut guest, workload, round, paces);
                     if let Some(failure) = &trial.failure {
                         eprintln!("{workload} failed on {}: {failure}", trial.contender);
                         guest = guest.relaunch();
@@ -164,10 +174,11 @@ impl Plan {
         self.time_launches(&mut record);
         let (mut contenders, rounds) = (self.contenders(), Vec::from_iter(1..=self.rounds));
         let all_fit = contenders.len() <= self.devices.len();
-        for rounds in rounds.chunks(if all_fit { rounds.len().max(1) } else { 1 }) {
+        let mut paces = Paces::default();
+        for rounds in rounds.chunks(if all_fit { self.rounds_per_boot.get() } else { 1 }) {
             fastrand::shuffle(&mut contenders);
             for heat in contenders.chunks(self.devices.len()) {
-                self.heat(heat, rounds, &mut record);
+                self.heat(heat, rounds, &mut paces, &mut record);
             }
         }
     }
