@@ -69,8 +69,8 @@ fn a_mistake_is_named_with_its_line() {
         ("cpus = 2", "cpus = 2\nCPUs = 3", "line 12: cpus is given twice"),
         ("\"vmlinux\"", "'absent'", "line 7: --kernel"),
         ("0000:03:00.0", "03:00", "line 4: devices: \"03:00\" is neither"),
-        ("\"web\"", "\"\\u001b[2J\"", "line 15: label \"tier\""),
-        ("tier =", "policy =", "line 15: policy would be a label"),
+        ("\"web\"", "\"\\u001b[2J\"", "line 16: label \"tier\""),
+        ("tier =", "policy =", "line 16: policy would be a label"),
         ("cpus = 2", "name = '../x'", "line 11: name: use up to 64"),
     ] {
         let (code, text) =
