@@ -43,7 +43,10 @@ fn another_vmm_gets_protected_devices() {
     let edu = Edu::of(&guest, EDU);
     assert!(!edu.can_write(&edu.map_new_page()), "DMA is blocked until the frontend is there");
     wait_until("the log says so", || server.errors().contains("has no frontend"));
-    assert!(guest.status().text("reason").unwrap().contains("has no frontend"));
+    // The guest's reset of the IOMMU starts the wait anew, perhaps after that line.
+    wait_until("status says so", || {
+        guest.status().text("reason").is_some_and(|reason| reason.contains("has no frontend"))
+    });
 
     guest.sh("modprobe ringfence");
     Nic::up(&guest, IGB).assert_carries_data();
