@@ -3,12 +3,12 @@ KDIR := $(wildcard /lib/modules/*/build)
 SHARE := target/lab
 MODULES := guest-driver/ringfence.ko tests/edu-driver/edu.ko
 
-GUEST := $(MODULES) igb igbvf e1000e virtio_iommu virtio_blk virtio_net crc32c_generic ext4 \
+GUEST := $(MODULES) igb igbvf e1000e virtio_iommu virtio_blk virtio_net \
 	$(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
 DPDK := /usr/bin/dpdk-testpmd $(foreach driver,net_e1000 mempool_ring, \
 	$(wildcard /usr/lib/*/dpdk/pmds-*/librte_$(driver).so.*.*))
 
-all: $(SHARE)/host.cpio $(SHARE)/guest.cpio $(SHARE)/user-drivers.cpio
+all: $(SHARE)/host.cpio $(SHARE)/guest.cpio $(SHARE)/disk-root.cpio $(SHARE)/user-drivers.cpio
 	$(MAKE) -C tests/bare-metal OUT=$(CURDIR)/$(SHARE)/bare-metal
 
 $(SHARE)/host.cpio: ci/lab/host-init always
@@ -16,6 +16,9 @@ $(SHARE)/host.cpio: ci/lab/host-init always
 
 $(SHARE)/guest.cpio: ci/lab/guest-init $(MODULES)
 	ci/lab/make-initramfs $@ $< $(GUEST)
+
+$(SHARE)/disk-root.cpio: ci/lab/guest-init always
+	ci/lab/make-initramfs $@ $< virtio_blk crc32c_generic ext4
 
 $(SHARE)/user-drivers.cpio: ci/lab/guest-init $(MODULES)
 	ci/lab/make-initramfs $@ $< $(GUEST) $(DPDK) vfio_pci vfio_iommu_type1 \

@@ -53,6 +53,7 @@ fn raw_and_vhost_user_disks_keep_their_data_over_a_reboot() {
 fn a_debian_root_file_system_boots() {
     // The emulated host's own disk, which is read-only.
     let mut tenant = Launch::new("persistent")
+        .set("--initramfs", "/lab/disk-root.cpio")
         .with("--disk", "path=/dev/vda,readonly=on,direct=on")
         .cmdline("debian=1 systemd.log_color=0 systemd.show_status=1 systemd.unit=poweroff.target")
         .spawn();
