@@ -3,8 +3,6 @@
 # without a boot between them, and one of its own, through which it asks the peer for load.
 
 memory=8G
-# Else this host can take its TSC for unstable, and read the time from a slow I/O port.
-cmdline+=' tsc=reliable'
 if [ "$host" = bench-e1000e ]; then
     for slot in 3 4 5 6 7 8 9 a b c d e f 13 14 15 16 17 18 19; do add_nic e1000e "nic$slot" $slot; done
 else

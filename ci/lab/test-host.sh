@@ -8,7 +8,11 @@ narrow)
     iommu=intremap=on,eim=on,aw-bits=39
     cmdline+=' vfio_iommu_type1.dma_entry_limit=1024'
     ;;
-unremapped) iommu=intremap=off,aw-bits=48 ;;
+unremapped)
+    iommu=intremap=off,aw-bits=48
+    # It gets no x2APIC, so another CPU could lose a write to its APIC while a BAR changes, and never tick again.
+    cpus=1
+    ;;
 esac
 
 # Port 7 returns what it was sent once the sender has finished, and port 8 at once; port 9 discards it; port 19 never stops sending.
