@@ -31,7 +31,8 @@ test-frontend: tools
 test-lab:
 	@ci/lab/lab test $(TEST) --skip ::long::
 
-test-long:
+test-long: tools
+	$(MAKE) -s -j$$(nproc) -C guest-driver/user test SEEDS=128
 	@ci/lab/lab test ::long::
 
 test-external:

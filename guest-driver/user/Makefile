@@ -2,7 +2,7 @@
 # Builds the module's core/ in user space: `make test` under sanitizers, `make bench costs` optimized.
 OUT ?= ../../target/guest-user
 FIRST_SEED ?= 1
-SEEDS ?= 128
+SEEDS ?= 32
 
 CFLAGS := -std=gnu11 -g -pthread -Wall -Werror
 CORE := $(wildcard ../core/*.c ../core/*/*.c) port.c tokens.c

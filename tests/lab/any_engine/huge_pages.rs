@@ -38,41 +38,6 @@ fn reaches_a_neighbour(guest: &Guest, edu: &Edu) -> (bool, u64) {
 }
 
 #[test]
-fn granules_and_buffers_of_2_mib_on_a_bzimage_with_three_vcpus() {
-    let pool = "/sys/kernel/mm/hugepages/hugepages-2048kB";
-    let _reserved = host::change(
-        &format!("echo 256 >{pool}/nr_hugepages"),
-        &format!("echo 0 >{pool}/nr_hugepages"),
-    );
-    let guest = Launch::new("persistent,idle=1000s")
-        .set("--kernel", "/boot/bzImage")
-        .set("--memory", "size=512M,hugepages=on,hugepage_size=2M")
-        .vcpus(3)
-        .device(EDU)
-        .device(IGB)
-        .boot("ringfence edu igb");
-    assert_eq!(guest.number("nproc"), 3);
-    assert_ne!(host::sh(&format!("cat {pool}/free_hugepages")), "256");
-    let edu = Edu::of(&guest, EDU);
-    assert_eq!(reaches_a_neighbour(&guest, &edu), (false, PAGE));
-    a_huge_buffer_is_one_huge_mapping(&guest, &edu);
-
-    for (policy, reaches, words) in
-        [("persistent", true, "exposes the whole 2M"), ("bounce", false, "hold only copies")]
-    {
-        guest.switch_to(&format!("{policy},granule=2M,idle=1000s"));
-        let (found, [mappings, _]) = cost_of(&guest, || reaches_a_neighbour(&guest, &edu));
-        assert_eq!((found, mappings), ((reaches, HUGE), 1), "{policy}");
-        assert_eq!(guest.status().count("granule_bytes"), HUGE);
-        assert!(host::sh(&format!("ringfence status {}", guest.name)).contains(words));
-        let nic = Nic::up(&guest, IGB);
-        nic.assert_carries_data();
-        nic.down();
-    }
-    guest.power_off();
-}
-
-#[test]
 fn a_gibibyte_page_of_ram_is_one_entry_of_the_hosts_iommu() {
     let launch = Launch::new("direct-map").device(EDU);
     let tables = host::iommu_table_pages();
@@ -85,4 +50,43 @@ fn a_gibibyte_page_of_ram_is_one_entry_of_the_hosts_iommu() {
     // The two upper levels. Smaller pages would need a third.
     assert_eq!(host::iommu_table_pages() - tables, 2);
     guest.power_off();
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn granules_and_buffers_of_2_mib_on_a_bzimage_with_three_vcpus() {
+        let pool = "/sys/kernel/mm/hugepages/hugepages-2048kB";
+        let _reserved = host::change(
+            &format!("echo 256 >{pool}/nr_hugepages"),
+            &format!("echo 0 >{pool}/nr_hugepages"),
+        );
+        let guest = Launch::new("persistent,idle=1000s")
+            .set("--kernel", "/boot/bzImage")
+            .set("--memory", "size=512M,hugepages=on,hugepage_size=2M")
+            .vcpus(3)
+            .device(EDU)
+            .device(IGB)
+            .boot("ringfence edu igb");
+        assert_eq!(guest.number("nproc"), 3);
+        assert_ne!(host::sh(&format!("cat {pool}/free_hugepages")), "256");
+        let edu = Edu::of(&guest, EDU);
+        assert_eq!(reaches_a_neighbour(&guest, &edu), (false, PAGE));
+        a_huge_buffer_is_one_huge_mapping(&guest, &edu);
+
+        for (policy, reaches, words) in
+            [("persistent", true, "exposes the whole 2M"), ("bounce", false, "hold only copies")]
+        {
+            guest.switch_to(&format!("{policy},granule=2M,idle=1000s"));
+            let (found, [mappings, _]) = cost_of(&guest, || reaches_a_neighbour(&guest, &edu));
+            assert_eq!((found, mappings), ((reaches, HUGE), 1), "{policy}");
+            assert_eq!(guest.status().count("granule_bytes"), HUGE);
+            assert!(host::sh(&format!("ringfence status {}", guest.name)).contains(words));
+            let nic = Nic::up(&guest, IGB);
+            nic.assert_carries_data();
+            nic.down();
+        }
+        guest.power_off();
+    }
 }

@@ -80,12 +80,6 @@ fn software_checks_every_descriptor_and_pins_little() {
 }
 
 #[test]
-fn software_serves_a_virtual_function() {
-    let _function = host::make_virtual_function();
-    assert!(carry_data_on("software", &[IGB_VF]).count("host/descriptors") > 2000);
-}
-
-#[test]
 fn bounce_copies_every_buffer() {
     assert_eq!(carry_data_on("bounce", &[IGB, E1000E]).count("host/register_exits"), 0);
 }
@@ -103,19 +97,16 @@ fn persistent_and_direct_map_whichever_module_loads_first() {
     }
 }
 
+fn carry_data_under_single_use(guest: &Guest, keys: &str) {
+    let (before, after) = carry_data(guest, &format!("single-use{keys}"));
+    assert_eq!(after.since(&before, "guest/reuses"), 0);
+    assert_eq!(after.since(&before, "host/queued_maps") == 0, keys.contains("immediate"));
+}
+
 #[test]
-fn single_use_with_each_allocator_and_shared() {
+fn single_use_and_shared() {
     let guest = boot("single-use", "ringfence igb e1000e");
-    for keys in [
-        "",
-        ",invalidation=deferred,allocator=eiovar,maps=immediate",
-        ",allocator=identity,maps=receive",
-        ",invalidation=deferred,allocator=kmalloc",
-    ] {
-        let (before, after) = carry_data(&guest, &format!("single-use{keys}"));
-        assert_eq!(after.since(&before, "guest/reuses"), 0);
-        assert_eq!(after.since(&before, "host/queued_maps") == 0, keys.contains("immediate"));
-    }
+    carry_data_under_single_use(&guest, "");
 
     let (before, after) = carry_data(&guest, "shared");
     assert!(after.since(&before, "guest/reuses") > 0);
@@ -123,4 +114,27 @@ fn single_use_with_each_allocator_and_shared() {
     let (before, after) = carry_data(&guest, "shared,invalidation=deferred,delay=1s");
     assert!(after.since(&before, "guest/take_backs") > 0);
     guest.power_off();
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn software_serves_a_virtual_function() {
+        let _function = host::make_virtual_function();
+        assert!(carry_data_on("software", &[IGB_VF]).count("host/descriptors") > 2000);
+    }
+
+    #[test]
+    fn single_use_with_each_other_allocator() {
+        let guest = boot("single-use", "ringfence igb e1000e");
+        for keys in [
+            ",invalidation=deferred,allocator=eiovar,maps=immediate",
+            ",allocator=identity,maps=receive",
+            ",invalidation=deferred,allocator=kmalloc",
+        ] {
+            carry_data_under_single_use(&guest, keys);
+        }
+        guest.power_off();
+    }
 }

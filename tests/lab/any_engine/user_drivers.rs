@@ -77,12 +77,17 @@ fn a_process_gets_its_device_and_the_device_only_what_it_mapped() {
     guest.power_off();
 }
 
-#[test]
-fn dpdk_forwards_packets_and_an_nvme_driver_reads() {
-    let launch = Launch::new("persistent").set("--initramfs", "/lab/user-drivers.cpio").vcpus(2);
-    let guest = launch.device(IGB).device(E1000E).device(NVME).boot("ringfence igb e1000e");
-    guest.load_vfio();
-    the_nvme_driver_reads_the_disk(&guest);
-    testpmd_forwards(&guest);
-    guest.power_off();
+mod long {
+    use super::*;
+
+    #[test]
+    fn dpdk_forwards_packets_and_an_nvme_driver_reads() {
+        let launch =
+            Launch::new("persistent").set("--initramfs", "/lab/user-drivers.cpio").vcpus(2);
+        let guest = launch.device(IGB).device(E1000E).device(NVME).boot("ringfence igb e1000e");
+        guest.load_vfio();
+        the_nvme_driver_reads_the_disk(&guest);
+        testpmd_forwards(&guest);
+        guest.power_off();
+    }
 }
