@@ -1,6 +1,7 @@
 # Each target installs what it needs. docs/testing.md describes them.
 SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' .ci ci)
 BACKENDS = type1 iommufd type1 iommufd type1 iommufd
+CLIPPY = cargo clippy --locked --workspace --features ringfence-fuzz/entry
 
 demo:
 	@ci/lab/lab demo
@@ -18,7 +19,9 @@ checks-without-deadlines: lint test-frontend
 
 lint: tools
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets --features ringfence-fuzz/entry -- -D warnings
+	$(CLIPPY) --all-targets -- -D warnings
+	@# --all-targets leaves out a test that plain `cargo test` does not run.
+	$(CLIPPY) --test lab -- -D warnings
 	shellcheck -x $(SCRIPTS)
 
 test-unit: test-frontend
