@@ -11,7 +11,7 @@ use crate::scaling;
 use crate::statistics::Estimate;
 use crate::workload::WORKLOADS;
 
-/// How many more exits than its reference a contender may have, where noise hides its target.
+/// How many more exits than no protection a contender may have, where noise hides its target.
 const EXIT_MARGIN: f64 = 1.02;
 
 #[derive(Serialize)]
@@ -116,7 +116,9 @@ fn judge(record: &Record, workload: &str, who: &Contender, noise: Option<f64>) -
     let rates = references.iter().filter_map(|name| Some((*name, series(name).rate()?.median)));
     let (reference, _) = rates.max_by(|left, right| left.1.total_cmp(&right.1))?;
     let ratio = series(who.name).speed_against(&series(reference))?;
-    let [its, others] = [who.name, reference].map(|it| series(it).quotient("exits", "packets"));
+    // A peer's IOMMU makes so many exits that they would excuse any miss.
+    let unprotected = if who.name == BASELINE { reference } else { BASELINE };
+    let [its, others] = [who.name, unprotected].map(|it| series(it).quotient("exits", "packets"));
     let exits = its.zip(others).map(|(its, others)| its / others);
     Some(Verdict { target, reference, ratio, holds: holds(target, ratio, noise, exits) })
 }
@@ -180,6 +182,43 @@ impl Setup {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::counts::Counts;
+    use crate::record::Speed;
+
+    #[test]
+    fn fewer_exits_than_a_peer_excuse_no_miss() {
+        let trial = |contender: &str, rate, exits| Trial {
+            contender: contender.into(),
+            workload: "rr-1".into(),
+            round: 1,
+            speed: Speed { rate, ..Speed::default() },
+            failure: None,
+            pace: 1.0,
+            counts: Counts([("exits".into(), exits), ("packets".into(), 1)].into()),
+            pinned_bytes: 0,
+        };
+        let stock = CONTENDERS.iter().find(|it| it.name == "stock guest, lazy").unwrap();
+        let holds_with = |exits| {
+            let round = |rate| {
+                [
+                    trial(BASELINE, 9.0, 3),
+                    trial("QEMU, lazy", 1.0, 9),
+                    trial(stock.name, rate, exits),
+                ]
+            };
+            let record = Record {
+                emulated: true,
+                driver: "igb".into(),
+                vcpus: 1,
+                seconds: 1,
+                requests: Vec::new(),
+                launches: Vec::new(),
+                trials: [1.1, 1.2, 1.6].into_iter().flat_map(round).collect(),
+            };
+            judge(&record, "rr-1", stock, Some(0.6)).unwrap().holds
+        };
+        assert_eq!([3, 6].map(holds_with), [true, false]);
+    }
 
     #[test]
     fn noise_excuses_a_miss_only_with_the_interval_and_the_exits() {
