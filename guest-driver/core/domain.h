@@ -73,6 +73,11 @@ void rf_unmap_coherent(struct rf_txn *txn, u64 address, u64 size);
 void rf_sync_for_cpu(struct rf_domain *domain, u64 address, u64 size);
 void rf_sync_for_device(struct rf_domain *domain, u64 address, u64 size);
 
+static inline bool rf_needs_sync(const struct rf_domain *domain)
+{
+	return READ_ONCE(domain->pools) || READ_ONCE(domain->grants);
+}
+
 /* An empty buffer still gets an address, and so a page. */
 static inline u32 rf_pages_of(u64 address, u64 size)
 {

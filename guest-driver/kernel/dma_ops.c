@@ -52,9 +52,12 @@ static void end_unmap(struct device *dev, struct rf_txn *txn, int count)
 	this_cpu_sub(*rf_group_of(dev)->buffers, count);
 }
 
-static void sync(struct device *dev, u64 address, u64 size,
-		 void (*hand_over)(struct rf_domain *domain, u64 address, u64 size))
+static __always_inline void sync(struct device *dev, u64 address, u64 size,
+				 void (*hand_over)(struct rf_domain *domain, u64 address, u64 size))
 {
+	/* No lock: the policy cannot change while the buffer is mapped. */
+	if (!rf_needs_sync(domain_of(dev)))
+		return;
 	rcu_read_lock();
 	if (smp_load_acquire(&rf_group_of(dev)->phase) != RF_EMPTY)
 		hand_over(domain_of(dev), address, size);
