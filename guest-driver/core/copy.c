@@ -16,7 +16,20 @@ static void move(void *to, const void *from, u64 length)
 	memcpy(to, from, length);
 }
 
-static void copy(struct rf_chunk *chunk, u64 address, u64 size, bool to_device)
+static void zero(void *to, u64 length)
+{
+	u64 words = RF_CHECKS_MEMORY ? 0 : length / 8;
+
+	length -= 8 * words;
+	asm volatile("rep stosq" : "+D"(to), "+c"(words) : "a"(0ULL) : "memory");
+	memset(to, 0, length);
+}
+
+enum transfer { TO_DEVICE, TO_CPU, ZEROS_TO_DEVICE };
+
+/* Returns how many of the bytes are the buffer's. It leaves the others alone. */
+static __always_inline u64 copy(struct rf_chunk *chunk, u64 address, u64 size,
+				enum transfer transfer)
 {
 	u64 at = rf_chunk_offset(chunk, address), piece_size = PAGE_SIZE << chunk->piece_order;
 	const struct rf_slot *slot = slot_at(chunk, address);
@@ -24,24 +37,28 @@ static void copy(struct rf_chunk *chunk, u64 address, u64 size, bool to_device)
 	u64 done = at % BIT_ULL(chunk->slot_shift) - slot->offset;
 
 	size = done < slot->size ? min_t(u64, size, slot->size - done) : 0;
-	while (size) {
+	for (u64 left = size, length; left; left -= length, at += length, done += length) {
 		u64 piece = chunk->pieces[at >> (PAGE_SHIFT + chunk->piece_order)] << PAGE_SHIFT;
-		u64 within = at & (piece_size - 1), length = min_t(u64, size, piece_size - within);
+		u64 within = at & (piece_size - 1);
 		void *pooled = phys_to_virt(piece + within), *buffer = phys_to_virt(slot->phys + done);
 
-		move(to_device ? pooled : buffer, to_device ? buffer : pooled, length);
-		at += length;
-		done += length;
-		size -= length;
+		length = min_t(u64, left, piece_size - within);
+		if (transfer == TO_DEVICE)
+			move(pooled, buffer, length);
+		else if (transfer == TO_CPU)
+			move(buffer, pooled, length);
+		else
+			zero(pooled, length);
 	}
+	return size;
 }
 
 u64 rf_copy_map(struct rf_txn *txn, const struct rf_map_request *request,
-		const struct rf_segment *segment)
+		const struct rf_segment *segment, bool is_optional)
 {
 	u32 offset = segment->phys & request->align_mask;
 	u64 size = max_t(u64, offset + segment->size, request->align_mask + 1ULL);
-	u64 address = rf_slot_take(txn, request, size);
+	u64 address = rf_slot_take(txn, request, size, is_optional);
 	struct rf_chunk *chunk;
 
 	/* Interrupts need not wait for the copy. */
@@ -50,8 +67,14 @@ u64 rf_copy_map(struct rf_txn *txn, const struct rf_map_request *request,
 		return 0;
 	chunk = rf_chunk_at(txn->domain->pools, address);
 	*slot_at(chunk, address) = (struct rf_slot) { segment->phys, segment->size, offset };
-	/* In any direction: what the device leaves alone is copied back, and must be the buffer's. */
-	copy(chunk, address + offset, segment->size, true);
+	/*
+	 * A fresh receive page still holds what its last owner left there. Any other buffer is copied
+	 * in any direction: what the device leaves alone is copied back, and must be the buffer's.
+	 */
+	if (request->skip_sync && request->access & VIRTIO_IOMMU_MAP_F_WRITE)
+		copy(chunk, address + offset, segment->size, ZEROS_TO_DEVICE);
+	else
+		copy(chunk, address + offset, segment->size, TO_DEVICE);
 	return address + offset;
 }
 
@@ -62,10 +85,17 @@ bool rf_copy_unmap(struct rf_txn *txn, u64 address, bool skip_sync)
 	if (!chunk)
 		return false;
 	if (!skip_sync && chunk->access & VIRTIO_IOMMU_MAP_F_WRITE)
-		copy(chunk, address, U64_MAX, false);
+		copy(chunk, address, U64_MAX, TO_CPU);
 	slot_at(chunk, address)->size = 0;
 	rf_slot_give(txn, chunk, address);
 	return true;
+}
+
+/* In place, the bytes beyond the buffer would have reached the other side. */
+static void check_whole(u64 copied, u64 size)
+{
+	if (copied < size)
+		pr_warn_once("ringfence: a driver syncs bytes that it has not mapped, which bounce cannot copy; give it another policy\n");
 }
 
 void rf_copy_for_cpu(struct rf_pools *pools, u64 address, u64 size)
@@ -73,7 +103,7 @@ void rf_copy_for_cpu(struct rf_pools *pools, u64 address, u64 size)
 	struct rf_chunk *chunk = rf_chunk_at(pools, address);
 
 	if (chunk && chunk->access & VIRTIO_IOMMU_MAP_F_WRITE)
-		copy(chunk, address, size, false);
+		check_whole(copy(chunk, address, size, TO_CPU), size);
 }
 
 void rf_copy_for_device(struct rf_pools *pools, u64 address, u64 size)
@@ -81,5 +111,5 @@ void rf_copy_for_device(struct rf_pools *pools, u64 address, u64 size)
 	struct rf_chunk *chunk = rf_chunk_at(pools, address);
 
 	if (chunk && chunk->access & VIRTIO_IOMMU_MAP_F_READ)
-		copy(chunk, address, size, true);
+		check_whole(copy(chunk, address, size, TO_DEVICE), size);
 }

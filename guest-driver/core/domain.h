@@ -48,6 +48,11 @@ struct rf_map_request {
 	bool coherent;
 	/* The buffer stays the CPU's until a sync for the device. */
 	bool skip_sync;
+	/* The driver has said that it shares the buffer with its device, and never syncs. */
+	bool never_syncs;
+	/* From a scatter list, not from dma_map_page() or dma_map_single(). */
+	bool is_list;
+	bool for_storage;
 };
 
 /* The host must know domain `id` already. On failure, call rf_domain_destroy(). */

@@ -44,6 +44,7 @@ u64 rf_grant(struct rf_txn *txn, const struct rf_map_request *request,
 	span.limit = min_t(u64, span.limit, grants->count - 1);
 	io_page = rf_allocator_alloc(txn->domain->allocator, rf_txn_lane(txn)->index, &span);
 	if (!io_page) {
+		rf_count(txn->domain->link, at_cap, 1);
 		txn->error = -ENOMEM;
 		return 0;
 	}

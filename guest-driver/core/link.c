@@ -55,6 +55,7 @@ int rf_link_set_policy(struct rf_link *link, const struct ringfence_policy *poli
 	    !settings.flush_batch || settings.flush_batch > RINGFENCE_BATCH_MAX ||
 	    settings.granule_order > RF_HUGE_ORDER)
 		return -EINVAL;
+	settings.deferred &= !settings.policy->is_strict;
 	link->settings = settings;
 	return 0;
 }

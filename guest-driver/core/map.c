@@ -11,6 +11,7 @@
 static u64 map_at(struct rf_txn *txn, u64 io_page, const struct rf_span *span)
 {
 	if (!io_page) {
+		rf_count(txn->domain->link, out_of_addresses, 1);
 		txn->error = -ENOMEM;
 		return 0;
 	}

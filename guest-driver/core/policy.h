@@ -8,6 +8,8 @@
 struct rf_policy {
 	const char *name;
 	u8 id;
+	/* It never queues an unmap, whatever the host would allow. */
+	bool is_strict;
 	/* Optional. Prepares an attached domain, and may sleep. */
 	int (*start)(struct rf_domain *domain);
 	/* The span's first I/O page, or 0 with txn->error set. */

@@ -13,9 +13,12 @@
 
 #define RF_CHUNK_ORDER 4
 #define RF_CHUNK_PAGES (1U << RF_CHUNK_ORDER)
+#define RF_CHUNK_SHIFT (PAGE_SHIFT + RF_CHUNK_ORDER)
+/* Chunks stay in the first 4 GiB of addresses, which keeps their table small. */
+#define RF_MAX_CHUNKS BIT_ULL(32 - RF_CHUNK_SHIFT)
 /* From 1 KiB to a whole chunk. */
 #define RF_SMALLEST_SLOT_SHIFT 10
-#define RF_SLOT_SIZES (PAGE_SHIFT + RF_CHUNK_ORDER - RF_SMALLEST_SLOT_SHIFT + 1)
+#define RF_SLOT_SIZES (RF_CHUNK_SHIFT - RF_SMALLEST_SLOT_SHIFT + 1)
 
 /* The buffer that a slot holds a copy of, and where in the slot. */
 struct rf_slot {
@@ -35,6 +38,7 @@ struct rf_chunk {
 	u8 age;
 	/* Its memory is in pieces of this order, which is 0 if none larger was to be had. */
 	u8 piece_order;
+	bool is_spare;
 	u64 *pieces;
 	/* What it was cut from, if its memory and its mapping are not its own. */
 	struct rf_slab *slab;
@@ -54,6 +58,11 @@ struct rf_pools {
 	u32 max_pages;
 	/* Written only when a pool grows or shrinks. */
 	atomic_t pages ____cacheline_aligned;
+	/* Without the spares. */
+	atomic_t pages_by_access[RF_ACCESS_KINDS];
+	/* Taken after a lane's lock. */
+	spinlock_t spares_lock;
+	struct rf_chunk *spares[RF_ACCESS_KINDS];
 };
 
 int rf_pools_create(struct rf_domain *domain);
@@ -66,14 +75,23 @@ static inline bool rf_pools_charge(struct rf_pools *pools, u32 pages, u32 spare)
 	return (u32)atomic_add_return(pages, &pools->pages) + spare <= pools->max_pages;
 }
 
-/* The address of a free slot of this size, or 0 with txn->error set. */
-u64 rf_slot_take(struct rf_txn *txn, const struct rf_map_request *request, u64 size);
+/*
+ * The address of a free slot of this size, or 0 with txn->error set. `is_optional` says that the
+ * caller can do without one, and is to be refused first.
+ */
+u64 rf_slot_take(struct rf_txn *txn, const struct rf_map_request *request, u64 size,
+		 bool is_optional);
 void rf_slot_give(struct rf_txn *txn, struct rf_chunk *chunk, u64 address);
 /* Gives back the empty chunks of at least this age, and ages the other empty ones. */
 void rf_pools_shrink(struct rf_pools *pools, unsigned int age);
 
 /* NULL if the address is in no chunk. */
-struct rf_chunk *rf_chunk_at(struct rf_pools *pools, u64 address);
+static inline struct rf_chunk *rf_chunk_at(struct rf_pools *pools, u64 address)
+{
+	u64 index = address >> RF_CHUNK_SHIFT;
+
+	return index < RF_MAX_CHUNKS ? smp_load_acquire(&pools->chunks[index]) : NULL;
+}
 
 static inline u64 rf_chunk_offset(const struct rf_chunk *chunk, u64 address)
 {

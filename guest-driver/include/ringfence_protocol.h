@@ -54,6 +54,8 @@ struct ringfence_hello {
 
 /* The frontend follows offers of another policy. */
 #define RINGFENCE_HELLO_F_SWITCH	1
+/* Under bounce, the frontend maps a buffer in place wherever a copy could go stale. */
+#define RINGFENCE_HELLO_F_IN_PLACE	2
 
 /* The steps of a switch, and their values. The reply to BEGIN has the new policy. */
 #define RINGFENCE_SWITCH_BEGIN		1
@@ -139,6 +141,9 @@ struct ringfence_share_counters {
 	__le32 reserved;
 };
 
+/* Every frontend has this many bytes of counters. Those that it lacks beyond them count as 0. */
+#define RINGFENCE_COUNTERS_MIN_SIZE	128
+
 /* Arrays are by direction: to the device, from it, both. */
 struct ringfence_counters {
 	__u64 maps[3];
@@ -153,6 +158,12 @@ struct ringfence_counters {
 	__u64 pool_misses;
 	__u64 pages_mapped;
 	__u64 pages_unmapped;
+	/* Buffers that bounce mapped themselves, apart from coherent memory. */
+	__u64 in_place;
+	/* How often a map met the policy's cap, the end of the addresses, or that of free memory. */
+	__u64 at_cap;
+	__u64 out_of_addresses;
+	__u64 out_of_memory;
 };
 
 /* In a virtio_iommu_fault: a queue of the endpoint stands still until its driver restarts. */

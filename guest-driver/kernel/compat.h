@@ -32,6 +32,11 @@
 #define rf_unmap_op unmap_page
 #endif
 
+/* Where a kernel lacks it, bounce knows such buffers by their pins and their whole pages. */
+#ifndef DMA_ATTR_REQUIRE_COHERENT
+#define DMA_ATTR_REQUIRE_COHERENT 0
+#endif
+
 #if !RF_SINCE(6, 10)
 #define alloc_pages_op alloc_pages
 #endif

@@ -59,7 +59,11 @@ static DEVICE_ATTR_RO(policy);
 	X(take_backs, take_backs) \
 	X(pool_misses, pool_misses) \
 	X(pages_mapped, pages_mapped) \
-	X(pages_unmapped, pages_unmapped)
+	X(pages_unmapped, pages_unmapped) \
+	X(in_place, in_place) \
+	X(at_cap, at_cap) \
+	X(out_of_addresses, out_of_addresses) \
+	X(out_of_memory, out_of_memory)
 
 #define DEFINE_COUNTER(name, field) \
 	static struct dev_ext_attribute counter_##name = { \

@@ -26,6 +26,8 @@ static struct rf_map_request request_for(struct device *dev, struct rf_segment *
 		.dma_mask = min_not_zero(dma_get_mask(dev), dev->bus_dma_limit),
 		.align_mask = dma_get_min_align_mask(dev),
 		.skip_sync = attrs & DMA_ATTR_SKIP_CPU_SYNC,
+		.never_syncs = attrs & DMA_ATTR_REQUIRE_COHERENT,
+		.for_storage = to_pci_dev(dev)->class >> 16 == PCI_BASE_CLASS_STORAGE,
 	};
 }
 
@@ -104,6 +106,7 @@ static int rf_map_sg(struct device *dev, struct scatterlist *list, int count,
 		segments[i] = (struct rf_segment) { .phys = sg_phys(sg), .size = sg->length };
 
 	request = request_for(dev, segments, count, direction, attrs);
+	request.is_list = true;
 	error = map(dev, &request);
 	if (!error) {
 		for_each_sg(list, sg, count, i) {

@@ -29,7 +29,7 @@ static int agree_on_policy(struct rf_frontend *frontend)
 		.type = cpu_to_le32(RINGFENCE_T_HELLO),
 		.version = cpu_to_le32(RINGFENCE_VERSION),
 		.policies = cpu_to_le32(rf_policy_mask()),
-		.flags = cpu_to_le32(RINGFENCE_HELLO_F_SWITCH),
+		.flags = cpu_to_le32(RINGFENCE_HELLO_F_SWITCH | RINGFENCE_HELLO_F_IN_PLACE),
 	};
 	struct ringfence_policy policy;
 	int error;

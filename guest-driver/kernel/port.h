@@ -10,6 +10,7 @@
 #include <linux/log2.h>
 #include <linux/mm.h>
 #include <linux/percpu.h>
+#include <linux/preempt.h>
 #include <linux/slab.h>
 #include <linux/spinlock.h>
 #include <linux/vmalloc.h>
@@ -28,6 +29,17 @@ struct rf_timer {
 	do { spin_lock_irqsave(lock, flags); __release(lock); } while (0)
 #define rf_unlock_from_earlier(lock, flags) \
 	do { __acquire(lock); spin_unlock_irqrestore(lock, flags); } while (0)
+
+/* Also with bottom halves off, as they are for every transmit. */
+#define rf_in_interrupt() in_interrupt()
+
+/* Whether a process has pinned the page for a device. A page with very many users looks so too. */
+static inline bool rf_is_pinned(u64 phys)
+{
+	struct page *page = pfn_valid(PHYS_PFN(phys)) ? pfn_to_page(PHYS_PFN(phys)) : NULL;
+
+	return page && !PageSlab(page) && folio_maybe_dma_pinned(page_folio(page));
+}
 
 /* Zeroed pages. The first one's number, or 0. */
 static inline u64 rf_pages_alloc(unsigned int order, gfp_t gfp)

@@ -22,6 +22,7 @@ struct buffer {
 	u8 *memory, *expected;
 	struct rf_segment segment;
 	u32 access;
+	bool is_in_place;
 };
 
 static struct {
@@ -72,6 +73,36 @@ static bool sometimes_post(struct buffer *buffer, u64 offset)
 	return post;
 }
 
+/* The manual's table of what bounce maps in place. */
+static bool must_be_in_place(const struct rf_map_request *request, bool is_whole)
+{
+	if (request->never_syncs || (rf_pages_are_pinned && request->access == (READS | WRITES)))
+		return true;
+	if (!is_whole || rf_cpu_is_in_interrupt || (request->skip_sync && !request->is_list))
+		return false;
+	return !request->for_storage || request->segments->size > 16 * PAGE_SIZE;
+}
+
+static void check_place(struct buffer *buffer, const struct rf_map_request *request, bool is_whole)
+{
+	u64 size = buffer->segment.size;
+
+	buffer->is_in_place = host_memory(buffer->segment.address, 0) == buffer->memory;
+	if (must_be_in_place(request, is_whole))
+		check(buffer->is_in_place);
+	else
+		check(!buffer->is_in_place || (is_whole && run.scarce));
+
+	if (!buffer->is_in_place && request->skip_sync && buffer->access & WRITES) {
+		u8 *zeros = calloc(size, 1);
+
+		device(buffer, 0, size, zeros, 0);
+		free(zeros);
+	} else {
+		device(buffer, 0, size, buffer->expected, 0);
+	}
+}
+
 static void map(struct buffer *buffer)
 {
 	u64 size = 1 + random_below(one_in(20) ? 40 * PAGE_SIZE : 3000);
@@ -82,9 +113,17 @@ static void map(struct buffer *buffer)
 		.dma_mask = one_in(4) ? BIT_ULL(28) - 1 : U64_MAX,
 		.align_mask = one_in(4) ? PAGE_SIZE - 1 : 0,
 		.skip_sync = one_in(4),
+		.never_syncs = one_in(16),
+		.is_list = one_in(3),
+		.for_storage = one_in(4),
 	};
+	bool is_whole = one_in(3);
 
-	buffer->memory = memset(malloc(size), random_below(256), size);
+	rf_cpu_is_in_interrupt = one_in(4);
+	rf_pages_are_pinned = one_in(4);
+	size = is_whole ? ALIGN(size, PAGE_SIZE) : size - !(size % PAGE_SIZE);
+	buffer->memory = is_whole ? aligned_alloc(PAGE_SIZE, size) : malloc(size);
+	memset(buffer->memory, 1 + random_below(255), size);
 	buffer->segment = (struct rf_segment) { (uintptr_t)buffer->memory, size };
 	if (rf_map(&run.domain, &request)) {
 		check(run.scarce);
@@ -98,7 +137,7 @@ static void map(struct buffer *buffer)
 	if (run.domain.grants)
 		check_grants(buffer, 0, size, !request.skip_sync);
 	else
-		device(buffer, 0, size, buffer->expected, 0);
+		check_place(buffer, &request, is_whole);
 }
 
 /* A part of the buffer goes to the device and comes back. A sync may ask for too much. */
@@ -106,7 +145,7 @@ static void transfer(struct buffer *buffer)
 {
 	u64 offset = random_below(buffer->segment.size), address = buffer->segment.address + offset;
 	u64 size = 1 + random_below(buffer->segment.size - offset), recalls = host_recalls;
-	u64 asked = size;
+	u64 asked = size, warnings = rf_warnings;
 
 	if (offset + size == buffer->segment.size && (address + size) % PAGE_SIZE)
 		asked++;
@@ -129,6 +168,7 @@ static void transfer(struct buffer *buffer)
 	if (run.domain.grants)
 		check_grants(buffer, offset, size, false);
 	check(host_recalls == recalls);
+	check((rf_warnings > warnings) == (asked > size && run.domain.pools && !buffer->is_in_place));
 	check(!memcmp(buffer->memory, buffer->expected, buffer->segment.size));
 }
 
@@ -143,7 +183,7 @@ static void unmap(struct buffer *buffer)
 	} else if (buffer->access & WRITES) {
 		memset(buffer->expected, random_below(256), size);
 		device(buffer, 0, size, buffer->expected, WRITES);
-		if (skip_sync)
+		if (skip_sync && !buffer->is_in_place)
 			memcpy(buffer->expected, buffer->memory, size);
 	}
 	rf_unmap(&txn, buffer->segment.address, size, skip_sync);
@@ -175,6 +215,66 @@ static bool often(void)
 	return one_in(4);
 }
 
+/* The address, or 0. */
+static u64 try_map(void *page, u64 size, u32 access)
+{
+	struct rf_segment segment = { (uintptr_t)page, size };
+	struct rf_map_request request = { &segment, 1, access, U64_MAX };
+
+	return rf_map(&run.domain, &request) ? 0 : segment.address;
+}
+
+static void unmap_address(u64 address, u64 size)
+{
+	struct rf_txn txn = { .domain = &run.domain };
+
+	rf_unmap(&txn, address, size, true);
+	rf_txn_end(&txn);
+}
+
+/* One direction takes all that it can get, up to the cap or to the host's limit. */
+static void neither_direction_starves(const struct rf_geometry *geometry)
+{
+	enum { HOST_PAGES = 1024 };
+	struct ringfence_policy policy = {
+		.id = RINGFENCE_POLICY_BOUNCE,
+		/* Which bounce must ignore. */
+		.deferred = 1,
+		.flush_batch = RINGFENCE_BATCH_MAX,
+		.cache_granules = one_in(2) ? HOST_PAGES * 3 / 4 : 2 * HOST_PAGES,
+		.ram_end = PAGE_SIZE,
+	};
+	u32 greedy = one_in(2) ? READS : WRITES, count = 0;
+	u64 size = one_in(2) ? PAGE_SIZE : PAGE_SIZE - 1, held[HOST_PAGES + 1], other, mapped;
+	void *page = memset(aligned_alloc(PAGE_SIZE, PAGE_SIZE), 0, PAGE_SIZE);
+
+	memset(&run, 0, sizeof(run));
+	rf_memory_is_short = NULL;
+	rf_cpu_is_in_interrupt = true;
+	host_reset(geometry, 1, HOST_PAGES);
+	check(!rf_link_init(&run.link, 1) && !rf_link_set_policy(&run.link, &policy));
+	check(!rf_domain_init(&run.domain, &run.link, 1, geometry));
+
+	while ((held[count] = try_map(page, size, greedy)))
+		count++;
+	other = try_map(page, 1500, greedy ^ (READS | WRITES));
+	check(other);
+	unmap_address(other, 1500);
+	if (size == PAGE_SIZE && policy.cache_granules < HOST_PAGES) {
+		check(run.link.counters->at_cap && host_pages() == HOST_PAGES);
+		mapped = host_pages();
+		unmap_address(held[--count], size);
+		check(host_pages() == mapped - 1);
+	}
+
+	while (count--)
+		unmap_address(held[count], size);
+	rf_domain_destroy(&run.domain);
+	rf_link_destroy(&run.link);
+	check(!host_pages());
+	free(page);
+}
+
 void run_seed(u64 seed)
 {
 	struct rf_geometry geometry = { .last = BIT_ULL(39 - PAGE_SHIFT) - 1 };
@@ -184,6 +284,7 @@ void run_seed(u64 seed)
 		.ram_end = PAGE_SIZE,
 	};
 	pthread_t threads[RF_CPUS];
+	u64 spares;
 
 	memset(&run, 0, sizeof(run));
 	run.seed = random_state = seed;
@@ -196,22 +297,26 @@ void run_seed(u64 seed)
 	check(!rf_link_init(&run.link, 1 + random_below(RF_CPUS)));
 	check(!rf_link_set_policy(&run.link, &policy));
 	check(!rf_domain_init(&run.domain, &run.link, 1, &geometry));
+	spares = host_pages();
 
 	for (uintptr_t cpu = 0; cpu < RF_CPUS; cpu++)
 		check(!pthread_create(&threads[cpu], NULL, run_thread, (void *)cpu));
 	for (unsigned int cpu = 0; cpu < RF_CPUS; cpu++)
 		check(!pthread_join(threads[cpu], NULL));
-	check(host_pages() <= policy.cache_granules << policy.granule_order);
 
 	for (unsigned int i = 0; i < BUFFERS; i++)
 		if (run.buffers[i].memory)
 			unmap(&run.buffers[i]);
+	check(host_pages() <= policy.cache_granules << policy.granule_order);
 	/* One and a half idle times. */
 	for (unsigned int i = 0; i < 3; i++)
 		rf_domain_sweep(&run.domain);
-	check(!host_pages());
+	check(host_pages() == spares);
 	for (u64 page = 0; run.domain.grants && page < run.domain.grants->count; page++)
 		check(!run.domain.grants->table[page].state);
 	rf_domain_destroy(&run.domain);
 	rf_link_destroy(&run.link);
+	check(!host_pages());
+	if (policy.id == RINGFENCE_POLICY_BOUNCE)
+		neither_direction_starves(&geometry);
 }

@@ -42,10 +42,12 @@ typedef __u64 u64;
 #define le32_to_cpu le32toh
 #define le64_to_cpu le64toh
 
-/* Whatever the kernel would log is a failure here. */
+/* Whatever the kernel would log as an error is a failure here. */
 #define check(holds) ((holds) ? (void)0 : rf_fail(__FILE__, __LINE__, #holds))
 #define WARN_ONCE(wrong, text) (check(!(wrong)), false)
 #define pr_err_ratelimited(text, ...) rf_fail(__FILE__, __LINE__, text)
+#define pr_warn_once(text) (rf_warnings++)
+extern _Thread_local unsigned int rf_warnings;
 _Noreturn void rf_fail(const char *file, int line, const char *what);
 
 /* Memory */
@@ -90,6 +92,10 @@ void rf_token_free(u64 phys);
 #define RF_CPUS 4
 #define RF_PER_CPU_STRIDE 256
 extern _Thread_local unsigned int rf_cpu;
+/* What a test wants the next map to find. */
+extern _Thread_local bool rf_cpu_is_in_interrupt, rf_pages_are_pinned;
+#define rf_in_interrupt() rf_cpu_is_in_interrupt
+#define rf_is_pinned(phys) rf_pages_are_pinned
 #define __percpu
 #define raw_smp_processor_id() rf_cpu
 #define per_cpu_ptr(pointer, cpu) ((typeof(pointer))((char *)(pointer) + (cpu) * RF_PER_CPU_STRIDE))

@@ -1,11 +1,70 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The device gets a copy of each buffer. Only coherent memory is mapped itself. */
+/*
+ * The device gets a copy of each buffer, except where a copy could go stale: some drivers share
+ * memory with their device and never sync. Such a buffer is mapped in place, and unmapped strictly.
+ */
 #include "../copy.h"
 #include "../policy.h"
+
+#define BOTH_WAYS (VIRTIO_IOMMU_MAP_F_READ | VIRTIO_IOMMU_MAP_F_WRITE)
+#define LARGEST_STORAGE_COPY (64 << 10)
+
+/* RDMA's registrations and AF_XDP's frames, which a process reads and writes as it likes. */
+static bool is_shared(const struct rf_map_request *request, const struct rf_segment *segment)
+{
+	return request->never_syncs || (request->access == BOTH_WAYS && rf_is_pinned(segment->phys));
+}
+
+/* Only these can go in place without showing the device a neighbour. */
+static bool is_whole_pages(const struct rf_segment *segment)
+{
+	return segment->size && !((segment->phys | segment->size) % PAGE_SIZE);
+}
+
+/*
+ * Packets, page_pool's pages and a disk's transfers, which their drivers hand over by the rules.
+ * Other whole pages may be firmware's own memory, or paged on demand.
+ */
+static bool changes_hands(const struct rf_map_request *request, const struct rf_segment *segment)
+{
+	return rf_in_interrupt() || (request->skip_sync && !request->is_list) ||
+	       (request->for_storage && segment->size <= LARGEST_STORAGE_COPY);
+}
+
+static u64 map_in_place(struct rf_txn *txn, const struct rf_map_request *request,
+			const struct rf_segment *segment)
+{
+	struct rf_span span = rf_span_of(request, segment);
+
+	rf_count(txn->domain->link, in_place, 1);
+	return rf_address_in(rf_map_own(txn, &span), segment);
+}
+
+static u64 bounce_map(struct rf_txn *txn, const struct rf_map_request *request,
+		      const struct rf_segment *segment)
+{
+	bool may_go_in_place = is_whole_pages(segment);
+	u64 address;
+
+	if (is_shared(request, segment) || (may_go_in_place && !changes_hands(request, segment)))
+		return map_in_place(txn, request, segment);
+
+	/* A copy gives the lane back, so earlier segments that go in place cannot wait on it. */
+	if (txn->lane)
+		rf_txn_commit(txn);
+	if (txn->error)
+		return 0;
+	address = rf_copy_map(txn, request, segment, may_go_in_place);
+	if (address || !may_go_in_place || txn->error != -ENOMEM)
+		return address;
+	txn->error = 0;
+	return map_in_place(txn, request, segment);
+}
 
 const struct rf_policy rf_bounce = {
 	.name = "bounce",
 	.id = RINGFENCE_POLICY_BOUNCE,
+	.is_strict = true,
 	.start = rf_pools_create,
-	.map_bytes = rf_copy_map,
+	.map_bytes = bounce_map,
 };
