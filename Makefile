@@ -34,11 +34,16 @@ test-frontend: tools
 test-lab:
 	@ci/lab/lab test $(TEST) --skip ::long::
 
-test-long: tools
+# The frontend of the last release, which guests may still have.
+target/lab/released:
+	mkdir -p $(@D)
+	git archive --prefix=$(@F)/ 4124c36:guest-driver | tar -x -C $(@D)
+
+test-long: tools target/lab/released
 	$(MAKE) -s -j$$(nproc) -C guest-driver/user test SEEDS=128
 	@ci/lab/lab test ::long::
 
-test-external:
+test-external: target/lab/released
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
 	$(if $(KVM_UNIT_TESTS),,$(error set KVM_UNIT_TESTS to a built checkout of kvm-unit-tests))
 	@ci/lab/lab test external:: failing_calls::long::hot_add::
@@ -49,7 +54,7 @@ test-installed: deb
 	@ci/lab/install-debs
 	@ci/lab/lab run standard installed
 
-test-debug-kernel:
+test-debug-kernel: target/lab/released
 	@LAB_KERNEL=debug LAB_DEADLINE=7200 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::)
 
 soak:

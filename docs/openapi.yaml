@@ -58,6 +58,10 @@ paths:
         "200":
           description: It ends with the tenant
           content: { application/x-ndjson: { schema: { $ref: "#/components/schemas/Event" } } }
+  /tenant.stop:
+    put:
+      summary: Press the guest's power button, as SIGTERM does, and cut it off after the tenant's stop timeout
+      responses: { "204": { description: It has begun to stop } }
   /vmm.ping:
     get:
       summary: As in cloud-hypervisor
@@ -115,6 +119,8 @@ components:
         engine: { type: string, enum: [embedded, cloud-hypervisor, external] }
         vcpus: { type: integer }
         memory_bytes: { type: integer }
+        stopping: { type: boolean, description: Whether the guest has been asked to power off }
+        full_disks: { type: array, items: { type: string }, description: The images that the guest cannot write until the host has room }
         requested_policy: { type: string }
         policy_in_force: { type: [string, "null"], description: Null while DMA is blocked }
         reason: { type: [string, "null"], description: Why the two differ }
@@ -127,6 +133,7 @@ components:
         reachable_bytes: { type: integer, description: Guest RAM that some device can reach now }
         granule_bytes: { type: integer, description: The unit in which the policy in force maps }
         host_mappings: { type: integer }
+        limits_hit: { type: object, additionalProperties: { type: integer }, description: "How often a map has met each limit, by the limit's name" }
         exits_per_second: { type: integer, description: "Kicks and trapped accesses, in the last second" }
         faults: { type: [integer, "null"], description: A lower bound. Null if the kernel's log is not read. }
         devices: { type: array, items: { $ref: "#/components/schemas/Device" } }
@@ -192,6 +199,7 @@ components:
         take_backs: { type: integer, description: Queued unmaps that were cancelled }
         pool_misses: { type: integer, description: Visits to the allocator's shared pool }
         mapped_bytes: { type: integer }
+        in_place: { type: integer, description: Buffers that bounce did not copy }
     ByDirection:
       type: object
       properties: { to_device: { type: integer }, from_device: { type: integer }, both_ways: { type: integer } }
@@ -215,8 +223,9 @@ components:
         tenant: { type: string }
         sequence: { type: integer, description: From 1. A gap means that the reader fell behind. }
         time_ms: { type: integer, description: Since 1970 }
-        event: { type: string, enum: [driver-started, driver-stopped, switch-started, switch-ended, rejection, fault, quarantine] }
-        policy: { type: [string, "null"], description: Of driver-started }
+        event: { type: string, enum: [driver-started, driver-stopped, in-force, switch-started, switch-ended, rejection, fault, quarantine, disk-full, disk-has-room, stopping] }
+        policy: { type: [string, "null"], description: Of driver-started and in-force }
+        disk: { type: string, description: Of disk-full and disk-has-room }
         from: { type: string, description: Of a switch }
         to: { type: string }
         outcome: *outcome

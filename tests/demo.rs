@@ -1,11 +1,13 @@
 //! What `make demo` runs on the emulated host.
 
 use ringfence_lab::host::{EDU, IGB};
-use ringfence_lab::{Costs, Direction, Edu, Guest, Launch, Nic, PAGE, Stream};
+use ringfence_lab::{Costs, Edu, Guest, Launch, Nic, Stream};
 
-fn launch(policy: &str) -> Guest {
-    println!("\nLaunching Debian's kernel with ringfence.ko under {policy}...");
-    Launch::new(policy).device(IGB).device(EDU).boot("ringfence igb edu")
+fn launch() -> Guest {
+    println!("\nLaunching Debian's kernel with ringfence.ko, and no --policy...");
+    let guest = Launch::by_default().device(IGB).device(EDU).boot("ringfence igb edu");
+    println!("The policy in force is {}.", guest.status().text("policy_in_force").unwrap());
+    guest
 }
 
 fn stream(guest: &Guest) {
@@ -16,32 +18,49 @@ fn stream(guest: &Guest) {
     println!(
         "  throughput           {megabits_out:.0} Mbit/s out, {megabits_in:.0} Mbit/s in (emulated)"
     );
-    println!("  reuse                {:.2}% of maps", costs.reuse_percent);
+    println!("  without an exit      {:.2}% of maps", costs.reuse_percent);
     println!("  requests per packet  {:.4}, over {packets} packets", costs.requests_per_packet);
     println!(
         "  pinned memory        {:.1} MiB, {:.1}% of RAM",
         costs.pinned_mib, costs.pinned_percent
     );
+    nic.down();
+}
+
+fn outcome(landed: bool) -> &'static str {
+    if landed { "LANDED" } else { "was STOPPED" }
 }
 
 /// The device is given one page, and then writes to the next.
-fn stray_dma_lands(guest: Guest) -> bool {
-    let edu = Edu::of(&guest, EDU);
-    let buffer = edu.map(edu.alloc(2), PAGE, Direction::FromDevice);
-    assert!(edu.can_write(&buffer), "the device cannot write to its own buffer");
-    let victim = buffer.phys + PAGE;
-    let landed = edu.write_lands(buffer.aim_at(victim), victim);
-    let outcome = if landed { "LANDED: guest memory is corrupt" } else { "was STOPPED" };
-    println!("A device's write to its buffer lands. Its stray write past the buffer {outcome}.");
-    guest.power_off();
-    landed
+fn stray_write_lands(edu: &Edu) -> bool {
+    let [within, beyond] = edu.reaches_a_buffer_and_beyond(edu.alloc(2));
+    assert!(within, "the device cannot write to its own buffer");
+    println!("  A write to its buffer lands. A stray write past the buffer {}.", outcome(beyond));
+    beyond
+}
+
+fn next_owner_is_reached(edu: &Edu) -> [bool; 2] {
+    let reached = edu.reaches_next_owner(0, || {});
+    let [read, write] = reached.map(outcome);
+    println!(
+        "  Its page is freed, and gets another owner. A read of it {read}, and a write {write}."
+    );
+    reached
 }
 
 fn main() {
     println!("This host, its IOMMU and its devices are emulated by QEMU.");
     println!("Speeds say nothing of real hardware; counts and protection carry over.");
-    let protected = launch("persistent");
-    stream(&protected);
-    assert!(!stray_dma_lands(protected), "persistent did not stop the stray write");
-    assert!(stray_dma_lands(launch("direct-map")), "the stray write missed, so it proves nothing");
+    let guest = launch();
+    stream(&guest);
+    let edu = Edu::of(&guest, EDU);
+    println!("\nA device goes astray under the default:");
+    assert!(!stray_write_lands(&edu) && next_owner_is_reached(&edu) == [false; 2]);
+    for (policy, strays) in [("persistent", false), ("direct-map", true)] {
+        println!("The same after `ringfence policy set {} {policy}`:", guest.name);
+        guest.switch_to(&format!("{policy}{}", if strays { "" } else { ",idle=60s" }));
+        assert_eq!(stray_write_lands(&edu), strays);
+        assert_eq!(next_owner_is_reached(&edu), [true; 2], "it misses, so it proves nothing");
+    }
+    guest.power_off();
 }

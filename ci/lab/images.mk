@@ -2,6 +2,7 @@
 KDIR := $(wildcard /lib/modules/*/build)
 SHARE := target/lab
 MODULES := guest-driver/ringfence.ko tests/edu-driver/edu.ko
+RELEASED := $(SHARE)/released/ringfence.ko
 
 GUEST := $(MODULES) igb igbvf e1000e virtio_iommu virtio_blk virtio_net \
 	$(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
@@ -11,14 +12,19 @@ DPDK := /usr/bin/dpdk-testpmd $(foreach driver,net_e1000 mempool_ring, \
 all: $(SHARE)/host.cpio $(SHARE)/guest.cpio $(SHARE)/disk-root.cpio $(SHARE)/user-drivers.cpio
 	$(MAKE) -C tests/bare-metal OUT=$(CURDIR)/$(SHARE)/bare-metal
 
+all: $(if $(wildcard $(SHARE)/released),$(SHARE)/released.cpio)
+
 $(SHARE)/host.cpio: ci/lab/host-init always
 	ci/lab/make-initramfs $@ $< virtio_blk crc32c_generic ext4 9pnet_virtio 9p virtio_console
 
 $(SHARE)/guest.cpio: ci/lab/guest-init $(MODULES)
 	ci/lab/make-initramfs $@ $< $(GUEST)
 
-$(SHARE)/disk-root.cpio: ci/lab/guest-init always
-	ci/lab/make-initramfs $@ $< virtio_blk crc32c_generic ext4
+$(SHARE)/disk-root.cpio: ci/lab/guest-init guest-driver/ringfence.ko
+	ci/lab/make-initramfs $@ $< guest-driver/ringfence.ko virtio_blk nvme crc32c_generic ext4 button evdev
+
+$(SHARE)/released.cpio: ci/lab/guest-init $(RELEASED) tests/edu-driver/edu.ko
+	ci/lab/make-initramfs $@ $^
 
 $(SHARE)/user-drivers.cpio: ci/lab/guest-init $(MODULES)
 	ci/lab/make-initramfs $@ $< $(GUEST) $(DPDK) vfio_pci vfio_iommu_type1 \
@@ -31,7 +37,7 @@ $(SHARE)/bench.cpio: ci/lab/guest-init guest-driver/ringfence.ko
 		$(addprefix $(TOOLS)/,bin/netserver bin/memcached sbin/nginx sbin/kamailio)
 
 # Every build is checked, by sparse too, and any warning fails it.
-$(MODULES): always
+$(MODULES) $(RELEASED): always
 	$(MAKE) -C $(KDIR) M=$(CURDIR)/$(@D) W=1 C=1 KCFLAGS=-Werror CF=-Wsparse-error modules
 
 .PHONY: all always

@@ -2,15 +2,30 @@
 # The devices and the traffic peer of the hosts that tests run on.
 
 memory=5G
+edu=edu,dma_mask=0xffffffffffff
 cmdline+=' hugepagesz=1G hugepages=1'
 case $host in
 narrow)
-    iommu=intremap=on,eim=on,aw-bits=39
+    iommu=intel-iommu,intremap=on,eim=on,aw-bits=39
     cmdline+=' vfio_iommu_type1.dma_entry_limit=1024'
+    # Buses that can be reset: one with an e1000e, and one with two edu functions.
+    # shellcheck disable=SC2054 # the commas are QEMU's
+    devices+=(
+        -device pcie-root-port,id=nic_port,chassis=1,addr=a -device e1000e,bus=nic_port,romfile=
+        -device pcie-root-port,id=edu_port,chassis=2,addr=b
+        -device edu,bus=edu_port,addr=0.0,multifunction=on -device edu,bus=edu_port,addr=0.1
+    )
     ;;
 unremapped)
-    iommu=intremap=off,aw-bits=48
+    iommu=intel-iommu,intremap=off,aw-bits=48
     # It gets no x2APIC, so another CPU could lose a write to its APIC while a BAR changes, and never tick again.
+    cpus=1
+    ;;
+amd)
+    # Debian's own QEMU does not translate for this IOMMU.
+    qemu=(env LD_LIBRARY_PATH=/opt/backports/usr/lib/x86_64-linux-gnu /opt/backports/usr/bin/qemu-system-x86_64)
+    iommu=amd-iommu,intremap=on,xtsup=on,dma-remap=on
+    edu=edu,dma_mask=0xffffffffffffffff
     cpus=1
     ;;
 esac
@@ -28,7 +43,6 @@ truncate -s 4M "$share/nvme.img"
 
 add_nic igb igb 3
 add_nic e1000e e1000e 4
-edu=edu,dma_mask=0xffffffffffff
 # shellcheck disable=SC2054 # the commas are QEMU's
 devices+=(
     -device "$edu,addr=5" -device "$edu,addr=6"

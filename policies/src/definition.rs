@@ -1,6 +1,6 @@
 use crate::Key;
 
-/// A way for DMA to go wrong inside a guest (Willmann et al., 2008).
+/// A way for DMA to go wrong inside a guest. The first three are from Willmann et al. (2008).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
@@ -12,10 +12,13 @@ pub enum Fault {
     BadDevice,
     /// A transfer runs past its buffer, into a neighbour in the same page.
     Overrun,
+    /// The device reads or writes a page that was unmapped and freed, and has another owner now.
+    NextOwner,
 }
 
 impl Fault {
-    pub const ALL: &[Self] = &[Self::BadAddress, Self::InvalidUse, Self::BadDevice, Self::Overrun];
+    pub const ALL: &[Self] =
+        &[Self::BadAddress, Self::InvalidUse, Self::BadDevice, Self::Overrun, Self::NextOwner];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -23,6 +26,7 @@ impl Fault {
             Self::InvalidUse => "invalid use",
             Self::BadDevice => "bad device",
             Self::Overrun => "overrun",
+            Self::NextOwner => "a freed page's next owner",
         }
     }
 }

@@ -1,32 +1,43 @@
 //! Which policy a guest gets, given what it can do.
 
-use crate::{Definition, Policy, catalog};
+use crate::{Invalidation, Policy, catalog};
+
+const STOCK: &str = "the guest uses the stock virtio_iommu driver, not ringfence.ko";
+const STOCK_DEFERS: &str =
+    "the guest uses the stock virtio_iommu driver, and its command line has iommu.strict off";
+const TOO_OLD: &str = "the guest's ringfence.ko is too old for this policy";
 
 /// What drives the IOMMU inside the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Guest {
     NoDriver,
-    /// A driver of plain virtio-iommu.
-    Stock,
-    /// `ringfence.ko`. Bit n of `policies` says that it can run the policy with wire id n.
+    /// A driver of plain virtio-iommu, whose command line says when it unmaps.
+    Stock(Invalidation),
+    /// `ringfence.ko`.
     Frontend {
+        /// Bit n says that it can run the policy with wire id n.
         policies: u32,
+        /// Whether its `bounce` is right for drivers that never sync.
+        maps_in_place: bool,
     },
 }
 
 impl Guest {
-    fn can_run(self, definition: &Definition) -> bool {
+    fn can_run(self, policy: &Policy) -> bool {
         match self {
-            Self::NoDriver => definition.maps_all_ram,
-            Self::Stock => *definition == catalog::VIRTIO_SPEC,
-            Self::Frontend { policies } => policies >> definition.wire_id & 1 == 1,
+            Self::NoDriver => policy.definition.maps_all_ram,
+            Self::Stock(invalidation) => {
+                *policy.definition == catalog::VIRTIO_SPEC
+                    && policy.settings.invalidation == invalidation
+            }
+            Self::Frontend { policies, maps_in_place } => {
+                policies >> policy.definition.wire_id & 1 == 1 && (policy.is_named || maps_in_place)
+            }
         }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct InForce {
     /// `None` while DMA is blocked.
     pub policy: Option<Policy>,
@@ -34,24 +45,38 @@ pub struct InForce {
     pub reason: Option<&'static str>,
 }
 
+impl InForce {
+    pub fn as_requested(policy: &Policy) -> Self {
+        Self { policy: Some(Policy { is_named: true, ..policy.clone() }), reason: None }
+    }
+}
+
 impl Policy {
-    /// A guest gets another policy only if that stops every fault that this one does.
+    /// In place of a policy that was named, a guest gets another only if that stops the same faults.
     pub fn in_force_for(&self, guest: Guest) -> InForce {
-        if guest.can_run(self.definition) {
-            return InForce { policy: Some(self.clone()), reason: None };
+        if guest.can_run(self) {
+            return InForce::as_requested(self);
         }
-        let substitute = &catalog::VIRTIO_SPEC;
-        let acceptable = guest.can_run(substitute) && substitute.stops_all_that(self.definition);
-        let mut policy = Policy::new(substitute);
+        let mut policy = Policy::new(&catalog::VIRTIO_SPEC);
         policy.settings.max_pinned = self.settings.max_pinned;
         policy.settings.poll = self.settings.poll;
         policy.settings.on_fault = self.settings.on_fault;
+        if let Guest::Stock(invalidation) = guest {
+            policy.settings.invalidation = invalidation;
+        }
+        let acceptable = guest.can_run(&policy)
+            && (!self.is_named || policy.definition.stops_all_that(self.definition));
         InForce {
             policy: acceptable.then_some(policy),
             reason: Some(match guest {
                 Guest::NoDriver => "waiting for the guest to load ringfence.ko",
-                Guest::Stock => "the guest uses the stock virtio_iommu driver, not ringfence.ko",
-                Guest::Frontend { .. } => "the guest's ringfence.ko is too old for this policy",
+                Guest::Stock(Invalidation::Deferred)
+                    if self.settings.invalidation == Invalidation::Strict =>
+                {
+                    STOCK_DEFERS
+                }
+                Guest::Stock(_) => STOCK,
+                Guest::Frontend { .. } => TOO_OLD,
             }),
         }
     }
@@ -61,27 +86,47 @@ impl Policy {
 mod tests {
     use super::*;
 
-    fn in_force(policy: &str, guest: Guest) -> (Option<String>, bool) {
-        let result = policy.parse::<Policy>().unwrap().in_force_for(guest);
-        (result.policy.map(|policy| policy.to_string()), result.reason.is_some())
+    const STRICT: Guest = Guest::Stock(Invalidation::Strict);
+    const LAZY: Guest = Guest::Stock(Invalidation::Deferred);
+
+    fn frontend(policies: u32, maps_in_place: bool) -> Guest {
+        Guest::Frontend { policies, maps_in_place }
+    }
+
+    /// An empty text is the default.
+    fn in_force(policy: &str, guest: Guest) -> (String, Option<&'static str>) {
+        let policy = if policy.is_empty() { Policy::default() } else { policy.parse().unwrap() };
+        let InForce { policy, reason } = policy.in_force_for(guest);
+        (policy.map_or("blocked".into(), |policy| policy.to_string()), reason)
     }
 
     #[test]
     fn without_a_driver_only_direct_map_lets_dma_through() {
-        assert_eq!(in_force("direct-map", Guest::NoDriver), (Some("direct-map".into()), false));
-        assert_eq!(in_force("persistent", Guest::NoDriver), (None, true));
+        assert_eq!(in_force("direct-map", Guest::NoDriver), ("direct-map".into(), None));
+        for policy in ["persistent", ""] {
+            assert_eq!(in_force(policy, Guest::NoDriver).0, "blocked");
+        }
     }
 
     #[test]
-    fn a_guest_that_lacks_the_policy_gets_single_use_with_the_same_cap_or_nothing() {
-        let single_use = (Some("single-use,max_pinned=8M".into()), true);
-        assert_eq!(in_force("persistent,max_pinned=8M", Guest::Stock), single_use);
-        assert_eq!(
-            in_force("shared,max_pinned=8M", Guest::Frontend { policies: 0b11 }),
-            single_use
-        );
-        assert_eq!(in_force("software", Guest::Stock), (None, true));
-        assert_eq!(in_force("bounce", Guest::Stock), (None, true));
-        assert_eq!(in_force("shared", Guest::Frontend { policies: 0b1001 }), (None, true));
+    fn each_guest_gets_the_policy_or_single_use_or_nothing() {
+        for (policy, guest, expected, reason) in [
+            ("", frontend(!0, true), "bounce", None),
+            ("", frontend(!0, false), "single-use", Some(TOO_OLD)),
+            ("", STRICT, "single-use", Some(STOCK)),
+            ("", LAZY, "single-use,invalidation=deferred", Some(STOCK_DEFERS)),
+            ("bounce", frontend(!0, false), "bounce", None),
+            ("bounce", STRICT, "blocked", Some(STOCK)),
+            ("software", STRICT, "blocked", Some(STOCK)),
+            ("single-use", STRICT, "single-use", None),
+            ("single-use", LAZY, "single-use,invalidation=deferred", Some(STOCK_DEFERS)),
+            ("single-use,invalidation=deferred", LAZY, "single-use,invalidation=deferred", None),
+            ("single-use,invalidation=deferred", STRICT, "single-use", Some(STOCK)),
+            ("persistent,max_pinned=8M", STRICT, "single-use,max_pinned=8M", Some(STOCK)),
+            ("shared,max_pinned=8M", frontend(3, true), "single-use,max_pinned=8M", Some(TOO_OLD)),
+            ("shared", frontend(0b1001, true), "blocked", Some(TOO_OLD)),
+        ] {
+            assert_eq!(in_force(policy, guest), (expected.into(), reason), "{policy} {guest:?}");
+        }
     }
 }

@@ -4,28 +4,30 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::options::{self, OptionError, same_name};
-use crate::{Definition, Invalidation, Key, POLICIES, Settings, catalog};
+use crate::{Definition, Fault, Invalidation, Key, POLICIES, Settings, catalog};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Policy {
     pub definition: &'static Definition,
     pub settings: Settings,
+    /// Whether somebody asked for it. If not, only the default's promise has to be kept.
+    pub is_named: bool,
 }
 
 impl Policy {
     pub fn new(definition: &'static Definition) -> Self {
-        Self { definition, settings: Settings::default() }
+        Self { definition, settings: Settings::default(), is_named: true }
     }
 
     pub fn name(&self) -> &'static str {
         self.definition.name
     }
 
-    /// Whether the frontend may queue unmaps. A policy without the key promises nothing about them.
+    /// Whether the frontend may queue unmaps. A policy that promises nothing about them lets it.
     pub fn defers_unmaps(&self) -> bool {
         self.settings.invalidation == Invalidation::Deferred
-            || !self.definition.keys.contains(&Key::Invalidation)
+            || !self.definition.stops.contains(&Fault::BadDevice)
     }
 
     fn key_named(&self, typed: &str) -> options::Result<Key> {
@@ -49,7 +51,7 @@ impl Policy {
 
 impl Default for Policy {
     fn default() -> Self {
-        Self::new(&catalog::DEFAULT)
+        Self { definition: &catalog::DEFAULT, settings: Settings::default(), is_named: false }
     }
 }
 
@@ -125,7 +127,7 @@ mod tests {
     #[test]
     fn only_an_operator_defers_what_a_policy_promises() {
         let defers = |text: &str| text.parse::<Policy>().unwrap().defers_unmaps();
-        assert!(!defers("single-use") && !defers("shared"));
+        assert!(!defers("single-use") && !defers("shared") && !defers("bounce"));
         assert!(defers("shared,invalidation=deferred") && defers("persistent"));
     }
 

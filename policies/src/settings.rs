@@ -6,10 +6,10 @@ use crate::PAGE_SIZE;
 use crate::options::{Pair, Result, format_duration, format_size};
 
 /// When an unmapped buffer stops being reachable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Invalidation {
     /// Before unmap returns.
+    #[default]
     Strict,
     /// At its vCPU's next flush.
     Deferred,

@@ -48,6 +48,10 @@ impl HostIommu for Timed {
     fn unmap(&mut self, address: u64, size: u64) -> io::Result<u64> {
         self.time(|host| host.unmap(address, size))
     }
+
+    fn clear(&mut self) -> io::Result<()> {
+        self.0.clear()
+    }
 }
 
 /// The microseconds of the whole exit, and of its ioctls. The clock's own cost falls to both.
@@ -58,7 +62,7 @@ fn request(driver: &Driver, ioctl_ns: &AtomicU64, kind: u8, first: u64, pages: u
 }
 
 pub fn measure(device: &str) -> Vec<RequestCost> {
-    let opened = vfio::open(&[Path::new(&host::sysfs(device))], Backend::Auto);
+    let opened = vfio::open(&[Path::new(&host::sysfs(device))], Backend::Auto, true);
     let Group { iommu, mut devices } = opened.unwrap_or_else(|error| panic!("{error}")).remove(0);
     let ioctl_ns = Arc::new(AtomicU64::new(0));
     let driver = Driver::without_endpoints("single-use");

@@ -9,6 +9,7 @@
 #include <linux/interrupt.h>
 #include <linux/io-64-nonatomic-lo-hi.h>
 #include <linux/iopoll.h>
+#include <linux/mman.h>
 #include <linux/module.h>
 #include <linux/pci.h>
 #include <linux/rtnetlink.h>
@@ -38,6 +39,7 @@ struct edu {
 	void __iomem *registers;
 	u64 result;
 	struct sg_table list;
+	struct scatterlist entry;
 	void *coherent;
 	dma_addr_t coherent_address;
 	struct completion interrupted;
@@ -98,6 +100,76 @@ COMMAND(unmap)
 {
 	dma_unmap_single(edu->dev, arg[0], arg[1], arg[2]);
 	return 0;
+}
+
+/* The ways in which other drivers map, as bits. */
+#define SKIPS_SYNC	1
+#define IN_SOFTIRQ	2
+#define AS_LIST		4
+#define AS_STORAGE	8
+
+static unsigned long attrs_of(u64 ways)
+{
+	return ways & SKIPS_SYNC ? DMA_ATTR_SKIP_CPU_SYNC : 0;
+}
+
+/* phys, size, direction, ways: one at a time. */
+COMMAND(map_as)
+{
+	struct page *page = pfn_to_page(PHYS_PFN(arg[0]));
+	unsigned int class = edu->pdev->class, offset = offset_in_page(arg[0]);
+	s64 address = -ENOMEM;
+
+	sg_init_table(&edu->entry, 1);
+	sg_set_page(&edu->entry, page, arg[1], offset);
+	if (arg[3] & AS_STORAGE)
+		edu->pdev->class = PCI_CLASS_STORAGE_EXPRESS;
+	if (arg[3] & IN_SOFTIRQ)
+		local_bh_disable();
+	if (!(arg[3] & AS_LIST))
+		address = checked(edu, dma_map_page_attrs(edu->dev, page, offset, arg[1], arg[2],
+							  attrs_of(arg[3])));
+	else if (dma_map_sg_attrs(edu->dev, &edu->entry, 1, arg[2], attrs_of(arg[3])))
+		address = sg_dma_address(&edu->entry);
+	if (arg[3] & IN_SOFTIRQ)
+		local_bh_enable();
+	edu->pdev->class = class;
+	return address;
+}
+
+/* address, size, direction, ways */
+COMMAND(unmap_as)
+{
+	if (arg[3] & AS_LIST)
+		dma_unmap_sg_attrs(edu->dev, &edu->entry, 1, arg[2], attrs_of(arg[3]));
+	else
+		dma_unmap_page_attrs(edu->dev, arg[0], arg[1], arg[2], attrs_of(arg[3]));
+	return 0;
+}
+
+/* The physical address of a new page of the calling process, pinned as RDMA and AF_XDP pin theirs. */
+COMMAND(pin)
+{
+	unsigned long address = vm_mmap(NULL, 0, PAGE_SIZE, PROT_READ | PROT_WRITE,
+					MAP_SHARED | MAP_ANONYMOUS, 0);
+	struct page *page;
+
+	if (IS_ERR_VALUE(address) ||
+	    pin_user_pages_fast(address, 1, FOLL_WRITE | FOLL_LONGTERM, &page) != 1)
+		return -ENOMEM;
+	return page_to_phys(page);
+}
+
+/* phys: frees a page from `alloc`, and allocates pages until it has that one again. */
+COMMAND(reallocate)
+{
+	unsigned long freed = (unsigned long)phys_to_virt(arg[0]);
+
+	devm_free_pages(edu->dev, freed);
+	for (unsigned int i = 0; i < MAX_HELD; i++)
+		if (devm_get_free_pages(edu->dev, GFP_KERNEL, 0) == freed)
+			return 0;
+	return -EBUSY;
 }
 
 /* address, size, direction */
@@ -170,12 +242,13 @@ COMMAND(free_coherent)
 	return 0;
 }
 
-/* phys, pages: maps them one by one until one fails, and says how many it holds in all. */
+/* phys, pages, ways: maps them one by one until one fails, and says how many it holds in all. */
 COMMAND(hold)
 {
 	for (u64 i = 0; i < arg[1] && edu->nr_held < MAX_HELD; i++) {
-		dma_addr_t address = dma_map_single(edu->dev, phys_to_virt(arg[0] + i * PAGE_SIZE),
-						    PAGE_SIZE, DMA_FROM_DEVICE);
+		dma_addr_t address = dma_map_single_attrs(edu->dev,
+							  phys_to_virt(arg[0] + i * PAGE_SIZE), PAGE_SIZE,
+							  DMA_FROM_DEVICE, attrs_of(arg[2]));
 
 		if (dma_mapping_error(edu->dev, address))
 			break;
@@ -262,6 +335,12 @@ COMMAND(copy)
 	return transfer(edu, arg[0], FETCHED, 0) ?: transfer(edu, FETCHED, arg[1], DMA_TO_RAM);
 }
 
+/* address: the device writes the word that it read last. */
+COMMAND(deliver)
+{
+	return transfer(edu, FETCHED, arg[0], DMA_TO_RAM);
+}
+
 static irqreturn_t on_interrupt(int irq, void *context)
 {
 	struct edu *edu = context;
@@ -305,17 +384,17 @@ static const struct {
 	ENTRY(map_list), ENTRY(list_address), ENTRY(unmap_list),
 	ENTRY(coherent), ENTRY(coherent_phys), ENTRY(free_coherent), ENTRY(hold), ENTRY(release),
 	ENTRY(read), ENTRY(write), ENTRY(write_by_port), ENTRY(zero), ENTRY(copy), ENTRY(interrupts),
-	ENTRY(hold_rtnl),
+	ENTRY(hold_rtnl), ENTRY(map_as), ENTRY(unmap_as), ENTRY(pin), ENTRY(reallocate), ENTRY(deliver),
 };
 
 static ssize_t command_store(struct device *dev, struct device_attribute *attribute,
 			     const char *text, size_t length)
 {
 	struct edu *edu = dev_get_drvdata(dev);
-	u64 arg[3] = {};
+	u64 arg[4] = {};
 	char name[16];
 
-	if (sscanf(text, "%15s %llu %llu %llu", name, &arg[0], &arg[1], &arg[2]) < 1)
+	if (sscanf(text, "%15s %llu %llu %llu %llu", name, &arg[0], &arg[1], &arg[2], &arg[3]) < 1)
 		return -EINVAL;
 	for (unsigned int i = 0; i < ARRAY_SIZE(commands); i++) {
 		if (!strcmp(name, commands[i].name)) {

@@ -13,6 +13,14 @@ pub enum Direction {
     FromDevice = 2,
 }
 
+/// Bits for the driver's `map_as`, with which it imitates others.
+pub mod ways {
+    pub const SKIPS_SYNC: u64 = 1;
+    pub const IN_SOFTIRQ: u64 = 2;
+    pub const AS_LIST: u64 = 4;
+    pub const AS_STORAGE: u64 = 8;
+}
+
 /// A mapped buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer {
@@ -34,6 +42,7 @@ pub struct Edu<'a> {
     guest: &'a Guest,
     /// What goes in front of each command.
     prefix: String,
+    host_address: String,
 }
 
 impl<'a> Edu<'a> {
@@ -43,7 +52,7 @@ impl<'a> Edu<'a> {
         // A shell function, because each byte on the console is dear.
         let name = format!("e{}", host_address[8..].replace('.', ""));
         guest.sh(&format!("{name}() {{ $on echo $* >{file} && read r <{file}; echo $r; }}"));
-        Self { guest, prefix: name }
+        Self { guest, prefix: name, host_address: host_address.into() }
     }
 
     /// Another device, under the same driver.
@@ -137,10 +146,34 @@ impl<'a> Edu<'a> {
 
     /// What the device gets when it reads `address`.
     pub fn fetch(&self, address: u64) -> u64 {
+        self.word_from(|inbox| self.run("copy", &[address, inbox]))
+    }
+
+    /// Receives in a whole page, which is then freed and gets another owner. Returns whether the
+    /// device, going back to it, reads what that owner wrote, and whether it overwrites that.
+    /// `ways` are those of the driver's `map_as`.
+    pub fn reaches_next_owner(&self, ways: u64, meanwhile: impl FnOnce()) -> [bool; 2] {
+        // Each has its own, because the device remembers the last word that it read.
+        let phys = self.alloc(1);
+        let (secret, direction) = (0x5ec2_e700_0000_0000 | phys, Direction::BothWays as u64);
+        let address = self.run("map_as", &[phys, PAGE, direction, ways]);
+        self.run("for_device", &[address, PAGE, direction]);
+        self.run("zero", &[address]);
+        self.run("unmap_as", &[address, PAGE, direction, ways]);
+        self.run("reallocate", &[phys]);
+        self.run("poke", &[phys, secret]);
+        meanwhile();
+        crate::host::make_edu_read_and_write_again(&self.host_address);
+        let overwritten = self.run("peek", &[phys]) != secret;
+        [self.word_from(|inbox| self.run("deliver", &[inbox])) == secret, overwritten]
+    }
+
+    /// The word that the device writes to the address that `transfer` is given.
+    fn word_from(&self, transfer: impl FnOnce(u64) -> u64) -> u64 {
         let phys = self.alloc(1);
         assert!(self.changes(phys, || {
             let inbox = self.map(phys, PAGE, Direction::FromDevice);
-            self.run("copy", &[address, inbox.address]);
+            transfer(inbox.address);
             self.unmap(&inbox);
         }));
         self.run("peek", &[phys])

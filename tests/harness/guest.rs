@@ -61,6 +61,11 @@ impl Guest {
         reports[0]["pause_ms"].as_u64().unwrap()
     }
 
+    /// The tenant's events so far, as lines of JSON.
+    pub fn events(&self) -> String {
+        crate::host::sh(&format!("timeout 2 ringfence events {} || true", self.name))
+    }
+
     /// That resets the IOMMU.
     pub fn unload_frontend(&self) {
         self.sh(

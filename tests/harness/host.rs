@@ -116,17 +116,29 @@ pub fn make_virtual_function() -> [Changed; 2] {
     [made, unbound]
 }
 
+/// The script has `r OFFSET [VALUE]` for an edu device's registers, and `run COMMAND` for a transfer.
+fn drive_edu(address: &str, script: &str) -> String {
+    sh(&format!(
+        "bar=$(head -c 18 {}/resource); r() {{ busybox devmem $((bar + $1)) 64 $2; }}
+        run() {{ r 0x90 8; r 0x98 $1; for try in $(seq 200); do [ $(($(r 0x98))) = $1 ] || return 0; done; false; }}
+        {script}",
+        sysfs(address)
+    ))
+}
+
 /// Has an edu device write a word of zeros behind its driver's back: to `target`, or else where
 /// it wrote last.
 pub fn make_edu_write(address: &str, target: Option<u64>) {
-    let aim = target.map_or(String::new(), |target| format!("r 0x88 {target}"));
-    sh(&format!(
-        "bar=$(head -c 18 {}/resource); r() {{ busybox devmem $((bar + $1)) 64 $2; }}
-        {aim}
-        r 0x80 0x40800; r 0x90 8; r 0x98 3
-        for try in $(seq 200); do [ $(($(r 0x98))) = 3 ] || exit 0; done; false",
-        sysfs(address)
-    ));
+    let aim = target.map_or(String::new(), |target| format!("r 0x88 {target};"));
+    drive_edu(address, &format!("{aim} r 0x80 0x40800; run 3"));
+}
+
+/// Has it read a word from where it wrote last, and then write zeros there.
+pub fn make_edu_read_and_write_again(address: &str) {
+    drive_edu(
+        address,
+        "at=$(r 0x88); r 0x80 $at; r 0x88 0x40000; run 1; r 0x80 0x40800; r 0x88 $at; run 3",
+    );
 }
 
 /// Takes a device from vfio-pci.

@@ -35,6 +35,16 @@ impl Launch {
         Self { flags: flags.map(|(flag, value)| (flag, value.into())).into(), repeated: Vec::new() }
     }
 
+    /// Nobody names a policy.
+    pub fn by_default() -> Self {
+        Self::new("").without("--policy")
+    }
+
+    /// The initramfs that has ext4, NVMe and the power button, and no NIC driver.
+    pub fn for_disks() -> Self {
+        Self::by_default().set("--initramfs", "/lab/disk-root.cpio").set("--memory", "size=256M")
+    }
+
     pub fn name(&self) -> &str {
         &self.flags["--name"]
     }

@@ -15,7 +15,7 @@ mod process;
 mod status;
 mod stream;
 
-pub use edu::{Buffer, Direction, Edu, PAGE};
+pub use edu::{Buffer, Direction, Edu, PAGE, ways};
 pub use failing::{Call, FailingHost};
 pub use flat::FlatTest;
 pub use guest::Guest;

@@ -15,8 +15,11 @@ fn the_process_stays_small_its_log_short_and_its_api_answers() {
     let tests = FlatTest::all_in("/lab/bare-metal");
     let test = tests.iter().find(|test| test.name == "flood").unwrap();
     let start = Instant::now();
-    let mut tenant =
-        Process::spawn(test.on_ringfence("32M").args(test.key("extra_params").split(' ')));
+    let mut tenant = Process::spawn(
+        test.on_ringfence("32M")
+            .args(test.key("extra_params").split(' '))
+            .args(["--stop-timeout", "0"]),
+    );
     host::sh(&format!("prlimit --pid {} --data={DATA_LIMIT}", tenant.id()));
     wait_until("it runs", || host::ringfence("status flooded").0 == 0);
 

@@ -1,5 +1,6 @@
 //! Tests that boot guests. They run on the emulated host, one at a time: see docs/testing.md.
 
+mod amd_host;
 mod any_engine;
 mod bad_input;
 mod bare_metal;

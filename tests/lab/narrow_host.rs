@@ -1,10 +1,13 @@
-//! A host with 39 address bits and 1024 mappings for each container.
+//! A host with 39 address bits and 1024 mappings for each container, and with buses that can be reset.
 
-use ringfence_lab::host::{self, EDU, IGB};
-use ringfence_lab::{Edu, Launch, Nic};
+use ringfence_lab::host::{self, E1000E, EDU, IGB};
+use ringfence_lab::{Edu, Launch, Nic, wait_until};
 
 use crate::bad_input::assert_refused;
 use crate::preparing::check;
+
+const E1000E_ON_A_PORT: &str = "0000:01:00.0";
+const MARK: u32 = 0x5ec2_e75e;
 
 #[test]
 fn at_the_entry_limit_maps_fail_and_traffic_recovers() {
@@ -59,4 +62,46 @@ fn the_kmalloc_allocator_is_refused_with_the_reason() {
 #[test]
 fn exact_requests() {
     crate::bare_metal::run_group("narrow");
+}
+
+/// What a register of an e1000e holds for a tenant, after its last tenant wrote a mark there.
+fn rss_key_of_the_next_tenant(address: &str) -> u32 {
+    let start = || {
+        let launch = Launch::by_default().set("--memory", "size=128M").device(address);
+        // A guest that never gets to its devices.
+        let tenant =
+            launch.set("--kernel", "/lab/bare-metal/idle.flat").without("--initramfs").spawn();
+        wait_until("it runs", || host::ringfence("list").1[0]["engine"] == "embedded");
+        tenant
+    };
+    let key = |value: &str| {
+        let bar = format!("$(head -c 18 {}/resource)", host::sysfs(address));
+        host::sh(&format!(
+            "setpci -s {address} COMMAND=2; busybox devmem $(({bar} + 0x5c80)) 32 {value}"
+        ))
+    };
+    let first = start();
+    key(&MARK.to_string());
+    drop(first);
+    let _second = start();
+    u32::from_str_radix(&key("")[2..], 16).unwrap()
+}
+
+#[test]
+fn a_tenant_that_has_a_whole_bus_gets_its_reset() {
+    assert_eq!(rss_key_of_the_next_tenant(E1000E_ON_A_PORT), 0);
+    assert_eq!(
+        rss_key_of_the_next_tenant(E1000E),
+        MARK,
+        "pm clears it too, so this proves nothing"
+    );
+    let listed = host::sh("ringfence device list");
+    assert!(
+        listed.matches("none, or bus with 0000:02:00.0 and 0000:02:00.1").count() == 2,
+        "{listed}"
+    );
+
+    let launch = Launch::by_default().device("0000:02:00.0").device("0000:02:00.1");
+    let _tenant = launch.spawn_under(&["env", "-u", "RINGFENCE_HOST_CONFIG"]);
+    wait_until("it runs", || host::ringfence(&format!("status {}", launch.name())).0 == 0);
 }

@@ -1,8 +1,10 @@
 //! `ringfence host check` and `ringfence device`.
 
-use ringfence_lab::host::{self, E1000E, EDU, EDU_PAIR};
+use ringfence_lab::host::{self, E1000E, EDU, EDU_PAIR, IGB};
 use ringfence_lab::{Launch, wait_until};
 use serde_json::Value;
+
+use crate::bad_input::assert_refused;
 
 /// The verdict and the fix.
 pub fn check(report: &Value, name: &str) -> String {
@@ -32,7 +34,7 @@ fn the_check_passes_here_and_has_a_fix_for_what_is_taken_away() {
 #[test]
 fn a_nic_goes_to_vfio_and_back_unless_the_host_or_a_tenant_needs_it() {
     let _loaded = host::change(
-        "modprobe -a e1000e bridge",
+        "modprobe -a e1000e bridge macvlan",
         &format!("rmmod e1000e; ringfence device bind {E1000E}"),
     );
     let device = |line: &str| {
@@ -53,6 +55,21 @@ fn a_nic_goes_to_vfio_and_back_unless_the_host_or_a_tenant_needs_it() {
     let (code, reason) = device("bind eth0");
     assert!(code == 3 && reason.contains("carries the host's routes, through br0"), "{reason}");
     drop(bridged);
+
+    for (uses, cause) in [
+        ("ip link set eth0 netns pod", "has an interface in another network namespace"),
+        (
+            "ip link add link eth0 name own netns pod type macvlan",
+            "carries an interface of another",
+        ),
+    ] {
+        let _pod = host::change(
+            &format!("ip netns add pod; {uses}"),
+            "ip -n pod link del own || ip -n pod link set eth0 netns $$; ip netns del pod",
+        );
+        let (code, reason) = device(&format!("bind {E1000E}"));
+        assert!(code == 3 && reason.contains(cause) && reason.contains("--force"), "{reason}");
+    }
 
     // The second device cannot be given to any driver.
     let _blocked = host::change(
@@ -76,4 +93,27 @@ fn a_nic_goes_to_vfio_and_back_unless_the_host_or_a_tenant_needs_it() {
     drop(tenant);
     wait_until("it is free", || !host::is_in_use(E1000E));
     assert_eq!(device("release eth0"), (0, "e1000e".into()));
+}
+
+#[test]
+fn a_device_without_a_reset_is_refused_unless_the_host_allows_it() {
+    let as_it_comes = ["env", "-u", "RINGFENCE_HOST_CONFIG"];
+    let launch = Launch::by_default().device(EDU);
+    assert_refused(
+        &launch,
+        &as_it_comes,
+        [&format!("{EDU} has no reset"), "allow_unresettable = true"],
+    );
+
+    let report = host::sh("env -u RINGFENCE_HOST_CONFIG ringfence host check --json || [ $? = 3 ]");
+    let report = serde_json::from_str(&report).unwrap();
+    let devices = host::ringfence("device list").1;
+    for (address, reset, verdict) in
+        [(EDU, "none", "failed"), (E1000E, "pm", "warning"), (IGB, "flr", "ok")]
+    {
+        let device =
+            devices.as_array().unwrap().iter().find(|it| it["address"] == address).unwrap();
+        assert_eq!(device["reset"], reset);
+        assert!(check(&report, &format!("reset of {address}")).starts_with(verdict), "{report}");
+    }
 }

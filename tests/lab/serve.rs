@@ -13,7 +13,9 @@ const QEMU_ROOT: &str = "/opt/backports";
 fn serve(name: &str) -> Process {
     let devices = [IGB, EDU].map(|address| format!("path={}", host::sysfs(address)));
     Process::spawn(
-        Command::new("ringfence").args(["serve", "--name", name, "--device"]).args(devices),
+        Command::new("ringfence")
+            .args(["serve", "--name", name, "--stop-timeout", "2s", "--device"])
+            .args(devices),
     )
 }
 
@@ -53,10 +55,10 @@ fn another_vmm_gets_protected_devices() {
     let (buffer, other) = (edu.map_new_page(), edu.alloc(1));
     assert!(edu.can_write(&buffer) && !edu.write_lands(buffer.aim_at(other), other));
 
-    // A stop takes the devices' DMA away, even from a VMM that stays.
+    // A stop takes the devices' DMA away, even from a VMM that outstays the timeout.
     assert!(host::is_bus_master(EDU) && host::pinned_kib() > 0);
     server.signal(Signal::TERM);
-    assert_eq!(server.wait(), Some(0));
+    assert_eq!(server.wait(), Some(4));
     assert!(!host::is_bus_master(EDU) && !host::is_bus_master(IGB));
     assert_eq!(host::sh("ls /run/ringfence | grep -c served || true"), "0");
 }

@@ -1,17 +1,16 @@
 //! Linux's own virtio_iommu driver.
 
-use ringfence_lab::host::{E1000E, EDU, IGB};
+use ringfence_lab::host::{self, E1000E, EDU, IGB};
 use ringfence_lab::{Direction, Edu, Guest, Launch, Nic, PAGE, wait_until};
 
-fn boot(policy: &str, strict: u8) -> Guest {
-    let launch = Launch::new(policy).cmdline(&format!("iommu.strict={strict}"));
+fn boot(launch: Launch, in_force: &str) -> Guest {
     let guest = launch.device(IGB).device(E1000E).device(EDU).boot("virtio_iommu igb e1000e edu");
     for address in [IGB, E1000E] {
         let nic = Nic::up(&guest, address);
         nic.assert_carries_data();
         nic.down();
     }
-    assert_eq!(guest.status().text("policy_in_force"), Some("single-use"));
+    assert_eq!(guest.status().text("policy_in_force"), Some(in_force));
     assert_eq!(guest.status().count("host/refused"), 0);
     guest
 }
@@ -21,8 +20,10 @@ fn domain_type(guest: &Guest) -> String {
 }
 
 #[test]
-fn strict() {
-    let guest = boot("single-use", 1);
+fn by_default_it_is_strict_and_status_says_why_it_is_not_bounce() {
+    let guest = boot(Launch::by_default(), "single-use");
+    assert_eq!(guest.status().text("requested_policy"), Some("bounce"));
+    assert!(guest.status().text("reason").unwrap().contains("stock virtio_iommu"));
     assert_eq!(domain_type(&guest), "DMA");
     let edu = Edu::of(&guest, EDU);
     let buffer = edu.map_new_page();
@@ -34,8 +35,10 @@ fn strict() {
 }
 
 #[test]
-fn lazy() {
-    let guest = boot("single-use", 0);
+fn it_defers_only_if_asked_to_and_then_status_says_so() {
+    let launch = Launch::new("single-use").cmdline("iommu.strict=0");
+    let guest = boot(launch, "single-use,invalidation=deferred");
+    assert!(guest.status().text("reason").unwrap().contains("iommu.strict"));
     assert_eq!(domain_type(&guest), "DMA-FQ");
     let edu = Edu::of(&guest, EDU);
     let buffer = edu.map_new_page();
@@ -46,13 +49,22 @@ fn lazy() {
 }
 
 #[test]
-fn under_persistent_it_gets_single_use_and_status_says_why() {
-    let guest = Launch::new("persistent").device(EDU).boot("virtio_iommu edu");
-    let edu = Edu::of(&guest, EDU);
-    assert!(edu.can_write(&edu.map_new_page()));
-    let status = guest.status();
-    assert_eq!(status.text("requested_policy"), Some("persistent"));
-    assert_eq!(status.text("policy_in_force"), Some("single-use"));
-    assert!(status.text("reason").unwrap().contains("stock virtio_iommu"));
+fn under_direct_map_every_view_follows_where_it_puts_its_device() {
+    let launch =
+        Launch::new("direct-map").set("--memory", "size=256M").cmdline("iommu.passthrough=1");
+    let guest = launch.device(EDU).boot("virtio_iommu edu");
+    let check = |policy: &str| {
+        let edu = Edu::of(&guest, EDU);
+        let never_mapped = edu.alloc(1);
+        assert_eq!(edu.write_lands(never_mapped, never_mapped), policy == "direct-map");
+        assert_eq!(guest.status().text("policy_in_force"), Some(policy));
+        assert!(host::sh("ringfence list").contains(policy));
+        assert_eq!(guest.process.errors().contains("single-use"), policy == "single-use");
+        assert_eq!(guest.events().contains("single-use"), policy == "single-use");
+    };
+    check("direct-map");
+    let folder = guest.sysfs(EDU);
+    guest.sh(&format!("rmmod edu; echo DMA >{folder}/iommu_group/type; modprobe edu"));
+    check("single-use");
     guest.power_off();
 }

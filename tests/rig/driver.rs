@@ -65,7 +65,7 @@ impl Driver {
     pub fn without_endpoints(policy: &str) -> Self {
         let mut config = IommuConfig::default();
         config.policy = policy.parse().unwrap();
-        config.viot = true;
+        config.stock_driver = Some(Default::default());
         let iommu = Arc::new(Iommu::new(config));
         let regions = [0, REGION].map(|start| (GuestAddress(start), REGION as usize));
         let (ram, pci) = (GuestRam::from_ranges(&regions).unwrap(), VirtioPci::new(iommu.clone()));

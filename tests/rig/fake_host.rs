@@ -61,7 +61,7 @@ pub struct FakeHost {
 impl FakeHost {
     pub fn new(max_mappings: u32) -> Self {
         let usable = vec![0..=MSI_HOLE - 1, MSI_HOLE + 0x10_0000..=END - 1];
-        let limits = HostLimits { page_sizes: 0x4020_1000, usable, max_mappings };
+        let limits = HostLimits::new(0x4020_1000, usable, max_mappings);
         Self { limits, state: Arc::default() }
     }
 
@@ -121,6 +121,10 @@ impl HostIommu for Container {
         });
         state.unmapped_while_running |= bytes > 0 && !state.stopped;
         Ok(bytes)
+    }
+
+    fn clear(&mut self) -> io::Result<()> {
+        self.unmap(0, END).map(drop)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::RangeInclusive;
 
+use ringfence_policies::PAGE_SIZE;
 use vm_memory::VolatileSlice;
 
 /// What a device may do with a mapping.
@@ -26,6 +27,16 @@ pub struct HostLimits {
 }
 
 impl HostLimits {
+    /// The last page of all 64 bits, which AMD offers, is left out. type1 finds no mapping in a
+    /// range that ends there, and reports success.
+    pub fn new(page_sizes: u64, mut usable: Vec<RangeInclusive<u64>>, max_mappings: u32) -> Self {
+        for range in &mut usable {
+            *range = *range.start()..=(*range.end()).min(u64::MAX - PAGE_SIZE);
+        }
+        usable.retain(|range| !range.is_empty());
+        Self { page_sizes, usable, max_mappings }
+    }
+
     /// From the first usable address to the last, holes included.
     pub fn span(&self) -> RangeInclusive<u64> {
         let first = self.usable.first().map_or(0, |range| *range.start());
@@ -65,6 +76,9 @@ pub trait HostIommu: Send {
 
     /// Removes the mappings in a range that splits none, and returns their total size.
     fn unmap(&mut self, address: u64, size: u64) -> io::Result<u64>;
+
+    /// Removes every mapping, whoever has lost count of it. It fails unless none is left.
+    fn clear(&mut self) -> io::Result<()>;
 }
 
 /// A device's bus mastering, which tells apart devices that share an address space.

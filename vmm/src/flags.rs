@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use ringfence_backend::vfio::Backend;
@@ -62,13 +63,22 @@ pub struct MachineFlags {
     pub disk: Vec<String>,
 }
 
+impl MachineFlags {
+    /// Those that the flags name for the guest to start from.
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        let pairs = self.disk.iter().flat_map(|disk| options::pairs(disk).unwrap_or_default());
+        let disks = pairs.filter(|pair| pair.key == "path").map(|pair| pair.value.into());
+        self.kernel.iter().chain(&self.initramfs).cloned().chain(disks)
+    }
+}
+
 /// The flags that say what is protected, and how.
 #[derive(Args)]
 pub struct ProtectionFlags {
     /// A host device on vfio-pci: [path=]<sysfs path, PCI address or interface>[,iommu=on|off][,id=<name>][,pci_device_id=<slot>]
     #[arg(long, num_args = 1..)]
     pub device: Vec<String>,
-    /// direct-map, single-use, shared, persistent, software or bounce, then any ,key=value [default: the host's, or persistent]
+    /// direct-map, single-use, shared, persistent, software or bounce, then any ,key=value [default: the host's, or bounce]
     #[arg(long)]
     pub policy: Option<String>,
     /// Trap the registers of NICs with a profile under every policy, so that the tenant can switch to software. The embedded engine needs no notice
@@ -80,6 +90,9 @@ pub struct ProtectionFlags {
     /// Run without seccomp and Landlock
     #[arg(long)]
     pub no_sandbox: bool,
+    /// How long the guest has to power off after SIGTERM. 0 cuts it off at once [default: 30s]
+    #[arg(long, value_parser = stop_timeout)]
+    pub stop_timeout: Option<Duration>,
     /// For picking tenants: key=value
     #[arg(long)]
     pub label: Vec<Label>,
@@ -90,6 +103,7 @@ pub struct ProtectionFlags {
 pub struct Assignment {
     pub may_trap: bool,
     pub host_iommu: Backend,
+    pub allow_unresettable: bool,
 }
 
 impl ProtectionFlags {
@@ -97,12 +111,20 @@ impl ProtectionFlags {
         Assignment {
             may_trap: self.may_trap || host.may_trap,
             host_iommu: self.host_iommu.unwrap_or(host.host_iommu),
+            allow_unresettable: host.allow_unresettable,
         }
     }
 }
 
 pub fn host_iommu(value: &str) -> options::Result<Backend> {
     Pair { key: "host_iommu", value }.choice(&Backend::ALL)
+}
+
+/// The units give a stop two minutes more than the longest.
+pub fn stop_timeout(text: &str) -> options::Result<Duration> {
+    // As for systemd, a bare number is seconds.
+    let value = if text.parse::<u32>().is_ok() { &format!("{text}s") } else { text };
+    Pair { key: "stop_timeout", value }.duration(Duration::ZERO..=Duration::from_secs(3600))
 }
 
 /// One `--device`.

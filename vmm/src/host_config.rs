@@ -21,6 +21,7 @@ pub struct HostConfig {
     pub cloud_hypervisor: Option<PathBuf>,
     pub may_trap: bool,
     pub host_iommu: Backend,
+    pub allow_unresettable: bool,
 }
 
 #[derive(Deserialize)]
@@ -31,6 +32,8 @@ struct Version1 {
     #[serde(default)]
     may_trap: bool,
     host_iommu: Option<String>,
+    #[serde(default)]
+    allow_unresettable: bool,
 }
 
 impl HostConfig {
@@ -46,10 +49,15 @@ impl HostConfig {
     }
 
     pub fn parse(text: &Text) -> anyhow::Result<Self> {
-        let mut table: toml::Table = text.content.parse().map_err(|error: toml::de::Error| {
+        let typed: toml::Table = text.content.parse().map_err(|error: toml::de::Error| {
             let line = text.line_of(error.span().map_or(0, |span| span.start));
             anyhow!("line {line}: {}", error.message())
         })?;
+        let mut table = toml::Table::new();
+        for (key, value) in typed {
+            let key = key.to_lowercase().replace('-', "_");
+            ensure!(table.insert(key.clone(), value).is_none(), "{key} is given twice; keep one");
+        }
         let version = table.remove("version").and_then(|version| version.as_integer());
         let version = version.with_context(|| format!("start it with version = {VERSION}"))?;
         ensure!(version == VERSION, "it has version {version}; this ringfence reads {VERSION}");
@@ -61,6 +69,7 @@ impl HostConfig {
             policy: policy.unwrap_or_default(),
             cloud_hypervisor: file.cloud_hypervisor,
             may_trap: file.may_trap,
+            allow_unresettable: file.allow_unresettable,
             host_iommu: host_iommu(file.host_iommu.as_deref().unwrap_or("auto"))?,
         })
     }
@@ -77,7 +86,8 @@ mod tests {
     #[test]
     fn a_file_is_read_as_editors_write_it() {
         let config = parse("\u{feff}# note\r\nversion = 1\r\npolicy = 'shared'").unwrap();
-        assert_eq!(config.policy.name(), "shared");
+        assert_eq!((config.policy.name(), config.allow_unresettable), ("shared", false));
+        assert!(parse("Version = 1\nAllow-Unresettable = true").unwrap().allow_unresettable);
     }
 
     #[test]

@@ -5,10 +5,13 @@ use std::process::ExitCode;
 
 mod cli;
 mod cloud_hypervisor;
+mod console_log;
 mod control;
+mod disk_file;
 mod embedded;
 mod environment;
 mod export;
+mod file_lock;
 mod flags;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;

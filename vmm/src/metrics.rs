@@ -82,6 +82,12 @@ const METRICS: &[Metric] = &[
     ("guest_map_failures_total", "DMA API maps that failed.", |_, it| {
         one(it.guest.as_ref().map(|guest| guest.failures))
     }),
+    ("limit_hits_total", "Maps that met a limit. Absent until one has.", |_, it| {
+        by("limit", &Vec::from_iter(it.limits_hit.iter().map(|(name, count)| (&**name, *count))))
+    }),
+    ("full_disks", "Images that the guest cannot write until the host has room.", |tenant, _| {
+        one(tenant.full_disks.len() as u64)
+    }),
     ("faults_known", "Whether the tenant hears of faults.", |_, it| {
         one(u64::from(it.faults.is_some()))
     }),

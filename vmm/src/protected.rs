@@ -9,11 +9,11 @@ use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, NO_FAULT_READER, Re
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::pci::registers::read_u16;
 use ringfence_backend::trapped::{TrappedDevice, Traps};
-use ringfence_backend::vfio::{self, AssignError, AssignedDevice, Backend, Group};
+use ringfence_backend::vfio::{self, AssignError, AssignedDevice, Group};
 use ringfence_policies::nic::Profile;
-use ringfence_policies::{OnFault, Policy, Trapping};
+use ringfence_policies::{Invalidation, OnFault, Policy, Trapping};
 
-use crate::flags::DeviceFlag;
+use crate::flags::{Assignment, DeviceFlag};
 use crate::host::faults;
 use crate::limits;
 use crate::slots::{PciAddress, Slots};
@@ -42,9 +42,13 @@ pub struct ProtectedDevice {
     iommu: Arc<Iommu>,
 }
 
-pub fn new_iommu(policy: Policy, vcpus: u16, viot: bool) -> anyhow::Result<Arc<Iommu>> {
+pub fn new_iommu(
+    policy: Policy,
+    vcpus: u16,
+    stock_driver: Option<Invalidation>,
+) -> anyhow::Result<Arc<Iommu>> {
     let mut config = IommuConfig::default();
-    (config.policy, config.vcpus, config.viot) = (policy, vcpus, viot);
+    (config.policy, config.vcpus, config.stock_driver) = (policy, vcpus, stock_driver);
     config.memlock = limits::memlock();
     let iommu = Arc::new(Iommu::new(config));
     iommu.start_poller().context("cannot start the poller's thread")?;
@@ -55,10 +59,10 @@ fn flag_of<'a>(device: &AssignedDevice, flags: &'a [DeviceFlag]) -> Option<&'a D
     flags.iter().find(|flag| flag.path.canonicalize().is_ok_and(|path| path == device.host().path))
 }
 
-fn open_groups(paths: &[&Path], host_iommu: Backend) -> Result<Vec<Group>, AssignError> {
+fn open_groups(paths: &[&Path], assignment: Assignment) -> Result<Vec<Group>, AssignError> {
     let start = Instant::now();
     loop {
-        match vfio::open(paths, host_iommu) {
+        match vfio::open(paths, assignment.host_iommu, assignment.allow_unresettable) {
             Err(AssignError::InUse(_)) if start.elapsed() < BUSY_PATIENCE => {
                 std::thread::sleep(Duration::from_millis(50));
             }
@@ -109,13 +113,13 @@ pub fn open(
     flags: &[DeviceFlag],
     slots: &mut Slots,
     engine: Engine,
-    host_iommu: Backend,
+    assignment: Assignment,
 ) -> anyhow::Result<Vec<ProtectedDevice>> {
     let acts_on_faults = iommu.policy().settings.on_fault != OnFault::Log;
     ensure!(flags.is_empty() || !acts_on_faults || faults::can_be_heard(), NO_FAULT_READER);
     let paths: Vec<_> = flags.iter().map(|flag| flag.path.as_path()).collect();
     let mut protected = Vec::new();
-    for group in open_groups(&paths, host_iommu)? {
+    for group in open_groups(&paths, assignment)? {
         let (mut endpoints, mut members) = (Vec::new(), Vec::new());
         let mut previous: Option<PciAddress> = None;
         for device in group.devices {

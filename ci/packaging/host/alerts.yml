@@ -30,3 +30,12 @@ groups:
         for: 10m
         annotations:
           summary: "{{ $labels.tenant }} has pinned over 90% of what it may"
+      - alert: RingfenceLimitHit
+        expr: increase(ringfence_limit_hits_total[5m]) > 0
+        for: 10m
+        annotations:
+          summary: "Maps of {{ $labels.tenant }} keep meeting the limit {{ $labels.limit }}"
+      - alert: RingfenceDiskFull
+        expr: ringfence_full_disks > 0
+        annotations:
+          summary: "The guest of {{ $labels.tenant }} waits for room on the host"

@@ -9,7 +9,7 @@ mod shared;
 mod single_use;
 mod software;
 
-pub(crate) use persistent::POLICY as DEFAULT;
+pub(crate) use bounce::POLICY as DEFAULT;
 pub(crate) use shared::POLICY as SHARED;
 pub(crate) use single_use::POLICY as VIRTIO_SPEC;
 

@@ -5,7 +5,7 @@ use crate::{Definition, Fault, Key};
 pub static POLICY: Definition = Definition {
     name: "shared",
     wire_id: 2,
-    stops: &[Fault::BadAddress, Fault::BadDevice],
+    stops: &[Fault::BadAddress, Fault::BadDevice, Fault::NextOwner],
     pins: "what is in flight",
     exits: "per doorbell or first user of a page, and per flush",
     maps_all_ram: false,

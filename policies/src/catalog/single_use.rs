@@ -5,7 +5,7 @@ use crate::{Definition, Fault, Key};
 pub static POLICY: Definition = Definition {
     name: "single-use",
     wire_id: 1,
-    stops: &[Fault::BadAddress, Fault::BadDevice],
+    stops: &[Fault::BadAddress, Fault::BadDevice, Fault::NextOwner],
     pins: "what is in flight",
     exits: "per map or doorbell, and per flush",
     maps_all_ram: false,

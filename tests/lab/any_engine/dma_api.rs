@@ -35,19 +35,17 @@ fn sync(edu: &Edu) {
     edu.unmap(&whole);
 }
 
-fn scatter_list(guest: &Guest, edu: &Edu, policy: &str) {
+fn scatter_list(guest: &Guest, edu: &Edu) {
     const COUNT: u64 = 40;
     let pages = edu.alloc(2 * COUNT);
     for index in [0, COUNT - 1] {
-        // Pools grow by 16 pages at a time.
-        let exits = if policy.starts_with("bounce") && index == 0 { 3 } else { 1 };
         assert!(edu.changes(pages + 2 * index * PAGE, || {
             let before = guest.status();
             edu.run("map_list", &[pages, COUNT, 2 * PAGE]);
-            assert!(guest.status().since(&before, "host/exits") <= exits);
+            assert!(guest.status().since(&before, "host/exits") <= 1);
             edu.run("zero", &[edu.run("list_address", &[index])]);
             edu.run("unmap_list", &[]);
-            assert!(guest.status().since(&before, "host/exits") <= exits + 1);
+            assert!(guest.status().since(&before, "host/exits") <= 2);
         }));
     }
 }
@@ -91,7 +89,7 @@ fn whole_api(guest: &Guest, policy: &str) {
     single_and_page(&edu);
     sync(&edu);
     coherent(&edu, 48);
-    scatter_list(guest, &edu, policy);
+    scatter_list(guest, &edu);
     narrow_masks(&edu);
     unloading(guest, &edu);
 }

@@ -11,7 +11,7 @@ const MANUAL: &str = include_str!("../../../docs/policies.md");
 const ATTACKER_RAM: u64 = 256 * MIB;
 const SECRET: u64 = 0x5ec2_e75e_c2e7;
 
-/// The policy and the seven cells of each row.
+/// The policy and the eight cells of each row.
 fn manuals_rows() -> Vec<(&'static str, Vec<&'static str>)> {
     let table = MANUAL.lines().skip_while(|line| !line.starts_with("| policy | bad address |"));
     let rows = table.skip(2).take_while(|line| line.starts_with('|')).map(|line| {
@@ -60,6 +60,11 @@ fn invalid_use(edu: &Edu) -> &'static str {
     if in_the_end && !at_once { "lands at the unmap" } else { cell(at_once) }
 }
 
+fn flush(edu: &Edu) {
+    edu.run("hold", &[edu.alloc(250), 250]);
+    edu.run("release", &[]);
+}
+
 fn bad_device(edu: &Edu, deferred: bool) -> &'static str {
     let phys = edu.alloc(1);
     let meant = edu.changes(phys, || _ = edu.receive(phys, SIZE, Direction::FromDevice, 0));
@@ -67,8 +72,7 @@ fn bad_device(edu: &Edu, deferred: bool) -> &'static str {
     let lands_again = || edu.changes(phys, || host::make_edu_write(EDU, None));
     let landed = lands_again();
     if deferred && landed {
-        edu.run("hold", &[edu.alloc(250), 250]);
-        edu.run("release", &[]);
+        flush(edu);
         return if lands_again() { "lands" } else { "lands until the flush" };
     }
     cell(landed)
@@ -80,8 +84,26 @@ fn overrun(edu: &Edu) -> &'static str {
     cell(edu.changes(phys + SIZE, || _ = edu.receive(phys, SIZE, Direction::FromDevice, SIZE - 7)))
 }
 
-pub fn inside_the_guest(edu: &Edu, deferred: bool) -> [&'static str; 4] {
-    [bad_address(edu), invalid_use(edu), bad_device(edu, deferred), overrun(edu)]
+fn next_owner(edu: &Edu, deferred: bool) -> &'static str {
+    let reaches = |meanwhile: &dyn Fn()| {
+        let [read, written] = edu.reaches_next_owner(0, meanwhile);
+        assert_eq!(read, written, "a device that reads the page also writes it");
+        read
+    };
+    match reaches(&|| {}) {
+        true if deferred && !reaches(&|| flush(edu)) => "lands until the flush",
+        landed => cell(landed),
+    }
+}
+
+pub fn inside_the_guest(edu: &Edu, deferred: bool) -> [&'static str; 5] {
+    [
+        bad_address(edu),
+        invalid_use(edu),
+        bad_device(edu, deferred),
+        overrun(edu),
+        next_owner(edu, deferred),
+    ]
 }
 
 /// A page of another tenant.

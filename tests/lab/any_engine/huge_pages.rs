@@ -26,7 +26,7 @@ fn a_huge_buffer_is_one_huge_mapping(guest: &Guest, edu: &Edu) {
 /// Whether a device that has one page of a huge page reaches another.
 fn reaches_a_neighbour(guest: &Guest, edu: &Edu) -> (bool, u64) {
     let (before, phys) = (guest.status(), edu.alloc(HUGE / PAGE));
-    let buffer = edu.map(phys + MIB, PAGE, Direction::FromDevice);
+    let buffer = edu.map(phys + MIB, PAGE - 8, Direction::FromDevice);
     let exposed = guest.status().since(&before, "reachable_bytes");
     let reaches = edu.write_lands(buffer.aim_at(phys), phys);
     assert!(!edu.write_lands(buffer.aim_at(phys + HUGE), phys + HUGE - 8));

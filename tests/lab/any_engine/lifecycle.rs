@@ -31,7 +31,10 @@ fn a_guest_reboots_under_traffic() {
 
 #[test]
 fn a_stopped_or_killed_tenant_frees_its_name_and_device() {
-    let launch = Launch::new("direct-map").set("--memory", "size=256M").device(EDU);
+    let launch = Launch::new("direct-map")
+        .set("--memory", "size=256M")
+        .set("--stop-timeout", "0")
+        .device(EDU);
     let socket = format!("/run/ringfence/{}.sock", launch.name());
     let answers = format!("ringfence status {} 2>&1 || true", launch.name());
     for (signal, code) in [(Signal::KILL, None), (Signal::TERM, Some(0))] {

@@ -17,6 +17,7 @@ fn at_max_pinned_maps_fail_after_caches_are_emptied_and_traffic_recovers() {
     assert!((512..1024).contains(&held), "{held} pages fit beside the NIC's");
     assert!(status.count("pinned_bytes") <= 4 * MIB);
     assert!(status.count("guest/failures") > 0 && status.count("host/refused_at_limit") > 0);
+    assert_eq!(status.count("limits_hit/max_pinned"), status.count("limits_hit"));
     assert!(!edu.can_write(&cached), "an idle page stayed while a map failed");
     assert!(guest.process.errors().contains("raise max_pinned"));
 
@@ -39,6 +40,7 @@ fn a_device_that_has_used_all_its_addresses_gets_failures_and_then_recovers() {
     // The first MiB has address 0, which is never given out.
     let addresses: Vec<_> = std::iter::from_fn(|| map(edu.alloc(256))).take(20).collect();
     assert_eq!(addresses.len(), 15);
+    assert!(guest.status().count("limits_hit/addresses") > 0);
 
     // The unmap is only queued, so the next map has to flush it to find room.
     edu.run("unmap", &[addresses[7], size, direction as u64]);

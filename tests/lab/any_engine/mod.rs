@@ -1,6 +1,8 @@
 //! Tests that run on the embedded engine, and again on cloud-hypervisor if it is there.
 
 mod bounce;
+mod console_log;
+mod disks;
 mod dma_api;
 mod doorbells;
 mod fault_matrix;
@@ -15,6 +17,7 @@ mod persistent;
 mod polling;
 mod sandbox;
 mod software;
+mod stopping;
 mod switching;
 mod user_drivers;
 mod wrong_driver;

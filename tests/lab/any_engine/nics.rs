@@ -81,7 +81,8 @@ fn software_checks_every_descriptor_and_pins_little() {
 
 #[test]
 fn bounce_copies_every_buffer() {
-    assert_eq!(carry_data_on("bounce", &[IGB, E1000E]).count("host/register_exits"), 0);
+    let status = carry_data_on("bounce", &[IGB, E1000E]);
+    assert_eq!(["host/register_exits", "guest/in_place"].map(|it| status.count(it)), [0; 2]);
 }
 
 #[test]

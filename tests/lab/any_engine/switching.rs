@@ -61,7 +61,7 @@ fn switch_under_traffic(walk: &[usize]) {
         let status = guest.status();
         assert_eq!(status.count("reachable_bytes") > 64 * MIB, policy == "direct-map");
         assert_eq!(host::pinned_kib() > 64 << 10, policy == "direct-map");
-        assert_eq!(inside_the_guest(&edu, false), manuals_cells(policy)[..4], "{policy}");
+        assert_eq!(inside_the_guest(&edu, false), manuals_cells(policy)[..5], "{policy}");
         assert_eq!(
             shares_addresses(&edu),
             ["direct-map", "shared", "persistent"].contains(&policy)

@@ -16,7 +16,9 @@ pub fn stand_in() -> Option<Command> {
     host::sh(&format!(
         "rm -rf /tmp/stand-in; mkdir /tmp/stand-in; ln -s /lab/bin/ringfence {PROGRAM}"
     ));
-    let settings = format!("version = 1\npolicy = 'shared'\ncloud_hypervisor = '{real}'\n");
+    let settings = format!(
+        "version = 1\nallow_unresettable = true\npolicy = 'shared'\ncloud_hypervisor = '{real}'\n"
+    );
     std::fs::write(HOST_CONFIG, settings).unwrap();
     let mut command = Command::new(PROGRAM);
     command.env_remove("CLOUD_HYPERVISOR").env("RINGFENCE_HOST_CONFIG", HOST_CONFIG);

@@ -153,3 +153,47 @@ fn a_snapshot_is_restored_only_if_it_has_no_assigned_device() {
     remote("shutdown-vmm");
     assert_eq!(guest.process.wait(), Some(0));
 }
+
+#[test]
+fn a_clients_disks_and_log_are_as_safe_as_the_command_lines() {
+    let Some(mut command) = fleet::stand_in() else { return };
+    host::sh(
+        "cd /tmp; rm -rf saved; mkdir saved; echo 'the last crash' >api.log; truncate -s 1M api.img
+        qemu-img create -q -f vmdk api.vmdk 1M",
+    );
+    let mut guest = fleet::start(command.args(["--api-socket", SOCKET]));
+    let write_config = |disk: &str, log: &str| {
+        let vm = json!({
+            "payload": fleet::payload(""),
+            "memory": { "size": 256 << 20 },
+            "console": { "mode": "Off" },
+            "serial": { "mode": "File", "file": log },
+            "disks": [{ "path": disk }],
+        });
+        std::fs::write("/tmp/vm.json", vm.to_string()).unwrap();
+    };
+    write_config("/tmp/api.vmdk", "/tmp/api.log");
+    assert_refused("create /tmp/vm.json", "qemu-img convert");
+    write_config("/tmp/api.img", "/tmp/api.img");
+    assert_refused("create /tmp/vm.json", "name another file");
+
+    write_config("/tmp/api.img", "/tmp/api.log");
+    remote("create /tmp/vm.json");
+    remote("boot");
+    assert_eq!(remote("info")["config"]["serial"]["file"], "/tmp/api.log");
+    assert_refused("add-disk path=/tmp/api.vmdk", "qemu-img convert");
+    assert_refused("add-disk path=/tmp/api.img", "is in use");
+    let boots = || host::sh("grep -ac 'lab guest ready' /tmp/api.log || true");
+    wait_until("the log has its boot", || boots() == "1");
+
+    for step in ["pause", "snapshot file:///tmp/saved", "delete"] {
+        remote(step);
+    }
+    assert!(host::sh("cat /tmp/saved/config.json").contains("/tmp/api.log"));
+    remote("restore source_url=file:///tmp/saved,resume=true");
+    remote("reboot");
+    wait_until("the log has both boots", || boots() == "2");
+    assert_eq!(host::sh("head -n 1 /tmp/api.log"), "the last crash");
+    remote("shutdown-vmm");
+    assert_eq!(guest.process.wait(), Some(0));
+}

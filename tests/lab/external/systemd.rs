@@ -3,15 +3,16 @@
 use std::process::Command;
 
 use ringfence_lab::host::{self, EDU};
-use ringfence_lab::{Process, wait_until};
+use ringfence_lab::{CMDLINE, Process, wait_until};
 
 #[test]
-fn each_unit_ends_with_the_other() {
+fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
     let Some(_) = host::external("CLOUD_HYPERVISOR") else { return };
     let settings = format!(
-        "SERVE_FLAGS=--policy direct-map --device path={}\n\
-         VMM_FLAGS=--kernel /boot/vmlinux --initramfs /lab/guest.cpio --memory size=256M,shared=on --console off\n\
-         PATH=/lab/bin:/lab/external\n",
+        "SERVE_FLAGS=--stop-timeout 150s --policy direct-map --device path={}\n\
+         VMM_FLAGS=--kernel /boot/vmlinux --initramfs /lab/disk-root.cpio --memory size=256M,shared=on --console off \
+         --serial file=/tmp/unit.log --cmdline \"{CMDLINE} obey_button=1\"\n\
+         PATH=/lab/bin:/lab/external:/usr/bin\nRINGFENCE_HOST_CONFIG=/lab/host.toml\n",
         host::sysfs(EDU)
     );
     std::fs::write("/tmp/t1.env", settings).unwrap();
@@ -34,5 +35,15 @@ fn each_unit_ends_with_the_other() {
         wait_until("the VMM's RAM is pinned", || host::pinned_kib() == 256 << 10);
         host::sh(&format!("pkill -KILL -x {victim}"));
         super::fleet::assert_all_is_released(EDU);
+        wait_until("both have stopped", || {
+            !systemctl("is-active ringfence-vmm@t1 ringfence-serve@t1").contains("ating")
+        });
     }
+
+    assert_eq!(systemctl("start ringfence-vmm@t1"), "");
+    wait_until("the VMM's RAM is pinned", || host::pinned_kib() == 256 << 10);
+    assert_eq!(systemctl("stop ringfence-vmm@t1"), "");
+    assert!(host::sh("cat /tmp/unit.log").contains("Power down"));
+    super::fleet::assert_all_is_released(EDU);
+    assert_eq!(systemctl("show -p Result --value ringfence-serve@t1"), "success");
 }

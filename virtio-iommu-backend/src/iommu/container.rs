@@ -30,11 +30,13 @@ impl Load {
 pub struct Container {
     host: Box<dyn HostIommu>,
     load: Load,
+    /// Whether the host was asked for a mapping since it last was found empty.
+    is_used: bool,
 }
 
 impl Container {
     pub fn new(host: Box<dyn HostIommu>) -> Self {
-        Self { host, load: Load::default() }
+        Self { host, load: Load::default(), is_used: false }
     }
 
     pub fn host_name(&self) -> &'static str {
@@ -80,6 +82,7 @@ impl Container {
         ledger: &mut Ledger,
     ) -> std::io::Result<()> {
         ledger.counters.map_ioctls += 1;
+        self.is_used = true;
         self.host.map(address, memory, access)?;
         self.load.mappings += 1;
         self.load.bytes += memory.len() as u64;
@@ -150,17 +153,14 @@ impl Container {
 
     /// Does not rely on the account, which a failed unmap leaves in doubt.
     pub fn clear(&mut self, ledger: &mut Ledger) -> Result<(), Refusal> {
-        if self.load.mappings == 0 {
+        if !self.is_used {
             return Ok(());
         }
-        // Range by range, because the size of all 64 bits does not fit in 64 bits.
-        for range in self.limits().usable.clone() {
-            ledger.counters.unmap_ioctls += 1;
-            let size = (range.end() - range.start()).saturating_add(1);
-            self.host.unmap(*range.start(), size).map_err(|error| {
-                Refusal::Halted(format!("the host refused to unmap everything: {error}"))
-            })?;
-        }
+        ledger.counters.unmap_ioctls += 1;
+        self.host.clear().map_err(|error| {
+            Refusal::Halted(format!("the host refused to unmap everything: {error}"))
+        })?;
+        self.is_used = false;
         self.forget(self.load, ledger);
         Ok(())
     }

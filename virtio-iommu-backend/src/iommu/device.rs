@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use ringfence_policies::{FitError, Policy};
+use ringfence_policies::{FitError, Invalidation, Policy};
 use zerocopy::IntoBytes;
 
-use super::events::Record;
+use super::events::{Event, Record};
 use super::poller::Poller;
 use super::queue::RequestQueue;
 use super::service::Service;
@@ -31,8 +31,9 @@ pub struct IommuConfig {
     pub policy: Policy,
     /// The frontend gets a request queue for each.
     pub vcpus: u16,
-    /// Whether the guest's firmware has a VIOT that names the endpoints.
-    pub viot: bool,
+    /// When a stock driver unmaps. `None` if the guest's firmware has no VIOT, without which such
+    /// a driver finds no endpoint.
+    pub stock_driver: Option<Invalidation>,
     /// Bytes that the process may pin, if there is a limit.
     pub memlock: Option<u64>,
 }
@@ -54,7 +55,7 @@ impl Iommu {
                 magic: wire::MAGIC,
                 version: wire::VERSION,
                 lanes,
-                flags: if config.viot { wire::CONFIG_F_VIOT } else { 0 },
+                flags: if config.stock_driver.is_some() { wire::CONFIG_F_VIOT } else { 0 },
                 offered: 0,
             },
             queues: (0..wire::FIRST_LANE_QUEUE + lanes).map(|_| Mutex::new(None)).collect(),
@@ -105,6 +106,11 @@ impl Iommu {
     pub fn driver_overdue(&self) -> Option<&'static str> {
         // If it is busy, a driver is there.
         self.service.try_lock()?.driver_overdue()
+    }
+
+    /// For what happens to the tenant outside its IOMMU.
+    pub fn record(&self, event: Event) {
+        self.service.lock().domains.ledger.events.push(event);
     }
 
     /// Those that are still kept.

@@ -19,6 +19,10 @@ pub enum Event {
         policy: Option<String>,
     },
     DriverStopped,
+    /// A stock driver has begun or ceased to bypass the IOMMU.
+    InForce {
+        policy: Option<String>,
+    },
     SwitchStarted(Switching),
     SwitchEnded {
         #[serde(flatten)]
@@ -31,6 +35,15 @@ pub enum Event {
     Quarantine {
         device: String,
     },
+    /// The host has no room for a disk image to grow in, so the guest's writes wait.
+    DiskFull {
+        disk: String,
+    },
+    DiskHasRoom {
+        disk: String,
+    },
+    /// The guest's power button has been pressed.
+    Stopping,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

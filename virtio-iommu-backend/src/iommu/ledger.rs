@@ -1,6 +1,6 @@
 //! The account that all of a tenant's containers share.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::events::{Event, Events};
 use super::status::{HostCounters, Rejection};
@@ -13,6 +13,9 @@ const REJECTIONS_KEPT: usize = 16;
 pub struct Ledger {
     pub pinned: u64,
     pub pin_limit: Option<u64>,
+    /// The process's own limit, to tell it from `max_pinned`.
+    pub memlock: Option<u64>,
+    pub limits_hit: BTreeMap<&'static str, u64>,
     /// Bytes for each container. A page that is mapped again costs the host page tables, even
     /// where nothing limits what is pinned.
     pub space_limit: u64,
@@ -34,10 +37,23 @@ impl Ledger {
     /// Returns the status that the guest gets.
     pub fn count_refusal(&mut self, refusal: &Refusal) -> u8 {
         self.counters.refused += 1;
-        self.counters.refused_at_limit += u64::from(refusal.status() == wire::S_NOMEM);
+        if refusal.status() == wire::S_NOMEM {
+            self.counters.refused_at_limit += 1;
+            *self.limits_hit.entry(self.limit_behind(refusal)).or_default() += 1;
+        }
         guest_warn!("refused a request of the guest: {refusal}");
         self.last_refusal = Some(refusal.to_string());
         refusal.status()
+    }
+
+    fn limit_behind(&self, refusal: &Refusal) -> &'static str {
+        match refusal {
+            Refusal::PinLimit(bytes) if Some(*bytes) == self.memlock => "memlock",
+            Refusal::PinLimit(_) => "max_pinned",
+            Refusal::MappingLimit(_) => "host_mappings",
+            Refusal::SpaceLimit(_) => "mapped_bytes",
+            _ => "host_kernel",
+        }
     }
 
     pub fn reject(&mut self, rejection: Rejection) {

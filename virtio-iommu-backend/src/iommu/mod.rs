@@ -4,6 +4,7 @@
 //! It starts at a kick in `device`, or in `poller`. A trapped register comes in through `registers`.
 
 mod container;
+mod counters;
 mod device;
 mod domains;
 pub mod events;

@@ -1,5 +1,6 @@
 //! Decodes the host's own copy of a request, which the guest can no longer change.
 
+use ringfence_policies::Guest;
 use zerocopy::FromBytes;
 
 use super::mappings::Mapping;
@@ -15,10 +16,10 @@ pub enum Request<'a> {
     Map { domain: u32, mapping: Mapping },
     Unmap { domain: u32, first: u64, last: u64 },
     Probe { endpoint: u32 },
-    Hello { policies: u32, can_switch: bool },
+    Hello { guest: Guest, can_switch: bool },
     Switch(wire::Switch),
     Batch { domain: u32, ops: &'a [wire::Op] },
-    Counters { cpu: u32, phys: u64 },
+    Counters { cpu: u32, phys: u64, size: usize },
 }
 
 pub fn has(features: u64, bit: u32) -> bool {
@@ -96,7 +97,9 @@ impl<'a> Request<'a> {
             wire::T_PROBE => Self::Probe { endpoint: read::<wire::Probe>(bytes)?.endpoint },
             wire::T_HELLO => {
                 let wire::Hello { policies, flags, .. } = read(bytes)?;
-                Self::Hello { policies, can_switch: flags & wire::HELLO_F_SWITCH != 0 }
+                let maps_in_place = flags & wire::HELLO_F_IN_PLACE != 0;
+                let guest = Guest::Frontend { policies, maps_in_place };
+                Self::Hello { guest, can_switch: flags & wire::HELLO_F_SWITCH != 0 }
             }
             wire::T_SWITCH => Self::Switch(read(bytes)?),
             wire::T_BATCH => {
@@ -109,11 +112,9 @@ impl<'a> Request<'a> {
             }
             wire::T_COUNTERS => {
                 let wire::ShareCounters { cpu, phys, size, .. } = read(bytes)?;
-                require(
-                    size as usize >= size_of::<wire::Counters>(),
-                    "the counters are too short",
-                )?;
-                Self::Counters { cpu, phys }
+                let size = (size as usize).min(size_of::<wire::Counters>());
+                require(size >= wire::COUNTERS_MIN_SIZE, "the counters are too short")?;
+                Self::Counters { cpu, phys, size }
             }
             _ => return Err(Refusal::Unsupported("the request's type is unknown")),
         })

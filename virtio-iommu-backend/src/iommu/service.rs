@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Condvar;
-use ringfence_policies::{Guest, HostResources, InForce, PAGE_SIZE, Policy};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
-use zerocopy::{FromZeros, IntoBytes};
+use ringfence_policies::{Guest, HostResources, InForce, Invalidation, PAGE_SIZE, Policy};
+use zerocopy::IntoBytes;
 
+use super::counters::SharedCounters;
 use super::domains::Domains;
 use super::events::Event;
 use super::mappings::Mapping;
@@ -20,8 +20,6 @@ use crate::guest_warn;
 use crate::ram;
 use crate::virtio::Interrupt;
 
-/// Linux's limit on x86.
-const MAX_CPUS: u32 = 8192;
 const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
 const DRIVER_OVERDUE: &str = "the guest has no frontend after 30 s; load ringfence.ko in it, or launch it with --policy direct-map and iommu=off";
 
@@ -29,7 +27,7 @@ pub struct Service {
     pub domains: Domains,
     pub policy: Policy,
     pub memlock: Option<u64>,
-    viot: bool,
+    stock_driver: Option<Invalidation>,
     pub guest: Guest,
     /// Whether the guest's frontend follows offers of another policy.
     pub can_switch: bool,
@@ -40,18 +38,19 @@ pub struct Service {
     /// When the guest last got a reason to start a driver.
     pub waiting_since: Instant,
     features: u64,
-    /// Where each CPU's counters are in guest RAM.
-    counters: BTreeMap<u32, GuestAddress>,
+    counters: SharedCounters,
+    /// What the log and the events last said is in force.
+    announced: Option<Policy>,
 }
 
 impl Service {
-    pub fn new(IommuConfig { policy, memlock, viot, vcpus }: IommuConfig) -> Self {
+    pub fn new(IommuConfig { policy, memlock, stock_driver, vcpus }: IommuConfig) -> Self {
         let domains = Domains::default();
         let mut service = Self {
             domains,
             policy,
             memlock,
-            viot,
+            stock_driver,
             guest: Guest::NoDriver,
             can_switch: false,
             switches: Switches::default(),
@@ -60,9 +59,11 @@ impl Service {
             hears_faults: false,
             waiting_since: Instant::now(),
             features: 0,
-            counters: BTreeMap::new(),
+            counters: SharedCounters::default(),
+            announced: None,
         };
         service.domains.ledger.pin_limit = service.policy.pin_limit(&service.resources());
+        service.domains.ledger.memlock = memlock;
         service.domains.ledger.vcpus = vcpus.into();
         service.reset(true);
         service
@@ -73,7 +74,11 @@ impl Service {
     }
 
     pub fn in_force(&self) -> InForce {
-        self.policy.in_force_for(self.guest)
+        // Whatever driver the guest has, it may leave a device untranslated.
+        match self.policy.definition.maps_all_ram && self.domains.shows_all_ram() {
+            true => InForce::as_requested(&self.policy),
+            false => self.policy.in_force_for(self.guest),
+        }
     }
 
     pub fn driver_overdue(&self) -> Option<&'static str> {
@@ -86,8 +91,9 @@ impl Service {
     pub fn start(&mut self, features: u64) {
         self.features = features;
         // A frontend says what it can do in its HELLO. Without a VIOT, no other driver finds a device.
-        if !has(features, wire::F_EXTENSION) && self.viot {
-            self.meet(Guest::Stock);
+        if let Some(invalidation) = self.stock_driver.filter(|_| !has(features, wire::F_EXTENSION))
+        {
+            self.meet(Guest::Stock(invalidation));
         }
     }
 
@@ -97,14 +103,30 @@ impl Service {
 
     fn meet(&mut self, guest: Guest) {
         self.guest = guest;
-        let policy = self.in_force().policy.map(|policy| policy.to_string());
-        self.domains.ledger.events.push(Event::DriverStarted { policy });
         if let Err(refusal) = self.retrap() {
             guest_warn!("maps are not ordered by doorbell: {refusal}");
         }
-        if let InForce { policy, reason: Some(reason), .. } = self.in_force() {
-            let instead = policy.map_or("DMA is blocked".into(), |policy| format!("{policy} is"));
+        self.announce(|policy| Event::DriverStarted { policy });
+    }
+
+    fn announce(&mut self, event: fn(Option<String>) -> Event) {
+        let InForce { policy, reason } = self.in_force();
+        let name = policy.as_ref().map(Policy::to_string);
+        if let Some(reason) = reason {
+            let instead = name.as_ref().map_or("DMA is blocked".into(), |it| format!("{it} is"));
             guest_warn!("{} is not in force, {instead}: {reason}", self.policy);
+        }
+        self.domains.ledger.events.push(event(name));
+        self.announced = policy;
+    }
+
+    /// A stock driver goes between `direct-map` and `single-use` by where it puts its devices.
+    fn follow_bypass(&mut self) {
+        if matches!(self.guest, Guest::Stock(_)) && self.in_force().policy != self.announced {
+            if self.in_force().reason.is_none() {
+                guest_warn!("{} is in force", self.policy);
+            }
+            self.announce(|policy| Event::InForce { policy });
         }
     }
 
@@ -131,6 +153,7 @@ impl Service {
         {
             guest_warn!("cannot change bypass: {refusal}");
         }
+        self.follow_bypass();
     }
 
     /// Fills `reply` with at most `room` bytes. It stays empty if the request gets no answer.
@@ -178,9 +201,11 @@ impl Service {
                 if bypass && !self.policy.definition.maps_all_ram {
                     return Err(Refusal::Unsupported("this policy has no bypass domains"));
                 }
-                self.domains.attach(domain, endpoint, bypass)
+                self.domains.attach(domain, endpoint, bypass).inspect(|()| self.follow_bypass())
             }
-            Request::Detach { domain, endpoint } => self.domains.detach(domain, endpoint),
+            Request::Detach { domain, endpoint } => {
+                self.domains.detach(domain, endpoint).inspect(|()| self.follow_bypass())
+            }
             Request::Map { domain, mapping } => self.map(domain, mapping),
             Request::Unmap { domain, first, last } => {
                 self.domains.unmap(domain, std::iter::once(Ok((first, last)))).1
@@ -192,9 +217,9 @@ impl Service {
             Request::Hello { .. } if self.guest != Guest::NoDriver => {
                 Err(Refusal::Invalid("a second HELLO needs a reset first"))
             }
-            Request::Hello { policies, can_switch } => {
+            Request::Hello { guest, can_switch } => {
                 self.can_switch = can_switch;
-                self.meet(Guest::Frontend { policies });
+                self.meet(guest);
                 self.policy_in_force().map(|policy| reply.extend(self.describe(&policy).as_bytes()))
             }
             Request::Switch(request) => {
@@ -208,15 +233,8 @@ impl Service {
                 reply.extend(wire::BatchReply { done }.as_bytes());
                 result
             }
-            Request::Counters { cpu, phys } => {
-                let address = GuestAddress(phys);
-                if cpu >= MAX_CPUS
-                    || !self.domains.ram().check_range(address, size_of::<wire::Counters>())
-                {
-                    return Err(Refusal::Invalid("counters are of no CPU, or not in RAM"));
-                }
-                self.counters.insert(cpu, address);
-                Ok(())
+            Request::Counters { cpu, phys, size } => {
+                self.counters.add(cpu, phys, size, self.domains.ram())
             }
         }
     }
@@ -299,22 +317,24 @@ impl Service {
         Ok(())
     }
 
-    fn guest_counters(&self) -> Option<GuestCounters> {
-        const FIELDS: usize = size_of::<wire::Counters>() / 8;
-        let mut sum = [0u64; FIELDS];
-        for &address in self.counters.values() {
-            let mut cpu = <[u64; FIELDS]>::new_zeroed();
-            self.domains.ram().read_slice(cpu.as_mut_bytes(), address).ok()?;
-            sum.iter_mut().zip(cpu).for_each(|(sum, count)| *sum = sum.wrapping_add(count));
-        }
-        let sum: wire::Counters = zerocopy::transmute!(sum);
-        (!self.counters.is_empty()).then(|| sum.into())
+    /// How often each limit has turned a map away, by the name that an operator knows it by.
+    fn limits_hit(&self, guest: Option<&wire::Counters>) -> BTreeMap<String, u64> {
+        let in_guest = guest.into_iter().flat_map(|it| {
+            [
+                ("cap", it.at_cap),
+                ("addresses", it.out_of_addresses),
+                ("guest_memory", it.out_of_memory),
+            ]
+        });
+        let all = self.domains.ledger.limits_hit.iter().map(|(name, count)| (*name, *count));
+        let hit = all.chain(in_guest).filter(|(_, count)| *count > 0);
+        hit.map(|(name, count)| (name.into(), count)).collect()
     }
 
     /// All but the reachable bytes, which take too long to add up under the lock.
     pub fn status(&self) -> Protection {
         let InForce { policy, reason, .. } = self.in_force();
-        let halted = self.domains.halt();
+        let (halted, guest) = (self.domains.halt(), self.counters.sum(self.domains.ram()));
         let switching = self.switches.target().map(|_| "a switch is under way");
         Protection {
             granule_bytes: policy.as_ref().map_or(PAGE_SIZE, |policy| policy.settings.granule),
@@ -330,7 +350,8 @@ impl Service {
             devices: self.domains.devices(self.hears_faults),
             rejections: self.domains.ledger.rejections.clone().into(),
             host: self.domains.ledger.counters.clone(),
-            guest: self.guest_counters(),
+            limits_hit: self.limits_hit(guest.as_ref()),
+            guest: guest.map(GuestCounters::from),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The one description of a tenant's protection that every view of it is made from.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
@@ -27,6 +28,9 @@ pub struct Protection {
     /// The unit in which the policy in force maps.
     pub granule_bytes: u64,
     pub host_mappings: u64,
+    /// How often a map has met each limit, by the limit's name.
+    #[serde(default)]
+    pub limits_hit: BTreeMap<String, u64>,
     pub devices: Vec<DeviceStatus>,
     /// The last 16, oldest first.
     pub rejections: Vec<Rejection>,
@@ -203,6 +207,9 @@ pub struct GuestCounters {
     pub take_backs: u64,
     pub pool_misses: u64,
     pub mapped_bytes: u64,
+    /// Buffers that `bounce` did not copy.
+    #[serde(default)]
+    pub in_place: u64,
 }
 
 impl From<wire::Counters> for GuestCounters {
@@ -223,6 +230,7 @@ impl From<wire::Counters> for GuestCounters {
             evictions: sum.evictions,
             take_backs: sum.take_backs,
             pool_misses: sum.pool_misses,
+            in_place: sum.in_place,
             mapped_bytes: sum.pages_mapped.saturating_sub(sum.pages_unmapped) << wire::PAGE_SHIFT,
         }
     }

@@ -134,7 +134,8 @@ impl Service {
     fn offer(&mut self, to: Policy) -> Result<(), Refusal> {
         self.check_switch(&to)?;
         let from = self.policy.clone();
-        let needs_guest = matches!(self.guest, Guest::Frontend { .. }) && to != from;
+        let changes = to.in_force_for(self.guest).policy != from.in_force_for(self.guest).policy;
+        let needs_guest = matches!(self.guest, Guest::Frontend { .. }) && changes;
         if !needs_guest {
             self.adopt(to.clone()).or_else(|refusal| self.adopt(from.clone()).and(Err(refusal)))?;
             self.domains.lift_quarantine();

@@ -84,6 +84,8 @@ constants! {
         T_SWITCH: u8 = 0x83;
 
         HELLO_F_SWITCH: u32 = 1;
+        HELLO_F_IN_PLACE: u32 = 2;
+        COUNTERS_MIN_SIZE: usize = 128;
         SWITCH_BEGIN: u32 = 1;
         SWITCH_BUSY: u32 = 2;
         SWITCH_COMMIT: u32 = 3;
@@ -163,7 +165,7 @@ structures! {
     Counters = "ringfence_counters" {
         maps: [u64; 3], reuses: [u64; 3], unmaps: u64, failures: u64, exits: u64, flushes: u64,
         flushed: u64, evictions: u64, take_backs: u64, pool_misses: u64, pages_mapped: u64,
-        pages_unmapped: u64,
+        pages_unmapped: u64, in_place: u64, at_cap: u64, out_of_addresses: u64, out_of_memory: u64,
     }
     Group = "ringfence_probe_group" { r#type: u16, length: u16, group: u32, queued_access: u32, }
     MapQueue = "ringfence_map_queue" {

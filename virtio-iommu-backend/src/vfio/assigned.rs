@@ -90,6 +90,10 @@ impl AssignedDevice {
         &self.host
     }
 
+    pub(super) fn file(&self) -> &File {
+        &self.file
+    }
+
     fn find_hidden(&self) -> Vec<u16> {
         let header = |offset| (offset, registers::read_u32(self, offset));
         let next = |&(_, value): &(u16, u32)| {

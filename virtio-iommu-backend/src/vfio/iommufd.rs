@@ -39,7 +39,7 @@ fn read_limits(space: &VfioIommufd) -> io::Result<HostLimits> {
     }
     let usable = ranges.iter().take(request.num_iovas as usize).map(|it| it.start..=it.last);
     let page_sizes = PAGE_SIZES & !request.out_iova_alignment.saturating_sub(1);
-    let limits = HostLimits { page_sizes, usable: usable.collect(), max_mappings: MAX_MAPPINGS };
+    let limits = HostLimits::new(page_sizes, usable.collect(), MAX_MAPPINGS);
     match limits.usable.is_empty() {
         true => Err(io::Error::other("the IOMMU has no usable addresses")),
         false => Ok(limits),
@@ -97,5 +97,10 @@ impl HostIommu for Iommufd {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
             Err(error) => Err(error),
         }
+    }
+
+    fn clear(&mut self) -> io::Result<()> {
+        // These two numbers are its word for everything.
+        self.unmap(0, u64::MAX).map(drop)
     }
 }

@@ -7,11 +7,13 @@ mod assigned;
 mod group;
 mod iommufd;
 mod regions;
+mod reset;
 mod sysfs;
 mod type1;
 
 pub use assigned::AssignedDevice;
 pub use group::{Backend, Group, IOMMUFD_FILE};
+pub use reset::Resets;
 pub use sysfs::{
     HostDevice, device_file, interrupts_are_remapped, is_bridge, is_vfio_driver, link_name,
 };
@@ -43,6 +45,11 @@ pub enum AssignError {
         "this host's kernel has no iommufd for devices (CONFIG_IOMMUFD and CONFIG_VFIO_DEVICE_CDEV); use --host-iommu type1"
     )]
     NoIommufd,
+    #[error(
+        "{address} has no reset that works, so it would show this tenant what its last one left in it; {}set allow_unresettable = true in host.toml if its tenants trust each other",
+        others.iter().map(|other| format!("assign {other} too, ")).chain((!others.is_empty()).then(|| "so that their bus can be reset, or ".into())).collect::<String>()
+    )]
+    NoReset { address: String, others: Vec<String> },
     #[error("{0} is in use by another process; stop that tenant or choose another device")]
     InUse(String),
     #[error("cannot open {path}: {error}; load vfio-pci, and give this user access to that file")]
@@ -51,13 +58,22 @@ pub enum AssignError {
     Vfio(String, String),
 }
 
-/// Opens the devices at these sysfs paths, once it is certain that the host can isolate them.
-pub fn open(paths: &[&Path], backend: Backend) -> Result<Vec<Group>, AssignError> {
+/// Opens and resets the devices at these sysfs paths, once it is certain that the host can
+/// isolate them.
+pub fn open(
+    paths: &[&Path],
+    backend: Backend,
+    allow_unresettable: bool,
+) -> Result<Vec<Group>, AssignError> {
     let groups = sysfs::whole_groups(paths)?;
     if !groups.is_empty() && sysfs::interrupts_are_unsafe() {
         return Err(AssignError::NoInterruptRemapping);
     }
-    groups.into_iter().map(|members| Group::open(members, backend)).collect()
+    let groups = groups.into_iter().map(|members| Group::open(members, backend));
+    let groups = groups.collect::<Result<Vec<_>, _>>()?;
+    let devices: Vec<_> = groups.iter().flat_map(|group| &group.devices).map(|it| &**it).collect();
+    reset::reset_all(&devices, allow_unresettable)?;
+    Ok(groups)
 }
 
 /// For a driver of our own, which unlike a guest will not have a device forge interrupts.

@@ -60,21 +60,24 @@ fn parse_limits(info: &[u8]) -> Option<HostLimits> {
         }
         at = field::<u32>(info, at + 4)? as usize;
     }
-    usable.first()?;
-    Some(HostLimits { page_sizes: field(info, 8)?, usable, max_mappings: max_mappings? })
+    Some(HostLimits::new(field(info, 8)?, usable, max_mappings?)).filter(|it| !it.usable.is_empty())
+}
+
+/// `max_mappings` is how many are left.
+fn read_limits(container: &VfioContainer) -> io::Result<HostLimits> {
+    let mut info = [0u8; 4096];
+    info[..4].copy_from_slice(&4096u32.to_ne_bytes());
+    // SAFETY: GET_INFO writes at most `argsz` bytes, which is the buffer's size.
+    unsafe { ioctl(container, GET_INFO, &mut info) }?;
+    parse_limits(&info).ok_or_else(|| {
+        io::Error::other("the kernel does not report the IOMMU's limits (Linux 5.10 does)")
+    })
 }
 
 impl Type1 {
     /// The container must hold its group already.
     pub(super) fn new(container: Arc<VfioContainer>) -> io::Result<Self> {
-        let mut info = [0u8; 4096];
-        info[..4].copy_from_slice(&4096u32.to_ne_bytes());
-        // SAFETY: GET_INFO writes at most `argsz` bytes, which is the buffer's size.
-        unsafe { ioctl(&container, GET_INFO, &mut info) }?;
-        let limits = parse_limits(&info).ok_or_else(|| {
-            io::Error::other("the kernel does not report the IOMMU's limits (Linux 5.10 does)")
-        })?;
-        Ok(Self { container, limits })
+        Ok(Self { limits: read_limits(&container)?, container })
     }
 }
 
@@ -111,5 +114,16 @@ impl HostIommu for Type1 {
         // SAFETY: the request is UNMAP_DMA's, and without flags nothing follows it.
         unsafe { ioctl(&self.container, UNMAP_DMA, &mut request) }?;
         Ok(request.size)
+    }
+
+    /// Linux 5.10 has no flag for all, and an unmap may find less than is there. So this ends on
+    /// the kernel's own count.
+    fn clear(&mut self) -> io::Result<()> {
+        let (first, last) = self.limits.span().into_inner();
+        self.unmap(first, last - first + 1)?;
+        match self.limits.max_mappings.abs_diff(read_limits(&self.container)?.max_mappings) {
+            0 => Ok(()),
+            left => Err(io::Error::other(format!("{left} mappings are left"))),
+        }
     }
 }

@@ -31,7 +31,7 @@ enum Command {
         /// The user who may assign them
         #[arg(long, value_parser = user_id)]
         owner: Option<u32>,
-        /// Even if one carries the host's routes, or is no NIC
+        /// Even if the host or a container uses one, or it is no NIC
         #[arg(long)]
         force: bool,
     },
@@ -64,6 +64,7 @@ fn row(device: &Device) -> Vec<String> {
         or_dash(device.driver.clone()),
         or_dash(device.group.map(|group| group.to_string())),
         or_dash(device.profile.map(String::from)),
+        device.reset.clone(),
         notes.into_iter().flatten().collect::<Vec<_>>().join("; "),
     ]
 }
@@ -110,8 +111,16 @@ impl DeviceCommand {
             }
         };
         let now: Vec<_> = devices.iter().filter_map(|device| Device::at(&device.address)).collect();
-        let head =
-            heading(&["address", "model", "interface", "driver", "group", "profile", "notes"]);
+        let head = heading(&[
+            "address",
+            "model",
+            "interface",
+            "driver",
+            "group",
+            "profile",
+            "reset",
+            "notes",
+        ]);
         output.print(&now, || table([head].into_iter().chain(now.iter().map(row))))?;
         Ok(Ending::Done)
     }

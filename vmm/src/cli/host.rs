@@ -9,6 +9,7 @@ use crate::control;
 use crate::host::checks::{self, Check, Verdict};
 use crate::host::device::Device;
 use crate::host::fault_reader;
+use crate::host_config::HostConfig;
 use crate::outcome::Ending;
 
 /// Check or measure the host, or read its faults for its tenants
@@ -62,7 +63,7 @@ fn check(named: &[String], output: Output) -> anyhow::Result<Ending> {
         [] => Device::all().into_iter().filter(Device::is_on_vfio).collect(),
         _ => named.iter().map(|text| Device::find(text)).collect::<Result<Vec<_>, _>>()?,
     };
-    let checks = checks::run(&devices);
+    let checks = checks::run(&devices, HostConfig::load()?.allow_unresettable);
     output.print(&checks, || table(checks.iter().flat_map(rows)))?;
     let is_fit = checks.iter().all(|check| check.verdict != Verdict::Failed);
     Ok(if is_fit { Ending::Done } else { Ending::Refused })

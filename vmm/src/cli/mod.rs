@@ -22,6 +22,7 @@ mod probe;
 mod run;
 mod serve;
 mod status;
+mod stop;
 mod systemd;
 mod top;
 
@@ -55,6 +56,7 @@ enum Command {
     Serve(serve::Serve),
     List(list::List),
     Status(status::Status),
+    Stop(stop::Stop),
     Top(top::Top),
     Events(events::Events),
     Policy(policy::Policy),
@@ -90,6 +92,7 @@ impl Cli {
             Command::Serve(it) => it.execute(output).map(Into::into),
             Command::List(it) => it.execute(output).map(Into::into),
             Command::Status(it) => it.execute(output).map(Into::into),
+            Command::Stop(it) => it.execute(output).map(Into::into),
             Command::Top(it) => it.execute(output).map(Into::into),
             Command::Events(it) => it.execute().map(Into::into),
             Command::Policy(it) => it.execute(output).map(Into::into),

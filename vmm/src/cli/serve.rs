@@ -1,6 +1,7 @@
 //! `ringfence serve`.
 
 use std::fs;
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, ensure};
@@ -9,6 +10,7 @@ use ringfence_backend::iommu::Iommu;
 
 use super::output::Output;
 use super::systemd;
+use crate::cloud_hypervisor::Upstream;
 use crate::control::{self, EngineHandle, Tenant, TenantName};
 use crate::export::{Exports, Shared};
 use crate::flags::{DeviceFlag, ProtectionFlags};
@@ -33,12 +35,16 @@ pub struct Serve {
     /// The most vCPUs that the guest will have; each gets a request queue
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     vcpus: u16,
+    /// cloud-hypervisor's --api-socket, through which a stop presses the guest's power button [default: vmm.sock, beside the devices' sockets]
+    #[arg(long)]
+    vmm_api: Option<PathBuf>,
     #[command(flatten)]
     protection: ProtectionFlags,
 }
 
 struct Handle {
     shared: Arc<Shared>,
+    vmm: Upstream,
     stop: mpsc::Sender<()>,
 }
 
@@ -62,9 +68,11 @@ impl Serve {
         // The size of the guest's RAM is known only once the VMM connects.
         let offers = exports.add(&devices, &[], 0)?;
         let (stop, stopped) = mpsc::channel();
-        let engine = Arc::new(Handle { shared: exports.shared.clone(), stop });
+        let vmm = Upstream::of_another(self.vmm_api.unwrap_or(folder.0.join("vmm.sock")));
+        let engine = Arc::new(Handle { shared: exports.shared.clone(), vmm, stop });
+        let ProtectionFlags { label, stop_timeout, .. } = self.protection;
         let tenant =
-            control::serve(&socket, Tenant::new(self.name, &self.protection.label, None, engine))?;
+            control::serve(&socket, Tenant::new(self.name, &label, stop_timeout, None, engine))?;
 
         let flags: Vec<_> = offers.iter().map(|offer| offer.flag_value()).collect();
         let flags = format!("--user-device {}", flags.join(" "));
@@ -91,6 +99,12 @@ impl EngineHandle for Handle {
 
     fn iommu(&self) -> Arc<Iommu> {
         self.shared.iommu.clone()
+    }
+
+    /// Without the VMM's API, the devices only keep working while someone else stops the guest.
+    fn press_power_button(&self) -> bool {
+        self.vmm.press_power_button(true);
+        self.shared.ram.bytes() > 0
     }
 
     fn stop(&self) {

@@ -65,6 +65,10 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
     rows.extend(protection.switching.iter().map(|it| {
         ("switching", format!("from {} to {}; count only on what both stop", it.from, it.to))
     }));
+    rows.extend(status.stopping.then(|| ("stopping", "the guest is asked to power off".into())));
+    rows.extend(status.full_disks.iter().map(|disk| {
+        ("disk full", format!("{disk}: the guest waits until its file system has room"))
+    }));
     rows.extend(status.labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))));
     for device in &protection.devices {
         let dma = match device.dma {
@@ -101,6 +105,12 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
         ),
         ("ioctls", format!("{} to map, {} to unmap", host.map_ioctls, host.unmap_ioctls)),
     ]);
+    rows.extend(
+        protection
+            .limits_hit
+            .iter()
+            .map(|(limit, count)| ("limit hit", format!("{limit}, by {count} maps"))),
+    );
     if host.register_exits > 0 {
         rows.push(("trapped", format!("{} ({} doorbells)", host.register_exits, host.doorbells)));
     }
@@ -110,6 +120,9 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
     rows.extend(protection.rejections.iter().map(|rejection| ("rejected", rejection.to_string())));
     if let Some(guest) = &protection.guest {
         rows.push(("reuse", reuse(guest)));
+        rows.extend(
+            (guest.in_place > 0).then(|| ("in place", format!("{} of those maps", guest.in_place))),
+        );
         rows.push(("flushes", format!("{} (of {} mappings)", guest.flushes, guest.flushed)));
         rows.push(("evictions", guest.evictions.to_string()));
     }

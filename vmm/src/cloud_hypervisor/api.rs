@@ -11,15 +11,21 @@ use serde_json::{Value, json};
 
 use super::http::{Request, Response};
 use super::landlock::Rules;
+use super::snapshot::{self, StandIn};
 use super::upstream::{ROOT, Upstream};
 use super::vm_config::{self, Shape, items};
+use super::vm_files::VmFiles;
 use crate::export::{Exports, Offer, Shared};
 use crate::flags::Assignment;
 use crate::policy_choice::PolicyChoice;
 
+const CHANGE_FILES: [&str; 5] =
+    ["vm.create", "vm.restore", "vm.add-disk", "vm.remove-device", "vm.delete"];
+
 pub struct Api {
     folder: PathBuf,
     pub upstream: Upstream,
+    pub files: VmFiles,
     policies: Mutex<PolicyChoice>,
     assignment: Assignment,
     landlock: Option<Rules>,
@@ -46,12 +52,14 @@ impl Api {
     pub fn new(
         folder: &Path,
         exports: Exports,
+        files: VmFiles,
         policies: PolicyChoice,
         landlock: Option<Rules>,
     ) -> Self {
         Self {
             folder: folder.into(),
             upstream: Upstream::new(folder.join("vmm.sock")),
+            files,
             policies: policies.into(),
             assignment: exports.assignment,
             landlock,
@@ -64,8 +72,9 @@ impl Api {
         self.shared.load_full()
     }
 
-    /// Lets the last response out, and gives the devices back.
+    /// Lets the last response and the last of the logs out, and gives the devices back.
     pub fn finish(&self) {
+        self.files.keep_only(&Value::Null);
         if let Some(mut exports) = self.exports.try_lock_for(Duration::from_secs(1)) {
             exports.clear();
         }
@@ -73,12 +82,16 @@ impl Api {
 
     pub fn answer<T>(&self, request: Request, respond: impl FnOnce(&Response) -> T) -> T {
         let mut exports = self.exports.lock();
+        let changes_files = CHANGE_FILES.contains(&action(&request.target));
         let response = self.route(&mut exports, request).unwrap_or_else(|error| {
             // Fleet engines often hide the body of an error.
             log::warn!("refused an API request: {error:#}");
             Response::error(400, &error)
         });
         self.shared.store(exports.shared.clone());
+        if let Some(Ok(info)) = changes_files.then(|| self.upstream.info()) {
+            self.files.keep_only(&info["config"]);
+        }
         respond(&response)
     }
 
@@ -100,6 +113,30 @@ impl Api {
                     "{action} cannot work: an assigned device's and the IOMMU's state cannot be saved"
                 )
             }
+            ("PUT", "vm.send-migration") if self.files.has_logs() => {
+                bail!(
+                    "{action} cannot work: a console's file stays with this tenant; give that console another mode"
+                )
+            }
+            ("PUT", "vm.snapshot") if self.files.has_logs() => {
+                let response = self.upstream.forward(&request)?;
+                if response.is_success() {
+                    snapshot::name_logs(&json_object(&request)?["destination_url"], &self.files)?;
+                }
+                Ok(response)
+            }
+            ("PUT", "vm.resume") if !self.files.full_disks().is_empty() => {
+                bail!(
+                    "the guest waits until the file system of {:?} has room",
+                    self.files.full_disks()
+                )
+            }
+            ("PUT", "vm.resize") if !exports.is_empty() => {
+                if let Some(bytes) = json_object(&request)?["desired_ram"].as_u64() {
+                    exports.check_fit(bytes)?;
+                }
+                self.upstream.forward(&request)
+            }
             ("PUT", "vm.delete") => self.upstream.forward(&request).inspect(|response| {
                 if response.is_success() {
                     exports.clear();
@@ -109,6 +146,9 @@ impl Api {
                 let mut body = json_object(&request)?;
                 if action == "vm.add-vdpa" {
                     vm_config::check_vdpa(&body)?;
+                }
+                if action == "vm.add-disk" {
+                    self.files.adopt_disk(&mut body)?;
                 }
                 vm_config::remove_own_iommu(&mut body);
                 self.upstream.forward(&Request { body: body.to_string().into(), ..request })
@@ -138,6 +178,8 @@ impl Api {
         vm_config::share_memory(&mut vm);
         self.landlock.iter().for_each(|rules| rules.add_to(&mut vm));
 
+        self.files.adopt(&mut vm)?;
+
         let shape = Shape::of(&vm);
         let mut fresh = self.fresh_exports(&shape)?;
         if !flags.is_empty() {
@@ -154,38 +196,18 @@ impl Api {
         response
     }
 
-    /// cloud-hypervisor opens a snapshot's VFIO devices by itself, and only it may read the
-    /// snapshot. So the VM stays paused until it is known to have none.
+    /// cloud-hypervisor gets the configuration that was checked, and no other.
     fn restore(&self, request: Request) -> anyhow::Result<Response> {
         let mut body = json_object(&request)?;
-        let resumes = body.as_object_mut().and_then(|it| it.remove("resume")) == Some(json!(true));
-        let response = self.upstream.forward(&Request { body: body.to_string().into(), ..request });
-        if response.as_ref().is_ok_and(|response| !response.is_success()) {
-            return response;
-        }
-        let response = response.and_then(|response| self.check_no_devices().map(|()| response));
-        if response.is_err()
-            && !self.upstream.call("PUT", "vm.delete", None).is_ok_and(|it| it.is_success())
-        {
-            // cloud-hypervisor ends with us.
-            log::error!("a restored VM may have devices and cannot be deleted, so the tenant ends");
-            std::process::exit(1);
-        }
-        if resumes && response.is_ok() {
-            self.upstream.call("PUT", "vm.resume", None)
-        } else {
-            response
-        }
-    }
-
-    fn check_no_devices(&self) -> anyhow::Result<()> {
-        let info = self.upstream.call("GET", "vm.info", None)?;
-        let vm = &serde_json::from_slice::<Value>(&info.body).unwrap_or_default()["config"];
+        let mut vm = snapshot::read_config(&body["source_url"])?;
         ensure!(
             vm.is_object() && items(&vm["devices"]).is_empty(),
             "that snapshot has assigned devices, which would not be protected"
         );
-        Ok(())
+        self.files.adopt(&mut vm)?;
+        let _links = StandIn::new(&body["source_url"], &vm, &self.folder)?;
+        body["source_url"] = format!("file://{}", self.folder.display()).into();
+        self.upstream.forward(&Request { body: body.to_string().into(), ..request })
     }
 
     fn add_device(&self, exports: &mut Exports, request: &Request) -> anyhow::Result<Response> {
@@ -232,14 +254,18 @@ impl Api {
         Ok(response)
     }
 
-    /// Shows the devices as the client gave them.
+    /// Shows the devices and the logs as the client gave them.
     fn info(&self, exports: &Exports, request: &Request) -> anyhow::Result<Response> {
         let response = self.upstream.forward(request)?;
-        if !response.is_success() || exports.is_empty() {
+        if !response.is_success() {
             return Ok(response);
         }
         let mut info: Value = serde_json::from_slice(&response.body)?;
         let config = info.get_mut("config").context("vm.info has no config")?;
+        self.files.name_logs(config);
+        if exports.is_empty() {
+            return Ok(Response { body: info.to_string().into(), ..response });
+        }
         let offer = |device: &Value| exports.find(device["id"].as_str()?);
         let describe = |Offer { id, slot, device, .. }: &Offer| {
             let path = device.as_ref()?.to_string_lossy();

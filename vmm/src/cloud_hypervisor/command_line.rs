@@ -1,6 +1,7 @@
 //! cloud-hypervisor's command line: the tenant's, with shared memory and our functions.
 
 use std::ffi::OsString;
+use std::io::IsTerminal;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -41,12 +42,14 @@ pub fn boots(config: &Config) -> bool {
 }
 
 /// The keys that matter to us, as cloud-hypervisor's API spells them.
-fn to_json(text: &str) -> options::Result<Value> {
+pub fn to_json(text: &str) -> options::Result<Value> {
     let entry = |pair: Pair| {
         Ok(match pair.key {
             "boot" | "max" => (format!("{}_vcpus", pair.key), json!(pair.number(1..=u32::MAX)?)),
             "size" | "hotplug_size" => (pair.key.into(), json!(pair.size()?)),
-            "shared" | "mergeable" | "iommu" => (pair.key.into(), json!(pair.toggle()?)),
+            "shared" | "mergeable" | "iommu" | "readonly" | "vhost_user" => {
+                (pair.key.into(), json!(pair.toggle()?))
+            }
             "oem_strings" => {
                 let strings = options::split(pair.value.trim_matches(['[', ']']))?;
                 (pair.key.into(), strings.iter().map(|text| text.trim_matches('"')).collect())
@@ -63,6 +66,53 @@ fn to_json(text: &str) -> options::Result<Value> {
         .map(entry)
         .collect::<Result<Map<_, _>, _>>()
         .map(Value::Object)
+}
+
+/// The value of `key` in each value of this flag.
+fn passed_values(config: &Config, flag: &str, key: &str) -> Vec<String> {
+    let words = passed_words(config).filter(|word| word.flag == flag);
+    words.filter_map(|word| value_in(word.value?, key)).collect()
+}
+
+fn value_in(text: &str, key: &str) -> Option<String> {
+    options::pairs(text).ok()?.iter().find(|pair| pair.key == key).map(|pair| pair.value.into())
+}
+
+/// Each flag that names a console's file, with that file.
+pub fn logs(config: &Config) -> Vec<(&'static str, String)> {
+    let own = [("--serial", &config.machine.serial), ("--console", &config.machine.console)];
+    let own =
+        own.into_iter().filter_map(|(flag, text)| Some((flag, value_in(text.as_ref()?, "file")?)));
+    let debug = passed_values(config, "--debug-console", "file");
+    own.chain(debug.into_iter().map(|path| ("--debug-console", path))).collect()
+}
+
+/// In the first flag that still names the log.
+pub fn replace_log(config: &mut Config, log: &str, pipe: &str) {
+    let replaced = |text: &str| {
+        let mut parts = options::split(text).ok()?;
+        parts.retain(|part| value_in(part, "file").is_none());
+        let file = format!("file=\"{pipe}\"");
+        (value_in(text, "file")? == log).then(|| [&[&*file], &parts[..]].concat().join(","))
+    };
+    for text in [&mut config.machine.serial, &mut config.machine.console].into_iter().flatten() {
+        if let Some(new) = replaced(text) {
+            *text = new;
+            return;
+        }
+    }
+    let found = passed_words(config).enumerate().find_map(|(index, word)| {
+        let value = word.value.filter(|_| word.flag == "--debug-console")?;
+        Some((index, format!("{}{}", word.whole.to_str()?.strip_suffix(value)?, replaced(value)?)))
+    });
+    if let Some((index, word)) = found {
+        config.passed_on[index] = word.into();
+    }
+}
+
+/// The paths that the operator has opened to cloud-hypervisor.
+pub fn landlock_paths(config: &Config) -> Vec<String> {
+    passed_values(config, "--landlock-rules", "path")
 }
 
 pub fn shape(config: &Config) -> anyhow::Result<Shape> {
@@ -120,24 +170,33 @@ fn shared(text: &str) -> anyhow::Result<String> {
     Ok(parts.join(","))
 }
 
+fn console(config: &Config) -> Option<String> {
+    // cloud-hypervisor's virtio console would compete with the serial port for the terminal.
+    let is_quiet = config.machine.serial.as_deref() == Some("tty") && !config.standing_in;
+    config.machine.console.as_deref().map(without_own_iommu).or(is_quiet.then(|| "off".into()))
+}
+
+/// A virtio console on a terminal, which is the default, has to have that as its controlling one.
+pub fn needs_our_session(config: &Config) -> bool {
+    let may_be_tty = !boots(config) || console(config).is_none_or(|it| it.contains("tty"));
+    may_be_tty && std::io::stdout().is_terminal()
+}
+
 pub fn arguments(
     config: &Config,
     offers: &[Offer],
-    api_socket: Option<&Path>,
+    api_socket: &Path,
 ) -> anyhow::Result<Vec<OsString>> {
     let (machine, mut arguments) = (&config.machine, Vec::<OsString>::new());
     let mut add = |flag: &str, value: Option<OsString>| {
         arguments.extend(value.map(|value| [flag.into(), "=".into(), value].into_iter().collect()));
     };
-    // cloud-hypervisor's virtio console would compete with the serial port for the terminal.
-    let quiet_console = machine.serial.as_deref() == Some("tty") && !config.standing_in;
-    let console =
-        machine.console.as_deref().map(without_own_iommu).or(quiet_console.then(|| "off".into()));
+    let console = console(config);
     let memory = match boots(config) {
         true => Some(shared(machine.memory.as_deref().unwrap_or("size=512M"))?),
         false => machine.memory.clone(),
     };
-    add("--api-socket", api_socket.map(Into::into));
+    add("--api-socket", Some(api_socket.into()));
     add("--kernel", machine.kernel.clone().map(Into::into));
     add("--initramfs", machine.initramfs.clone().map(Into::into));
     for (flag, value) in [
@@ -197,7 +256,7 @@ mod tests {
     fn zones_are_shared_and_counted_and_other_flags_pass_as_they_are() {
         let flags = "--firmware f --memory-zone=id=a,size=1G,shared=off id=b,size=2G --net pci_device_id=15";
         let config = config("size=0", flags);
-        let passed = arguments(&config, &[], None).unwrap().join(" ".as_ref());
+        let passed = arguments(&config, &[], "s".as_ref()).unwrap()[1..].join(" ".as_ref());
         let zones = "--memory-zone=id=a,size=1G,shared=on id=b,size=2G,shared=on";
         assert_eq!(passed, *format!("--memory=size=0 --firmware f {zones} --net pci_device_id=15"));
         let shape = shape(&config).unwrap();
@@ -211,9 +270,21 @@ mod tests {
             r#"--watchdog=--device=path=/d --platform iommu_segments=[0,1],oem_strings=[a,"b,c"]"#;
         let config = config("size=0", flags);
         let passed = ["--watchdog=--device=path=/d", "--platform", r#"oem_strings=[a,"b,c"]"#];
-        assert_eq!(arguments(&config, &[], None).unwrap()[1..], passed);
+        assert_eq!(arguments(&config, &[], "s".as_ref()).unwrap()[2..], passed);
         assert_eq!(shape(&config).unwrap().words, "a b,c");
         assert!(shape(&self::config("size=0", "--vdpa path=/v,iommu=on")).is_err());
+    }
+
+    #[test]
+    fn each_console_gets_a_pipe_for_its_file() {
+        let mut config = config("size=0", "--debug-console=iobase=0xe9,file=c");
+        (config.machine.serial, config.machine.console) =
+            (Some("file=\"a,b\"".into()), Some("tty".into()));
+        for (number, (_, log)) in logs(&config).into_iter().enumerate() {
+            replace_log(&mut config, &log, &number.to_string());
+        }
+        assert_eq!(config.machine.serial.unwrap(), "file=\"0\"");
+        assert_eq!(config.passed_on, ["--debug-console=file=\"1\",iobase=0xe9"]);
     }
 
     #[test]

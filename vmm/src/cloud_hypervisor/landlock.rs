@@ -6,6 +6,7 @@ use std::{fs, io};
 use serde_json::{Value, json};
 
 use super::vm_config::items;
+use crate::sandbox::Files;
 
 /// No VM has its disks or sockets in these.
 const SYSTEM: [&str; 9] = ["bin", "boot", "etc", "lib", "lib64", "proc", "sbin", "sys", "usr"];
@@ -29,6 +30,13 @@ impl Rules {
         rules.retain(|(path, _)| path.to_str().is_some());
         rules.push(("/".into(), "r"));
         Ok(Self(rules))
+    }
+
+    /// ringfence opens each disk and log that a client names, so it needs the same.
+    pub fn open_to(&self, files: &mut Files) {
+        for (path, access) in &self.0 {
+            if *access == "rw" { files.share(path) } else { files.read(path) }
+        }
     }
 
     /// Without `may_open_more`, it gets only the files that its flags name.

@@ -2,6 +2,7 @@
 //! through us, so that it never opens a VFIO device itself.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -16,20 +17,28 @@ use crate::sandbox::{Files, confine_server, has_landlock};
 mod api;
 mod binary;
 mod command_line;
+mod disks;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod http;
 mod landlock;
+mod log_pipe;
+mod named_files;
 mod process;
 mod proxy;
+mod room;
+mod snapshot;
 mod upstream;
 mod vm_config;
+mod vm_files;
 
 use api::Api;
 pub use binary::Binary;
+pub use named_files::NamedFiles;
 pub use process::Launcher;
 use process::Process;
 use proxy::ApiSocket;
+pub use upstream::Upstream;
 
 pub struct Config {
     pub machine: MachineFlags,
@@ -62,26 +71,34 @@ struct Handle {
 impl Engine {
     pub fn start(
         launcher: Launcher,
-        config: &Config,
+        mut config: Config,
+        named: NamedFiles,
         devices: &[DeviceFlag],
         policies: PolicyChoice,
         folder: Folder,
         mut files: Files,
     ) -> anyhow::Result<Self> {
-        let shape = command_line::shape(config)?;
+        let shape = command_line::shape(&config)?;
         ensure!(
-            command_line::boots(config) || (config.api_socket.is_some() && devices.is_empty()),
+            command_line::boots(&config) || (config.api_socket.is_some() && devices.is_empty()),
             "there is nothing to boot; give --kernel or --firmware"
         );
         if !devices.is_empty() {
             shape.check_takes_devices()?;
         }
         let api_socket = config.api_socket.as_deref().map(ApiSocket::open).transpose()?;
-        let landlock = (config.sandboxed && has_landlock()).then(landlock::Rules::new);
+        let landlock = config.sandboxed.then(landlock::Rules::new);
         let landlock = landlock.transpose().context("cannot list / for Landlock")?;
+        let its_landlock = landlock.clone().filter(|_| has_landlock());
         if config.sandboxed {
             if let Some(ApiSocket::Made(socket)) = &api_socket {
                 files.remove(&socket.path);
+            }
+            if let Some(rules) = landlock.as_ref().filter(|_| api_socket.is_some()) {
+                rules.open_to(&mut files);
+                command_line::landlock_paths(&config)
+                    .into_iter()
+                    .for_each(|path| files.share(path));
             }
             confine_server(files, &folder.0)?;
         }
@@ -93,11 +110,13 @@ impl Engine {
         )?;
         let offers = exports.add(devices, &shape.used_slots, shape.memory_bytes)?;
 
-        let api = Arc::new(Api::new(&folder.0, exports, policies, landlock.clone()));
-        let upstream = api_socket.as_ref().map(|_| api.upstream.path.as_path());
-        let mut arguments = command_line::arguments(config, &offers, upstream)?;
-        arguments
-            .extend(landlock.iter().flat_map(|rules| command_line::landlock_flags(config, rules)));
+        let files = named.hand_over(&mut config, &folder.0)?;
+        let api = Arc::new(Api::new(&folder.0, exports, files, policies, its_landlock.clone()));
+        let mut arguments = command_line::arguments(&config, &offers, &api.upstream.path)?;
+        arguments.extend(
+            its_landlock.iter().flat_map(|rules| command_line::landlock_flags(&config, rules)),
+        );
+        room::start_watching(api.clone()).context("cannot watch the disks' room")?;
         let process = launcher.launch(arguments)?;
         if let Some(socket) = &api_socket {
             socket.serve(api.clone()).context("cannot serve --api-socket")?;
@@ -134,6 +153,14 @@ impl EngineHandle for Handle {
 
     fn iommu(&self) -> Arc<Iommu> {
         self.api.shared().iommu.clone()
+    }
+
+    fn full_disks(&self) -> Vec<PathBuf> {
+        self.api.files.full_disks()
+    }
+
+    fn press_power_button(&self) -> bool {
+        self.api.upstream.press_power_button(self.full_disks().is_empty())
     }
 
     fn stop(&self) {

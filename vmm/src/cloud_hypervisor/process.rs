@@ -10,6 +10,7 @@ use std::fs::File;
 use std::io::{self, BufReader, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -18,10 +19,11 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, wait, waitpid,
+    Pid, PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, setsid, wait,
+    waitpid,
 };
 
-use super::Binary;
+use super::{Binary, Config, command_line};
 
 /// Not in the libc crate.
 const F_SETSIG: libc::c_int = 10;
@@ -31,8 +33,9 @@ const F_SETSIG: libc::c_int = 10;
 pub struct Launcher {
     /// The descriptors that were open when we started.
     inherited: Vec<RawFd>,
-    arguments: File,
-    process: Process,
+    /// These two are there until the launch.
+    arguments: Option<File>,
+    process: Option<Process>,
 }
 
 pub struct Process {
@@ -65,6 +68,16 @@ fn hang_on(lifeline: &OwnedFd) -> io::Result<()> {
     }
 }
 
+/// cloud-hypervisor would cut its guest off at a signal to our process group, such as Ctrl-C.
+fn leave_signals_to_parent(config: &Config) -> io::Result<()> {
+    // SAFETY: to ignore a signal installs no handler.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+    if !command_line::needs_our_session(config) {
+        setsid()?;
+    }
+    Ok(())
+}
+
 /// Whether it is open and stays so in a new program. Nothing that we open or adopt does.
 pub fn passes_exec(fd: RawFd) -> bool {
     // SAFETY: F_GETFD only reads the descriptor's flags, and fails if it is not open.
@@ -74,8 +87,9 @@ pub fn passes_exec(fd: RawFd) -> bool {
 impl Launcher {
     /// A fleet engine looks for vCPU threads under the process id that it started. So when we
     /// stand in, that process becomes cloud-hypervisor, and this returns in a child of it.
-    /// Call it before starting threads.
-    pub fn new(binary: Binary, standing_in: bool) -> anyhow::Result<Self> {
+    /// Call it before starting threads. If nothing is launched, the files in `made` are removed,
+    /// which our sandbox would not allow.
+    pub fn new(binary: Binary, config: &Config, made: &[PathBuf]) -> anyhow::Result<Self> {
         let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
         let mut inherited: Vec<_> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
         inherited.retain(|fd| *fd > 2 && passes_exec(*fd));
@@ -86,31 +100,51 @@ impl Launcher {
         let forked = unsafe { libc::fork() };
         ensure!(forked >= 0, "cannot fork: {}", io::Error::last_os_error());
         let child = Pid::from_raw(forked);
-        if child.is_some() == standing_in {
+        if child.is_some() == config.standing_in {
             drop((writer, lifeline));
-            return Err(become_it(binary, reader.into(), their_end));
+            if !config.standing_in {
+                leave_signals_to_parent(config)?;
+            }
+            return Err(become_it(binary, reader.into(), their_end, made));
         }
         let pidfd = child.map_or(Ok(parent), |child| pidfd_open(child, PidfdFlags::empty()))?;
         let process = Process { pidfd, child, asked_to_stop: false.into(), _lifeline: lifeline };
-        Ok(Self { inherited, arguments: writer.into(), process })
+        Ok(Self { inherited, arguments: Some(writer.into()), process: Some(process) })
     }
 
     pub fn launch(mut self, arguments: Vec<OsString>) -> anyhow::Result<Process> {
         log::info!("starting cloud-hypervisor with {arguments:?}");
-        self.arguments.write_all(&serde_json::to_vec(&arguments)?)?;
+        let text = serde_json::to_vec(&arguments)?;
+        self.arguments.take().map_or(Ok(()), |mut pipe| pipe.write_all(&text))?;
         // They are cloud-hypervisor's now: a tap must go when it closes it.
-        for fd in self.inherited.into_iter().filter(|fd| passes_exec(*fd)) {
+        for fd in self.inherited.drain(..).filter(|fd| passes_exec(*fd)) {
             // SAFETY: it was inherited and not adopted, so nothing here owns it.
             unsafe { libc::close(fd) };
         }
-        Ok(self.process)
+        self.process.take().context("it is launched twice")
+    }
+}
+
+impl Drop for Launcher {
+    /// After a refusal, the copy has removed what it has to before we end.
+    fn drop(&mut self) {
+        drop(self.arguments.take());
+        if let Some(child) = self.process.as_ref().and_then(|process| process.child) {
+            let _ = waitpid(Some(child), WaitOptions::empty());
+        }
     }
 }
 
 /// Returns only if that fails.
-fn become_it(binary: Binary, arguments: File, lifeline: OwnedFd) -> anyhow::Error {
+fn become_it(
+    binary: Binary,
+    arguments: File,
+    lifeline: OwnedFd,
+    made: &[PathBuf],
+) -> anyhow::Error {
     let Ok(arguments) = serde_json::from_reader::<_, Vec<OsString>>(BufReader::new(arguments))
     else {
+        made.iter().for_each(|path| _ = std::fs::remove_file(path));
         // The other process says why. Let it finish, so that nothing is left behind.
         let _ = wait(WaitOptions::empty());
         std::process::exit(1);

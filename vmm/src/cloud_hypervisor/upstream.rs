@@ -16,18 +16,49 @@ const START_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Upstream {
     pub path: PathBuf,
-    started: Instant,
+    /// Until then, a socket that is not there is waited for.
+    expected_by: Instant,
 }
 
 impl Upstream {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, started: Instant::now() }
+        Self { path, expected_by: Instant::now() + START_PATIENCE }
+    }
+
+    /// Of a cloud-hypervisor that someone else starts, if they do.
+    pub fn of_another(path: PathBuf) -> Self {
+        Self { path, expected_by: Instant::now() }
+    }
+
+    /// Whether a call without a body was carried out.
+    pub fn does(&self, action: &str) -> bool {
+        self.call("PUT", action, None).is_ok_and(|response| response.is_success())
+    }
+
+    /// The answer to `vm.info`, which is null while there is no VM.
+    pub fn info(&self) -> anyhow::Result<Value> {
+        let response = self.call("GET", "vm.info", None)?;
+        Ok(if response.is_success() {
+            serde_json::from_slice(&response.body)?
+        } else {
+            Value::Null
+        })
+    }
+
+    /// Returns whether there may still be a guest. A paused one cannot power off.
+    pub fn press_power_button(&self, may_resume: bool) -> bool {
+        let Ok(info) = self.info() else { return true };
+        let state = &info["state"];
+        if *state == "Running" || *state == "Paused" && may_resume && self.does("vm.resume") {
+            self.does("vm.power-button");
+        }
+        *state == "Running" || *state == "Paused"
     }
 
     pub fn forward(&self, request: &Request) -> anyhow::Result<Response> {
         let socket = loop {
             match UnixStream::connect(&self.path) {
-                Err(_) if self.started.elapsed() < START_PATIENCE => {
+                Err(_) if Instant::now() < self.expected_by => {
                     thread::sleep(Duration::from_millis(2));
                 }
                 result => break result.context("cannot reach cloud-hypervisor")?,

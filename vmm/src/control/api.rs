@@ -12,6 +12,7 @@ pub const ROOT: &str = "/api/v1/";
 pub const STATUS: &str = "tenant.status";
 pub const POLICIES: &str = "tenant.policies";
 pub const SET_POLICY: &str = "tenant.set-policy";
+pub const STOP: &str = "tenant.stop";
 pub const EVENTS: &str = "tenant.events";
 
 pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
@@ -29,6 +30,12 @@ pub struct TenantStatus {
     pub memory_bytes: u64,
     /// Kicks and trapped accesses, in the last second.
     pub exits_per_second: u64,
+    /// Whether the guest has been asked to power off.
+    #[serde(default)]
+    pub stopping: bool,
+    /// The images that the guest cannot write until the host has room.
+    #[serde(default)]
+    pub full_disks: Vec<String>,
     #[serde(flatten)]
     pub protection: Protection,
 }

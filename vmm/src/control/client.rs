@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1;
@@ -94,6 +94,15 @@ pub async fn set_policy(name: &TenantName, wish: &SetPolicy) -> anyhow::Result<S
     // The tenant's own timeout says more than ours, so it has to come first.
     let patience = Duration::from_millis(wish.timeout_ms.unwrap_or(api::DEFAULT_TIMEOUT_MS) + 5000);
     ask(name, Method::PUT, api::SET_POLICY, serde_json::to_vec(wish)?, patience).await
+}
+
+/// Returns once the tenant has ended. Its events last just as long as it does.
+pub async fn stop(name: &TenantName) -> anyhow::Result<()> {
+    let mut events = send(name, Method::GET, api::EVENTS, Vec::new()).await?;
+    let refusal = send(name, Method::PUT, api::STOP, Vec::new()).await?.frame().await;
+    ensure!(refusal.is_none(), "{name} does not know how to stop in order; send it SIGTERM");
+    while let Some(Ok(_)) = events.frame().await {}
+    Ok(())
 }
 
 /// Every tenant's status or failure, in order of name. Sockets that nobody listens on are left out.

@@ -31,12 +31,16 @@ impl EngineHandle for NoEngine {
         self.0.clone()
     }
 
+    fn press_power_button(&self) -> bool {
+        false
+    }
+
     fn stop(&self) {}
 }
 
 fn new_tenant() -> Arc<Tenant> {
     let engine = Arc::new(NoEngine(Arc::new(Iommu::new(IommuConfig::default()))));
-    Arc::new(Tenant::new(TenantName::of_process(1), &[], None, engine))
+    Arc::new(Tenant::new(TenantName::of_process(1), &[], None, None, engine))
 }
 
 async fn exchange(tenant: &Arc<Tenant>, request: &[u8], patience: Duration) -> Vec<u8> {

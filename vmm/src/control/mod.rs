@@ -9,6 +9,7 @@ mod name;
 mod routes;
 mod server;
 mod socket;
+mod stop;
 mod tenant;
 mod upkeep;
 

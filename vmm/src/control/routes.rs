@@ -24,9 +24,12 @@ const EVENT_PAUSE: Duration = Duration::from_millis(100);
 
 pub type Response = hyper::Response<BoxBody<Bytes, std::convert::Infallible>>;
 
-/// In a response: the tenant ends once it is sent.
-#[derive(Clone)]
-pub struct ThenStop;
+/// In a response: how the tenant ends once it is sent.
+#[derive(Clone, Copy)]
+pub enum Then {
+    Stop,
+    CutOff,
+}
 
 fn with_json(code: StatusCode, body: impl Serialize) -> Response {
     let mut response = Response::new(Full::from(json!(body).to_string()).boxed());
@@ -45,7 +48,7 @@ pub async fn route(request: Request<Incoming>, tenant: Arc<Tenant>) -> Response 
     let name = path.strip_prefix(api::ROOT).unwrap_or_default();
     let method = match name {
         api::STATUS | api::POLICIES | api::EVENTS | "vmm.ping" | "vm.info" => Method::GET,
-        api::SET_POLICY | "vm.shutdown" | "vmm.shutdown" => Method::PUT,
+        api::SET_POLICY | api::STOP | "vm.shutdown" | "vmm.shutdown" => Method::PUT,
         _ => return error(StatusCode::NOT_FOUND, format!("there is no route {path}")),
     };
     match name {
@@ -60,7 +63,8 @@ pub async fn route(request: Request<Incoming>, tenant: Arc<Tenant>) -> Response 
             .unwrap_or_else(|it| error(StatusCode::BAD_REQUEST, it)),
         "vmm.ping" => with_json(StatusCode::OK, ping()),
         "vm.info" => with_json(StatusCode::OK, info(&tenant)),
-        _ => shut_down(),
+        api::STOP => last_response(Then::Stop),
+        _ => last_response(Then::CutOff),
     }
 }
 
@@ -160,10 +164,10 @@ fn info(tenant: &Tenant) -> Value {
     })
 }
 
-fn shut_down() -> Response {
+fn last_response(then: Then) -> Response {
     let mut response = Response::new(Empty::new().boxed());
     *response.status_mut() = StatusCode::NO_CONTENT;
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-    response.extensions_mut().insert(ThenStop);
+    response.extensions_mut().insert(then);
     response
 }

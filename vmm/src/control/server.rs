@@ -1,8 +1,7 @@
 //! The control plane's thread: it answers the socket, and turns signals into a stop.
 
 use std::convert::Infallible;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -13,11 +12,10 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixListener;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 
-use super::routes::{self, ThenStop};
-use super::{Socket, Tenant, upkeep};
+use super::routes::{self, Then};
+use super::{Socket, Tenant, stop, upkeep};
 
 const MAX_CLIENTS: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,13 +26,7 @@ pub fn serve(socket: &Socket, tenant: Tenant) -> anyhow::Result<Arc<Tenant>> {
     let start = |tenant: Arc<Tenant>| {
         let runtime = super::runtime()?;
         let context = runtime.enter();
-        for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-            let (mut signals, tenant) = (signal(kind)?, tenant.clone());
-            runtime.spawn(async move {
-                signals.recv().await;
-                tenant.stop().await;
-            });
-        }
+        stop::stop_on_signals(&tenant)?;
         upkeep::start(&tenant)?;
         socket.listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(socket.listener.try_clone()?)?;
@@ -65,12 +57,12 @@ async fn accept(listener: UnixListener, tenant: Arc<Tenant>) {
 }
 
 pub(super) async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, tenant: &Arc<Tenant>) {
-    let stops = &AtomicBool::new(false);
+    let then = &OnceLock::new();
     let service = service_fn(|request| async move {
         let mut response = routes::route(request, tenant.clone()).await;
         // cloud-hypervisor's clients take the rest of the status line for the code.
         response.extensions_mut().insert(ReasonPhrase::from_static(b""));
-        stops.fetch_or(response.extensions().get::<ThenStop>().is_some(), Ordering::Relaxed);
+        response.extensions().get::<Then>().map(|it| then.get_or_init(|| *it));
         Ok::<_, Infallible>(response)
     });
     let mut http = http1::Builder::new();
@@ -79,7 +71,9 @@ pub(super) async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, tenant
     if let Err(error) = http.serve_connection(TokioIo::new(stream), service).await {
         log::debug!("a control client failed: {error}");
     }
-    if stops.load(Ordering::Relaxed) {
-        tenant.stop().await;
+    match then.get() {
+        Some(Then::Stop) => tenant.begin_stop(),
+        Some(Then::CutOff) => tenant.cut_off().await,
+        None => {}
     }
 }

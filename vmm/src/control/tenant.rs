@@ -1,16 +1,15 @@
 //! A running tenant, as its control plane knows it.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ringfence_backend::iommu::Iommu;
 
 use super::api::TenantStatus;
+use super::stop::Stop;
 use super::{Label, Labels, TenantName};
-
-const STOP_PATIENCE: Duration = Duration::from_secs(20);
 
 /// What the control plane needs of a running engine.
 pub trait EngineHandle: Send + Sync {
@@ -18,6 +17,12 @@ pub trait EngineHandle: Send + Sync {
     fn vcpus(&self) -> u16;
     fn memory_bytes(&self) -> u64;
     fn iommu(&self) -> Arc<Iommu>;
+    /// The images that the guest cannot write until the host has room.
+    fn full_disks(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+    /// Asks the guest to power off. Returns whether there still is one. It may block.
+    fn press_power_button(&self) -> bool;
     /// Ends the tenant without waiting for its guest.
     fn stop(&self);
 }
@@ -29,13 +34,14 @@ pub struct Tenant {
     pub hears_faults: AtomicBool,
     labels: Labels,
     file: Option<PathBuf>,
-    failure: OnceLock<String>,
+    pub(super) stop: Stop,
 }
 
 impl Tenant {
     pub fn new(
         name: TenantName,
         labels: &[Label],
+        stop_timeout: Option<Duration>,
         file: Option<PathBuf>,
         engine: Arc<dyn EngineHandle>,
     ) -> Self {
@@ -47,7 +53,7 @@ impl Tenant {
             hears_faults: false.into(),
             labels,
             file,
-            failure: OnceLock::new(),
+            stop: Stop::new(stop_timeout),
         }
     }
 
@@ -61,25 +67,13 @@ impl Tenant {
             vcpus: self.engine.vcpus(),
             memory_bytes: self.engine.memory_bytes(),
             exits_per_second: self.exits_per_second.load(Ordering::Relaxed),
+            stopping: self.stop.has_begun(),
+            full_disks: self.full_disks(),
             protection: self.engine.iommu().status(),
         }
     }
 
-    pub async fn stop(&self) {
-        self.engine.stop();
-        tokio::time::sleep(STOP_PATIENCE).await;
-        // The end of the process ends the guest and its DMA, whatever is stuck.
-        log::error!("the tenant did not stop within {STOP_PATIENCE:?}, and is cut off");
-        std::process::exit(1);
-    }
-
-    pub async fn fail(&self, reason: String) {
-        self.failure.get_or_init(|| reason);
-        self.stop().await;
-    }
-
-    /// For when the engine has ended.
-    pub fn check_failure(&self) -> anyhow::Result<()> {
-        self.failure.get().map_or(Ok(()), |reason| anyhow::bail!("{reason}"))
+    pub(super) fn full_disks(&self) -> Vec<String> {
+        self.engine.full_disks().iter().map(|path| path.display().to_string()).collect()
     }
 }

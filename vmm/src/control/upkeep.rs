@@ -1,4 +1,4 @@
-//! What a tenant does by itself: it keeps its rates, and acts on faults.
+//! What a tenant does by itself: it keeps its rates, reports full disks, and acts on faults.
 
 use std::io;
 use std::sync::Arc;
@@ -6,11 +6,14 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ringfence_backend::iommu::NO_FAULT_READER;
+use ringfence_backend::iommu::events::Event;
 use ringfence_policies::OnFault;
 
 use super::Tenant;
 use crate::host::faults::Source;
+use crate::outcome::Ending;
 
+const DISK_PAUSE: Duration = Duration::from_millis(250);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Call it within the runtime.
@@ -27,6 +30,7 @@ pub fn start(tenant: &Arc<Tenant>) -> io::Result<()> {
     set_hearing(tenant, source.is_some());
     tokio::spawn(hear_faults(tenant.clone(), source));
     tokio::spawn(every_second(tenant.clone()));
+    tokio::spawn(report_full_disks(tenant.clone()));
     Ok(())
 }
 
@@ -55,6 +59,23 @@ async fn every_second(tenant: Arc<Tenant>) {
     }
 }
 
+async fn report_full_disks(tenant: Arc<Tenant>) {
+    let mut before = Vec::new();
+    loop {
+        tokio::time::sleep(DISK_PAUSE).await;
+        let now = tenant.full_disks();
+        for disk in now.iter().filter(|disk| !before.contains(*disk)).cloned() {
+            log::warn!("the guest waits until the file system of {disk:?} has room");
+            tenant.engine.iommu().record(Event::DiskFull { disk });
+        }
+        for disk in before.into_iter().filter(|disk| !now.contains(disk)) {
+            log::warn!("{disk:?} has room again");
+            tenant.engine.iommu().record(Event::DiskHasRoom { disk });
+        }
+        before = now;
+    }
+}
+
 async fn hear_faults(tenant: Arc<Tenant>, mut source: Option<Source>) {
     loop {
         set_hearing(&tenant, source.is_some());
@@ -68,7 +89,10 @@ async fn hear_faults(tenant: Arc<Tenant>, mut source: Option<Source>) {
                 if tenant.engine.iommu().report_fault(fault.clone()) == Some(OnFault::Stop) =>
             {
                 tenant
-                    .fail(format!("the IOMMU blocked {fault}, and the policy has on_fault=stop"))
+                    .fail(
+                        Ending::Failed,
+                        format!("the IOMMU blocked {fault}, and the policy has on_fault=stop"),
+                    )
                     .await;
             }
             Ok(_) => {}

@@ -6,12 +6,15 @@ use anyhow::{Context, ensure};
 use ringfence_policies::PAGE_SIZE;
 use ringfence_policies::options::{self, OptionError, Result, format_size};
 
+use crate::disk_file::DiskRequest;
 use crate::flags::DEFAULT_MEMORY;
 use crate::flags::{self, MachineFlags};
 use crate::sandbox::Files;
 
 /// APIC id 255 is the broadcast address.
 const MAX_VCPUS: u32 = 255;
+/// Of a virtio disk's serial number.
+pub const SERIAL_SIZE: usize = 20;
 const MEMORY_SIZES: std::ops::RangeInclusive<u64> = 4 << 20..=64 << 40;
 
 pub struct Config {
@@ -62,11 +65,8 @@ pub enum DiskSource {
 
 #[derive(Debug, Default)]
 pub struct ImageConfig {
-    pub path: PathBuf,
-    pub readonly: bool,
+    pub file: DiskRequest,
     pub direct: bool,
-    /// The operator vouches that it is raw, whatever its first bytes are.
-    pub declared_raw: bool,
     pub serial: String,
 }
 
@@ -107,8 +107,8 @@ impl Config {
         }
         for disk in &self.disks {
             match &disk.source {
-                DiskSource::Image(image) if image.readonly => files.read(&image.path),
-                DiskSource::Image(image) => files.read_and_write(&image.path),
+                DiskSource::Image(image) if image.file.readonly => files.read(&image.file.path),
+                DiskSource::Image(image) => files.read_and_write(&image.file.path),
                 DiskSource::VhostUser(_) => {}
             }
         }
@@ -209,10 +209,15 @@ fn parse_disk(text: &str) -> Result<DiskConfig> {
         (ImageConfig::default(), false, None, None);
     for pair in options::pairs(text)? {
         match pair.key {
-            "path" => image.path = pair.text()?.into(),
-            "readonly" => image.readonly = pair.toggle()?,
+            "path" => image.file.path = pair.text()?.into(),
+            "readonly" => image.file.readonly = pair.toggle()?,
             "direct" => image.direct = pair.toggle()?,
-            "image_type" => image.declared_raw = pair.choice(&[("raw", true)])?,
+            "image_type" => image.file.declared_raw = pair.choice(&[("raw", true)])?,
+            "serial" if pair.value.len() > SERIAL_SIZE => {
+                return Err(pair.invalid(format!(
+                    "up to {SERIAL_SIZE} bytes, which is all that a guest gets"
+                )));
+            }
             "serial" => image.serial = pair.text()?.into(),
             "vhost_user" => vhost_user = pair.toggle()?,
             "socket" => socket = Some(pair.text()?.into()),
@@ -221,9 +226,9 @@ fn parse_disk(text: &str) -> Result<DiskConfig> {
             key => return Err(unknown_key(key, &KEYS)),
         }
     }
-    let source = match (vhost_user, socket, image.path.as_os_str().is_empty()) {
+    let source = match (vhost_user, socket, image.file.path.as_os_str().is_empty()) {
         (false, None, false) => DiskSource::Image(image),
-        (true, Some(_), true) if image.readonly => {
+        (true, Some(_), true) if image.file.readonly => {
             return Err(OptionError::new(
                 "readonly=on cannot bind a vhost-user server; make its export read-only instead",
             ));

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{
-    AddressSpace, AddressSpaceCacheable, Device, EISAName, IO, Interrupt, Memory32Fixed, Name,
-    Package, PackageBuilder, ResourceTemplate,
+    AddressSpace, AddressSpaceCacheable, Device, EISAName, IO, Interrupt, Memory32Fixed, Method,
+    Name, Notify, Package, PackageBuilder, Path, ResourceTemplate,
 };
 
 use super::acpi::Platform;
@@ -27,6 +27,7 @@ pub fn definitions(platform: &Platform) -> Vec<u8> {
         let interrupt = Interrupt::new(true, true, false, false, layout::SERIAL_IRQ);
         device("_SB_.COM1", "PNP0501", vec![&ports, &interrupt], &[], &mut aml);
     }
+    power_button(&mut aml);
     for id in 0..platform.vcpus {
         let (kind, number) = (Name::new("_HID".into(), &"ACPI0007"), Name::new("_UID".into(), &id));
         let path = format!("_SB_.C{id:03X}");
@@ -40,6 +41,21 @@ fn device(path: &str, id: &str, resources: Vec<&dyn Aml>, more: &[&dyn Aml], aml
     let id = Name::new("_HID".into(), &EISAName::new(id));
     let resources = Name::new("_CRS".into(), &ResourceTemplate::new(resources));
     Device::new(path.into(), [&[&id as &dyn Aml, &resources], more].concat()).to_aml_bytes(aml);
+}
+
+fn power_button(aml: &mut Vec<u8>) {
+    const PRESSED: u8 = 0x80;
+
+    let kind = Name::new("_HID".into(), &EISAName::new("PNP0C0C"));
+    Device::new("_SB_.PWRB".into(), vec![&kind]).to_aml_bytes(aml);
+
+    let kind = Name::new("_HID".into(), &"ACPI0013");
+    let interrupt = Interrupt::new(true, true, false, false, layout::POWER_BUTTON_IRQ);
+    let resources = Name::new("_CRS".into(), &ResourceTemplate::new(vec![&interrupt]));
+    let button = Path::new("\\_SB_.PWRB");
+    let press = Notify::new(&button, &PRESSED);
+    let on_event = Method::new("_EVT".into(), 1, false, vec![&press]);
+    Device::new("_SB_.GED0".into(), vec![&kind, &resources, &on_event]).to_aml_bytes(aml);
 }
 
 fn pci_root(high: &Range<u64>, aml: &mut Vec<u8>) {

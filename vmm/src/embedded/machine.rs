@@ -1,7 +1,8 @@
 //! One boot of the guest. A reboot builds a new KVM machine, so no state of the last one survives.
 
 use anyhow::{Context, ensure};
-use ringfence_backend::ram;
+use kvm_ioctls::Kvm;
+use ringfence_backend::ram::{self, GuestRam};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::acpi::{self, Platform};
@@ -19,15 +20,19 @@ pub struct Machine {
     _ram: Vec<MemorySlot>,
 }
 
+pub fn cpu_model(kvm: &Kvm, vcpus: u8, ram: &GuestRam) -> anyhow::Result<CpuModel> {
+    let model = CpuModel::new(kvm, vcpus).context("KVM lists no CPU features")?;
+    let address_bits = model.address_bits();
+    ensure!(
+        ram::end(ram) <= 1 << address_bits,
+        "--memory: this host's CPU addresses only {address_bits} bits; give the guest less"
+    );
+    Ok(model)
+}
+
 impl Machine {
     pub fn start(engine: &Engine) -> anyhow::Result<Self> {
-        let model =
-            CpuModel::new(&engine.kvm, engine.handle.vcpus).context("KVM lists no CPU features")?;
-        let (ram_end, address_bits) = (ram::end(&engine.ram), model.address_bits());
-        ensure!(
-            ram_end <= 1 << address_bits,
-            "--memory: this host's CPU addresses only {address_bits} bits; give the guest less"
-        );
+        let model = cpu_model(&engine.kvm, engine.handle.vcpus, &engine.ram)?;
         let fd = vm::create(&engine.kvm).context("KVM cannot create a machine")?;
         let halt = &engine.handle.halt;
         let vm = Vm::new(fd.clone(), halt.clone());
@@ -39,7 +44,7 @@ impl Machine {
         let platform = Platform {
             vcpus: engine.handle.vcpus,
             serial: engine.console.is_some(),
-            pci_high: layout::pci_high(ram_end, address_bits),
+            pci_high: layout::pci_high(ram::end(&engine.ram), model.address_bits()),
             iommu: engine.iommu_address,
             endpoints: behind_iommu.map(|device| device.address).collect(),
         };
@@ -52,6 +57,7 @@ impl Machine {
         let mut claims = PciRoot::install(&vm, functions.collect(), platform.pci_high, halt)?;
         engine.assigned.iter().try_for_each(|device| device.assigned.check_config_access())?;
         claims.extend(devices::install_power(&vm, &engine.ram, halt)?);
+        engine.handle.power_button.install(&vm).context("KVM refuses the power button")?;
         if let Some(console) = &engine.console {
             claims.push(console.install(&vm)?);
         }

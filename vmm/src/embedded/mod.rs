@@ -1,18 +1,19 @@
 //! The embedded engine. RAM and devices last as long as the tenant; a [`Machine`] lasts one boot.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Context, anyhow};
 use kvm_ioctls::Kvm;
 use ringfence_backend::iommu::Iommu;
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::ram::GuestRam;
-use ringfence_backend::vfio::Backend;
 use ringfence_backend::virtio::VirtioPci;
-use ringfence_policies::Policy;
+use ringfence_policies::{Invalidation, Policy};
 
 use crate::control::EngineHandle;
-use crate::flags::DeviceFlag;
+use crate::flags::{Assignment, DeviceFlag};
 use crate::protected::{self, IOMMU_SLOT, ProtectedDevice};
 use crate::slots::{PciAddress, Slots};
 
@@ -35,11 +36,12 @@ mod layout;
 mod machine;
 mod memory;
 mod pci;
+mod stock_driver;
 mod vcpu;
 mod vm;
 
 pub use config::Config;
-use devices::Console;
+use devices::{Console, PowerButton};
 use halt::{Halt, Reason};
 use machine::Machine;
 
@@ -61,6 +63,8 @@ struct Handle {
     memory_bytes: u64,
     iommu: Arc<Iommu>,
     halt: Arc<Halt>,
+    power_button: PowerButton,
+    disks: Vec<Arc<disk::Image>>,
 }
 
 fn open_kvm() -> anyhow::Result<Kvm> {
@@ -78,9 +82,10 @@ impl Engine {
         config: Config,
         devices: &[DeviceFlag],
         policy: Policy,
-        host_iommu: Backend,
+        assignment: Assignment,
+        own_files: &[PathBuf],
     ) -> anyhow::Result<Self> {
-        let images = boot::Images::open(&config.boot)?;
+        let mut images = boot::Images::open(&config.boot)?;
         let kvm = open_kvm()?;
         let named = devices.iter().map(|device| device.slot);
         let mut slots =
@@ -89,9 +94,16 @@ impl Engine {
         let iommu_slot = visible.then(|| slots.take(IOMMU_SLOT)).transpose()?;
         let iommu_address = iommu_slot.map(|slot| PciAddress::new(slot, 0));
 
-        let iommu = protected::new_iommu(policy, config.vcpus.into(), true)?;
+        let mut stock_driver = Invalidation::Strict;
+        if visible && !images.is_multiboot() {
+            let wanted = policy.settings.invalidation;
+            images.start_cmdline_with(stock_driver::word_for(wanted))?;
+            stock_driver = stock_driver::asked_for(&config.boot.cmdline).unwrap_or(wanted);
+        }
+
+        let iommu = protected::new_iommu(policy, config.vcpus.into(), Some(stock_driver))?;
         let assigned =
-            protected::open(&iommu, devices, &mut slots, protected::Engine::Embedded, host_iommu)?;
+            protected::open(&iommu, devices, &mut slots, protected::Engine::Embedded, assignment)?;
         let memory_bytes = config.memory.size;
         if !devices.is_empty() {
             iommu.check_fit(memory_bytes, layout::ram_end(memory_bytes))?;
@@ -103,16 +115,18 @@ impl Engine {
         if let Some(address) = iommu_address {
             emulated.push((address, Arc::new(VirtioPci::new(iommu.clone()))));
         }
+        let mut disks = Vec::new();
         for disk in &config.disks {
             let slot = disk.slot.map_or_else(|| slots.take(1), Ok)?;
-            let device = disk::open(&disk.source, &ram).context("--disk")?;
+            let device = disk::open(&disk.source, &ram, &mut disks).context("--disk")?;
             emulated.push((PciAddress::new(slot, 0), Arc::new(VirtioPci::new(device))));
         }
-        // A kernel that does not fit is refused before the console's file is made.
+        // What can be refused is refused before the console's file is made.
+        machine::cpu_model(&kvm, config.vcpus, &ram)?;
         images.load(&ram)?;
-        let console = config.serial.as_ref().map(Console::open).transpose()?;
-        let vcpus = config.vcpus;
-        let handle = Arc::new(Handle { vcpus, memory_bytes, iommu, halt: Arc::default() });
+        let console = config.serial.as_ref().map(|it| Console::open(it, own_files)).transpose()?;
+        let (vcpus, (halt, power_button)) = (config.vcpus, Default::default());
+        let handle = Arc::new(Handle { vcpus, memory_bytes, iommu, halt, power_button, disks });
         Ok(Self { kvm, images, console, assigned, iommu_address, emulated, ram, handle })
     }
 
@@ -156,6 +170,16 @@ impl EngineHandle for Handle {
 
     fn iommu(&self) -> Arc<Iommu> {
         self.iommu.clone()
+    }
+
+    fn full_disks(&self) -> Vec<PathBuf> {
+        let full = self.disks.iter().filter(|disk| disk.is_full.load(Ordering::Relaxed));
+        full.map(|disk| disk.path.clone()).collect()
+    }
+
+    fn press_power_button(&self) -> bool {
+        self.power_button.press();
+        true
     }
 
     fn stop(&self) {

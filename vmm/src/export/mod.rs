@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::ensure;
 use ringfence_backend::iommu::Iommu;
 use ringfence_backend::virtio::VirtioPci;
-use ringfence_policies::Policy;
+use ringfence_policies::{FitError, Policy};
 
 use crate::flags::{Assignment, DeviceFlag};
 use crate::protected::{self, Engine, IOMMU_SLOT, ProtectedDevice};
@@ -67,7 +67,7 @@ impl Exports {
         vcpus: u16,
         assignment: Assignment,
     ) -> anyhow::Result<Self> {
-        let iommu = protected::new_iommu(policy, vcpus, false)?;
+        let iommu = protected::new_iommu(policy, vcpus, None)?;
         let shared = Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus });
         Ok(Self {
             shared,
@@ -114,11 +114,10 @@ impl Exports {
             flags,
             &mut slots,
             Engine::Foreign { may_trap: self.assignment.may_trap },
-            self.assignment.host_iommu,
+            self.assignment,
         )?;
         if !devices.is_empty() {
-            let hole = if memory_bytes > 3 * RAM_HOLE { RAM_HOLE } else { 0 };
-            iommu.check_fit(memory_bytes, memory_bytes.saturating_add(hole))?;
+            self.check_fit(memory_bytes)?;
         }
 
         let mut added = Vec::new();
@@ -129,6 +128,12 @@ impl Exports {
         let offers = added.iter().map(|(offer, _)| offer.clone()).collect();
         self.offered.extend(added);
         Ok(offers)
+    }
+
+    /// Whether the policy can serve this much RAM.
+    pub fn check_fit(&self, memory_bytes: u64) -> Result<(), FitError> {
+        let hole = if memory_bytes > 3 * RAM_HOLE { RAM_HOLE } else { 0 };
+        self.shared.iommu.check_fit(memory_bytes, memory_bytes.saturating_add(hole))
     }
 
     fn listen(

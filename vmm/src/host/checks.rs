@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use ringfence_backend::vfio::{IOMMUFD_FILE, interrupts_are_remapped};
+use ringfence_backend::vfio::{IOMMUFD_FILE, Resets, interrupts_are_remapped};
 use ringfence_policies::options::format_size;
 use serde::Serialize;
 
@@ -12,7 +12,7 @@ use super::device::{Device, names_in};
 use super::faults;
 use crate::limits;
 
-/// What the default policy's cache may come to, with room for rings.
+/// What the default policy's pools may come to, with room for rings.
 const ENOUGH_MEMLOCK: u64 = 256 << 20;
 const ENOUGH_MAPPINGS: u64 = 65_535;
 
@@ -151,7 +151,35 @@ fn group(device: &Device) -> Finding {
     }
 }
 
-pub fn run(devices: &[Device]) -> Vec<Check> {
+fn reset(device: &Device, allow_unresettable: bool) -> Finding {
+    let resets = Resets::of(&device.path());
+    let found = resets.to_string();
+    match (resets.own.as_deref(), resets.bus.len()) {
+        (_, 2..) if resets.prefers_bus() => bad(
+            Verdict::Warning,
+            found,
+            "give its whole bus to one tenant, so that the bus can be reset",
+        ),
+        (None, 0) if allow_unresettable => bad(
+            Verdict::Warning,
+            "none, which host.toml allows",
+            "give it only to tenants that trust each other",
+        ),
+        (None, 0) => bad(
+            Verdict::Failed,
+            found,
+            "set allow_unresettable = true in host.toml if its tenants trust each other",
+        ),
+        (Some("pm"), 0) => bad(
+            Verdict::Warning,
+            "pm, after which some devices keep their state",
+            "put it in a slot of its own, whose bus can be reset",
+        ),
+        _ => good(found),
+    }
+}
+
+pub fn run(devices: &[Device], allow_unresettable: bool) -> Vec<Check> {
     let general = [
         (
             "KVM",
@@ -167,11 +195,18 @@ pub fn run(devices: &[Device]) -> Vec<Check> {
         ("mapping limit", mapping_limit()),
         ("fault reports", fault_reports()),
     ];
-    let findings = general.into_iter().chain(devices.iter().map(|it| (&*it.address, group(it))));
-    let check = |(name, (found, problem)): (&str, Finding)| {
+    let of_devices = devices.iter().flat_map(|it| {
+        [
+            (it.address.clone(), group(it)),
+            (format!("reset of {}", it.address), reset(it, allow_unresettable)),
+        ]
+    });
+    let findings =
+        general.into_iter().map(|(name, finding)| (name.into(), finding)).chain(of_devices);
+    let check = |(check, (found, problem)): (String, Finding)| {
         let (verdict, fix) =
             problem.map_or((Verdict::Ok, None), |(verdict, fix)| (verdict, Some(fix)));
-        Check { check: name.into(), verdict, found, fix }
+        Check { check, verdict, found, fix }
     };
     findings.map(check).collect()
 }

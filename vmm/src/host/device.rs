@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use ringfence_backend::vfio::{is_bridge, is_vfio_driver, link_name};
+use ringfence_backend::vfio::{Resets, is_bridge, is_vfio_driver, link_name};
 use serde::{Deserialize, Serialize};
 
 pub const DEVICES: &str = "/sys/bus/pci/devices";
@@ -30,6 +30,8 @@ pub struct Device {
     pub is_network: bool,
     pub is_virtual_function: bool,
     pub profile: Option<&'static str>,
+    /// What clears it between tenants, in words.
+    pub reset: String,
 }
 
 pub fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
@@ -95,10 +97,11 @@ impl Device {
             is_network: class >> 16 == 2,
             is_virtual_function: path.join("physfn").exists(),
             profile: ringfence_policies::nic::Profile::find(vendor, model).map(|it| it.name),
+            reset: Resets::of(&path).to_string(),
         };
         device.interfaces = match device.is_on_vfio() {
             true => device.record().unwrap_or_default().interfaces,
-            false => device.live_interfaces(),
+            false => device.net_folders().flat_map(names_in).collect(),
         };
         Some(device)
     }
@@ -107,11 +110,10 @@ impl Device {
         Path::new(DEVICES).join(&self.address)
     }
 
-    fn live_interfaces(&self) -> Vec<String> {
+    pub fn net_folders(&self) -> impl Iterator<Item = PathBuf> {
         // A virtio NIC's is one level down.
         let below = names_in(self.path()).into_iter().filter(|name| name.starts_with("virtio"));
-        let folders = below.map(|name| self.path().join(name)).chain([self.path()]);
-        folders.flat_map(|folder| names_in(folder.join("net"))).collect()
+        below.map(|name| self.path().join(name)).chain([self.path()]).map(|it| it.join("net"))
     }
 
     pub fn is_on_vfio(&self) -> bool {

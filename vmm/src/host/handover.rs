@@ -1,14 +1,15 @@
 //! Moving a device from its driver to vfio-pci, and back.
 
-use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::{fs, io};
 
 use anyhow::{Context, ensure};
 use ringfence_backend::vfio::link_name;
 
 use super::device::{Device, RECORDS, Record, VFIO};
-use super::routes::carrier_of_routes;
+use super::namespaces::{carries_another_namespace, has_hidden_interface};
+use super::routes::{carrier_of_routes, interfaces_on};
 use crate::outcome::Ending;
 
 fn write(path: &Path, text: &str) -> anyhow::Result<()> {
@@ -43,28 +44,45 @@ fn move_or_undo(device: &Device, driver: Option<&str>) -> anyhow::Result<()> {
     })
 }
 
+/// Who would be cut off if the device left its driver, and what to do about it.
+fn user_of(device: &Device) -> io::Result<Option<String>> {
+    if device.net_folders().any(|folder| has_hidden_interface(&folder)) {
+        return Ok(Some("has an interface in another network namespace; move it back".into()));
+    }
+    for name in &device.interfaces {
+        if let Some(carrier) = carrier_of_routes(name)? {
+            return Ok(Some(format!("carries the host's routes, through {carrier}; remove them")));
+        }
+        if let Some(upper) = interfaces_on(name).first() {
+            return Ok(Some(format!("carries the traffic of {upper}; take it out of that")));
+        }
+        if carries_another_namespace(name)? {
+            return Ok(Some(
+                "carries an interface of another network namespace; remove that".into(),
+            ));
+        }
+    }
+    Ok(None)
+}
+
 pub fn check_bind(device: &Device, force: bool) -> anyhow::Result<()> {
-    let refuse = |why: String| Err(Ending::Refused.because(format!("{} {why}", device.address)));
+    let refuse = |why: &str| Err(Ending::Refused.because(format!("{} {why}", device.address)));
     let functions = fs::read_to_string(device.path().join("sriov_numvfs")).unwrap_or_default();
-    let mut checked = device.interfaces.iter().filter(|_| !force && !device.is_on_vfio());
-    let carrier = checked.find_map(|name| carrier_of_routes(name).transpose()).transpose();
-    let carrier = carrier.context("cannot read the host's routes; --force binds without them")?;
-    match carrier {
+    match () {
         _ if device.is_on_vfio() => Ok(()),
         _ if device.group.is_none() => {
-            refuse("is behind no IOMMU; `ringfence host check` has the fix".into())
+            refuse("is behind no IOMMU; `ringfence host check` has the fix")
         }
         _ if !["", "0"].contains(&functions.trim()) => {
-            refuse("has virtual functions; bind one of them, or set its sriov_numvfs to 0".into())
+            refuse("has virtual functions; bind one of them, or set its sriov_numvfs to 0")
         }
         _ if force => Ok(()),
-        Some(carrier) => refuse(format!(
-            "carries the host's routes, through {carrier}; remove them, or give --force"
-        )),
-        None if !device.is_network && device.driver.is_some() => {
-            refuse("is no NIC, and the host may need it; give --force if it does not".into())
+        _ if !device.is_network && device.driver.is_some() => {
+            refuse("is no NIC, and the host may need it; give --force if it does not")
         }
-        None => Ok(()),
+        _ => user_of(device)
+            .context("cannot find out who uses it; run this as root, or give --force")?
+            .map_or(Ok(()), |user| refuse(&format!("{user}, or give --force"))),
     }
 }
 

@@ -8,4 +8,5 @@ pub mod faults;
 pub mod fuzz;
 pub mod handover;
 mod kernel_log;
+mod namespaces;
 mod routes;

@@ -19,10 +19,14 @@ fn carrier_among(routed: &[String], interface: &str, depth: u32) -> Option<Strin
     if routed.iter().any(|name| name == interface) {
         return Some(interface.into());
     }
+    let mut uppers = interfaces_on(interface).into_iter().filter(|_| depth > 0);
+    uppers.find_map(|upper| carrier_among(routed, &upper, depth - 1))
+}
+
+/// The bonds, bridges and VLANs right on top of it.
+pub fn interfaces_on(interface: &str) -> Vec<String> {
     let links = names_in(format!("/sys/class/net/{interface}"));
-    let mut uppers =
-        links.iter().filter_map(|link| link.strip_prefix("upper_")).filter(|_| depth > 0);
-    uppers.find_map(|upper| carrier_among(routed, upper, depth - 1))
+    links.iter().filter_map(|link| link.strip_prefix("upper_")).map(String::from).collect()
 }
 
 /// The interface with routes: this one, or a bond, bridge or VLAN on top of it.

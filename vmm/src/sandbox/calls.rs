@@ -29,6 +29,8 @@ const FOR_ALL: &[c_long] = &[
     // Unix sockets, and their removal.
     SYS_accept4, SYS_connect, SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg, SYS_shutdown,
     SYS_getsockopt, SYS_setsockopt, SYS_stat, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_unlink,
+    // The console's log, which is made private and loses its oldest lines.
+    SYS_fchmod, SYS_ftruncate,
     // vfio-ioctls looks up a device's group when it closes it.
     SYS_readlink, SYS_readlinkat,
     // Memory.
@@ -46,6 +48,8 @@ const FOR_A_SERVER: &[c_long] = &[
     SYS_open, SYS_openat, SYS_getdents64, SYS_getcwd, SYS_capget,
     // Its sockets.
     SYS_bind, SYS_listen, SYS_getsockname, SYS_socketpair, SYS_unlinkat, SYS_lstat,
+    // The VMM's disks and logs, and the pipes and links that stand in for them.
+    SYS_flock, SYS_fstatfs, SYS_fgetxattr, SYS_geteuid, SYS_getegid, SYS_mknodat, SYS_symlink,
     // The VMM, whose descriptor it has already.
     SYS_pidfd_send_signal, SYS_wait4,
 ];
@@ -75,8 +79,11 @@ fn limited_calls(role: Role) -> Vec<(c_long, u8, u64, Vec<u64>)> {
         (SYS_prctl, 0, ALL_BITS, numbers(&[PR_SET_NAME, PR_GET_NAME, PR_SET_VMA])),
         (SYS_tgkill, 0, ALL_BITS, vec![std::process::id().into()]),
     ];
-    // Of this process only.
-    calls.extend((role == Role::Server).then_some((SYS_prlimit64, 0, ALL_BITS, vec![0])));
+    if role == Role::Server {
+        // Of this process only.
+        calls.push((SYS_prlimit64, 0, ALL_BITS, vec![0]));
+        calls.push((SYS_fcntl, 1, ALL_BITS, numbers(&[F_OFD_GETLK, F_OFD_SETLK])));
+    }
     calls
 }
 

@@ -17,7 +17,8 @@ use crate::host::device::RECORDS;
 const VERSION: ABI = ABI::V3;
 const READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir});
 const WRITE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{WriteFile | Truncate});
-const FILL: BitFlags<AccessFs> = make_bitflags!(AccessFs::{MakeSock | MakeReg | RemoveFile});
+const FILL: BitFlags<AccessFs> =
+    make_bitflags!(AccessFs::{MakeSock | MakeReg | MakeFifo | MakeSym | RemoveFile});
 
 /// A path that is absent or out of reach gets no rule.
 pub struct Files(Vec<(PathBuf, BitFlags<AccessFs>)>);
@@ -51,9 +52,14 @@ impl Files {
 
     pub fn create(&mut self, path: &Path) {
         self.0.push(match path.exists() {
-            true => (path.into(), WRITE),
-            false => (folder_of(path).into(), WRITE | AccessFs::MakeReg),
+            true => (path.into(), READ | WRITE),
+            false => (folder_of(path).into(), READ | WRITE | AccessFs::MakeReg),
         });
+    }
+
+    /// It may read, write, make and remove files anywhere below this.
+    pub fn share(&mut self, path: impl Into<PathBuf>) {
+        self.0.push((path.into(), READ | WRITE | AccessFs::MakeReg | AccessFs::RemoveFile));
     }
 
     /// Landlock can allow that only for a whole folder.

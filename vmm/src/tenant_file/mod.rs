@@ -1,6 +1,7 @@
 //! Tenant files: the flags of `ringfence run`, in TOML.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use ringfence_backend::vfio::Backend;
@@ -10,7 +11,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::control::{Label, TenantName};
-use crate::flags::{DeviceFlag, EngineName, MachineFlags, host_iommu};
+use crate::flags::{DeviceFlag, EngineName, MachineFlags, host_iommu, stop_timeout};
 
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
@@ -21,9 +22,11 @@ pub use save::{save_policy, with_policy};
 pub use text::Text;
 
 const VERSION: &str = "1";
-const KEYS: [&str; 16] = [
+/// The first three are good names for labels too.
+const KEYS: [&str; 17] = [
     "version",
     "name",
+    "stop_timeout",
     "labels",
     "engine",
     "policy",
@@ -49,6 +52,7 @@ pub struct TenantFile {
     pub devices: Vec<String>,
     pub may_trap: bool,
     pub host_iommu: Option<Backend>,
+    pub stop_timeout: Option<Duration>,
     pub machine: MachineFlags,
     pub engine_flags: Vec<String>,
     /// Each key's line.
@@ -149,7 +153,7 @@ impl TenantFile {
     fn add_labels(&mut self, labels: &DeTable, text: &Text) -> anyhow::Result<()> {
         for (key, value) in labels {
             // In TOML, a line that is added at the end of the file lands in its last table.
-            let is_stray = KEYS[2..].iter().any(|known| same_name(key.get_ref(), known));
+            let is_stray = KEYS[3..].iter().any(|known| same_name(key.get_ref(), known));
             let line = text.line_of(key.span().start);
             ensure!(
                 !is_stray,
@@ -179,6 +183,7 @@ impl TenantFile {
             "policy" => self.policy = Some(text()?.parse::<Policy>()?.to_string()),
             "may_trap" => self.may_trap = Pair { key, value: &text()? }.toggle()?,
             "host_iommu" => self.host_iommu = Some(host_iommu(&text()?)?),
+            "stop_timeout" => self.stop_timeout = Some(stop_timeout(&text()?)?),
             "devices" => {
                 self.devices = list(value)?;
                 self.devices.iter().try_for_each(|device| DeviceFlag::parse(device).map(drop))?;

@@ -1,13 +1,15 @@
 //! Changing the policy in a tenant file, and no other byte of it.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
 
 use anyhow::Context;
 use ringfence_policies::Policy;
 use ringfence_policies::options::same_name;
+use rustix::fs::{XattrFlags, fgetxattr, flistxattr, fremovexattr, fsetxattr};
+use rustix::io::Errno;
 
 use super::text::Text;
 use super::{TenantFile, parse_toml};
@@ -37,15 +39,44 @@ pub(super) fn replace_policy(mut text: Text, policy: &Policy) -> anyhow::Result<
     Ok(text.to_bytes())
 }
 
-/// A reader finds the old file or the new one, with the same owner and mode.
+/// The most that Linux allows for a file's attribute, and for the names of all.
+const MAX_ATTRIBUTE: usize = 64 << 10;
+/// These vouch for the old contents.
+const SEALS: [&[u8]; 2] = [b"security.ima", b"security.evm"];
+
+fn attribute_names(file: &File) -> io::Result<Vec<Vec<u8>>> {
+    let mut names = vec![0; MAX_ATTRIBUTE];
+    let length = match flistxattr(file, &mut names[..]) {
+        Err(Errno::OPNOTSUPP) => 0,
+        length => length?,
+    };
+    let names = names[..length].split(|byte| *byte == 0);
+    Ok(names.filter(|name| !name.is_empty() && !SEALS.contains(name)).map(Vec::from).collect())
+}
+
+/// Owner, mode, ACL and security label. A new file has an ACL of its own if its folder says so.
+fn give_same_readers(old: &File, new: &File) -> io::Result<()> {
+    let (metadata, names) = (old.metadata()?, attribute_names(old)?);
+    fchown(new, Some(metadata.uid()), Some(metadata.gid()))?;
+    for name in attribute_names(new)?.into_iter().filter(|name| !names.contains(name)) {
+        fremovexattr(new, name)?;
+    }
+    let mut value = vec![0; MAX_ATTRIBUTE];
+    for name in &names {
+        let length = fgetxattr(old, &name[..], &mut value[..])?;
+        fsetxattr(new, &name[..], &value[..length], XattrFlags::empty())?;
+    }
+    new.set_permissions(metadata.permissions())
+}
+
+/// A reader finds the old file or the new one, and whoever could read one can read the other.
 pub fn save_policy(path: &Path, policy: &Policy) -> anyhow::Result<()> {
     let save = || {
         let path = path.canonicalize()?;
-        let (folder, old) = (path.parent().unwrap_or(&path), path.metadata()?);
+        let (folder, old) = (path.parent().unwrap_or(&path), File::open(&path)?);
         let mut new = tempfile::NamedTempFile::new_in(folder)?;
         new.write_all(&with_policy(&path, policy)?)?;
-        fchown(&new, Some(old.uid()), Some(old.gid()))?;
-        new.as_file().set_permissions(old.permissions())?;
+        give_same_readers(&old, new.as_file())?;
         new.as_file().sync_all()?;
         new.persist(&path)?;
         anyhow::Ok(File::open(folder)?.sync_all()?)
@@ -77,4 +108,35 @@ fn only_the_policy_changes() {
         assert_eq!(file.metadata().unwrap().mode() & 0o777, 0o640);
     }
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 2);
+}
+
+#[test]
+fn a_file_keeps_its_acl_and_gains_none_from_its_folder() {
+    use rustix::fs::{getxattr, setxattr};
+    use std::os::unix::fs::PermissionsExt;
+
+    const ACCESS: &str = "system.posix_acl_access";
+    // Each entry is a tag, rights and an id: the owner, one more user, the group, the mask, others.
+    let acl = |user: u32| {
+        let entries = [(1, 6, !0), (2, 4, user), (4, 0, !0), (16, 4, !0), (32, 0, !0u32)];
+        let words = entries.into_iter().flat_map(|(tag, rights, id)| [tag | rights << 16, id]);
+        [2u32].into_iter().chain(words).flat_map(u32::to_le_bytes).collect::<Vec<_>>()
+    };
+    let readers = |path: &Path| {
+        let mut value = [0; 256];
+        let acl = getxattr(path, ACCESS, &mut value).ok().map(|length| value[..length].to_vec());
+        (acl, path.metadata().unwrap().mode())
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let [with, without] = ["with", "without"].map(|name| folder.path().join(name));
+    for path in [&with, &without] {
+        std::fs::write(path, "version = 1").unwrap();
+        std::fs::set_permissions(path, PermissionsExt::from_mode(0o640)).unwrap();
+    }
+    setxattr(&with, ACCESS, &acl(1001), XattrFlags::empty()).unwrap();
+    setxattr(folder.path(), "system.posix_acl_default", &acl(1002), XattrFlags::empty()).unwrap();
+    for (path, acl) in [(with, Some(acl(1001))), (without, None)] {
+        save_policy(&path, &Policy::default()).unwrap();
+        assert_eq!(readers(&path), (acl, libc::S_IFREG | 0o640));
+    }
 }

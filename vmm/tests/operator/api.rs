@@ -17,7 +17,7 @@ fn every_route_answers_as_described() {
         if path == "/tenant.events" {
             continue;
         }
-        let mut tenant = fleet.launch("t1", "labels = { tier = 'web' }");
+        let mut tenant = fleet.launch("t1", "stop_timeout = 0\nlabels = { tier = 'web' }");
         assert_eq!(fleet.path("run/t1.sock").metadata().unwrap().mode() & 0o077, 0);
         let url = format!("/api/v1{path}");
         assert_eq!(fleet.request("t1", "DELETE", &url, "").0, 405);
@@ -52,7 +52,7 @@ fn a_bad_request_gets_its_cause() {
         let (code, answer) = fleet.request("t1", "PUT", "/api/v1/tenant.set-policy", body);
         assert!(code == 400 && answer.contains(cause), "{code} {answer}");
     }
-    assert_eq!(fleet.json("status t1").1["requested_policy"], "persistent");
+    assert_eq!(fleet.json("status t1").1["requested_policy"], "bounce");
 }
 
 #[test]

@@ -5,4 +5,5 @@ mod exporter;
 mod files;
 mod fleet;
 mod seeing;
+mod stopping;
 mod switching;

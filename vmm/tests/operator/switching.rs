@@ -49,7 +49,7 @@ fn it_stops_after_so_many_failures_and_its_exit_code_tells_their_kind() {
     let [_first, hung, _last] = ["a", "b", "c"].map(|name| fleet.launch(name, ""));
     fs::write(fleet.path("a.toml"), "version = 9").unwrap();
     assert_eq!(outcomes(fleet.json("policy set a c --save shared")), (3, json!(["refused", null])));
-    assert_eq!(fleet.json("status a").1["requested_policy"], "persistent");
+    assert_eq!(fleet.json("status a").1["requested_policy"], "bounce");
     assert_eq!(
         outcomes(fleet.json("policy set absent c --max-failures 2 shared")),
         (1, json!(["failed", "done"]))

@@ -15,6 +15,10 @@ impl Domains {
         self.check_running().err().map(|refusal| refusal.to_string())
     }
 
+    pub fn shows_all_ram(&self) -> bool {
+        self.groups.iter().any(|group| group.view == View::AllRam)
+    }
+
     pub fn host_mappings(&self) -> u64 {
         self.groups.iter().map(|group| group.container.mappings()).sum()
     }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::bail;
 use ringfence_policies::Policy;
+use ringfence_policies::options::format_duration;
 use serde_json::{Value, json};
 
 use super::Run;
@@ -40,6 +41,7 @@ impl Run {
             "devices": devices.iter().map(DeviceFlag::to_string).collect::<Value>(),
             "may_trap": self.protection.may_trap,
             "host_iommu": self.protection.host_iommu.map(|backend| backend.name()),
+            "stop_timeout": self.protection.stop_timeout.map(format_duration),
             "kernel": text(&machine.kernel),
             "initramfs": text(&machine.initramfs),
             "cmdline": machine.cmdline,

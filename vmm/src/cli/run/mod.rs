@@ -9,7 +9,7 @@ use ringfence_policies::options::OptionError;
 
 use super::arguments;
 use super::output::Output;
-use crate::cloud_hypervisor::{self, Binary, Launcher};
+use crate::cloud_hypervisor::{self, Binary, Launcher, NamedFiles};
 use crate::control::{self, Tenant, TenantName};
 use crate::flags::{DeviceFlag, EngineName, MachineFlags, ProtectionFlags};
 use crate::host_config::HostConfig;
@@ -27,7 +27,7 @@ Examples:
   ringfence run --config t1.toml
   ringfence run --name t1 --kernel vmlinux --initramfs initrd --cmdline console=ttyS0 \\
       --cpus boot=2 --memory size=512M --serial tty \\
-      --device path=/sys/bus/pci/devices/0000:03:00.0 --policy persistent")]
+      --device path=/sys/bus/pci/devices/0000:03:00.0")]
 pub struct Run {
     /// A tenant file. A flag replaces what it says
     #[arg(long)]
@@ -56,7 +56,7 @@ pub struct Run {
 
 enum EngineConfig {
     Embedded(embedded::Config),
-    CloudHypervisor(Binary, cloud_hypervisor::Config),
+    CloudHypervisor(Binary, Box<cloud_hypervisor::Config>),
 }
 
 impl Run {
@@ -94,9 +94,17 @@ impl Run {
         }
 
         limits::raise_soft_limits();
-        let host_iommu = self.protection.assignment(&host).host_iommu;
+        let (assignment, own_files) = (self.protection.assignment(&host), self.own_files());
         let file = self.config.as_deref().map(std::path::absolute).transpose()?;
-        let tenant = |engine| Tenant::new(name.clone(), &self.protection.label, file, engine);
+        let tenant = |engine| {
+            Tenant::new(
+                name.clone(),
+                &self.protection.label,
+                self.protection.stop_timeout,
+                file,
+                engine,
+            )
+        };
         let sandboxed = !self.protection.no_sandbox;
         let (code, tenant) = match engine {
             EngineConfig::Embedded(config) => {
@@ -104,7 +112,8 @@ impl Run {
                 if sandboxed {
                     config.add_files(Files::of_tenant(&socket.path)).restrict()?;
                 }
-                let engine = embedded::Engine::new(config, &devices, policy, host_iommu)?;
+                let engine =
+                    embedded::Engine::new(config, &devices, policy, assignment, &own_files)?;
                 let tenant = control::serve(&socket, tenant(engine.handle()))?;
                 if sandboxed {
                     restrict_calls(Role::Vmm)?;
@@ -112,18 +121,24 @@ impl Run {
                 (engine.run(), tenant)
             }
             EngineConfig::CloudHypervisor(binary, config) => {
-                let launcher = Launcher::new(binary, self.standing_in)?;
+                let named = NamedFiles::open(&config, &own_files)?;
+                let launcher = Launcher::new(binary, &config, &named.made())?;
                 let socket = control::Socket::claim(&name)?;
                 let folder = socket.make_folder()?;
                 let files = Files::of_tenant(&socket.path);
                 let engine = cloud_hypervisor::Engine::start(
-                    launcher, &config, &devices, policies, folder, files,
+                    launcher, *config, named, &devices, policies, folder, files,
                 )?;
                 let tenant = control::serve(&socket, tenant(engine.handle()))?;
                 (engine.wait(), tenant)
             }
         };
         tenant.check_failure().and(code)
+    }
+
+    /// Those that a log must not be written to.
+    fn own_files(&self) -> Vec<PathBuf> {
+        self.machine.files().chain(self.config.clone()).collect()
     }
 
     /// Returns the flags that came from the file, each with its key there.
@@ -141,6 +156,7 @@ impl Run {
         fill(&mut protection.policy, &file.policy);
         fill(&mut protection.may_trap, &file.may_trap);
         fill(&mut protection.host_iommu, &file.host_iommu);
+        fill(&mut protection.stop_timeout, &file.stop_timeout);
         fill(&mut machine.cmdline, &file.machine.cmdline);
         fill(&mut self.passed_on, &file.engine_flags.iter().map(Into::into).collect());
         protection.label.splice(..0, file.labels.iter().cloned());
@@ -175,7 +191,7 @@ impl Run {
             assignment: self.protection.assignment(host),
             sandboxed: !self.protection.no_sandbox,
         };
-        Ok(EngineConfig::CloudHypervisor(binary, config))
+        Ok(EngineConfig::CloudHypervisor(binary, Box::new(config)))
     }
 
     fn refuse_other_engines_flags(&self) -> anyhow::Result<()> {

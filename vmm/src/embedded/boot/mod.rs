@@ -83,6 +83,16 @@ impl Images {
         })
     }
 
+    pub fn start_cmdline_with(&mut self, word: &str) -> anyhow::Result<()> {
+        let (length, room) = (self.cmdline.len(), MAX_CMDLINE - word.len() - 1);
+        ensure!(
+            length < room,
+            "--cmdline has {length} bytes; keep it under {room}, so that {word} fits"
+        );
+        self.cmdline = format!("{word} {}", self.cmdline);
+        Ok(())
+    }
+
     pub fn is_multiboot(&self) -> bool {
         self.protocol == Protocol::Multiboot
     }

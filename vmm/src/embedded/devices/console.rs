@@ -1,6 +1,7 @@
 //! The serial port, and the terminal that feeds it.
 
 use std::io::{self, Read};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
 
@@ -51,8 +52,8 @@ impl Trigger for Line {
 }
 
 impl Console {
-    pub fn open(config: &SerialConfig) -> anyhow::Result<Self> {
-        let output = Output::open(config)?;
+    pub fn open(config: &SerialConfig, own_files: &[PathBuf]) -> anyhow::Result<Self> {
+        let output = Output::open(config, own_files)?;
         let mut console = Self { port: Arc::default(), output, cooked: None };
         if let SerialConfig::Tty = config {
             console.cooked = tcgetattr(io::stdin()).ok();

@@ -10,10 +10,12 @@ use super::bus::{Bus, BusDevice, Claim};
 mod console;
 mod output;
 mod power;
+mod power_button;
 mod test_devices;
 
 pub use console::Console;
 pub use power::{RESET_COMMAND, SLEEP_TYPE_OFF, install_power, write_reset_control};
+pub use power_button::PowerButton;
 pub use test_devices::install_test_devices;
 
 pub fn place(

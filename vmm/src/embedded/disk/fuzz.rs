@@ -8,8 +8,9 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::image::{Chunk, Image, SECTOR};
+use super::image::{Chunk, Image};
 use super::raw::Worker;
+use crate::disk_file::{DiskRequest, SECTOR};
 use crate::embedded::config::ImageConfig;
 
 const RAM: usize = 64 << 10;
@@ -20,8 +21,8 @@ pub fn disk(bytes: &[u8]) {
     let file = std::fs::File::from(memfd_create("disk", MemfdFlags::CLOEXEC).unwrap());
     file.set_len(DISK).unwrap();
     let (path, readonly) = (format!("/proc/self/fd/{}", file.as_raw_fd()), flags & 1 != 0);
-    let image =
-        Image::open(&ImageConfig { path: path.clone().into(), readonly, ..Default::default() });
+    let file = DiskRequest { path: path.clone().into(), readonly, declared_raw: false };
+    let image = Image::open(&ImageConfig { file, ..Default::default() });
     let ram = GuestRam::from_ranges(&[(GuestAddress(0), RAM)]).unwrap();
     ram.write_slice(&bytes[..bytes.len().min(RAM)], GuestAddress(0)).unwrap();
 

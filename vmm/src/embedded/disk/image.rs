@@ -1,16 +1,20 @@
 //! A raw image file, and the block requests that it serves.
 
-use std::fs::{File, OpenOptions};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use rustix::fs::{FlockOperation, flock};
+use anyhow::Context;
+use rustix::fs::{OFlags, fcntl_setfl};
 
-use crate::embedded::config::ImageConfig;
+use crate::disk_file::{DiskFile, SECTOR};
+use crate::embedded::config::{ImageConfig, SERIAL_SIZE};
 
-pub const SECTOR: u64 = 512;
-const SERIAL_SIZE: usize = 20;
+const ROOM_PAUSE: Duration = Duration::from_millis(200);
 
 /// Data passes through one of these, aligned as direct I/O needs.
 #[repr(align(4096))]
@@ -26,42 +30,43 @@ pub struct Image {
     file: File,
     pub sectors: u64,
     pub readonly: bool,
+    pub path: PathBuf,
+    /// Whether a write waits for room in the host's file system.
+    pub is_full: AtomicBool,
+    /// The host reports only once that it has dropped writes, but no later flush makes up for them.
+    has_lost_writes: AtomicBool,
     serial: Vec<u8>,
 }
 
 impl Image {
     pub fn open(config: &ImageConfig) -> anyhow::Result<Self> {
-        let path = config.path.display();
-        // Without O_NONBLOCK, opening a pipe would wait for its writer.
-        let flags = libc::O_NONBLOCK | if config.direct { libc::O_DIRECT } else { 0 };
-        let mut options = OpenOptions::new();
-        options.read(true).write(!config.readonly).custom_flags(flags);
-        let file = options.open(&config.path).with_context(|| format!("cannot open {path}"))?;
-        let lock = match config.readonly {
-            true => FlockOperation::NonBlockingLockShared,
-            false => FlockOperation::NonBlockingLockExclusive,
-        };
-        match flock(&file, lock) {
-            Err(rustix::io::Errno::WOULDBLOCK) => {
-                bail!(
-                    "{path} is in use; give each tenant its own image, or all of them readonly=on"
-                )
-            }
-            Err(error) => log::warn!("{path} cannot be locked against other tenants: {error}"),
-            Ok(()) => {}
+        let (DiskFile { file, size, .. }, path) =
+            (config.file.open(&[])?, config.file.path.clone());
+        if config.direct {
+            fcntl_setfl(&file, OFlags::DIRECT)
+                .with_context(|| format!("{} cannot have direct=on", path.display()))?;
         }
-
-        let unreadable = || format!("cannot read {path} as a disk");
-        let mut head = Chunk::new();
-        file.read_at(&mut head.0[..4096], 0).with_context(unreadable)?;
-        ensure!(
-            config.declared_raw || !(head.0.starts_with(b"QFI\xfb") || head.0.starts_with(b"vhdx")),
-            "{path} is not a raw image, which the embedded engine needs; use --engine cloud-hypervisor, or say image_type=raw"
-        );
-        let sectors = (&file).seek(SeekFrom::End(0)).with_context(unreadable)? / SECTOR;
         let mut serial = config.serial.clone().into_bytes();
         serial.resize(SERIAL_SIZE, 0);
-        Ok(Self { file, sectors, readonly: config.readonly, serial })
+        let (is_full, has_lost_writes) = Default::default();
+        let (sectors, readonly) = (size / SECTOR, config.file.readonly);
+        Ok(Self { file, sectors, readonly, path, is_full, has_lost_writes, serial })
+    }
+
+    /// A guest's file system takes an error for lost data, so a write waits until there is room.
+    fn write(&self, bytes: &[u8], offset: u64, stop: &AtomicBool) -> io::Result<()> {
+        loop {
+            let result = self.file.write_all_at(bytes, offset);
+            let lacks_room = |error: &io::Error| {
+                matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+            };
+            let waits = result.as_ref().is_err_and(lacks_room) && !stop.load(Ordering::Acquire);
+            self.is_full.store(waits, Ordering::Relaxed);
+            if !waits {
+                return result;
+            }
+            thread::sleep(ROOM_PAUSE);
+        }
     }
 
     /// The offset and length of each chunk of a transfer.
@@ -76,11 +81,13 @@ impl Image {
     }
 
     /// `input` starts with the request's header. Both sides come with their lengths.
+    /// `stop` ends a wait for room.
     pub fn serve(
         &self,
         (input, input_length): (&mut impl Read, usize),
         (output, output_length): (&mut impl Write, usize),
         Chunk(buffer): &mut Chunk,
+        stop: &AtomicBool,
     ) -> io::Result<()> {
         const READ: u32 = 0;
         const WRITE: u32 = 1;
@@ -97,7 +104,7 @@ impl Image {
             }),
             WRITE => self.chunks(sector, input_length - 16)?.try_for_each(|(offset, length)| {
                 input.read_exact(&mut buffer[..length])?;
-                self.file.write_all_at(&buffer[..length], offset)
+                self.write(&buffer[..length], offset, stop)
             }),
             FLUSH => self.flush(),
             GET_ID => output.write_all(&self.serial[..output_length.min(SERIAL_SIZE)]),
@@ -106,7 +113,13 @@ impl Image {
     }
 
     pub fn flush(&self) -> io::Result<()> {
-        self.file.sync_data()
+        self.file
+            .sync_data()
+            .inspect_err(|_| self.has_lost_writes.store(true, Ordering::Relaxed))?;
+        match self.has_lost_writes.load(Ordering::Relaxed) {
+            true => Err(io::Error::other("the host has lost earlier writes")),
+            false => Ok(()),
+        }
     }
 }
 
@@ -114,11 +127,17 @@ impl Image {
 fn a_write_cannot_grow_the_image() {
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(2 * SECTOR).unwrap();
-    let image =
-        Image::open(&ImageConfig { path: file.path().into(), ..Default::default() }).unwrap();
+    let mut config = ImageConfig::default();
+    config.file.path = file.path().into();
+    let (image, stop) = (Image::open(&config).unwrap(), AtomicBool::default());
     let write = |sector: u64, length| {
         let request = [&1u64.to_le_bytes()[..], &sector.to_le_bytes(), &vec![7; length]].concat();
-        image.serve((&mut &request[..], request.len()), (&mut io::sink(), 0), &mut Chunk::new())
+        image.serve(
+            (&mut &request[..], request.len()),
+            (&mut io::sink(), 0),
+            &mut Chunk::new(),
+            &stop,
+        )
     };
     write(1, 512).unwrap();
     for (sector, length) in [(1, 1024), (2, 512), (u64::MAX, 512), (0, 100)] {

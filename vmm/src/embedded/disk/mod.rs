@@ -13,15 +13,26 @@ mod image;
 mod raw;
 mod vhost_user;
 
+pub use image::Image;
+
 const DEVICE_ID: u16 = 2;
 /// Other mass storage.
 const CLASS: u32 = 0x01_80_00;
 const QUEUE_SIZE: u16 = 128;
 const CONFIG_SIZE: usize = 60;
 
-pub fn open(source: &DiskSource, ram: &GuestRam) -> anyhow::Result<Arc<dyn VirtioDevice>> {
+/// An image is also added to `images`.
+pub fn open(
+    source: &DiskSource,
+    ram: &GuestRam,
+    images: &mut Vec<Arc<Image>>,
+) -> anyhow::Result<Arc<dyn VirtioDevice>> {
     Ok(match source {
-        DiskSource::Image(config) => Arc::new(raw::RawDisk::new(image::Image::open(config)?, ram)),
+        DiskSource::Image(config) => {
+            let image = Arc::new(Image::open(config)?);
+            images.push(image.clone());
+            Arc::new(raw::RawDisk::new(image, ram))
+        }
         DiskSource::VhostUser(socket) => Arc::new(vhost_user::VhostUserDisk::connect(socket, ram)?),
     })
 }

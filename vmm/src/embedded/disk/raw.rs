@@ -63,7 +63,8 @@ impl Worker {
         let (mut input, mut output) = (chain.clone().reader(&self.ram)?, chain.writer(&self.ram)?);
         let room = output.available_bytes().checked_sub(1).ok_or("it has no status byte")?;
         let (mut status, length) = (output.split_at(room)?, input.available_bytes());
-        let mut result = self.image.serve((&mut input, length), (&mut output, room), chunk);
+        let mut result =
+            self.image.serve((&mut input, length), (&mut output, room), chunk, &self.stop);
         if self.write_through && room == 0 {
             result = result.and_then(|()| self.image.flush());
         }
@@ -80,8 +81,8 @@ impl Worker {
 }
 
 impl RawDisk {
-    pub fn new(image: Image, ram: &GuestRam) -> Self {
-        Self { image: Arc::new(image), ram: ram.clone(), worker: Mutex::default() }
+    pub fn new(image: Arc<Image>, ram: &GuestRam) -> Self {
+        Self { image, ram: ram.clone(), worker: Mutex::default() }
     }
 }
 

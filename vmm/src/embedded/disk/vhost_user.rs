@@ -153,7 +153,11 @@ impl VirtioDevice for VhostUserDisk {
                 deadline(socket).or_else(|error| socket.shutdown(Shutdown::Both).and(Err(error)));
             // The server answers the second once it has let go of the ring.
             if let Err(error) = link.set_vring_enable(0, false).and(link.get_vring_base(0)) {
-                guest_warn!("a disk's vhost-user server did not stop its queue: {error}");
+                guest_warn!(
+                    "a disk's vhost-user server did not stop its queue, and is cut off: {error}"
+                );
+                // Else it could go on writing to RAM that the guest has put to other use.
+                let _ = socket.shutdown(Shutdown::Both);
             }
         }
     }

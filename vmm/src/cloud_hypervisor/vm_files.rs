@@ -1,0 +1,123 @@
+//! The disks and the logs of cloud-hypervisor's VM, for as long as it has them.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{fs, mem};
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::disks::Disk;
+use super::log_pipe::LogPipe;
+use super::vm_config::items;
+use crate::console_log::ConsoleLog;
+
+/// By their keys in a VM's configuration.
+const CONSOLES: [&str; 3] = ["serial", "console", "debug_console"];
+
+pub struct VmFiles {
+    folder: PathBuf,
+    pipes_ever: AtomicU32,
+    disks: Mutex<Vec<Disk>>,
+    logs: Mutex<Vec<LogPipe>>,
+    /// The logs that were made for the request that is being served.
+    made: Mutex<Vec<PathBuf>>,
+}
+
+impl VmFiles {
+    /// The pipes go in `folder`.
+    pub fn new(folder: &Path, disks: Vec<Disk>) -> Self {
+        let (pipes_ever, logs, made) = Default::default();
+        Self { folder: folder.into(), pipes_ever, disks: disks.into(), logs, made }
+    }
+
+    /// Returns the pipe that cloud-hypervisor is to write to.
+    pub fn add_log(&self, path: &Path, log: ConsoleLog) -> anyhow::Result<String> {
+        let number = self.pipes_ever.fetch_add(1, Ordering::Relaxed);
+        let pipe = self.folder.join(format!("console{number}.pipe"));
+        let started = LogPipe::start(pipe.clone(), path.into(), log);
+        self.logs.lock().push(started.with_context(|| format!("cannot make {}", pipe.display()))?);
+        Ok(pipe.to_string_lossy().into())
+    }
+
+    /// Checks a `DiskConfig`, and completes it.
+    pub fn adopt_disk(&self, config: &mut Value) -> anyhow::Result<()> {
+        if let Some(mut disk) = Disk::open(config)? {
+            disk.check_room();
+            if disk.needs_type {
+                config["image_type"] = json!("Raw");
+            }
+            self.disks.lock().push(disk);
+        }
+        Ok(())
+    }
+
+    /// Checks a `VmConfig`'s disks and logs, and puts pipes in the logs' places.
+    pub fn adopt(&self, vm: &mut Value) -> anyhow::Result<()> {
+        let disks = vm.get_mut("disks").and_then(Value::as_array_mut);
+        disks.into_iter().flatten().try_for_each(|disk| self.adopt_disk(disk))?;
+        let payload = ["kernel", "initramfs", "firmware"].map(|key| &vm["payload"][key]);
+        let own = items(&vm["disks"]).iter().map(|disk| &disk["path"]).chain(payload);
+        let own: Vec<_> = own.filter_map(Value::as_str).map(PathBuf::from).collect();
+        for key in CONSOLES {
+            if let Some(path) = vm[key]["file"].as_str().filter(|_| vm[key]["mode"] == "File") {
+                let log = ConsoleLog::open(path.as_ref(), &own)?;
+                self.made.lock().extend(log.is_new.then(|| path.into()));
+                vm[key]["file"] = self.add_log(path.as_ref(), log)?.into();
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the logs back in the pipes' places.
+    pub fn name_logs(&self, vm: &mut Value) {
+        for log in self.logs.lock().iter() {
+            for key in CONSOLES
+                .into_iter()
+                .filter(|key| names(&vm[key]["file"], &log.pipe))
+                .collect::<Vec<_>>()
+            {
+                vm[key]["file"] = log.log.to_string_lossy().into();
+            }
+        }
+    }
+
+    pub fn has_disks(&self) -> bool {
+        !self.disks.lock().is_empty()
+    }
+
+    pub fn has_logs(&self) -> bool {
+        !self.logs.lock().is_empty()
+    }
+
+    /// Lets go of all that this `VmConfig` does not have, and removes logs that were made in vain.
+    pub fn keep_only(&self, vm: &Value) {
+        let mut wanted: Vec<_> = items(&vm["disks"]).iter().map(|disk| &disk["path"]).collect();
+        self.disks.lock().retain(|disk| {
+            let index = wanted.iter().position(|path| names(path, &disk.path));
+            index.map(|index| wanted.swap_remove(index)).is_some()
+        });
+        let mut logs = self.logs.lock();
+        logs.retain(|log| CONSOLES.iter().any(|key| names(&vm[key]["file"], &log.pipe)));
+        for path in mem::take(&mut *self.made.lock()) {
+            if logs.iter().all(|log| log.log != path) {
+                // It is empty, so no harm is done if it stays.
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+
+    /// Returns whether the guest has to wait for room.
+    pub fn check_room(&self) -> bool {
+        self.disks.lock().iter_mut().fold(false, |any, disk| disk.check_room() | any)
+    }
+
+    pub fn full_disks(&self) -> Vec<PathBuf> {
+        self.disks.lock().iter().filter(|disk| disk.is_full).map(|disk| disk.path.clone()).collect()
+    }
+}
+
+fn names(value: &Value, path: &Path) -> bool {
+    value.as_str().is_some_and(|text| Path::new(text) == path)
+}
