@@ -38,7 +38,7 @@ fn a_guest_runs_every_policy(release: &str) {
 
 fn systemd_runs_a_tenant_without_root(release: &str) {
     let tenant = format!(
-        "version = 1\npolicy = 'persistent,on_fault=quarantine'\ndevices = '00:03.0'\nkernel = '/boot/vmlinuz-{release}'\n\
+        "version = 1\npolicy = 'persistent,on_fault=quarantine'\nstop_timeout = 2\ndevices = '00:03.0'\nkernel = '/boot/vmlinuz-{release}'\n\
          initramfs = '/boot/initrd.img-{release}'\ncmdline = '{CMDLINE} rootdelay=3600'"
     );
     std::fs::write(format!("{ROOT}/etc/ringfence/tenants/t1.toml"), tenant).unwrap();
@@ -77,10 +77,9 @@ fn systemd_runs_a_tenant_without_root(release: &str) {
         host::sh("curl -s http://127.0.0.1:9754/metrics")
             .contains("ringfence_faults_known{tenant=\"t1\"} 1")
     );
-    assert_eq!(
-        inside("systemctl stop ringfence@t1; systemctl show -p Result --value ringfence@t1"),
-        "success"
-    );
+    // Nothing in an initramfs listens to the power button.
+    let stop = "systemctl stop ringfence@t1; systemctl show -p ExecMainStatus --value ringfence@t1";
+    assert_eq!(inside(stop), "4");
     println!("systemd runs a tenant without root");
 }
 
