@@ -5,9 +5,9 @@
 
 #include "pools.h"
 
-/* The copy's address, or 0 with txn->error set. See rf_slot_take() for `is_optional`. */
+/* The copy's address, or 0 with txn->error set. Whole pages are optional to rf_slot_take(). */
 u64 rf_copy_map(struct rf_txn *txn, const struct rf_map_request *request,
-		const struct rf_segment *segment, bool is_optional);
+		const struct rf_segment *segment, bool is_whole_pages);
 /* False if the address is in no pool. */
 bool rf_copy_unmap(struct rf_txn *txn, u64 address, bool skip_sync);
 void rf_copy_for_cpu(struct rf_pools *pools, u64 address, u64 size);

@@ -24,7 +24,9 @@
 struct rf_slot {
 	u64 phys;
 	u32 size;
-	u32 offset;
+	u32 offset : 31;
+	/* Whether a second copy follows, of the bytes as they were last handed over. */
+	u32 has_base : 1;
 };
 
 struct rf_chunk {

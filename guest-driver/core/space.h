@@ -13,6 +13,7 @@
 #define RF_MAX_HOLES 32
 /* Read, write, and both: an identity address keeps its access in its top bits. */
 #define RF_ACCESS_KINDS 3
+#define RF_BOTH_WAYS (VIRTIO_IOMMU_MAP_F_READ | VIRTIO_IOMMU_MAP_F_WRITE)
 
 /* Pages that a buffer covers, and what the device may do with them. */
 struct rf_span {

@@ -58,11 +58,15 @@ static struct iommu_device *probe_device(struct device *dev)
 	if (IS_ERR(group))
 		return ERR_CAST(group);
 	dev_iommu_priv_set(dev, group);
+	/* So that it shuts down ahead of the IOMMU: a disk needs DMA for that. */
+	if (!device_link_add(dev, &registered->vdev->dev, DL_FLAG_STATELESS))
+		dev_err(dev, "ringfence cannot link to it, so its shutdown may lack DMA\n");
 	return &registered->iommu;
 }
 
 static void release_device(struct device *dev)
 {
+	device_link_remove(dev, &rf_group_of(dev)->frontend->vdev->dev);
 	set_dma_ops(dev, NULL);
 	rf_endpoint_detach(rf_group_of(dev), to_pci_dev(dev));
 }

@@ -6,13 +6,13 @@
 #include "../copy.h"
 #include "../policy.h"
 
-#define BOTH_WAYS (VIRTIO_IOMMU_MAP_F_READ | VIRTIO_IOMMU_MAP_F_WRITE)
 #define LARGEST_STORAGE_COPY (64 << 10)
 
 /* RDMA's registrations and AF_XDP's frames, which a process reads and writes as it likes. */
 static bool is_shared(const struct rf_map_request *request, const struct rf_segment *segment)
 {
-	return request->never_syncs || (request->access == BOTH_WAYS && rf_is_pinned(segment->phys));
+	return request->never_syncs ||
+	       (request->access == RF_BOTH_WAYS && rf_is_pinned(segment->phys));
 }
 
 /* Only these can go in place without showing the device a neighbour. */

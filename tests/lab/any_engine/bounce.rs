@@ -50,6 +50,21 @@ fn a_fresh_receive_page_shows_nothing_of_its_last_owner(edu: &Edu) {
     }
 }
 
+/// ENA builds a packet in the front of a page that stays mapped, and unmaps all of it at ifdown.
+fn an_unmap_spares_what_the_driver_built_around_a_packet(edu: &Edu) {
+    let (phys, direction) = (edu.alloc(1), Direction::BothWays);
+    edu.run("poke", &[phys, 0xda7a]);
+    let address = edu.run("map_as", &[phys, PAGE, direction as u64, IN_SOFTIRQ]);
+    edu.run("copy", &[address, address + 64]);
+    edu.on_whole("for_cpu", &Buffer { phys, address: address + 64, size: 8, direction });
+    assert_eq!(edu.run("peek", &[phys + 64]), 0xda7a);
+    edu.run("poke", &[phys + 64, 0xed17]);
+    edu.run("poke", &[phys + 128, 0x5c6]);
+    edu.run("copy", &[address, address + 2048]);
+    edu.run("unmap_as", &[address, PAGE, direction as u64, IN_SOFTIRQ]);
+    assert_eq!([64, 128, 2048].map(|at| edu.run("peek", &[phys + at])), [0xed17, 0x5c6, 0xda7a]);
+}
+
 #[test]
 fn by_default_each_kind_of_driver_gets_its_bytes_and_the_device_nothing_that_was_unmapped() {
     let guest = Launch::by_default().device(EDU).boot("ringfence edu");
@@ -59,6 +74,7 @@ fn by_default_each_kind_of_driver_gets_its_bytes_and_the_device_nothing_that_was
     let in_place = DRIVERS.iter().filter(|(.., is_in_place)| *is_in_place).count() as u64;
     assert_eq!(guest.status().since(&before, "guest/in_place"), in_place);
     a_fresh_receive_page_shows_nothing_of_its_last_owner(&edu);
+    an_unmap_spares_what_the_driver_built_around_a_packet(&edu);
     for ways in [0, IN_SOFTIRQ] {
         assert_eq!(edu.reaches_next_owner(ways, || {}), [false; 2]);
     }
@@ -73,7 +89,7 @@ fn by_default_each_kind_of_driver_gets_its_bytes_and_the_device_nothing_that_was
 }
 
 #[test]
-fn a_real_disk_moves_checked_data_by_default() {
+fn a_real_disk_moves_checked_data_and_shuts_down_by_default() {
     let guest = Launch::for_disks().device(NVME).boot("ringfence nvme");
     guest
         .sh("until [ -e /dev/nvme0n1 ]; do sleep 0.1; done; head -c 300000 /dev/urandom >/tmp/new");
@@ -84,7 +100,15 @@ fn a_real_disk_moves_checked_data_by_default() {
     guest.sh("dd if=/dev/nvme0n1 bs=512K skip=7 iflag=direct 2>/dev/null | head -c 300000 | cmp - /tmp/new");
     guest.sh("head -c 300000 /dev/zero | dd of=/dev/nvme0n1 bs=512K seek=7 conv=fsync 2>/dev/null");
     assert_eq!(guest.status().count("guest/failures"), 0);
-    guest.power_off();
+
+    guest.assert_no_kernel_warning();
+    guest
+        .process
+        .send("echo 1 >/sys/module/kernel/parameters/initcall_debug; dmesg -n 7; poweroff -f");
+    let ahead_of_the_disk = guest.process.expect("] nvme 0000:");
+    assert!(!ahead_of_the_disk.contains("ringfence"), "the IOMMU went first: {ahead_of_the_disk}");
+    guest.process.expect("] ringfence virtio");
+    guest.process.expect("Power down");
 }
 
 fn fill_rings(launch: Launch) -> Guest {
@@ -119,6 +143,7 @@ mod long {
         assert_eq!(edu.reaches_next_owner(0, || {}), [false; 2]);
         assert!(guest.status().count("guest/maps") > 0);
         guest.switch_to("bounce");
+        assert!(guest.status().text("reason").unwrap().contains("copies every buffer"));
         assert_eq!(edu.reaches_a_buffer_and_beyond(edu.alloc(2)), [true, false]);
         guest.power_off();
     }
