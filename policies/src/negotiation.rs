@@ -6,6 +6,8 @@ const STOCK: &str = "the guest uses the stock virtio_iommu driver, not ringfence
 const STOCK_DEFERS: &str =
     "the guest uses the stock virtio_iommu driver, and its command line has iommu.strict off";
 const TOO_OLD: &str = "the guest's ringfence.ko is too old for this policy";
+const ONLY_COPIES: &str =
+    "the guest's ringfence.ko copies every buffer, so RDMA and AF_XDP get stale data; upgrade it";
 
 /// What drives the IOMMU inside the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +54,12 @@ impl InForce {
 }
 
 impl Policy {
+    /// What this guest's frontend lacks of a policy that it runs all the same.
+    pub fn shortfall_of(&self, guest: Guest) -> Option<&'static str> {
+        let only_copies = matches!(guest, Guest::Frontend { maps_in_place: false, .. });
+        (only_copies && *self.definition == catalog::DEFAULT).then_some(ONLY_COPIES)
+    }
+
     /// In place of a policy that was named, a guest gets another only if that stops the same faults.
     pub fn in_force_for(&self, guest: Guest) -> InForce {
         if guest.can_run(self) {

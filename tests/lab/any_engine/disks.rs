@@ -14,7 +14,7 @@ fn with_disk(disk: &str) -> Launch {
 fn a_file_that_is_no_raw_disk_is_refused_with_its_conversion_and_stays_as_it_was() {
     host::sh(
         "mkdir -p /tmp/formats; cd /tmp/formats; head -c 1000 /dev/zero >odd; gzip <odd >packed
-        for format in vmdk vpc vdi qed; do qemu-img create -q -f $format $format 1M; done",
+        for format in vmdk vpc vdi qed qcow2; do qemu-img create -q -f $format $format 1M; done",
     );
     let sums = || host::sh("md5sum /tmp/formats/*");
     let before = sums();
@@ -23,6 +23,7 @@ fn a_file_that_is_no_raw_disk_is_refused_with_its_conversion_and_stays_as_it_was
         ("vpc", ["is a vhd image", "qemu-img convert -f vpc"]),
         ("vdi", ["is a vdi image", "qemu-img convert -f vdi"]),
         ("qed", ["is a qed image", "qemu-img convert -f qed"]),
+        ("qcow2", ["is a qcow2 image", "image_type"]),
         ("odd", ["not whole sectors", "qemu-img convert -f raw"]),
         ("odd,image_type=raw", ["not whole sectors", "qemu-img convert -f raw"]),
         ("packed", ["is compressed", "gunzip"]),

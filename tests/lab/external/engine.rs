@@ -42,6 +42,31 @@ fn its_own_flags_are_passed_on_and_dma_waits_for_the_frontend() {
 }
 
 #[test]
+fn a_block_device_takes_a_discard_of_what_was_just_written() {
+    let Some(launch) = tenant() else { return };
+    let _device = host::change(
+        "modprobe loop; truncate -s 8M /tmp/device.img; losetup /dev/loop0 /tmp/device.img",
+        "losetup -d /dev/loop0",
+    );
+    let guest = launch.with("--disk", "path=/dev/loop0").boot("virtio_blk");
+    guest.sh("dd if=/dev/urandom of=/dev/vda bs=1M count=1 oflag=direct; blkdiscard /dev/vda");
+    guest.sh("cmp -n 1048576 /dev/vda /dev/zero");
+    guest.power_off();
+}
+
+#[test]
+fn a_cut_by_a_signal_to_a_terminals_whole_job_is_reported() {
+    let Some(launch) = tenant() else { return };
+    let launch = launch.set("--serial", "null").set("--console", "tty");
+    let on_a_terminal = r#"exec script -qec "exec $(printf '%q ' "$@")" /dev/null"#;
+    let mut terminal =
+        launch.spawn_under(&["env", "SHELL=/bin/bash", "bash", "-c", on_a_terminal, "-"]);
+    wait_until("it runs", || !host::sh("pgrep -w -x vcpu0 || true").is_empty());
+    host::sh(&format!("kill -TERM -- -$(pgrep -P {})", terminal.id()));
+    assert_eq!(terminal.wait(), Some(4));
+}
+
+#[test]
 fn what_cannot_work_is_refused_up_front() {
     let Some(launch) = tenant().map(|launch| launch.device(EDU)) else { return };
     let virtio_mem = "size=512M,hotplug_method=virtio-mem,hotplug_size=1G";

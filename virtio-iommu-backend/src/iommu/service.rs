@@ -334,6 +334,8 @@ impl Service {
     /// All but the reachable bytes, which take too long to add up under the lock.
     pub fn status(&self) -> Protection {
         let InForce { policy, reason, .. } = self.in_force();
+        let shortfall = policy.as_ref().and_then(|policy| policy.shortfall_of(self.guest));
+        let reason = reason.or(shortfall);
         let (halted, guest) = (self.domains.halt(), self.counters.sum(self.domains.ram()));
         let switching = self.switches.target().map(|_| "a switch is under way");
         Protection {

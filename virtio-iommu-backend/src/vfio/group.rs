@@ -47,11 +47,18 @@ fn open_file(path: &Path) -> Result<File, AssignError> {
 }
 
 /// `/dev/iommu`, if every member can be opened for it too.
-fn open_iommufd(members: &[HostDevice]) -> Result<IommuFd, AssignError> {
+fn open_iommufd(
+    members: &[HostDevice],
+    shared: &mut Option<Arc<IommuFd>>,
+) -> Result<Arc<IommuFd>, AssignError> {
     for member in members {
         open_file(&sysfs::device_file(&member.path).ok_or(AssignError::NoIommufd)?)?;
     }
-    Ok(IommuFd::new_from_fd(open_file(Path::new(IOMMUFD_FILE))?))
+    let iommufd = match shared.take() {
+        Some(iommufd) => iommufd,
+        None => Arc::new(IommuFd::new_from_fd(open_file(Path::new(IOMMUFD_FILE))?)),
+    };
+    Ok(shared.insert(iommufd).clone())
 }
 
 fn open_devices(
@@ -68,17 +75,30 @@ fn open_devices(
 }
 
 impl Group {
-    pub(super) fn open(members: Vec<HostDevice>, backend: Backend) -> Result<Self, AssignError> {
+    /// They share one iommufd, without which the kernel does not reset a bus of several groups.
+    pub(super) fn open_all(
+        groups: Vec<Vec<HostDevice>>,
+        backend: Backend,
+    ) -> Result<Vec<Self>, AssignError> {
+        let mut shared = None;
+        groups.into_iter().map(|members| Self::open(members, backend, &mut shared)).collect()
+    }
+
+    fn open(
+        members: Vec<HostDevice>,
+        backend: Backend,
+        shared: &mut Option<Arc<IommuFd>>,
+    ) -> Result<Self, AssignError> {
         let first = members[0].clone();
         let iommufd = match backend {
-            Backend::Auto => open_iommufd(&members).ok(),
+            Backend::Auto => open_iommufd(&members, shared).ok(),
             Backend::Type1 => None,
-            Backend::Iommufd => Some(open_iommufd(&members)?),
+            Backend::Iommufd => Some(open_iommufd(&members, shared)?),
         };
         let (explain, refused) =
             (|error| explain(&first, error), |error| refused(&first.address, error));
         if let Some(iommufd) = iommufd {
-            let space = Arc::new(VfioIommufd::new(Arc::new(iommufd), None, None).map_err(explain)?);
+            let space = Arc::new(VfioIommufd::new(iommufd, None, None).map_err(explain)?);
             let devices = open_devices(members, space.clone())?;
             return Ok(Self { iommu: Box::new(Iommufd::new(space).map_err(refused)?), devices });
         }

@@ -69,8 +69,7 @@ pub fn open(
     if !groups.is_empty() && sysfs::interrupts_are_unsafe() {
         return Err(AssignError::NoInterruptRemapping);
     }
-    let groups = groups.into_iter().map(|members| Group::open(members, backend));
-    let groups = groups.collect::<Result<Vec<_>, _>>()?;
+    let groups = Group::open_all(groups, backend)?;
     let devices: Vec<_> = groups.iter().flat_map(|group| &group.devices).map(|it| &**it).collect();
     reset::reset_all(&devices, allow_unresettable)?;
     Ok(groups)
@@ -78,5 +77,5 @@ pub fn open(
 
 /// For a driver of our own, which unlike a guest will not have a device forge interrupts.
 pub fn open_for_polling(paths: &[&Path], backend: Backend) -> Result<Vec<Group>, AssignError> {
-    sysfs::whole_groups(paths)?.into_iter().map(|members| Group::open(members, backend)).collect()
+    Group::open_all(sysfs::whole_groups(paths)?, backend)
 }

@@ -129,7 +129,7 @@ pub fn reset_all(devices: &[&AssignedDevice], allow_unresettable: bool) -> Resul
         {
             match reset_bus(&on_bus) {
                 Ok(()) => reset_by_bus.extend(resets.bus.clone()),
-                // The bus has no reset after all, or iommufd does not take it for one tenant's.
+                // The bus has no reset after all, or its groups are on both of the kernel's interfaces.
                 Err(error)
                     if matches!(
                         error.raw_os_error(),

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use rustix::fs::fstatvfs;
+use anyhow::ensure;
+use rustix::fs::{fstatfs, fstatvfs};
 use rustix::process::geteuid;
 use serde_json::Value;
 
@@ -14,16 +15,18 @@ use crate::file_lock;
 const FORMATS: &[Format] = &[Format::Image("qcow2"), Format::Image("vhdx"), Format::FixedVhd];
 /// More than a guest can have written, or queued, between one look at the room and its pause.
 const MARGIN: u64 = 256 << 20;
+/// On other file systems, a write to blocks that an image has may need new ones.
+const WRITE_IN_PLACE: [i64; 2] = [libc::EXT4_SUPER_MAGIC, libc::TMPFS_MAGIC];
 
-/// While this lasts, the host cannot mount a block device that the guest writes.
 pub struct Disk {
     pub path: PathBuf,
     /// cloud-hypervisor fails the writes to sector 0 of a raw image that it was not told is one.
     pub needs_type: bool,
     pub is_full: bool,
-    file: File,
-    format: Format,
-    is_written_file: bool,
+    /// Of an image that the guest writes.
+    growing: Option<(File, Format)>,
+    /// While this lasts, the host cannot mount the block device.
+    _claim: Option<File>,
 }
 
 impl Disk {
@@ -36,24 +39,32 @@ impl Disk {
         let (readonly, declared_raw) = (config["readonly"] == true, declared == "raw");
         let request = DiskRequest { path: path.into(), readonly, declared_raw };
         let DiskFile { file, format, .. } = request.open(FORMATS)?;
+        let needs_type = declared == "unknown";
+        ensure!(
+            !needs_type || format == Format::Raw,
+            "{path} {}, or give its image_type, because a guest can make a raw disk look so",
+            format.describe(path)
+        );
         // cloud-hypervisor takes its own.
         file_lock::release(&file)?;
-        Ok(Some(Self {
-            path: request.path,
-            needs_type: declared == "unknown" && format == Format::Raw,
-            is_full: false,
-            is_written_file: !readonly && file.metadata()?.is_file(),
-            file,
-            format,
-        }))
+        let (growing, _claim) = match file.metadata()?.is_file() {
+            true => ((!readonly).then_some((file, format)), None),
+            // Under another's claim, the kernel fails a discard of what is still in its cache.
+            false => (None, (config["direct"] == true).then_some(file)),
+        };
+        Ok(Some(Self { path: request.path, needs_type, is_full: false, growing, _claim }))
     }
 
     /// Once it is full it needs half as much again, so that the guest does not flap.
     fn lacks_room(&self) -> std::io::Result<bool> {
-        let (metadata, system) = (self.file.metadata()?, fstatvfs(&self.file)?);
-        let growth = match self.format {
+        let Some((file, format)) = &self.growing else { return Ok(false) };
+        let (metadata, system) = (file.metadata()?, fstatvfs(file)?);
+        let growth = match format {
             Format::Image(_) => u64::MAX,
-            _ => metadata.len().saturating_sub(metadata.blocks() * 512),
+            _ if WRITE_IN_PLACE.contains(&fstatfs(file)?.f_type) => {
+                metadata.len().saturating_sub(metadata.blocks() * 512)
+            }
+            _ => metadata.len(),
         };
         let blocks = if geteuid().is_root() { system.f_bfree } else { system.f_bavail };
         let wanted = growth.min(if self.is_full { MARGIN + MARGIN / 2 } else { MARGIN });
@@ -63,7 +74,7 @@ impl Disk {
 
     /// Returns whether the guest has to wait. That stays as it was if the host cannot say.
     pub fn check_room(&mut self) -> bool {
-        self.is_full = self.is_written_file && self.lacks_room().unwrap_or(self.is_full);
+        self.is_full = self.lacks_room().unwrap_or(self.is_full);
         self.is_full
     }
 }

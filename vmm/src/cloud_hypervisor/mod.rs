@@ -4,6 +4,10 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use ringfence_backend::iommu::Iommu;
@@ -11,6 +15,7 @@ use ringfence_backend::iommu::Iommu;
 use crate::control::{EngineHandle, Folder};
 use crate::export::Exports;
 use crate::flags::{Assignment, DeviceFlag, MachineFlags};
+use crate::outcome::Ending;
 use crate::policy_choice::PolicyChoice;
 use crate::sandbox::{Files, confine_server, has_landlock};
 
@@ -40,6 +45,9 @@ use process::Process;
 use proxy::ApiSocket;
 pub use upstream::Upstream;
 
+/// By then cloud-hypervisor has acted on a signal, and answers no more.
+const SIGNAL_DELIVERY: Duration = Duration::from_millis(200);
+
 pub struct Config {
     pub machine: MachineFlags,
     pub passed_on: Vec<OsString>,
@@ -66,6 +74,9 @@ pub struct Engine {
 struct Handle {
     process: Process,
     api: Arc<Api>,
+    /// Until a stop has shown that its signal was for us alone.
+    may_share_signal: AtomicBool,
+    is_stopping: AtomicBool,
 }
 
 impl Engine {
@@ -121,7 +132,13 @@ impl Engine {
         if let Some(socket) = &api_socket {
             socket.serve(api.clone()).context("cannot serve --api-socket")?;
         }
-        let handle = Arc::new(Handle { process, api });
+        let handle = Arc::new(Handle {
+            process,
+            api,
+            may_share_signal: (!config.standing_in && command_line::needs_our_session(&config))
+                .into(),
+            is_stopping: false.into(),
+        });
         Ok(Self { handle, api_socket, _folder: folder })
     }
 
@@ -134,6 +151,10 @@ impl Engine {
         let code = self.handle.process.wait();
         drop(self.api_socket);
         self.handle.api.finish();
+        if self.handle.is_stopping.load(Relaxed) && self.handle.may_share_signal.load(Relaxed) {
+            let reason = "the signal reached cloud-hypervisor too, which cuts a guest off; use `ringfence stop`";
+            return Err(Ending::TimedOut.because(reason));
+        }
         code
     }
 }
@@ -160,6 +181,10 @@ impl EngineHandle for Handle {
     }
 
     fn press_power_button(&self) -> bool {
+        if !self.is_stopping.swap(true, Relaxed) && self.may_share_signal.load(Relaxed) {
+            thread::sleep(SIGNAL_DELIVERY);
+            self.may_share_signal.store(self.api.upstream.info().is_err(), Relaxed);
+        }
         self.api.upstream.press_power_button(self.full_disks().is_empty())
     }
 

@@ -163,6 +163,11 @@ impl TenantFile {
             let label =
                 |value| format!("{}={value}", key.get_ref()).parse().map_err(anyhow::Error::msg);
             let label = scalar(value.get_ref()).and_then(label);
+            // Stored files may have this label, so it is not refused. But it is no cause for a cut.
+            if same_name(key.get_ref(), "stop_timeout") {
+                let timeout = scalar(value.get_ref()).ok().and_then(|it| stop_timeout(&it).ok());
+                self.stop_timeout = self.stop_timeout.or(timeout);
+            }
             self.labels
                 .push(label.with_context(|| format!("line {line}: label {:?}", key.get_ref()))?);
         }

@@ -36,7 +36,9 @@ fn version_1_is_read_whole_and_flags_come_first() {
 
 #[test]
 fn however_it_is_typed_or_saved_it_is_the_same_tenant() {
-    let plain = EXAMPLE.replace("bounce,max_pinned=256M", "single-use,max_pinned=1G");
+    let plain = EXAMPLE
+        .replace("# policy", "policy")
+        .replace("persistent,max_pinned=256M", "single-use,max_pinned=1G");
     let expected = tenant(&plain, "");
     for (from, to) in [
         ("\n", "\r\n"),
@@ -62,6 +64,7 @@ fn a_stop_timeout_is_read_in_any_spelling_and_is_still_a_good_label() {
     for line in ["stop_timeout = 120", "Stop-Timeout = '2 MIN'", "stop_timeout = '120s'"] {
         assert_eq!(with(line)["stop_timeout"], "2min", "{line}");
     }
+    assert_eq!(tenant(format!("{EXAMPLE}stop_timeout = '5min'"), "")["stop_timeout"], "5min");
     let labelled = tenant(EXAMPLE.replace("tier", "stop_timeout"), "");
     assert_eq!(labelled["labels"]["stop_timeout"], "web");
 }
@@ -72,7 +75,7 @@ fn a_mistake_is_named_with_its_line() {
         ("memory =", "memroy =", "line 12: unknown key \"memroy\" (did you mean \"memory\"?)"),
         ("version = 1", "", "line 1: start it with version = 1"),
         ("version = 1", "new = 1\nversion = 2", "line 3: version: this ringfence reads version 1"),
-        ("bounce", "bounse", "line 3: policy: unknown policy"),
+        ("# policy = \"persistent", "policy = \"bounse", "line 3: policy: unknown policy"),
         ("\"512M\"", "512M", "line 12: "),
         ("\"512M\"", "512", "line 12: --memory"),
         ("cpus = 2", "cpus = 0", "line 11: --cpus"),

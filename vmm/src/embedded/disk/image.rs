@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Context;
-use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 
 use crate::disk_file::{DiskFile, SECTOR};
 use crate::embedded::config::{ImageConfig, SERIAL_SIZE};
@@ -42,7 +42,9 @@ impl Image {
     pub fn open(config: &ImageConfig) -> anyhow::Result<Self> {
         let (DiskFile { file, size, .. }, path) =
             (config.file.open(&[])?, config.file.path.clone());
-        if config.direct {
+        // Through the cache, NFS says that it is full only once it has dropped the write.
+        let is_on_nfs = fstatfs(&file)?.f_type == libc::NFS_SUPER_MAGIC;
+        if config.direct || is_on_nfs && !config.file.readonly {
             fcntl_setfl(&file, OFlags::DIRECT)
                 .with_context(|| format!("{} cannot have direct=on", path.display()))?;
         }
