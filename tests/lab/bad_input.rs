@@ -111,10 +111,14 @@ fn a_cloud_hypervisor_that_is_missing_or_too_old() {
     }
 }
 
-#[test]
-fn a_disk_server_that_never_answers() {
-    let _silent = std::os::unix::net::UnixListener::bind("/tmp/silent").unwrap();
-    let launch = tenant().set("--memory", "size=512M,shared=on");
-    let launch = launch.with("--disk", "vhost_user=on,socket=/tmp/silent");
-    assert_refused(&launch, &[], ["no vhost-user-blk server answers", "start it first"]);
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_disk_server_that_never_answers() {
+        let _silent = std::os::unix::net::UnixListener::bind("/tmp/silent").unwrap();
+        let launch = tenant().set("--memory", "size=512M,shared=on");
+        let launch = launch.with("--disk", "vhost_user=on,socket=/tmp/silent");
+        assert_refused(&launch, &[], ["no vhost-user-blk server answers", "start it first"]);
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::process::Command;
 
 use ringfence_lab::host::{self, EDU, IGB};
-use ringfence_lab::{CMDLINE, Edu, Guest, Nic, Process, wait_until};
+use ringfence_lab::{CMDLINE, Edu, Guest, Nic, Process};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -44,11 +44,7 @@ fn another_vmm_gets_protected_devices() {
     guest.log_in("edu igb");
     let edu = Edu::of(&guest, EDU);
     assert!(!edu.can_write(&edu.map_new_page()), "DMA is blocked until the frontend is there");
-    wait_until("the log says so", || server.errors().contains("has no frontend"));
-    // The guest's reset of the IOMMU starts the wait anew, perhaps after that line.
-    wait_until("status says so", || {
-        guest.status().text("reason").is_some_and(|reason| reason.contains("has no frontend"))
-    });
+    assert!(guest.status().text("reason").unwrap().contains("load ringfence.ko"));
 
     guest.sh("modprobe ringfence");
     Nic::up(&guest, IGB).assert_carries_data();

@@ -95,9 +95,27 @@ fn whole_api(guest: &Guest, policy: &str) {
 }
 
 /// The frontend is loaded anew under each, so each is also tested as the one that it starts with.
-#[test]
-fn under_every_policy() {
+/// These two keep a buffer's bytes apart from its page.
+const BY_BYTES: [&str; 2] = ["software", "bounce"];
+
+fn whole_api_under<'a>(policies: impl Iterator<Item = &'a str>) {
     let guest = Launch::new("software").device(EDU).boot("ringfence edu");
-    POLICIES.iter().rev().for_each(|policy| whole_api(&guest, &patient(policy.name)));
+    policies.for_each(|policy| whole_api(&guest, &patient(policy)));
     guest.power_off();
+}
+
+#[test]
+fn under_the_policies_that_go_by_bytes() {
+    whole_api_under(BY_BYTES.into_iter());
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn under_every_other_policy() {
+        whole_api_under(
+            POLICIES.iter().rev().map(|it| it.name).filter(|it| !BY_BYTES.contains(it)),
+        );
+    }
 }

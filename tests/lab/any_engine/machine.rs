@@ -33,11 +33,15 @@ fn msix_vectors_above_16_are_delivered() {
     guest.power_off();
 }
 
-#[test]
-fn a_nic_works_on_small_host_pages() {
-    let launch = Launch::new("persistent").set("--memory", "size=512M,thp=off");
-    let guest = launch.device(IGB).boot("ringfence igb");
-    let nic = Nic::up(&guest, IGB);
-    nic.assert_carries_data();
-    guest.power_off();
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_nic_works_on_small_host_pages() {
+        let launch = Launch::new("persistent").set("--memory", "size=512M,thp=off");
+        let guest = launch.device(IGB).boot("ringfence igb");
+        let nic = Nic::up(&guest, IGB);
+        nic.assert_carries_data();
+        guest.power_off();
+    }
 }

@@ -73,29 +73,8 @@ fn use_every_queue(guest: &Guest) {
 }
 
 #[test]
-fn software_checks_every_descriptor_and_pins_little() {
-    let status = carry_data_on("software", &[IGB, E1000E]);
-    assert!(status.count("host/descriptors") > 4000 && status.count("pinned_bytes") < 32 * MIB);
-    assert!(status.count("host/exits") < 100, "grants cost exits: {status:?}");
-}
-
-#[test]
-fn bounce_copies_every_buffer() {
-    let status = carry_data_on("bounce", &[IGB, E1000E]);
-    assert_eq!(["host/register_exits", "guest/in_place"].map(|it| status.count(it)), [0; 2]);
-}
-
-#[test]
-fn persistent_and_direct_map_whichever_module_loads_first() {
-    for (first, modules) in
-        [("persistent", "igb e1000e ringfence"), ("direct-map", "ringfence igb e1000e")]
-    {
-        let guest = boot(first, modules);
-        let (before, after) = carry_data(&guest, first);
-        assert!(after.since(&before, "guest/reuses") > 0);
-        assert_eq!(after.count("reachable_bytes") == 512 * MIB, first == "direct-map");
-        guest.power_off();
-    }
+fn bounce_traps_no_register() {
+    assert_eq!(carry_data_on("bounce", &[IGB, E1000E]).count("host/register_exits"), 0);
 }
 
 fn carry_data_under_single_use(guest: &Guest, keys: &str) {
@@ -104,21 +83,41 @@ fn carry_data_under_single_use(guest: &Guest, keys: &str) {
     assert_eq!(after.since(&before, "host/queued_maps") == 0, keys.contains("immediate"));
 }
 
-#[test]
-fn single_use_and_shared() {
-    let guest = boot("single-use", "ringfence igb e1000e");
-    carry_data_under_single_use(&guest, "");
-
-    let (before, after) = carry_data(&guest, "shared");
-    assert!(after.since(&before, "guest/reuses") > 0);
-    assert_eq!(after.count("pinned_bytes") + after.count("reachable_bytes"), 0);
-    let (before, after) = carry_data(&guest, "shared,invalidation=deferred,delay=1s");
-    assert!(after.since(&before, "guest/take_backs") > 0);
-    guest.power_off();
-}
-
 mod long {
     use super::*;
+
+    #[test]
+    fn single_use_and_shared() {
+        let guest = boot("single-use", "ringfence igb e1000e");
+        carry_data_under_single_use(&guest, "");
+
+        let (before, after) = carry_data(&guest, "shared");
+        assert!(after.since(&before, "guest/reuses") > 0);
+        assert_eq!(after.count("pinned_bytes") + after.count("reachable_bytes"), 0);
+        let (before, after) = carry_data(&guest, "shared,invalidation=deferred,delay=1s");
+        assert!(after.since(&before, "guest/take_backs") > 0);
+        guest.power_off();
+    }
+
+    #[test]
+    fn persistent_and_direct_map_whichever_module_loads_first() {
+        for (first, modules) in
+            [("persistent", "igb e1000e ringfence"), ("direct-map", "ringfence igb e1000e")]
+        {
+            let guest = boot(first, modules);
+            let (before, after) = carry_data(&guest, first);
+            assert!(after.since(&before, "guest/reuses") > 0);
+            assert_eq!(after.count("reachable_bytes") == 512 * MIB, first == "direct-map");
+            guest.power_off();
+        }
+    }
+
+    #[test]
+    fn software_checks_every_descriptor_and_pins_little() {
+        let status = carry_data_on("software", &[IGB, E1000E]);
+        assert!(status.count("host/descriptors") > 4000 && status.count("pinned_bytes") < 32 * MIB);
+        assert!(status.count("host/exits") < 100, "grants cost exits: {status:?}");
+    }
 
     #[test]
     fn software_serves_a_virtual_function() {

@@ -9,26 +9,30 @@ mod rings;
 use mistakes::{MISTAKES, Mistake};
 use rings::{RESET, RX, Rings, TX};
 
-fn boot(policy: &str) -> Guest {
-    Launch::new(policy).cmdline("iomem=relaxed").device(IGB).device(E1000E).boot("ringfence edu")
+fn boot(policy: &str, address: &str) -> Guest {
+    Launch::new(policy).cmdline("iomem=relaxed").device(address).boot("ringfence edu")
 }
 
-fn for_each_mistake(guest: &Guest, check: impl Fn(&str, &str, &Mistake, &mut Rings)) {
-    for address in [IGB, E1000E] {
-        let mut rings = Rings::new(Edu::in_place_of_its_driver(guest, address), address == IGB);
-        for mistake in MISTAKES.iter().filter(|mistake| address == IGB || !mistake.igb_only) {
-            rings.restart();
-            check(&format!("{} on {address}", mistake.name), address, mistake, &mut rings);
-        }
-        rings.write(0, RESET);
+fn for_each_mistake(guest: &Guest, address: &str, check: impl Fn(&Mistake, &mut Rings)) {
+    let mut rings = Rings::new(Edu::in_place_of_its_driver(guest, address), address == IGB);
+    for mistake in MISTAKES.iter().filter(|mistake| address == IGB || !mistake.igb_only) {
+        rings.restart();
+        check(mistake, &mut rings);
     }
+    rings.write(0, RESET);
+}
+
+fn each_mistake_reaches_memory(address: &str) {
+    let guest = boot("direct-map", address);
+    for_each_mistake(&guest, address, |mistake, rings| {
+        assert!((mistake.make)(rings), "{}", mistake.name)
+    });
+    guest.power_off();
 }
 
 #[test]
 fn without_validation_each_mistake_reaches_memory() {
-    let guest = boot("direct-map");
-    for_each_mistake(&guest, |name, _, mistake, rings| assert!((mistake.make)(rings), "{name}"));
-    guest.power_off();
+    each_mistake_reaches_memory(IGB);
 }
 
 /// The real driver is the victim here: a doorbell that is not its own stops its transmit queue.
@@ -49,11 +53,10 @@ fn the_real_driver_recovers(guest: &Guest) {
     nic.assert_carries_data();
 }
 
-#[test]
-fn software_stops_and_reports_each_mistake() {
-    let guest = boot("software");
-    for_each_mistake(&guest, |name, address, mistake, rings| {
-        let before = guest.status();
+fn each_mistake_is_stopped(address: &str) -> Guest {
+    let guest = boot("software", address);
+    for_each_mistake(&guest, address, |mistake, rings| {
+        let (name, before) = (mistake.name, guest.status());
         assert!(!(mistake.make)(rings), "{name}");
         let after = guest.status();
         let first = after.rejections_since(&before).first().map(|it| (it.0, it.2));
@@ -62,9 +65,25 @@ fn software_stops_and_reports_each_mistake() {
             assert_eq!(after.device(address)["stopped_queues"][0].as_str(), queue);
         }
     });
-    assert_eq!(guest.status().device(E1000E)["stopped_queues"], serde_json::json!([]));
+    assert_eq!(guest.status().device(address)["stopped_queues"], serde_json::json!([]));
+    guest
+}
+
+#[test]
+fn software_stops_and_reports_each_mistake() {
+    let guest = each_mistake_is_stopped(IGB);
     let logged = "rejected 0x4000000 on 0000:00:03.0, queue rx0: nothing is granted there";
     assert!(guest.process.errors().contains(logged), "{}", guest.process.errors());
     the_real_driver_recovers(&guest);
     guest.power_off();
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn the_same_mistakes_on_e1000e() {
+        each_mistake_reaches_memory(E1000E);
+        each_mistake_is_stopped(E1000E).power_off();
+    }
 }
