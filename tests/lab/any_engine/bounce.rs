@@ -105,9 +105,9 @@ fn a_real_disk_moves_checked_data_and_shuts_down_by_default() {
     guest
         .process
         .send("echo 1 >/sys/module/kernel/parameters/initcall_debug; dmesg -n 7; poweroff -f");
-    let ahead_of_the_disk = guest.process.expect("] nvme 0000:");
+    let ahead_of_the_disk = guest.process.expect("nvme 0000:");
     assert!(!ahead_of_the_disk.contains("ringfence"), "the IOMMU went first: {ahead_of_the_disk}");
-    guest.process.expect("] ringfence virtio");
+    guest.process.expect("ringfence virtio");
     guest.process.expect("Power down");
 }
 
