@@ -47,7 +47,7 @@ pub fn to_json(text: &str) -> options::Result<Value> {
         Ok(match pair.key {
             "boot" | "max" => (format!("{}_vcpus", pair.key), json!(pair.number(1..=u32::MAX)?)),
             "size" | "hotplug_size" => (pair.key.into(), json!(pair.size()?)),
-            "shared" | "mergeable" | "iommu" | "readonly" | "vhost_user" => {
+            "shared" | "mergeable" | "iommu" | "readonly" | "direct" | "vhost_user" => {
                 (pair.key.into(), json!(pair.toggle()?))
             }
             "oem_strings" => {
@@ -273,6 +273,12 @@ mod tests {
         assert_eq!(arguments(&config, &[], "s".as_ref()).unwrap()[2..], passed);
         assert_eq!(shape(&config).unwrap().words, "a b,c");
         assert!(shape(&self::config("size=0", "--vdpa path=/v,iommu=on")).is_err());
+    }
+
+    #[test]
+    fn a_disks_switches_are_read_as_the_api_has_them() {
+        let disk = to_json("path=d,direct=on,readonly=off").unwrap();
+        assert_eq!(disk, json!({ "path": "d", "direct": true, "readonly": false }));
     }
 
     #[test]
