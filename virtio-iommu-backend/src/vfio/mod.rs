@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 mod assigned;
 mod group;
+mod ioctl;
 mod iommufd;
 mod regions;
 mod reset;

@@ -1,12 +1,13 @@
 //! Resetting devices, so that a tenant finds nothing of the last one in them.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
 use vfio_bindings::bindings::vfio::*;
 
+use super::ioctl::ioctl;
 use super::{AssignError, AssignedDevice, link_name};
 
 const GET_INFO: u32 = 7;
@@ -71,23 +72,12 @@ impl fmt::Display for Resets {
     }
 }
 
-/// # Safety
-/// `argument` must be what the ioctl takes, and as long as its first word says.
-unsafe fn ioctl(device: &AssignedDevice, number: u32, argument: *mut u32) -> io::Result<()> {
-    let request = u32::from(VFIO_TYPE) << 8 | (VFIO_BASE + number);
-    // SAFETY: the descriptor is an open device, and the caller vouches for the argument.
-    match unsafe { libc::ioctl(device.file().as_raw_fd(), request as _, argument) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
 /// vfio-pci resets a device as it is opened, and offers a reset only if that one worked.
 fn was_reset_at_open(device: &AssignedDevice) -> io::Result<bool> {
     let argsz = size_of::<vfio_device_info>() as u32;
     let mut info = vfio_device_info { argsz, ..Default::default() };
     // SAFETY: the request is GET_INFO's.
-    unsafe { ioctl(device, GET_INFO, (&raw mut info).cast()) }?;
+    unsafe { ioctl(device.file(), GET_INFO, &mut info) }?;
     Ok(info.flags & VFIO_DEVICE_FLAGS_RESET != 0)
 }
 
@@ -113,7 +103,7 @@ fn reset_bus(devices: &[&AssignedDevice]) -> io::Result<()> {
     let mut request = vec![4 * (3 + groups.len() as u32), 0, groups.len() as u32];
     request.extend(groups.iter().map(|group| *group as u32));
     // SAFETY: the words are a `vfio_pci_hot_reset`: its size, no flags, a count, and the groups.
-    unsafe { ioctl(devices[0], PCI_HOT_RESET, request.as_mut_ptr()) }
+    unsafe { ioctl(devices[0].file(), PCI_HOT_RESET, &mut request[..]) }
 }
 
 /// Gives each of these newly opened devices the best reset that reaches no others.

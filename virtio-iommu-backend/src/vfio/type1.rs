@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use vfio_bindings::bindings::vfio::*;
@@ -11,6 +10,7 @@ use vfio_ioctls::VfioContainer;
 use vm_memory::VolatileSlice;
 use zerocopy::FromBytes;
 
+use super::ioctl::ioctl;
 use crate::host_iommu::{Access, HostIommu, HostLimits};
 
 const GET_INFO: u32 = 12;
@@ -20,22 +20,6 @@ const UNMAP_DMA: u32 = 14;
 pub struct Type1 {
     container: Arc<VfioContainer>,
     limits: HostLimits,
-}
-
-/// # Safety
-/// `argument` must be what the ioctl takes, and as long as its `argsz` says.
-unsafe fn ioctl<T: ?Sized>(
-    container: &VfioContainer,
-    number: u32,
-    argument: &mut T,
-) -> io::Result<()> {
-    let request = u32::from(VFIO_TYPE) << 8 | (VFIO_BASE + number);
-    let argument = std::ptr::from_mut(argument).cast::<u8>();
-    // SAFETY: the descriptor is an open container, and the caller vouches for the argument.
-    match unsafe { libc::ioctl(container.as_raw_fd(), request as _, argument) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
 }
 
 fn field<T: FromBytes>(info: &[u8], offset: usize) -> Option<T> {
@@ -101,7 +85,7 @@ impl HostIommu for Type1 {
         };
         // SAFETY: the request is MAP_DMA's. The memory is volatile, so a device may change it at
         // any time, and the kernel pins its pages, so they cannot come to hold anything else.
-        unsafe { ioctl(&self.container, MAP_DMA, &mut request) }
+        unsafe { ioctl(&*self.container, MAP_DMA, &mut request) }
     }
 
     fn unmap(&mut self, address: u64, size: u64) -> io::Result<u64> {
@@ -112,7 +96,7 @@ impl HostIommu for Type1 {
             ..Default::default()
         };
         // SAFETY: the request is UNMAP_DMA's, and without flags nothing follows it.
-        unsafe { ioctl(&self.container, UNMAP_DMA, &mut request) }?;
+        unsafe { ioctl(&*self.container, UNMAP_DMA, &mut request) }?;
         Ok(request.size)
     }
 

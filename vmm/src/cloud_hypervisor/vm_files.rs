@@ -73,12 +73,10 @@ impl VmFiles {
     /// Puts the logs back in the pipes' places.
     pub fn name_logs(&self, vm: &mut Value) {
         for log in self.logs.lock().iter() {
-            for key in CONSOLES
-                .into_iter()
-                .filter(|key| names(&vm[key]["file"], &log.pipe))
-                .collect::<Vec<_>>()
-            {
-                vm[key]["file"] = log.log.to_string_lossy().into();
+            for key in CONSOLES {
+                if names(&vm[key]["file"], &log.pipe) {
+                    vm[key]["file"] = log.log.to_string_lossy().into();
+                }
             }
         }
     }
