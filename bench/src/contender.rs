@@ -32,8 +32,8 @@ pub enum Part {
     Beside,
     /// The basic workloads.
     Variant,
-    /// The file set.
-    Cap,
+    /// The file set, with a cap of so many pages.
+    Cap(u32),
     OnlyByName,
 }
 
@@ -72,7 +72,15 @@ impl Contender {
             || references.any(|it| *it == self.name)
     }
 
-    /// It then needs a host CPU more than the others.
+    /// The chart is for choosing a policy, so it leaves out ringfence's guests with the stock driver.
+    pub fn is_charted(&self) -> bool {
+        let has_stock_driver = matches!(self.driver, Driver::StockLazy | Driver::StockStrict);
+        matches!(self.part, Part::Main | Part::Beside)
+            && self.name != SECOND_BASELINE
+            && !(has_stock_driver && self.policy().is_some())
+    }
+
+    /// A poller needs a host CPU of its own.
     pub fn polls(&self) -> bool {
         self.policy().is_some_and(|policy| policy.contains("poll="))
     }
@@ -90,7 +98,7 @@ impl Contender {
             }
             (Part::OnlyByName, Kind::Disk) => true,
             (Part::Main, _) => true,
-            (Part::Cap, _) => kind == Kind::FileSet,
+            (Part::Cap(_), _) => kind == Kind::FileSet,
             _ => kind == Kind::Basic,
         }
     }
@@ -154,11 +162,11 @@ pub static CONTENDERS: [Contender; 37] = {
         embedded(Variant, "single-use, deferred, eiovar", "single-use,invalidation=deferred,allocator=eiovar"),
         embedded(Variant, "single-use, deferred, identity", "single-use,invalidation=deferred,allocator=identity"),
         embedded(Variant, "single-use, deferred, kmalloc", "single-use,invalidation=deferred,allocator=kmalloc"),
-        embedded(Cap, "persistent, cap=1024", "persistent,idle=3600s,cap=1024"),
-        embedded(Cap, "persistent, cap=2048", "persistent,idle=3600s,cap=2048"),
-        embedded(Cap, "persistent, cap=4096", "persistent,idle=3600s,cap=4096"),
-        embedded(Cap, "persistent, cap=6144", "persistent,idle=3600s,cap=6144"),
-        embedded(Cap, "persistent, cap=8192", "persistent,idle=3600s,cap=8192"),
+        embedded(Cap(1024), "persistent, cap=1024", "persistent,idle=3600s,cap=1024"),
+        embedded(Cap(2048), "persistent, cap=2048", "persistent,idle=3600s,cap=2048"),
+        embedded(Cap(4096), "persistent, cap=4096", "persistent,idle=3600s,cap=4096"),
+        embedded(Cap(6144), "persistent, cap=6144", "persistent,idle=3600s,cap=6144"),
+        embedded(Cap(8192), "persistent, cap=8192", "persistent,idle=3600s,cap=8192"),
         embedded(OnlyByName, WITH_BALLAST, "direct-map"),
 
         embedded(Beside, "stock guest, lazy", "single-use").with(StockLazy).reaching(1.5, LAZY_PEERS),

@@ -11,6 +11,8 @@ use ringfence_backend::host_iommu::Access;
 use ringfence_backend::vfio::{self, Backend, Group};
 use ringfence_lab::{MIB, PAGE};
 
+use crate::workload::{DiskJob, Workload};
+
 const WRITE: u32 = 0x01;
 /// Requests go to random blocks of the disk's first so many.
 const BLOCKS: u64 = 1 << 16;
@@ -19,7 +21,8 @@ const POOL: u64 = MIB;
 
 #[derive(clap::Args)]
 pub struct Job {
-    workload: String,
+    #[arg(value_parser = Workload::named)]
+    workload: &'static Workload,
     /// In the guest's sysfs.
     device: PathBuf,
     #[arg(long, required_unless_present = "count")]
@@ -86,12 +89,9 @@ impl Job {
     }
 
     pub fn run(&self) {
-        match Vec::from_iter(self.workload.split('-'))[..] {
-            ["nvme", direction] => self.through_the_kernel(direction == "write"),
-            ["nvme", kind, "4k"] => self.in_user_space(PAGE, kind == "map"),
-            ["nvme", kind, "2m"] => self.in_user_space(2 * MIB, kind == "map"),
-            ["nvme", kind, "1g"] => self.in_user_space(1024 * MIB, kind == "map"),
-            _ => panic!("{} is no workload of a disk", self.workload),
+        match self.workload.disk.expect("name a workload of a disk") {
+            DiskJob::ThroughTheKernel { writes } => self.through_the_kernel(writes),
+            DiskJob::InUserSpace { page_size, maps } => self.in_user_space(page_size, maps),
         }
     }
 }

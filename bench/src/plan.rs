@@ -22,7 +22,7 @@ pub struct Plan {
     pub devices: Vec<String>,
     /// Needed for disks outside the lab.
     #[arg(long)]
-    pub overwrite_disks: bool,
+    overwrite_disks: bool,
     /// The guest's module for them.
     #[arg(long)]
     pub driver: String,
@@ -60,6 +60,14 @@ fn is_meant(contender: &Contender, word: &str) -> bool {
 impl Plan {
     pub fn has_disks(&self) -> bool {
         self.driver == "nvme"
+    }
+
+    pub fn refuse_to_destroy_data(&self) {
+        assert!(
+            !self.has_disks() || self.emulated || self.overwrite_disks,
+            "this would destroy the data on {}; if you can spare it, give --overwrite-disks",
+            self.devices.join(" and ")
+        );
     }
 
     pub fn guest_cpus(&self) -> String {

@@ -19,6 +19,7 @@ pub const MEMORY_MIB: u32 = 320;
 const MEMORY_FOR_A_GIGANTIC_PAGE_MIB: u32 = 2304;
 /// A disk is the guest's only PCI device of this class.
 const DISK: &str = "$(dirname $(grep -l 0x010802 /sys/bus/pci/devices/*/class))";
+const AWAIT_DISK: &str = "until [ -e /dev/nvme0n1 ]; do sleep 0.1; done";
 
 #[derive(Deserialize, Serialize)]
 pub struct Launched {
@@ -87,19 +88,14 @@ impl<'a> Running<'a> {
         workloads: &[&Workload],
         memory_mib: u32,
     ) -> (Self, Launched) {
-        assert!(
-            !plan.has_disks() || plan.emulated || plan.overwrite_disks,
-            "this would destroy the data on {}; if you can spare it, give --overwrite-disks",
-            plan.devices.join(" and ")
-        );
         let (name, device) = (format!("bench{slot}"), &*plan.devices[slot]);
         let address = Ipv4Addr::from(u32::from(plan.first_address) + slot as u32);
-        let (mib, pages) = match workloads.iter().any(|it| it.name.ends_with("-1g")) {
+        let (memory_mib, pages) = match workloads.iter().any(|it| it.needs_a_gigantic_page()) {
             true => (MEMORY_FOR_A_GIGANTIC_PAGE_MIB, "hugepagesz=1G hugepages=1"),
             false => (memory_mib, ""),
         };
         let (mut command, start) =
-            (command(plan, contender, &name, device, mib, pages), Instant::now());
+            (command(plan, contender, &name, device, memory_mib, pages), Instant::now());
         let guest = Guest::new(&name, Process::spawn(&mut command));
         let running = Self { plan, contender, guest, device, address };
         if let Some(cpu) = plan.spare_cpu().filter(|_| contender.polls()) {
@@ -114,7 +110,7 @@ impl<'a> Running<'a> {
         running.guest.log_in(&format!("{iommu_module} {}", plan.driver));
         let seconds_to_driver = start.elapsed().as_secs_f64();
         running.guest.sh(&match plan.has_disks() {
-            true => "until [ -e /dev/nvme0n1 ]; do sleep 0.1; done".into(),
+            true => AWAIT_DISK.into(),
             false => format!("guest-net-up eth0 {address} {}", plan.peer),
         });
         let launched = Launched {
@@ -206,7 +202,7 @@ impl<'a> Running<'a> {
         if !self.guest.sh(&format!("readlink {folder}/driver")).ends_with(driver) {
             self.guest.bind_in_guest(&folder, driver);
             if workload.kind == Kind::Disk {
-                self.guest.sh("until [ -e /dev/nvme0n1 ]; do sleep 0.1; done");
+                self.guest.sh(AWAIT_DISK);
                 self.gather_interrupts();
             }
         }

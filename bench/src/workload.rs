@@ -4,11 +4,13 @@ use std::fmt;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 
+use ringfence_lab::{MIB, PAGE};
 use serde::{Deserialize, Serialize};
 
 const PEER_PORT: u16 = 7070;
 /// The payload of a full TCP packet.
 const PACKET: f64 = 1448.0;
+const GIGANTIC_PAGE: u64 = 1024 * MIB;
 /// Of `file-set`.
 pub const FILES: u64 = 512;
 pub const PAGES_IN_A_FILE: u64 = 16;
@@ -35,10 +37,33 @@ pub struct Workload {
     pub requests: u64,
     /// For bulk data, which the meter reports for each full packet.
     pub packets_in_a_request: Option<f64>,
+    pub disk: Option<DiskJob>,
+}
+
+#[derive(Clone, Copy)]
+pub enum DiskJob {
+    ThroughTheKernel {
+        writes: bool,
+    },
+    /// With `maps`, each request maps and unmaps its page.
+    InUserSpace {
+        page_size: u64,
+        maps: bool,
+    },
 }
 
 const fn small(name: &'static str, kind: Kind, rate: &'static str, requests: u64) -> Workload {
-    Workload { name, kind, rate, requests, packets_in_a_request: None }
+    Workload { name, kind, rate, requests, packets_in_a_request: None, disk: None }
+}
+
+const fn kernel_disk(name: &'static str, writes: bool) -> Workload {
+    let disk = Some(DiskJob::ThroughTheKernel { writes });
+    Workload { disk, ..small(name, Kind::Disk, REQUESTS, 1200) }
+}
+
+const fn user_disk(name: &'static str, page_size: u64, maps: bool, requests: u64) -> Workload {
+    let disk = Some(DiskJob::InUserSpace { page_size, maps });
+    Workload { disk, ..small(name, Kind::DiskInUserSpace, REQUESTS, requests) }
 }
 
 const fn bulk(name: &'static str, kind: Kind, bytes: u64, requests: u64) -> Workload {
@@ -69,14 +94,14 @@ pub static WORKLOADS: [Workload; 30] = [
     small("size-16384", Kind::MessageSize, ROUND_TRIPS, 100),
     small("size-65536", Kind::MessageSize, ROUND_TRIPS, 40),
     bulk("file-set", Kind::FileSet, PAGES_IN_A_FILE << 12, 600),
-    small("nvme-read", Kind::Disk, REQUESTS, 1200),
-    small("nvme-write", Kind::Disk, REQUESTS, 1200),
-    small("nvme-user-4k", Kind::DiskInUserSpace, REQUESTS, 400),
-    small("nvme-user-2m", Kind::DiskInUserSpace, REQUESTS, 400),
-    small("nvme-user-1g", Kind::DiskInUserSpace, REQUESTS, 400),
-    small("nvme-map-4k", Kind::DiskInUserSpace, REQUESTS, 400),
-    small("nvme-map-2m", Kind::DiskInUserSpace, REQUESTS, 80),
-    small("nvme-map-1g", Kind::DiskInUserSpace, REQUESTS, 4),
+    kernel_disk("nvme-read", false),
+    kernel_disk("nvme-write", true),
+    user_disk("nvme-user-4k", PAGE, false, 400),
+    user_disk("nvme-user-2m", 2 * MIB, false, 400),
+    user_disk("nvme-user-1g", GIGANTIC_PAGE, false, 400),
+    user_disk("nvme-map-4k", PAGE, true, 400),
+    user_disk("nvme-map-2m", 2 * MIB, true, 80),
+    user_disk("nvme-map-1g", GIGANTIC_PAGE, true, 4),
     small("exit-cpuid", Kind::Exits, REQUESTS, 4000),
     small("exit-kernel-port", Kind::Exits, REQUESTS, 4000),
     small("exit-kernel-mmio", Kind::Exits, REQUESTS, 4000),
@@ -91,7 +116,11 @@ impl Workload {
     }
 
     pub fn needs_a_disk(&self) -> bool {
-        matches!(self.kind, Kind::Disk | Kind::DiskInUserSpace)
+        self.disk.is_some()
+    }
+
+    pub fn needs_a_gigantic_page(&self) -> bool {
+        matches!(self.disk, Some(DiskJob::InUserSpace { page_size: GIGANTIC_PAGE, .. }))
     }
 
     /// What the meter's figures are for, and how many of them one of its counted requests is.

@@ -2,7 +2,7 @@
 
 use super::summary::Summary;
 use crate::chart::{self, Bar, Panel};
-use crate::contender::{Contender, Driver, Part, SECOND_BASELINE};
+use crate::contender::{Contender, Part};
 use crate::workload::{FILES, Kind, PAGES_IN_A_FILE};
 
 fn panel(title: String, values: Vec<Option<f64>>, full: Option<f64>, decimals: usize) -> Panel {
@@ -16,14 +16,7 @@ fn panel(title: String, values: Vec<Option<f64>>, full: Option<f64>, decimals: u
 }
 
 pub fn costs(summary: &Summary) -> String {
-    let is_shown = |name: &&str| {
-        let is_usual = |it: &Contender| {
-            matches!(it.part, Part::Main | Part::Beside)
-                && (it.policy().is_some() == (it.driver == Driver::Frontend)
-                    || it.part == Part::Main)
-        };
-        *name != SECOND_BASELINE && Contender::named(name).is_none_or(is_usual)
-    };
+    let is_shown = |name: &&str| Contender::named(name).is_none_or(Contender::is_charted);
     let rows = Vec::from_iter(summary.contenders().into_iter().filter(is_shown));
     let column =
         |value: &dyn Fn(&str) -> Option<f64>| Vec::from_iter(rows.iter().map(|it| value(it)));
@@ -60,8 +53,8 @@ pub fn reuse(summary: &Summary) -> Option<String> {
     let set = (FILES * PAGES_IN_A_FILE) as f64;
     let rows = summary.rows.iter().filter(|row| row.workload == "file-set");
     let points = Vec::from_iter(rows.filter_map(|row| {
-        let cap: f64 = row.contender.strip_prefix("persistent, cap=")?.parse().ok()?;
-        Some((cap / set, [row.reuse?, row.modelled_ratios?[0]]))
+        let Part::Cap(pages) = Contender::named(&row.contender)?.part else { return None };
+        Some((f64::from(pages) / set, [row.reuse?, row.modelled_ratios?[0]]))
     }));
     let at = |x: f64, y: f64| (x * SIZE.0, (1.0 - y) * SIZE.1);
     let mut shapes = format!("<path d='M0 0V{}H{}' fill='none' stroke='#888'/>\n", SIZE.1, SIZE.0);

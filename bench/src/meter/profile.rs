@@ -48,6 +48,7 @@ pub struct Function {
 #[derive(Deserialize, Serialize)]
 pub struct Metered {
     pub contender: String,
+    pub polls: bool,
     pub workload: String,
     pub functions: Vec<Function>,
     pub doorbells: f64,
@@ -128,7 +129,7 @@ impl Profiling {
 
     fn metered(
         &self,
-        contender: &str,
+        guest: &MeteredGuest,
         measurement: &Measurement,
         layout: &Layout,
         bells: &[u64],
@@ -163,7 +164,8 @@ impl Profiling {
         };
         let counters = measurement.counters.iter();
         Metered {
-            contender: contender.into(),
+            contender: guest.contender.clone(),
+            polls: guest.polls,
             workload: workload.name.into(),
             functions: counts.into_iter().filter(|(_, it)| *it != [0; 3]).map(function).collect(),
             doorbells: doorbells as f64 / units,
@@ -200,10 +202,7 @@ impl Profiling {
         for guest in &record.guests {
             let layout = self.layout(&record, guest, &host);
             metered.extend(
-                guest
-                    .measurements
-                    .iter()
-                    .map(|it| self.metered(&guest.contender, it, &layout, &bells)),
+                guest.measurements.iter().map(|it| self.metered(guest, it, &layout, &bells)),
             );
         }
         write_json(

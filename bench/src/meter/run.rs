@@ -49,6 +49,7 @@ pub struct Record {
 #[derive(Deserialize, Serialize)]
 pub struct MeteredGuest {
     pub contender: String,
+    pub polls: bool,
     /// The `maps` of the VMM's processes.
     pub host_code: String,
     /// A line for each section of code in a module: its file in sysfs, a colon, and its address.
@@ -128,10 +129,9 @@ impl Run {
             // The emulator turns interrupt moderation off. This keeps the driver from turning it on again.
             running.guest.sh("ethtool -C eth0 rx-usecs 0 && { ethtool -C eth0 tx-usecs 0 || :; }");
         }
-        if workloads.iter().any(|it| it.kind == Kind::Exits) {
-            running.guest.sh("modprobe ballast");
-        } else if contender.name == WITH_BALLAST {
-            running.guest.sh("modprobe ballast burden=eth0");
+        let burden = if contender.name == WITH_BALLAST { "burden=eth0" } else { "" };
+        if !burden.is_empty() || workloads.iter().any(|it| it.kind == Kind::Exits) {
+            running.guest.sh(&format!("modprobe ballast {burden}"));
         }
         let guest_code = running.guest.sh("(cd /sys/module; grep . */sections/.text*)");
         let maps = |pid| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
@@ -154,8 +154,8 @@ impl Run {
                 }
             }
         }
-        let contender = contender.name.into();
-        record.guests.push(MeteredGuest { contender, host_code, guest_code, measurements });
+        let (contender, polls) = (contender.name.into(), contender.polls());
+        record.guests.push(MeteredGuest { contender, polls, host_code, guest_code, measurements });
         // The guest may not have survived a failure, but the other contenders still get their turn.
         match failure {
             Some(failure) => record.failures.push(failure),
@@ -166,6 +166,7 @@ impl Run {
 
     pub fn run(&self) {
         let plan = &self.plan;
+        plan.refuse_to_destroy_data();
         let resources =
             fs::read_to_string(format!("{}/resource", host::sysfs(&plan.devices[0]))).unwrap();
         let mut record = Record {

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::prices::PRICES;
 use super::profile::{Metered, Profile};
 use super::work::Work;
-use crate::contender::{BASELINE, Contender};
+use crate::contender::BASELINE;
 use crate::workload::{WORKLOADS, Workload};
 
 #[derive(Serialize)]
@@ -39,9 +39,7 @@ fn row(profile: &Profile, metered: &Metered) -> Row {
     let (cycles, counter) = (PRICES.costs(&work), |name: &str| metered.counters.get(name).copied());
     let baseline = profile.find(BASELINE, workload.name).map(|it| PRICES.costs(&Work::of(it)));
     // A poller cannot take turns with the peer, so its guest gets other batches.
-    let polls = Contender::named(&metered.contender)
-        .map_or(metered.contender.contains("poll="), Contender::polls);
-    let baseline = baseline.filter(|_| !polls);
+    let baseline = baseline.filter(|_| !metered.polls);
     // A NIC's own count of a large send is one packet or many, depending on its driver.
     let packets =
         counter("packets").filter(|_| workload.packets_in_a_request.is_none()).unwrap_or(1.0);

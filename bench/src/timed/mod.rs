@@ -121,6 +121,7 @@ impl Rounds {
     }
 
     pub fn run(&self) {
+        self.plan.refuse_to_destroy_data();
         let mut record = Record {
             emulated: self.plan.emulated,
             driver: self.plan.driver.clone(),
