@@ -22,9 +22,12 @@ paths:
         "200":
           description: One entry for each policy
           content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Usability" } } } }
+        "503":
+          description: The tenant cannot start a thread
+          content: { application/json: { schema: { type: array, items: { type: string } } } }
   /tenant.set-policy:
     put:
-      summary: Switch, and answer once the old policy is gone from the host IOMMU
+      summary: Switch, and answer once the new policy's protection holds
       requestBody:
         required: true
         content:
@@ -128,8 +131,19 @@ components:
           type: [object, "null"]
           description: Until it ends, count only on what both policies stop
           properties: { from: { type: string }, to: { type: string } }
+        draining: { type: [integer, "null"], description: "While a switch drains, the buffers that it still waits for" }
+        kept_in_place: { type: integer, description: "Buffers from an earlier policy, which expose the rest of their pages" }
+        busy: { type: boolean, description: "The host is pinning or unpinning. The figures are from before that, and all RAM counts as reachable." }
+        limits:
+          type: object
+          description: Those of the host and of the tenant's file together. Null is no limit.
+          properties:
+            max_pinned_bytes: { type: [integer, "null"] }
+            on_fault: { type: [string, "null"], enum: [quarantine, stop, null] }
+            policies: { type: [array, "null"], items: { type: string } }
         pinned_bytes: { type: integer, description: "As the memlock limit counts it: a page that is mapped twice counts twice" }
-        pin_limit_bytes: { type: [integer, "null"] }
+        pin_limit_bytes: { type: [integer, "null"], description: The lowest limit }
+        pin_limit_by: { type: [string, "null"], enum: [policy, limits, memlock, null] }
         reachable_bytes: { type: integer, description: Guest RAM that some device can reach now }
         granule_bytes: { type: integer, description: The unit in which the policy in force maps }
         host_mappings: { type: integer }
@@ -153,6 +167,7 @@ components:
         profile: { type: [string, "null"] }
         trapped: { type: [string, "null"], enum: [receive-doorbells, doorbells, registers, null] }
         stopped_queues: { type: array, items: { type: string }, description: "After a rejection, until the driver sets them up again" }
+        kept_in_place: { type: integer, description: Those of its IOMMU group }
     Rejection:
       type: object
       required: [device, queue, address, cause, reason]
@@ -170,6 +185,7 @@ components:
       properties:
         exits: { type: integer, description: Kicks of a request queue }
         requests: { type: integer }
+        reports: { type: integer, description: The requests among them in which the frontend only says what its drivers hold }
         maps: { type: integer }
         unmaps: { type: integer }
         map_ioctls: { type: integer }
@@ -184,6 +200,7 @@ components:
         descriptors: { type: integer, description: Those that passed validation }
         rejected: { type: integer, description: Descriptors and register writes that did not }
         switches: { type: integer }
+        leaked_buffers: { type: integer, description: "Those that unbound drivers left mapped, and the frontend dropped" }
     GuestCounters:
       type: [object, "null"]
       description: The frontend's own word, since it started. Null without it.
@@ -206,7 +223,11 @@ components:
     Usability:
       type: object
       required: [policy, usable]
-      properties: { policy: { type: string }, usable: { type: boolean }, reason: { type: [string, "null"] } }
+      properties:
+        policy: { type: string }
+        usable: { type: boolean }
+        switch: { type: [string, "null"], enum: [live, drain, restart, null], description: How a switch to it would go }
+        reason: { type: [string, "null"] }
     Switched:
       type: object
       required: [from, to, outcome]
@@ -214,7 +235,9 @@ components:
         from: { type: string }
         to: { type: string }
         outcome: &outcome { type: string, enum: [done, refused, timed-out] }
-        pause_ms: { type: integer, description: From the stop of the guest's NICs until their links were back }
+        switch: { type: string, enum: [live, drain, restart], description: Of a dry run that would fit }
+        pause_ms: { type: integer, description: "From the stop of the guest's NICs until their links were back, or 0" }
+        kept_in_place: { type: integer }
         reason: { type: string }
     Event:
       type: object
@@ -223,15 +246,17 @@ components:
         tenant: { type: string }
         sequence: { type: integer, description: From 1. A gap means that the reader fell behind. }
         time_ms: { type: integer, description: Since 1970 }
-        event: { type: string, enum: [driver-started, driver-stopped, in-force, switch-started, switch-ended, rejection, fault, quarantine, disk-full, disk-has-room, stopping] }
+        event: { type: string, enum: [driver-started, driver-stopped, in-force, switch-started, switch-ended, rejection, fault, quarantine, leak, disk-full, disk-has-room, stopping] }
         policy: { type: [string, "null"], description: Of driver-started and in-force }
         disk: { type: string, description: Of disk-full and disk-has-room }
         from: { type: string, description: Of a switch }
         to: { type: string }
         outcome: *outcome
         pause_ms: { type: integer }
+        kept_in_place: { type: integer }
+        buffers: { type: integer, description: Of a leak }
         reason: { type: string }
-        device: { type: string, description: "Of a rejection, a fault or a quarantine" }
+        device: { type: string, description: "Of a rejection, a fault, a quarantine or a leak" }
         address: { type: integer }
         direction: { type: string, enum: [read, write], description: Of a fault }
         queue: { type: [string, "null"], description: Of a rejection }

@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <x86intrin.h>
 
-#include "core/domain.h"
+#include "core/setup.h"
 #include "cached_tree.h"
 #include "user/random.h"
 
@@ -123,21 +123,19 @@ static void fill_rings(struct worker *worker, u64 *io_pages, u32 live)
 
 static struct result trial(const struct rf_allocator_ops *ops, u32 live)
 {
-	static const struct ringfence_policy policy = {
-		.id = RINGFENCE_POLICY_SINGLE_USE, .flush_batch = 1, .ram_end = RAM_PAGES * PAGE_SIZE,
-	};
 	struct rf_geometry geometry = { .last = BIT_ULL(48 - PAGE_SHIFT) - 1 };
 	u64 *io_pages = kcalloc(live, sizeof(u64), GFP_KERNEL), operations = 0, cycles = 0, misses = 0;
 	u32 share = live / workload->cpus;
 	struct worker workers[RF_CPUS];
 	struct rf_link link = {};
 	struct rf_domain domain;
+	struct rf_owner owner;
 	struct result result;
 
-	check(!rf_link_init(&link, RF_CPUS) && !rf_link_set_policy(&link, &policy));
-	link.settings.allocator = ops;
-	check(!rf_domain_init(&domain, &link, 1, &geometry));
-	allocator = domain.allocator;
+	check(!rf_link_init(&link, RF_CPUS));
+	check(!rf_domain_init(&domain, &link, 1, &geometry, RAM_PAGES));
+	rf_arena_join(&domain.arena, &owner);
+	allocator = ops->create(&owner);
 	rf_tokens_reset(RAM_PAGES);
 	pthread_barrier_init(&start_line, NULL, workload->cpus);
 
@@ -159,6 +157,8 @@ static struct result trial(const struct rf_allocator_ops *ops, u32 live)
 	};
 
 	pthread_barrier_destroy(&start_line);
+	rf_flush_and_drain(&domain, allocator);
+	rf_allocator_destroy(allocator);
 	rf_domain_destroy(&domain);
 	rf_link_destroy(&link);
 	free(io_pages);

@@ -74,12 +74,12 @@ static void tree_drain(struct rf_allocator *allocator, unsigned int lane)
 {
 }
 
-static struct rf_allocator *tree_create(struct rf_space *space, struct rf_arena *arena)
+static struct rf_allocator *tree_create(struct rf_owner *owner)
 {
 	struct tree *tree = kzalloc(sizeof(*tree), GFP_KERNEL);
 
 	tree->base.ops = &cached_tree;
-	tree->link = arena->link;
+	tree->link = owner->arena->link;
 	tree->top.io_page = BIT_ULL(32 - PAGE_SHIFT);
 	tree->cached = &tree->top;
 	return &tree->base;

@@ -5,7 +5,7 @@
  */
 #include <time.h>
 
-#include "core/txn.h"
+#include "user/start.h"
 
 #define CPUS 2
 #define RING 256
@@ -86,7 +86,7 @@ static void measure(const char *name, u8 id, bool deferred)
 {
 	struct ringfence_policy policy = {
 		.id = id, .deferred = deferred, .flush_batch = 250, .cache_granules = 32768,
-		.ram_end = BIT_ULL(32),
+		.wanted_granules = 32768, .ram_end = BIT_ULL(32),
 	};
 	struct rf_geometry geometry = { .last = BIT_ULL(48 - PAGE_SHIFT) - 1 };
 	/* Only bounce touches a buffer. */
@@ -94,8 +94,7 @@ static void measure(const char *name, u8 id, bool deferred)
 	double times[TRIALS];
 
 	memset(&link, 0, sizeof(link));
-	check(!rf_link_init(&link, CPUS) && !rf_link_set_policy(&link, &policy));
-	check(!rf_domain_init(&domain, &link, 1, &geometry));
+	start_domain(&domain, &link, CPUS, &geometry, &policy);
 	for (unsigned int i = 0; i < CPUS * RING; i++)
 		rings[i / RING][i % RING] = (struct rf_segment) { (first_pfn + i) << PAGE_SHIFT, BUFFER_SIZE };
 	for (unsigned int i = 0; i < TRIALS; i++)

@@ -16,7 +16,7 @@ pub enum Vmm {
 /// The guest's driver for its IOMMU.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Driver {
-    /// It sees no IOMMU.
+    /// The guest sees no IOMMU.
     None,
     Frontend,
     StockLazy,

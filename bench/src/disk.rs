@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ringfence::probe::nvme::{Nvme, READ};
 use ringfence::probe::{FIRST_ADDRESS, Page};
 use ringfence_backend::host_iommu::Access;
-use ringfence_backend::vfio::{self, Backend, Group};
+use ringfence_backend::vfio::{self, Backend, OpenGroup};
 use ringfence_lab::{MIB, PAGE};
 
 use crate::workload::{DiskJob, Workload};
@@ -66,7 +66,7 @@ impl Job {
     /// A request reads a block and writes it back. With `maps`, it first maps its page, and then unmaps it.
     fn in_user_space(&self, page_size: u64, maps: bool) {
         let opened = vfio::open_for_polling(&[&self.device], Backend::Type1);
-        let Group { mut iommu, mut devices } = opened.unwrap().remove(0);
+        let OpenGroup { mut iommu, mut devices } = opened.unwrap().remove(0);
         let mut disk = Nvme::open(devices.remove(0), &mut *iommu).unwrap();
         let count = if maps { 1 } else { POOL.div_ceil(page_size) };
         let pages = Vec::from_iter((0..count).map(|_| Page::new(page_size).unwrap()));

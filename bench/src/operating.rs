@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use ringfence_lab::host::{self, E1000E, IGB};
 use ringfence_lab::{Launch, MIB, Nic};
-use ringfence_policies::POLICIES;
+use ringfence_policies::{POLICIES, Reach};
 use rustix::process::Signal;
 
+const ROUNDS: usize = 3;
 const TENANTS: usize = 16;
 
 fn print(name: &str, unit: &str, mut values: Vec<f64>) {
@@ -27,15 +28,30 @@ fn switching() {
     let mut memory = Vec::new();
     for (name, address) in [("igb", IGB), ("e1000e", E1000E)] {
         let nic = Nic::up(&guest, address);
-        let pauses = POLICIES.iter().map(|policy| {
-            let pause = guest.switch_to(policy.name) as f64 / 1000.0;
+        let (mut commands, mut pauses) = (Vec::new(), Vec::new());
+        for policy in POLICIES.iter().cycle().take(ROUNDS * POLICIES.len()) {
+            let (line, start) =
+                (format!("policy set {} {}", guest.name, policy.name), Instant::now());
+            let (code, reports) = host::ringfence(&line);
+            assert_eq!(code, 0, "{reports}");
+            match reports[0]["pause_ms"].as_f64().unwrap() {
+                0.0 if policy.reach == Reach::AllRam => {}
+                0.0 => commands.push(start.elapsed().as_secs_f64() * 1000.0),
+                pause => pauses.push(pause / 1000.0),
+            }
             nic.receive(4 * MIB);
             memory.push(overhead(guest.process.id()));
-            pause
-        });
-        print(&format!("pause of a switch, {name}"), "s", pauses.collect());
+        }
+        print(&format!("`policy set`, live, {name}"), "ms", commands);
+        print(&format!("pause of a drain or a restart, {name}"), "s", pauses);
         nic.down();
     }
+    let start_up = |_| {
+        let start = Instant::now();
+        host::ringfence("policy list");
+        start.elapsed().as_secs_f64() * 1000.0
+    };
+    print("a command that asks no tenant", "ms", (0..9).map(start_up).collect());
     print("the process's own memory", "MiB", memory);
     guest.power_off();
 }

@@ -22,7 +22,7 @@ pub enum Kind {
     MessageSize,
     FileSet,
     Disk,
-    /// Its driver polls. Without an IOMMU it cannot run, so it has no baseline.
+    /// A driver that polls. Without an IOMMU it cannot run, so it has no baseline.
     DiskInUserSpace,
     /// One kind of exit and nothing else, for the model's prices.
     Exits,

@@ -13,7 +13,7 @@ struct rf_allocator {
 struct rf_allocator_ops {
 	const char *name;
 	/* NULL if memory is short or the space has no room for this allocator. */
-	struct rf_allocator *(*create)(struct rf_space *space, struct rf_arena *arena);
+	struct rf_allocator *(*create)(struct rf_owner *owner);
 	void (*destroy)(struct rf_allocator *allocator);
 	/* The first I/O page, or 0. */
 	u64 (*alloc)(struct rf_allocator *allocator, unsigned int lane, const struct rf_span *span);
@@ -38,6 +38,12 @@ static inline const struct rf_allocator_ops *rf_allocator_find(u8 id)
 		return &rf_kmalloc;
 	}
 	return NULL;
+}
+
+static inline void rf_allocator_destroy(struct rf_allocator *allocator)
+{
+	if (allocator)
+		allocator->ops->destroy(allocator);
 }
 
 static inline u64 rf_allocator_alloc(struct rf_allocator *allocator, unsigned int lane,

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "flush.h"
-#include "allocator.h"
-#include "cache.h"
 #include "page_state.h"
 
 static struct rf_flush_queue *queue_of(struct rf_txn *txn)
@@ -29,7 +27,7 @@ static unsigned int queue_unmaps(struct rf_txn *txn, struct rf_flush_queue *queu
 static void flush(struct rf_txn *txn, struct rf_flush_queue *queue)
 {
 	struct rf_domain *domain = txn->domain;
-	unsigned int sent, done, cached = 0;
+	unsigned int sent, done;
 	u64 pages = 0;
 
 	rf_txn_commit(txn);
@@ -39,9 +37,7 @@ static void flush(struct rf_txn *txn, struct rf_flush_queue *queue)
 		return;
 
 	done = rf_txn_commit(txn);
-	if (done < sent)
-		pr_err_ratelimited("ringfence: the host failed an unmap; %u ranges are withheld\n",
-				   sent - done);
+	txn->has_failed_unmap |= done < sent;
 	for (unsigned int i = 0; i < sent; i++) {
 		struct rf_flush_entry *entry = &queue->entries[i];
 
@@ -51,49 +47,61 @@ static void flush(struct rf_txn *txn, struct rf_flush_queue *queue)
 			continue;
 		pages += entry->pages;
 		if (entry->state)
-			cached++;
+			rf_tally_add(entry->owner, -1);
 		else
-			rf_allocator_free(domain->allocator, queue->lane, entry->io_page,
-					  entry->pages);
+			rf_allocator_free(entry->owner, queue->lane, entry->io_page, entry->pages);
 	}
-	if (cached)
-		rf_cache_account(domain->cache, -(int)cached);
 	rf_count(domain->link, flushes, 1);
 	rf_count(domain->link, flushed, done);
 	rf_count(domain->link, pages_unmapped, pages);
 }
 
-void rf_flush_add(struct rf_txn *txn, u64 io_page, u32 pages, atomic_t *state)
+void rf_flush_add(struct rf_txn *txn, u64 io_page, u32 pages, atomic_t *state, void *owner)
 {
-	const struct rf_settings *settings = &txn->domain->link->settings;
 	struct rf_flush_queue *queue = queue_of(txn);
 
-	queue->entries[queue->count++] = (struct rf_flush_entry) { io_page, pages, state };
-	if (queue->count >= (settings->deferred ? settings->flush_batch : RINGFENCE_BATCH_MAX))
+	queue->entries[queue->count++] = (struct rf_flush_entry) { io_page, pages, state, owner };
+	if (queue->count >= READ_ONCE(txn->domain->flush_batch))
 		flush(txn, queue);
 }
 
-void rf_flush_when_due(struct rf_txn *txn)
+void rf_txn_release(struct rf_txn *txn)
 {
-	const struct rf_settings *settings = &txn->domain->link->settings;
-	struct rf_flush_queue *queue = queue_of(txn);
+	struct rf_flush_queue *queue = txn->domain->flush_queues[txn->lane->index];
 
-	if (!queue->count)
-		return;
-	if (txn->flush || !settings->deferred) {
+	if (queue->count && (txn->flush || !READ_ONCE(txn->domain->defers_unmaps))) {
 		flush(txn, queue);
-	} else if (!queue->timer_armed) {
+	} else if (queue->count && !queue->timer_armed) {
 		queue->timer_armed = true;
-		rf_timer_arm(&queue->timer, settings->flush_delay_us);
+		rf_timer_arm(&queue->timer, READ_ONCE(txn->domain->flush_delay_us));
+	}
+	rf_unlock_from_earlier(&txn->lane->lock, txn->irq_flags);
+	txn->lane = NULL;
+	/* Not under the lane's lock, because a console on the NIC would need that. */
+	if (txn->has_failed_unmap)
+		pr_err_ratelimited("ringfence: the host failed an unmap; its range is withheld\n");
+}
+
+void rf_flush_all(struct rf_domain *domain)
+{
+	for (unsigned int lane = 0; lane < domain->link->nr_lanes; lane++) {
+		struct rf_txn txn = { .domain = domain, .flush = true };
+
+		rf_txn_take_lane(&txn, lane);
+		rf_txn_end(&txn);
 	}
 }
 
-void rf_flush_lane(struct rf_domain *domain, unsigned int lane)
+void rf_flush_and_drain(struct rf_domain *domain, struct rf_allocator *allocator)
 {
-	struct rf_txn txn = { .domain = domain, .flush = true };
+	rf_flush_all(domain);
+	for (unsigned int lane = 0; lane < domain->link->nr_lanes; lane++) {
+		struct rf_txn txn = { .domain = domain };
 
-	rf_txn_take_lane(&txn, lane);
-	rf_txn_end(&txn);
+		rf_txn_take_lane(&txn, lane);
+		allocator->ops->drain(allocator, lane);
+		rf_txn_end(&txn);
+	}
 }
 
 /* Runs on another CPU if the lane's own has gone offline. */
@@ -105,6 +113,14 @@ static void timer_expired(struct rf_timer *timer)
 	rf_txn_take_lane(&txn, queue->lane);
 	queue->timer_armed = false;
 	rf_txn_end(&txn);
+}
+
+void rf_flush_afresh(struct rf_domain *domain)
+{
+	for (unsigned int lane = 0; lane < domain->link->nr_lanes; lane++) {
+		rf_timer_cancel(&domain->flush_queues[lane]->timer);
+		timer_expired(&domain->flush_queues[lane]->timer);
+	}
 }
 
 struct rf_flush_queue *rf_flush_queue_create(struct rf_domain *domain, unsigned int lane)

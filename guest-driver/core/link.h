@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The frontend's connection to one ringfence device: its lanes, its policy and its domains. */
+/* The frontend's connection to one ringfence device: its lanes and its domains. */
 #ifndef RF_LINK_H
 #define RF_LINK_H
 
@@ -27,25 +27,11 @@ struct rf_lane {
 	} reply;
 };
 
-struct rf_settings {
-	const struct rf_policy *policy;
-	const struct rf_allocator_ops *allocator;
-	bool deferred;
-	u32 flush_batch;
-	u32 flush_delay_us;
-	u32 granule_order;
-	u32 cache_granules;
-	u32 idle_ms;
-	u64 ram_pages;
-};
-
 struct rf_link {
-	struct rf_settings settings;
 	struct ringfence_counters __percpu *counters;
 	unsigned int nr_lanes;
 	struct rf_lane **lanes;
-	/* Taken before any lane's lock. */
-	spinlock_t domains_lock;
+	/* Read under RCU. */
 	struct rf_domain *domains;
 };
 
@@ -53,7 +39,5 @@ struct rf_link {
 
 int rf_link_init(struct rf_link *link, unsigned int nr_lanes);
 void rf_link_destroy(struct rf_link *link);
-/* Takes the host's reply to HELLO. */
-int rf_link_set_policy(struct rf_link *link, const struct ringfence_policy *policy);
 
 #endif

@@ -9,7 +9,7 @@ bool rf_map_queue_post(struct rf_txn *txn, u32 access)
 	u32 produced, consumed;
 	u64 pages = 0;
 
-	if (access & ~txn->domain->space.geometry.queued_access || !lane->count || txn->error)
+	if (access & ~smp_load_acquire(&txn->domain->queued_access) || !lane->count || txn->error)
 		return false;
 	queue = &txn->domain->map_queues[lane->index];
 	shared = phys_to_virt(queue->pfn << PAGE_SHIFT);
@@ -30,23 +30,27 @@ bool rf_map_queue_post(struct rf_txn *txn, u32 access)
 	return true;
 }
 
-int rf_map_queues_create(struct rf_domain *domain)
+void rf_map_queues_create(struct rf_domain *domain, u32 access)
 {
+	unsigned int nr_lanes = domain->link->nr_lanes;
 	struct rf_txn txn = { .domain = domain };
 
-	domain->map_queues = kcalloc(domain->link->nr_lanes, sizeof(*domain->map_queues), GFP_KERNEL);
+	if (!access)
+		return;
+	domain->map_queues = kcalloc(nr_lanes, sizeof(*domain->map_queues), GFP_KERNEL);
 	if (!domain->map_queues)
-		return -ENOMEM;
-	for (unsigned int lane = 0; lane < domain->link->nr_lanes && !txn.error; lane++) {
+		return;
+	for (unsigned int lane = 0; lane < nr_lanes; lane++) {
 		struct rf_span page = { .pfn = rf_pages_alloc(0, GFP_KERNEL), .pages = 1 };
 
-		if (!page.pfn)
-			return -ENOMEM;
 		domain->map_queues[lane].pfn = page.pfn;
-		rf_txn_send(&txn, RINGFENCE_OP_MAP_QUEUE, 0, &page);
+		if (page.pfn)
+			rf_txn_send(&txn, RINGFENCE_OP_MAP_QUEUE, 0, &page);
 		rf_txn_end(&txn);
+		if (!page.pfn || txn.error)
+			return rf_map_queues_destroy(domain);
 	}
-	return txn.error;
+	smp_store_release(&domain->queued_access, access);
 }
 
 void rf_map_queues_destroy(struct rf_domain *domain)
@@ -56,6 +60,9 @@ void rf_map_queues_destroy(struct rf_domain *domain)
 
 	if (!domain->map_queues)
 		return;
+	WRITE_ONCE(domain->queued_access, 0);
+	/* Maps are queued under a lane's lock, so after this none is. */
+	rf_flush_all(domain);
 	rf_txn_send(&txn, RINGFENCE_OP_MAP_QUEUE, 0, &none);
 	rf_txn_end(&txn);
 	/* Pages that the host may still write are not given to anyone else. */
@@ -63,4 +70,5 @@ void rf_map_queues_destroy(struct rf_domain *domain)
 		if (domain->map_queues[lane].pfn)
 			rf_pages_free(domain->map_queues[lane].pfn, 0);
 	kfree(domain->map_queues);
+	domain->map_queues = NULL;
 }

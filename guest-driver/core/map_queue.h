@@ -6,7 +6,7 @@
 #ifndef RF_MAP_QUEUE_H
 #define RF_MAP_QUEUE_H
 
-#include "txn.h"
+#include "flush.h"
 
 struct rf_map_queue {
 	u64 pfn;
@@ -14,7 +14,9 @@ struct rf_map_queue {
 	u32 spent;
 } ____cacheline_aligned;
 
-int rf_map_queues_create(struct rf_domain *domain);
+/* For maps that have no access but this. If it fails, they are made at once. */
+void rf_map_queues_create(struct rf_domain *domain, u32 access);
+/* Maps may go on meanwhile. */
 void rf_map_queues_destroy(struct rf_domain *domain);
 /* Queues all of the transaction's maps in place of an exit. False if it queued none. */
 bool rf_map_queue_post(struct rf_txn *txn, u32 access);

@@ -4,6 +4,7 @@
  *
  *   ABSENT -> MAPPING -> LIVE -> UNMAPPING -> ABSENT
  *                 `----> FAILED ------------> ABSENT
+ *   ABSENT -> UNMAPPING -> GONE, when its leaf is freed
  *
  * MAPPING, FAILED and UNMAPPING belong to one transaction, which holds its lane with interrupts
  * off and never waits while it owns one. Others spin until it is done. So no vCPU uses a page
@@ -20,6 +21,7 @@ enum {
 	RF_LIVE,
 	RF_UNMAPPING,
 	RF_FAILED,
+	RF_GONE,
 	RF_PHASE_MASK = 7,
 
 	/* LIVE and in one flush queue. If it has users at the flush, it stays. */

@@ -12,7 +12,6 @@ void rf_space_init(struct rf_space *space, const struct rf_geometry *geometry, u
 		.geometry = *geometry,
 		.ram_pages = ALIGN(ram_pages, RAM_GRANULE),
 		.window_shift = max_t(unsigned int, MIN_WINDOW_SHIFT, order_base_2(ram_pages)),
-		.windows[0] = RF_WINDOW_ALLOCATOR,
 	};
 }
 
@@ -26,20 +25,53 @@ bool rf_space_usable(const struct rf_space *space, u64 first, u64 last)
 	return geometry->first <= first && last <= geometry->last;
 }
 
-u64 rf_space_claim(struct rf_space *space, unsigned int count, enum rf_window_use use)
+/* The first of them, or 0. */
+static u64 find_windows(const struct rf_space *space, unsigned int count, bool takes_tainted)
 {
 	unsigned int run = 0;
 
 	for (u64 window = 1; window < RF_WINDOWS; window++) {
 		u64 first = window << space->window_shift;
 
-		if (space->windows[window] != RF_WINDOW_FREE ||
-		    !rf_space_usable(space, first, first + space->ram_pages - 1)) {
+		if (space->windows[window] || (space->is_tainted[window] && !takes_tainted) ||
+		    !rf_space_usable(space, first, first + space->ram_pages - 1))
 			run = 0;
-		} else if (++run == count) {
-			memset(&space->windows[window + 1 - count], use, count);
-			return (window + 1 - count) << space->window_shift;
-		}
+		else if (++run == count)
+			return window + 1 - count;
 	}
 	return 0;
+}
+
+u64 rf_space_claim(struct rf_space *space, struct rf_owner *owner, unsigned int count)
+{
+	u64 first = find_windows(space, count, false) ?: find_windows(space, count, true);
+
+	for (unsigned int i = 0; first && i < count; i++)
+		WRITE_ONCE(space->windows[first + i], owner);
+	return first << space->window_shift;
+}
+
+bool rf_space_claim_above(struct rf_space *space, struct rf_owner *owner, struct rf_range range)
+{
+	if (space->windows[RF_WINDOWS] || space->is_tainted[RF_WINDOWS])
+		return false;
+	space->above = range;
+	WRITE_ONCE(space->windows[RF_WINDOWS], owner);
+	return true;
+}
+
+bool rf_space_disown(struct rf_space *space, const struct rf_owner *owner, bool taint,
+		     struct rf_range *range)
+{
+	for (u64 window = 1; window <= RF_WINDOWS; window++) {
+		if (space->windows[window] != owner)
+			continue;
+		WRITE_ONCE(space->windows[window], NULL);
+		space->is_tainted[window] |= taint;
+		*range = (struct rf_range) { window << space->window_shift, space->ram_pages };
+		if (window == RF_WINDOWS)
+			*range = space->above;
+		return true;
+	}
+	return false;
 }

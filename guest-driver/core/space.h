@@ -2,7 +2,7 @@
 /*
  * A domain's I/O addresses, cut into equal windows that each span the guest's RAM.
  * Window 0 is the arena's. The others are claimed by whoever derives addresses from physical
- * ones, so the top bits of an address say who made it. Addresses here count pages; 0 is none.
+ * ones, so the top bits of an address say who owns it. Addresses here count pages; 0 is none.
  */
 #ifndef RF_SPACE_H
 #define RF_SPACE_H
@@ -28,43 +28,37 @@ struct rf_span {
 /* What the host can do for a group. */
 struct rf_geometry {
 	u64 first, last;
-	/* A map that has no access but this may wait for a doorbell. */
-	u32 queued_access;
 	unsigned int nr_holes;
 	struct { u64 first, last; } holes[RF_MAX_HOLES];
 };
 
-enum rf_window_use {
-	RF_WINDOW_FREE,
-	RF_WINDOW_ALLOCATOR,
-	RF_WINDOW_CACHE,
-	RF_WINDOW_DIRECT,
+struct rf_range {
+	u64 first, pages;
 };
 
+struct rf_owner;
+
 struct rf_space {
-	struct rf_geometry geometry;
-	u64 ram_pages;
 	unsigned int window_shift;
-	u8 windows[RF_WINDOWS];
+	u64 ram_pages;
+	/* The last entry stands for all addresses above the windows. */
+	struct rf_owner *windows[RF_WINDOWS + 1];
+	/* What the owner of that entry uses. */
+	struct rf_range above;
+	/* Windows in which a driver that has gone may still unmap something. */
+	bool is_tainted[RF_WINDOWS + 1];
+	struct rf_geometry geometry;
 };
 
 void rf_space_init(struct rf_space *space, const struct rf_geometry *geometry, u64 ram_pages);
 bool rf_space_usable(const struct rf_space *space, u64 first, u64 last);
 /* Claims the lowest `count` adjacent free windows. Returns their first page, or 0. */
-u64 rf_space_claim(struct rf_space *space, unsigned int count, enum rf_window_use use);
-
-/* Frees every window but the arena's. */
-static inline void rf_space_release(struct rf_space *space)
-{
-	memset(&space->windows[1], RF_WINDOW_FREE, RF_WINDOWS - 1);
-}
-
-static inline enum rf_window_use rf_space_use(const struct rf_space *space, u64 io_page)
-{
-	u64 window = io_page >> space->window_shift;
-
-	return window < RF_WINDOWS ? space->windows[window] : RF_WINDOW_ALLOCATOR;
-}
+u64 rf_space_claim(struct rf_space *space, struct rf_owner *owner, unsigned int count);
+/* Claims a range above all windows. False if somebody has one there. */
+bool rf_space_claim_above(struct rf_space *space, struct rf_owner *owner, struct rf_range range);
+/* Takes one of the owner's ranges from it. False if it has no more. */
+bool rf_space_disown(struct rf_space *space, const struct rf_owner *owner, bool taint,
+		     struct rf_range *range);
 
 /* The span's address in the windows at `base`, or 0 if they cannot serve it. */
 static inline u64 rf_space_identity(const struct rf_space *space, u64 base, unsigned int window,

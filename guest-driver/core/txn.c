@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "txn.h"
-#include "flush.h"
 #include "page_state.h"
 
 struct rf_lane *rf_txn_take_lane(struct rf_txn *txn, unsigned int index)
@@ -10,13 +9,6 @@ struct rf_lane *rf_txn_take_lane(struct rf_txn *txn, unsigned int index)
 	rf_lock_until_later(&lane->lock, txn->irq_flags);
 	txn->lane = lane;
 	return lane;
-}
-
-void rf_txn_release(struct rf_txn *txn)
-{
-	rf_flush_when_due(txn);
-	rf_unlock_from_earlier(&txn->lane->lock, txn->irq_flags);
-	txn->lane = NULL;
 }
 
 bool rf_txn_reserve(struct rf_txn *txn)
@@ -41,6 +33,18 @@ void rf_txn_add(struct rf_txn *txn, u8 type, u64 io_page, const struct rf_span *
 		.phys = cpu_to_le64(span->pfn << PAGE_SHIFT),
 	};
 	txn->asked_host = true;
+}
+
+bool rf_txn_map_at(struct rf_txn *txn, u64 io_page, const struct rf_span *span)
+{
+	if (!io_page) {
+		rf_count(txn->domain->link, out_of_addresses, 1);
+		txn->error = -ENOMEM;
+		return false;
+	}
+	rf_count(txn->domain->link, pages_mapped, span->pages);
+	rf_txn_add(txn, RINGFENCE_OP_MAP, io_page, span, NULL);
+	return true;
 }
 
 bool rf_txn_awaits(const struct rf_txn *txn, const atomic_t *state)

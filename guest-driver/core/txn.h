@@ -2,6 +2,7 @@
 /*
  * A transaction gathers the host's share of one DMA API call into one exit.
  * It takes its vCPU's lane only when it first needs it, so a cache hit takes no lock.
+ * rf_txn_end(), in flush.h, gives the lane back.
  */
 #ifndef RF_TXN_H
 #define RF_TXN_H
@@ -19,10 +20,10 @@ struct rf_txn {
 	bool asked_host;
 	/* The same maps have failed once, for lack of room. */
 	bool is_retry;
+	bool has_failed_unmap;
 };
 
 struct rf_lane *rf_txn_take_lane(struct rf_txn *txn, unsigned int index);
-void rf_txn_release(struct rf_txn *txn);
 
 static inline struct rf_lane *rf_txn_lane(struct rf_txn *txn)
 {
@@ -34,6 +35,8 @@ static inline struct rf_lane *rf_txn_lane(struct rf_txn *txn)
 bool rf_txn_reserve(struct rf_txn *txn);
 void rf_txn_add(struct rf_txn *txn, u8 type, u64 io_page, const struct rf_span *span,
 		atomic_t *waiting);
+/* Queues a buffer's own mapping, in reserved room. Fails the transaction if `io_page` is 0. */
+bool rf_txn_map_at(struct rf_txn *txn, u64 io_page, const struct rf_span *span);
 /* Whether this transaction has queued the map that `state` waits for. */
 bool rf_txn_awaits(const struct rf_txn *txn, const atomic_t *state);
 /* Sends what is queued. Returns how many operations the host applied. */
@@ -43,12 +46,5 @@ unsigned int rf_txn_commit(struct rf_txn *txn);
 bool rf_txn_send(struct rf_txn *txn, u8 type, u64 io_page, const struct rf_span *span);
 /* Empties the lane, and tells the pages that waited whether their maps were among the `done`. */
 void rf_txn_settle(struct rf_txn *txn, unsigned int done);
-
-/* Flushes if that is due, and gives the lane back. */
-static inline void rf_txn_end(struct rf_txn *txn)
-{
-	if (txn->lane)
-		rf_txn_release(txn);
-}
 
 #endif

@@ -10,7 +10,7 @@
 
 #define RINGFENCE_F_EXTENSION		23
 #define RINGFENCE_MAGIC			0x434e4652 /* "RFNC" */
-#define RINGFENCE_VERSION		1
+#define RINGFENCE_VERSION		2
 
 #define RINGFENCE_CONFIG_OFFSET		64
 #define RINGFENCE_CONFIG_F_VIOT		1
@@ -31,6 +31,7 @@ struct ringfence_config {
 #define RINGFENCE_T_BATCH		0x81
 #define RINGFENCE_T_COUNTERS		0x82
 #define RINGFENCE_T_SWITCH		0x83
+#define RINGFENCE_T_HOLDINGS		0x84
 
 #define RINGFENCE_POLICY_DIRECT_MAP	0
 #define RINGFENCE_POLICY_SINGLE_USE	1
@@ -61,7 +62,7 @@ struct ringfence_hello {
 #define RINGFENCE_SWITCH_BEGIN		1
 /* The endpoint whose driver keeps its mappings. It ends the switch. */
 #define RINGFENCE_SWITCH_BUSY		2
-/* The pages of coherent memory that are still mapped. UNDO goes back after a COMMIT. */
+/* The pages of coherent memory, which stay mapped. UNDO goes back after a COMMIT. */
 #define RINGFENCE_SWITCH_COMMIT		3
 #define RINGFENCE_SWITCH_UNDO		4
 /* The microseconds for which the devices paused. */
@@ -88,14 +89,47 @@ struct ringfence_policy {
 	/* The most granules that one domain keeps mapped for reuse. */
 	__le32 cache_granules;
 	__le32 idle_ms;
-	/* The guest-physical address just past the last byte of RAM. */
+	/* The guest-physical address just past the last byte of the RAM that there was at HELLO. */
 	__le64 ram_end;
-	__u8 reserved1[32];
+	__le32 flags;
+	/* What `cache_granules` would be without the host's limits. */
+	__le32 wanted_granules;
+	__u8 reserved1[24];
+};
+
+/* In the reply to BEGIN: the domains have to be empty at COMMIT, and again at UNDO. */
+#define RINGFENCE_POLICY_F_EMPTY	1
+
+/* What a mapped buffer lets its device reach: its own bytes, or a copy of them; */
+#define RINGFENCE_EXPOSES_ITSELF	1
+/* the rest of its pages, to read and to write; */
+#define RINGFENCE_EXPOSES_READS		2
+#define RINGFENCE_EXPOSES_WRITES	4
+/* the rest of a granule that is larger than a page; and all RAM. */
+#define RINGFENCE_EXPOSES_GRANULE	8
+#define RINGFENCE_EXPOSES_RAM		16
+/* No buffer that exposes this may stay under a policy that does not. */
+#define RINGFENCE_EXPOSES_TOO_MUCH	(RINGFENCE_EXPOSES_GRANULE | RINGFENCE_EXPOSES_RAM)
+
+/* What the drivers of an endpoint's group have mapped. It is sent when it changes. */
+struct ringfence_holdings {
+	__le32 type;
+	__le32 endpoint;
+	/* What is exposed by the buffers that a restart of the drivers would leave mapped. */
+	__le32 lasting;
+	__le32 reserved;
+	/* Buffers from an earlier policy that expose more than the present one does. */
+	__le64 wider;
+	/* Buffers that unbound drivers have left since the last request. They are unmapped. */
+	__le64 dropped;
 };
 
 #define RINGFENCE_OP_MAP		1
 #define RINGFENCE_OP_UNMAP		2
-/* Maps all RAM, each page at its physical address plus `address`. */
+/*
+ * Maps the RAM among these pages at `phys`, each page at its physical address plus `address`.
+ * Without `pages`, that is all RAM below `ram_end`.
+ */
 #define RINGFENCE_OP_MAP_RAM		3
 /* The page at `phys` is a struct ringfence_map_queue. Without `pages`, all queues are dropped. */
 #define RINGFENCE_OP_MAP_QUEUE		4
@@ -160,7 +194,7 @@ struct ringfence_counters {
 	__u64 pages_unmapped;
 	/* Buffers that bounce mapped themselves, apart from coherent memory. */
 	__u64 in_place;
-	/* How often a map met the policy's cap, the end of the addresses, or that of free memory. */
+	/* How often a map met the policy's cap, or the end of the addresses or of memory. */
 	__u64 at_cap;
 	__u64 out_of_addresses;
 	__u64 out_of_memory;

@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The per-CPU counters, as the host and the guest's sysfs see them. */
-#include "../core/policy.h"
 #include "frontend.h"
 
 int rf_counters_share(struct rf_frontend *frontend)
@@ -21,25 +20,26 @@ int rf_counters_share(struct rf_frontend *frontend)
 	return error;
 }
 
-static struct rf_link *link_of(struct device *dev)
+static struct rf_frontend *frontend_of(struct device *dev)
 {
-	return &((struct rf_frontend *)dev_to_virtio(dev)->priv)->link;
+	return dev_to_virtio(dev)->priv;
 }
 
 static ssize_t show_sum(struct device *dev, struct device_attribute *attribute, char *text)
 {
 	size_t offset = (size_t)container_of(attribute, struct dev_ext_attribute, attr)->var;
+	struct rf_link *link = &frontend_of(dev)->link;
 	u64 sum = 0;
 	int cpu;
 
 	for_each_possible_cpu(cpu)
-		sum += READ_ONCE(*(u64 *)((u8 *)per_cpu_ptr(link_of(dev)->counters, cpu) + offset));
+		sum += READ_ONCE(*(u64 *)((u8 *)per_cpu_ptr(link->counters, cpu) + offset));
 	return sysfs_emit(text, "%llu\n", sum);
 }
 
 static ssize_t policy_show(struct device *dev, struct device_attribute *attribute, char *text)
 {
-	return sysfs_emit(text, "%s\n", link_of(dev)->settings.policy->name);
+	return sysfs_emit(text, "%s\n", READ_ONCE(frontend_of(dev)->settings.policy)->name);
 }
 static DEVICE_ATTR_RO(policy);
 

@@ -2,7 +2,7 @@
 /* The DMA API of a protected device, in terms of rf_map() and rf_unmap(). */
 #include <linux/scatterlist.h>
 
-#include "../core/txn.h"
+#include "../core/map.h"
 #include "frontend.h"
 
 #define SEGMENTS_ON_STACK 16
@@ -31,38 +31,39 @@ static struct rf_map_request request_for(struct device *dev, struct rf_segment *
 	};
 }
 
-/* A switch of policy closes the group, and waits for an RCU grace period. */
 static int map(struct device *dev, const struct rf_map_request *request)
 {
-	struct rf_group *group = rf_group_of(dev);
-	int error = -ENOMEM;
+	int error;
 
 	rcu_read_lock();
-	if (smp_load_acquire(&group->phase) == RF_OPEN)
-		error = rf_map(&group->domain, request);
-	if (!error && !request->coherent)
-		this_cpu_add(*group->buffers, request->count);
+	error = rf_map(domain_of(dev), request);
 	rcu_read_unlock();
 	return error;
 }
 
-/* A switch may go ahead as soon as the count is down. */
-static void end_unmap(struct device *dev, struct rf_txn *txn, int count)
+/* Returns the host's error, if it has one. */
+static __always_inline int unmap(struct device *dev, u64 address, u64 size, unsigned long attrs)
 {
-	rf_txn_end(txn);
-	smp_wmb();
-	this_cpu_sub(*rf_group_of(dev)->buffers, count);
+	struct rf_txn txn = { .domain = domain_of(dev) };
+
+	rcu_read_lock();
+	rf_unmap(&txn, address, size, attrs & DMA_ATTR_SKIP_CPU_SYNC);
+	rf_txn_end(&txn);
+	rcu_read_unlock();
+	return txn.error;
 }
 
-static __always_inline void sync(struct device *dev, u64 address, u64 size,
-				 void (*hand_over)(struct rf_domain *domain, u64 address, u64 size))
+static __always_inline void sync(struct device *dev, u64 address, u64 size, bool for_cpu)
 {
-	/* No lock: the policy cannot change while the buffer is mapped. */
-	if (!rf_needs_sync(domain_of(dev)))
+	struct rf_domain *domain = domain_of(dev);
+
+	if (!READ_ONCE(domain->needs_sync))
 		return;
 	rcu_read_lock();
-	if (smp_load_acquire(&rf_group_of(dev)->phase) != RF_EMPTY)
-		hand_over(domain_of(dev), address, size);
+	if (for_cpu)
+		rf_sync_for_cpu(domain, address, size);
+	else
+		rf_sync_for_device(domain, address, size);
 	rcu_read_unlock();
 }
 
@@ -80,13 +81,9 @@ static dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
 static void rf_unmap_page(struct device *dev, dma_addr_t address, size_t size,
 			  enum dma_data_direction direction, unsigned long attrs)
 {
-	struct rf_txn txn = { .domain = domain_of(dev) };
-
 	/* e1000e and igbvf unmap a receive buffer even if its map failed. */
-	if (address == DMA_MAPPING_ERROR)
-		return;
-	rf_unmap(&txn, address, size, attrs & DMA_ATTR_SKIP_CPU_SYNC);
-	end_unmap(dev, &txn, 1);
+	if (address != DMA_MAPPING_ERROR)
+		unmap(dev, address, size, attrs);
 }
 
 static int rf_map_sg(struct device *dev, struct scatterlist *list, int count,
@@ -126,9 +123,11 @@ static void rf_unmap_sg(struct device *dev, struct scatterlist *list, int count,
 	struct scatterlist *sg;
 	int i;
 
+	rcu_read_lock();
 	for_each_sg(list, sg, count, i)
 		rf_unmap(&txn, sg_dma_address(sg), sg_dma_len(sg), attrs & DMA_ATTR_SKIP_CPU_SYNC);
-	end_unmap(dev, &txn, count);
+	rf_txn_end(&txn);
+	rcu_read_unlock();
 }
 
 static struct page *rf_alloc_pages(struct device *dev, size_t size, dma_addr_t *address,
@@ -154,12 +153,8 @@ static struct page *rf_alloc_pages(struct device *dev, size_t size, dma_addr_t *
 static void rf_free_pages(struct device *dev, size_t size, struct page *page, dma_addr_t address,
 			  enum dma_data_direction direction)
 {
-	struct rf_txn txn = { .domain = domain_of(dev) };
-
-	rf_unmap_coherent(&txn, address, size);
-	rf_txn_end(&txn);
 	/* Pages that the device may still reach are not given to anyone else. */
-	if (!txn.error)
+	if (!unmap(dev, address, size, 0))
 		__free_pages(page, get_order(size));
 }
 
@@ -202,13 +197,13 @@ static int rf_get_sgtable(struct device *dev, struct sg_table *table, void *memo
 static void rf_sync_single_for_cpu(struct device *dev, dma_addr_t address, size_t size,
 				   enum dma_data_direction direction)
 {
-	sync(dev, address, size, rf_sync_for_cpu);
+	sync(dev, address, size, true);
 }
 
 static void rf_sync_single_for_device(struct device *dev, dma_addr_t address, size_t size,
 				      enum dma_data_direction direction)
 {
-	sync(dev, address, size, rf_sync_for_device);
+	sync(dev, address, size, false);
 }
 
 static void rf_sync_sg_for_cpu(struct device *dev, struct scatterlist *list, int count,
@@ -218,7 +213,7 @@ static void rf_sync_sg_for_cpu(struct device *dev, struct scatterlist *list, int
 	int i;
 
 	for_each_sg(list, sg, count, i)
-		sync(dev, sg_dma_address(sg), sg_dma_len(sg), rf_sync_for_cpu);
+		sync(dev, sg_dma_address(sg), sg_dma_len(sg), true);
 }
 
 static void rf_sync_sg_for_device(struct device *dev, struct scatterlist *list, int count,
@@ -228,7 +223,7 @@ static void rf_sync_sg_for_device(struct device *dev, struct scatterlist *list, 
 	int i;
 
 	for_each_sg(list, sg, count, i)
-		sync(dev, sg_dma_address(sg), sg_dma_len(sg), rf_sync_for_device);
+		sync(dev, sg_dma_address(sg), sg_dma_len(sg), false);
 }
 
 static int rf_dma_supported(struct device *dev, u64 mask)

@@ -2,10 +2,11 @@
 /* Asking the host about a PCI device, and attaching it to its group's domain. */
 #include <linux/virtio_config.h>
 
+#include "../core/map_queue.h"
 #include "frontend.h"
 
 struct description {
-	u32 group;
+	u32 group, queued_access;
 	struct rf_geometry geometry;
 };
 
@@ -22,7 +23,7 @@ static int add_property(struct description *description, u16 type, const void *p
 
 	if (type == RINGFENCE_PROBE_T_GROUP) {
 		description->group = le32_to_cpu(group->group);
-		geometry->queued_access = le32_to_cpu(group->queued_access);
+		description->queued_access = le32_to_cpu(group->queued_access);
 	} else if (type == VIRTIO_IOMMU_PROBE_T_RESV_MEM) {
 		if (geometry->nr_holes == RF_MAX_HOLES)
 			return -E2BIG;
@@ -101,39 +102,28 @@ int rf_group_move(struct rf_group *group, u32 host_domain)
 	return error;
 }
 
-void rf_group_enter_phase(struct rf_group *group, int phase)
+/* Which doorbells the host traps depends on the policy, so it is asked each time. */
+void rf_group_queue_maps(struct rf_group *group)
 {
-	smp_store_release(&group->phase, phase);
-	synchronize_rcu_expedited();
-}
+	struct description description;
 
-static void sweep(struct work_struct *work)
-{
-	struct rf_group *group = container_of(to_delayed_work(work), struct rf_group, sweep);
-	u32 delay_ms = rf_domain_sweep(&group->domain);
-
-	if (delay_ms)
-		queue_delayed_work(system_dfl_wq, &group->sweep, msecs_to_jiffies(delay_ms));
-}
-
-void rf_group_stop(struct rf_group *group)
-{
-	cancel_delayed_work_sync(&group->sweep);
-	rf_domain_stop(&group->domain);
+	if (!group->domain.map_queues &&
+	    !describe(group->frontend, group->devices[0], &description))
+		rf_map_queues_create(&group->domain, description.queued_access);
 }
 
 int rf_group_start(struct rf_group *group)
 {
-	struct description description;
-	int error = describe(group->frontend, group->devices[0], &description);
+	struct rf_settings *settings = &group->frontend->settings;
+	int error = rf_domain_prepare(&group->domain, settings);
 
-	if (error)
+	if (error) {
+		rf_domain_empty(&group->domain);
 		return error;
-	group->domain.space.geometry.queued_access = description.geometry.queued_access;
-	error = rf_domain_start(&group->domain);
-	if (!error)
-		queue_delayed_work(system_dfl_wq, &group->sweep, 0);
-	return error;
+	}
+	rf_domain_adopt(&group->domain, settings);
+	rf_group_queue_maps(group);
+	return 0;
 }
 
 static struct rf_group *find_group(struct rf_frontend *frontend, u32 number)
@@ -141,13 +131,13 @@ static struct rf_group *find_group(struct rf_frontend *frontend, u32 number)
 	struct rf_group *group;
 
 	lockdep_assert_held(&frontend->groups_lock);
-	list_for_each_entry(group, &frontend->groups, node)
+	rf_for_each_group(group, frontend)
 		if (group->domain.id == number)
 			return group;
 	return NULL;
 }
 
-static struct rf_group *create_group(struct rf_frontend *frontend,
+static struct rf_group *create_group(struct rf_frontend *frontend, struct pci_dev *pdev,
 				     const struct description *description)
 {
 	struct rf_group *group = kzalloc(sizeof(*group), GFP_KERNEL);
@@ -155,27 +145,28 @@ static struct rf_group *create_group(struct rf_frontend *frontend,
 
 	if (!group)
 		return ERR_PTR(-ENOMEM);
-	error = rf_domain_init(&group->domain, &frontend->link, description->group,
-			       &description->geometry);
-	group->buffers = alloc_percpu(long);
-	if (!error && !group->buffers)
-		error = -ENOMEM;
-	if (!error) {
-		group->iommu_group = iommu_group_alloc();
-		error = PTR_ERR_OR_ZERO(group->iommu_group);
-	}
-	if (error) {
-		rf_domain_destroy(&group->domain);
-		free_percpu(group->buffers);
-		kfree(group);
-		return ERR_PTR(error);
-	}
 	group->frontend = frontend;
 	group->host_domain = description->group;
+	group->devices[0] = pdev;
+	error = rf_domain_init(&group->domain, &frontend->link, description->group,
+			       &description->geometry, frontend->settings.ram_pages);
+	if (error)
+		goto free_group;
+	error = rf_group_start(group);
+	if (error)
+		goto destroy_domain;
+	group->iommu_group = iommu_group_alloc();
+	error = PTR_ERR_OR_ZERO(group->iommu_group);
+	if (error)
+		goto destroy_domain;
 	list_add(&group->node, &frontend->groups);
-	INIT_DELAYED_WORK(&group->sweep, sweep);
-	queue_delayed_work(system_dfl_wq, &group->sweep, 0);
 	return group;
+
+destroy_domain:
+	rf_domain_destroy(&group->domain);
+free_group:
+	kfree(group);
+	return ERR_PTR(error);
 }
 
 struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev *pdev)
@@ -194,7 +185,7 @@ struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev
 	if (error)
 		return ERR_PTR(error);
 
-	group = group ?: create_group(frontend, &description);
+	group = group ?: create_group(frontend, pdev, &description);
 	if (IS_ERR(group)) {
 		pci_err(pdev, "ringfence cannot set up its domain (%pe), so DMA stays blocked\n",
 			group);
@@ -219,10 +210,8 @@ void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev)
 			group->devices[i] = group->devices[group->nr_devices - 1];
 	if (!--group->nr_devices) {
 		list_del(&group->node);
-		cancel_delayed_work_sync(&group->sweep);
 		rf_domain_destroy(&group->domain);
 		iommu_group_put(group->iommu_group);
-		free_percpu(group->buffers);
 		kfree(group);
 	}
 	send_membership(frontend, VIRTIO_IOMMU_T_DETACH, domain, pdev);

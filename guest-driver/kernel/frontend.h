@@ -10,12 +10,12 @@
 #include <linux/virtio.h>
 #include <linux/workqueue.h>
 
-#include "../core/domain.h"
+#include "../core/setup.h"
 #include "compat.h"
 
 /* The host's limit on endpoints. */
 #define RF_MAX_DEVICES 32
-/* They are all on bus 0. */
+/* Endpoints are all on bus 0. */
 #define RF_ENDPOINT_IDS 256
 
 /*
@@ -34,9 +34,15 @@ struct rf_frontend {
 	/* Covers the control queue. */
 	struct mutex control_lock;
 	struct virtqueue *control_queue;
-	/* Covers `groups`; taken before control_lock. */
+	/* Covers the next four, and core/setup.h. Taken before RTNL and control_lock. */
 	struct mutex groups_lock;
 	struct list_head groups;
+	struct rf_settings settings;
+	/* Of a switch that has failed, until the host has taken it. */
+	struct ringfence_switch last_step;
+	/* In jiffies. */
+	unsigned long last_aging;
+	struct delayed_work upkeep;
 	struct work_struct follow_offer;
 	/* The endpoints with a queue that the host has stopped. */
 	DECLARE_BITMAP(stopped, RF_ENDPOINT_IDS);
@@ -52,18 +58,17 @@ struct rf_group {
 	struct list_head node;
 	unsigned int nr_devices;
 	struct pci_dev *devices[RF_MAX_DEVICES];
-	/* For a switch: no map is made while it is closed, and no buffer is mapped while it is empty. */
-	enum { RF_OPEN, RF_CLOSED, RF_EMPTY } phase;
-	/* Their sum is the buffers that are mapped. */
-	long __percpu *buffers;
 	struct iommu_group *iommu_group;
-	/* While VFIO has it, `domain` is stopped. Without a `user_domain` it is blocked meanwhile. */
+	/* While VFIO has it, `domain` is empty. Without a `user_domain` it is blocked meanwhile. */
 	bool is_lent;
 	struct iommu_domain *user_domain;
 	/* Where the host has its devices. */
 	u32 host_domain;
-	struct delayed_work sweep;
+	/* What the host was last told. */
+	struct ringfence_holdings holdings;
 };
+
+#define rf_for_each_group(group, frontend) list_for_each_entry(group, &(frontend)->groups, node)
 
 static inline struct rf_group *rf_group_of(struct device *dev)
 {
@@ -79,10 +84,9 @@ int rf_request(struct rf_frontend *frontend, const void *request, size_t request
 
 /* endpoint.c */
 u32 rf_endpoint_id(struct pci_dev *pdev);
-/* Both with groups_lock held, around a change of the link's policy. */
-void rf_group_stop(struct rf_group *group);
+/* Both with groups_lock held. The first has an empty domain adopt the policy in force. */
 int rf_group_start(struct rf_group *group);
-void rf_group_enter_phase(struct rf_group *group, int phase);
+void rf_group_queue_maps(struct rf_group *group);
 /* Attaches all of its devices to this domain of the host. */
 int rf_group_move(struct rf_group *group, u32 host_domain);
 bool rf_protects(struct rf_frontend *frontend, struct pci_dev *pdev);
@@ -109,10 +113,32 @@ int rf_with_drivers_unbound(struct rf_frontend *frontend,
 
 /* switch.c */
 void rf_follow_offer(struct work_struct *work);
+/* Sends `last_step`, which the host refuses while too much is still mapped. */
+void rf_finish_switch(struct rf_frontend *frontend);
+
+/* drain.c */
+struct rf_pause;
+struct rf_group *rf_find_obstacle(struct rf_frontend *frontend, u32 forbidden);
+struct rf_group *rf_drain(struct rf_frontend *frontend, u32 unwanted, u32 forbidden,
+			  struct rf_pause *pause);
+
+/* holdings.c */
+int rf_holdings_watch(void);
+void rf_holdings_unwatch(void);
+/* With groups_lock held. */
+void rf_holdings_report(struct rf_group *group, long dropped);
+bool rf_is_storage(struct rf_group *group);
+
+/* upkeep.c */
+void rf_upkeep(struct work_struct *work);
+/* With groups_lock held. */
+void rf_sweep_and_report(struct rf_frontend *frontend, bool ages);
 
 /* pause.c: the running interfaces of a frontend's devices. All but the last need RTNL. */
 struct rf_pause {
 	unsigned int count;
+	/* When the first was stopped. */
+	ktime_t start;
 	struct rf_paused {
 		struct net_device *netdev;
 		bool had_carrier, is_stopped;
@@ -125,7 +151,8 @@ int rf_open_nics(struct rf_pause *pause);
 void rf_stop_nics(struct rf_pause *pause);
 /* Opens them, and takes down those that cannot be opened. */
 void rf_resume_nics(struct rf_pause *pause);
-void rf_await_links(struct rf_pause *pause);
+/* Ends the pause, and returns its microseconds. */
+s64 rf_await_links(struct rf_pause *pause);
 
 /* recovery.c */
 void rf_note_stopped(struct rf_frontend *frontend, u32 endpoint);

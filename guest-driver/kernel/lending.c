@@ -13,8 +13,7 @@ void rf_group_lend(struct rf_group *group)
 	if (group->is_lent)
 		return;
 	group->is_lent = true;
-	rf_group_enter_phase(group, RF_EMPTY);
-	rf_group_stop(group);
+	rf_domain_empty(&group->domain);
 	rf_group_move(group, RF_EMPTY_DOMAIN);
 }
 
@@ -41,12 +40,8 @@ int rf_attach_default(RF_ATTACHMENT)
 		rf_user_domain_leave(group);
 	group->is_lent = false;
 	error = rf_group_move(group, group->domain.id) ?: rf_group_start(group);
-	if (error) {
-		rf_group_stop(group);
+	if (error)
 		dev_err(dev, "ringfence cannot set up its domain again (%d), so DMA stays blocked\n",
 			error);
-	} else {
-		smp_store_release(&group->phase, RF_OPEN);
-	}
 	return 0;
 }

@@ -4,12 +4,12 @@
 #include <linux/virtio_config.h>
 #include <linux/virtio_ids.h>
 
-#include "../core/policy.h"
+#include "../core/catalog.h"
 #include "frontend.h"
 
 static_assert(PAGE_SHIFT == RINGFENCE_PAGE_SHIFT);
 
-/* Returns the number of lanes, or 0 if this is some other virtio-iommu. */
+/* Returns the number of lanes, or 0 if this is some other virtio-iommu, or too old a host. */
 static unsigned int read_extension(struct rf_frontend *frontend)
 {
 	struct ringfence_config config;
@@ -19,6 +19,12 @@ static unsigned int read_extension(struct rf_frontend *frontend)
 	virtio_cread_bytes(frontend->vdev, RINGFENCE_CONFIG_OFFSET, &config, sizeof(config));
 	if (le32_to_cpu(config.magic) != RINGFENCE_MAGIC)
 		return 0;
+	if (le16_to_cpu(config.version) < RINGFENCE_VERSION) {
+		dev_err(&frontend->vdev->dev,
+			"the host has version %u of the protocol, and this needs %u; upgrade the host's ringfence\n",
+			le16_to_cpu(config.version), RINGFENCE_VERSION);
+		return 0;
+	}
 	frontend->viot = le32_to_cpu(config.flags) & RINGFENCE_CONFIG_F_VIOT;
 	return min_t(unsigned int, le16_to_cpu(config.lanes), nr_cpu_ids);
 }
@@ -35,7 +41,7 @@ static int agree_on_policy(struct rf_frontend *frontend)
 	int error;
 
 	error = rf_request(frontend, &hello, sizeof(hello), &policy, sizeof(policy)) ?:
-		rf_link_set_policy(&frontend->link, &policy);
+		rf_settings_read(&frontend->settings, &policy);
 	if (error)
 		dev_err(&frontend->vdev->dev,
 			"cannot run the host's policy, so DMA stays blocked; update ringfence.ko\n");
@@ -56,6 +62,7 @@ static int ringfence_probe(struct virtio_device *vdev)
 	mutex_init(&frontend->groups_lock);
 	INIT_LIST_HEAD(&frontend->groups);
 	INIT_WORK(&frontend->follow_offer, rf_follow_offer);
+	INIT_DELAYED_WORK(&frontend->upkeep, rf_upkeep);
 	INIT_DELAYED_WORK(&frontend->recover, rf_recover);
 
 	nr_lanes = read_extension(frontend);
@@ -72,7 +79,9 @@ static int ringfence_probe(struct virtio_device *vdev)
 	if (error)
 		goto stop_transport;
 
-	dev_info(&vdev->dev, "policy %s, %u lanes\n", frontend->link.settings.policy->name, nr_lanes);
+	frontend->last_aging = jiffies;
+	queue_delayed_work(system_dfl_wq, &frontend->upkeep, 0);
+	dev_info(&vdev->dev, "policy %s, %u lanes\n", frontend->settings.policy->name, nr_lanes);
 	return 0;
 
 stop_transport:
@@ -87,6 +96,7 @@ static void ringfence_remove(struct virtio_device *vdev)
 	struct rf_frontend *frontend = vdev->priv;
 
 	cancel_work_sync(&frontend->follow_offer);
+	cancel_delayed_work_sync(&frontend->upkeep);
 	rf_iommu_unregister(frontend);
 	rf_transport_stop(frontend);
 	rf_link_destroy(&frontend->link);
@@ -120,7 +130,26 @@ static struct virtio_driver ringfence_driver = {
 	.remove = ringfence_remove,
 	.config_changed = ringfence_config_changed,
 };
-module_virtio_driver(ringfence_driver);
+
+static int __init ringfence_init(void)
+{
+	int error = rf_holdings_watch();
+
+	if (error)
+		return error;
+	error = register_virtio_driver(&ringfence_driver);
+	if (error)
+		rf_holdings_unwatch();
+	return error;
+}
+module_init(ringfence_init);
+
+static void __exit ringfence_exit(void)
+{
+	unregister_virtio_driver(&ringfence_driver);
+	rf_holdings_unwatch();
+}
+module_exit(ringfence_exit);
 
 MODULE_DESCRIPTION("Guest frontend of the ringfence paravirtual IOMMU");
 MODULE_LICENSE("GPL");

@@ -5,6 +5,7 @@
  */
 #include <linux/delay.h>
 #include <linux/netdevice.h>
+#include <linux/netpoll.h>
 #include <linux/rtnetlink.h>
 
 #include "frontend.h"
@@ -36,10 +37,24 @@ bool rf_has_running_nic(struct rf_group *group)
 	return false;
 }
 
+/* A console on the NIC would otherwise run the driver's poll while its rings come and go. */
+static void hold_off_netpoll(struct net_device *netdev, bool holds)
+{
+#ifdef CONFIG_NET_POLL_CONTROLLER
+	struct netpoll_info *info = rtnl_dereference(netdev->npinfo);
+
+	if (info && holds)
+		down(&info->dev_lock);
+	else if (info)
+		up(&info->dev_lock);
+#endif
+}
+
 static void stop(struct rf_paused *nic)
 {
 	struct net_device *netdev = nic->netdev;
 
+	hold_off_netpoll(netdev, true);
 	/* Without a carrier, neither the watchdog nor a completion wakes a queue again. */
 	netif_carrier_off(netdev);
 	synchronize_net();
@@ -57,6 +72,11 @@ static int pause_child(struct device *child, void *context)
 
 	if (!netdev || pause->count == ARRAY_SIZE(pause->nics))
 		return 0;
+	for_each_nic(nic, pause)
+		if (nic->netdev == netdev)
+			return 0;
+	if (!pause->count)
+		pause->start = ktime_get();
 	dev_hold(netdev);
 	pause->nics[pause->count] = (struct rf_paused) {
 		.netdev = netdev,
@@ -93,6 +113,8 @@ int rf_open_nics(struct rf_pause *pause)
 		error = nic->netdev->netdev_ops->ndo_open(nic->netdev);
 		netdev_unlock_ops(nic->netdev);
 		nic->is_stopped = error;
+		if (!error)
+			hold_off_netpoll(nic->netdev, false);
 		first_error = first_error ?: error;
 	}
 	return first_error;
@@ -108,7 +130,11 @@ static void close_stopped(struct net_device *netdev)
 	without_stop = *own;
 	without_stop.ndo_stop = NULL;
 	smp_store_release(&netdev->netdev_ops, &without_stop);
+	/* dev_close() holds netpoll off itself. Until then no console sends to a detached NIC. */
+	netif_device_detach(netdev);
+	hold_off_netpoll(netdev, false);
 	dev_close(netdev);
+	netif_device_attach(netdev);
 	WRITE_ONCE(netdev->netdev_ops, own);
 	synchronize_net();
 }
@@ -124,16 +150,20 @@ void rf_resume_nics(struct rf_pause *pause)
 	}
 }
 
-void rf_await_links(struct rf_pause *pause)
+s64 rf_await_links(struct rf_pause *pause)
 {
 	unsigned long deadline = jiffies + LINK_PATIENCE;
 
+	if (!pause->count)
+		return 0;
 	for_each_nic(nic, pause) {
 		while (nic->had_carrier && netif_running(nic->netdev) &&
 		       !netif_carrier_ok(nic->netdev) && time_before(jiffies, deadline))
 			msleep(20);
-		/* Opening does not send what was queued meanwhile, and TCP never resends what is still queued. */
+		/* Opening does not send what is queued, and TCP does not resend that either. */
 		netif_tx_schedule_all(nic->netdev);
 		dev_put(nic->netdev);
 	}
+	pause->count = 0;
+	return ktime_us_delta(ktime_get(), pause->start);
 }

@@ -37,7 +37,7 @@ void rf_recover(struct work_struct *work)
 		return;
 	mutex_lock(&frontend->groups_lock);
 	rtnl_lock();
-	list_for_each_entry(group, &frontend->groups, node)
+	rf_for_each_group(group, frontend)
 		restart_stopped(group, pause);
 	for (unsigned int i = 0; i < pause->count; i++)
 		netdev_warn(pause->nics[i].netdev, "the host stopped a queue; restarting\n");

@@ -1,113 +1,123 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Following the host to another policy. docs/protocol.md has the steps. */
-#include <linux/delay.h>
 #include <linux/rtnetlink.h>
 #include <linux/virtio_config.h>
 
-#include "../core/policy.h"
+#include "../core/catalog.h"
+#include "../core/map.h"
+#include "../core/map_queue.h"
 #include "frontend.h"
 
-/* For transfers that are under way when a group closes. */
-#define DRAIN_PATIENCE (HZ / 2)
+#define EVERY_BUFFER (~0U)
 
-#define for_each_group(group, attempt) list_for_each_entry(group, &(attempt)->frontend->groups, node)
+/* A lent group's domain stays empty. */
+#define for_each_own_group(group, attempt) \
+	rf_for_each_group(group, (attempt)->frontend) \
+		if (!(group)->is_lent)
 
 struct attempt {
 	struct rf_frontend *frontend;
 	u32 generation;
-	struct ringfence_policy target;
+	struct ringfence_policy offer;
+	/* Whether the host has taken the step of the last crossing. */
+	bool has_crossed;
+	/* Whether the guest runs another policy than the one whose requests the host takes. */
+	bool is_adrift;
+	bool has_rtnl;
 	struct rf_pause pause;
+	s64 paused_us;
+	/* The group whose drivers keep what they would have to give up. */
+	struct rf_group *busy;
 };
 
-static int send_step(struct attempt *attempt, u32 step, u64 value)
+static struct ringfence_switch step_of(struct attempt *attempt, u32 step, u64 value)
 {
-	struct ringfence_switch request = {
+	return (struct ringfence_switch) {
 		.type = cpu_to_le32(RINGFENCE_T_SWITCH),
 		.generation = cpu_to_le32(attempt->generation),
 		.step = cpu_to_le32(step),
 		.value = cpu_to_le64(value),
 	};
-	struct ringfence_policy unused;
+}
+
+static int send_step(struct attempt *attempt, u32 step, u64 value)
+{
+	struct ringfence_switch request = step_of(attempt, step, value);
 
 	return rf_request(attempt->frontend, &request, sizeof(request),
-			  step == RINGFENCE_SWITCH_BEGIN ? &attempt->target : &unused, sizeof(unused));
+			  step == RINGFENCE_SWITCH_BEGIN ? &attempt->offer : NULL,
+			  sizeof(attempt->offer));
 }
 
-static bool holds_memory(struct attempt *attempt, struct rf_group *group)
-{
-	long buffers = 0;
-	int cpu;
-
-	for_each_possible_cpu(cpu)
-		buffers += READ_ONCE(*per_cpu_ptr(group->buffers, cpu));
-	/* A grant cannot become a mapping, nor a mapping a grant. */
-	if (group->domain.grants || attempt->target.id == RINGFENCE_POLICY_SOFTWARE)
-		buffers += atomic_read(&group->domain.coherent_pages);
-	return buffers;
-}
-
-/* False if the group's drivers keep some of their memory mapped. */
-static bool drain(struct attempt *attempt, struct rf_group *group)
-{
-	unsigned long deadline = jiffies + DRAIN_PATIENCE;
-
-	if (group->phase == RF_EMPTY)
-		return !group->is_lent;
-	rf_group_enter_phase(group, RF_CLOSED);
-	while (holds_memory(attempt, group)) {
-		if (time_after(jiffies, deadline))
-			return false;
-		msleep(20);
-	}
-	rf_group_enter_phase(group, RF_EMPTY);
-	return true;
-}
-
-/* Returns a group that cannot be drained, if there is one. */
-static struct rf_group *drain_all(struct attempt *attempt, bool with_nics)
-{
-	struct rf_group *group;
-
-	for_each_group(group, attempt)
-		if ((with_nics || !rf_has_running_nic(group)) && !drain(attempt, group))
-			return group;
-	return NULL;
-}
-
-static struct rf_group *pause_and_drain(struct attempt *attempt)
-{
-	/* The other devices first, so that their refusal costs no NIC its link. */
-	struct rf_group *group = drain_all(attempt, false);
-
-	if (group)
-		return group;
-	for_each_group(group, attempt)
-		for (unsigned int i = 0; i < group->nr_devices; i++)
-			rf_pause_nics(&attempt->pause, group->devices[i]);
-	return drain_all(attempt, true);
-}
-
-/* Stops every domain, and asks the host to take this step. */
-static int stop_and_send(struct attempt *attempt, u32 step)
-{
-	struct rf_group *group;
-	u64 coherent_pages = 0;
-
-	for_each_group(group, attempt) {
-		rf_group_stop(group);
-		coherent_pages += atomic_read(&group->domain.coherent_pages);
-	}
-	return send_step(attempt, step, coherent_pages);
-}
-
-static int start_all(struct attempt *attempt)
+static int prepare_all(struct attempt *attempt, const struct rf_settings *settings)
 {
 	struct rf_group *group;
 	int error = 0;
 
-	for_each_group(group, attempt)
-		error = error ?: rf_group_start(group);
+	for_each_own_group(group, attempt)
+		error = error ?: rf_domain_prepare(&group->domain, settings);
 	return error;
+}
+
+/* In all groups or in none. */
+static int adopt(struct attempt *attempt, const struct rf_settings *settings)
+{
+	struct rf_frontend *frontend = attempt->frontend;
+	int error = prepare_all(attempt, settings);
+	struct rf_group *group;
+
+	if (error == -ENOMEM) {
+		rcu_read_lock();
+		rf_reclaim(&frontend->link);
+		rcu_read_unlock();
+		error = prepare_all(attempt, settings);
+	}
+	if (!error) {
+		frontend->settings = *settings;
+		for_each_own_group(group, attempt) {
+			rf_domain_adopt(&group->domain, settings);
+			rf_group_queue_maps(group);
+		}
+	}
+	rf_sweep_and_report(frontend, false);
+	return error;
+}
+
+static int note_busy(struct attempt *attempt, struct rf_group *group)
+{
+	attempt->busy = attempt->busy ?: group;
+	return group ? -EBUSY : 0;
+}
+
+/* A grant cannot become a mapping, nor a mapping a grant. */
+static int empty_all(struct attempt *attempt)
+{
+	struct rf_group *group;
+
+	if (note_busy(attempt, rf_drain(attempt->frontend, EVERY_BUFFER, EVERY_BUFFER,
+					&attempt->pause)))
+		return -EBUSY;
+	for_each_own_group(group, attempt) {
+		rf_domain_close(&group->domain);
+		if (rf_domain_buffers(&group->domain, EVERY_BUFFER))
+			return note_busy(attempt, group);
+	}
+	for_each_own_group(group, attempt)
+		rf_domain_empty(&group->domain);
+	return 0;
+}
+
+/* Asks the host to take this step, after which its traps may be others. */
+static int drop_queues_and_send(struct attempt *attempt, u32 step)
+{
+	struct rf_group *group;
+	u64 coherent_pages = 0;
+
+	for_each_own_group(group, attempt) {
+		rf_map_queues_destroy(&group->domain);
+		coherent_pages += atomic_read(&group->domain.coherent_pages);
+	}
+	return send_step(attempt, step, coherent_pages);
 }
 
 static u64 failed_maps(struct rf_link *link)
@@ -120,73 +130,140 @@ static u64 failed_maps(struct rf_link *link)
 	return sum;
 }
 
-/* Whether the NICs open and fill their rings. If not, they are stopped again. */
-static bool nics_fit(struct attempt *attempt)
+/* Fails unless the stopped NICs open and fill their rings, and then stops them again. */
+static int try_nics(struct attempt *attempt)
 {
 	u64 failed = failed_maps(&attempt->frontend->link);
-	struct rf_group *group;
 
-	for_each_group(group, attempt)
-		if (rf_has_running_nic(group))
-			smp_store_release(&group->phase, RF_OPEN);
+	if (!attempt->pause.count)
+		return 0;
 	if (!rf_open_nics(&attempt->pause) && failed_maps(&attempt->frontend->link) == failed)
-		return true;
+		return 0;
 	rf_stop_nics(&attempt->pause);
-	/* There is no way back past a groupmate that has mapped something meanwhile. */
-	return drain_all(attempt, true);
+	return -ENOMEM;
 }
 
-/* False if the domains run under neither policy. */
-static bool change_policy(struct attempt *attempt)
+/* What has to drain. A switch that failed may have left buffers that its own policy forbids. */
+static u32 unwanted_under(struct attempt *attempt, const struct rf_settings *to)
 {
-	struct rf_link *link = &attempt->frontend->link;
-	struct rf_settings old = link->settings;
+	u32 present = rf_settings_exposure(&attempt->frontend->settings);
+	struct rf_group *group;
 
-	if (!stop_and_send(attempt, RINGFENCE_SWITCH_COMMIT)) {
-		if (!rf_link_set_policy(link, &attempt->target) && !start_all(attempt) &&
-		    nics_fit(attempt))
-			return true;
-		if (stop_and_send(attempt, RINGFENCE_SWITCH_UNDO))
-			return false;
-		link->settings = old;
+	for_each_own_group(group, attempt)
+		rf_for_each_store(store, &group->domain)
+			present |= store->exposure & RINGFENCE_EXPOSES_TOO_MUCH;
+	return present & ~rf_settings_exposure(to);
+}
+
+/* Takes the guest from the settings in force to others, with COMMIT or UNDO. */
+static int cross(struct attempt *attempt, const struct rf_settings *to, u32 step)
+{
+	bool empties = le32_to_cpu(attempt->offer.flags) & RINGFENCE_POLICY_F_EMPTY;
+	struct rf_frontend *frontend = attempt->frontend;
+	struct rf_settings from = frontend->settings;
+	u32 unwanted = unwanted_under(attempt, to);
+	u32 forbidden = empties ? EVERY_BUFFER : unwanted & RINGFENCE_EXPOSES_TOO_MUCH;
+	int error;
+
+	attempt->has_crossed = false;
+	/* Ahead of the step, so that a wait for it can time out with nothing changed. */
+	if ((empties || unwanted) && !attempt->has_rtnl) {
+		rtnl_lock();
+		attempt->has_rtnl = true;
 	}
-	return !start_all(attempt);
+	error = note_busy(attempt, rf_find_obstacle(frontend, forbidden));
+	if (!error && empties)
+		error = empty_all(attempt);
+	error = error ?: drop_queues_and_send(attempt, step);
+	if (error) {
+		attempt->is_adrift |= !!adopt(attempt, &from);
+		return error;
+	}
+	attempt->has_crossed = true;
+	error = adopt(attempt, to);
+	attempt->is_adrift = error;
+	if (!error && !empties && unwanted)
+		error = note_busy(attempt,
+				  rf_drain(frontend, unwanted, forbidden, &attempt->pause));
+	return error;
+}
+
+static void resume(struct attempt *attempt)
+{
+	if (attempt->has_rtnl) {
+		rf_resume_nics(&attempt->pause);
+		rtnl_unlock();
+		attempt->has_rtnl = false;
+	}
+	rf_sweep_and_report(attempt->frontend, false);
+	attempt->paused_us += rf_await_links(&attempt->pause);
+}
+
+/* False if the offer has to be turned down. */
+static bool go_ahead(struct attempt *attempt)
+{
+	struct rf_settings target;
+
+	if (rf_settings_read(&target, &attempt->offer) ||
+	    cross(attempt, &target, RINGFENCE_SWITCH_COMMIT) || try_nics(attempt))
+		return false;
+	resume(attempt);
+	return !send_step(attempt, RINGFENCE_SWITCH_END, attempt->paused_us);
+}
+
+static void go_back(struct attempt *attempt, const struct rf_settings *old)
+{
+	struct rf_frontend *frontend = attempt->frontend;
+
+	if (attempt->has_crossed) {
+		cross(attempt, old, RINGFENCE_SWITCH_UNDO);
+		/* With no way back, the new policy stays, if the host finds that it can. */
+		if (!attempt->has_crossed)
+			attempt->busy = NULL;
+	}
+	resume(attempt);
+	if (attempt->is_adrift) {
+		dev_err(&frontend->vdev->dev,
+			"cannot start the host's policy, so the switch stays open until a reboot\n");
+		return;
+	}
+	if (attempt->busy)
+		frontend->last_step = step_of(attempt, RINGFENCE_SWITCH_BUSY,
+					      rf_endpoint_id(attempt->busy->devices[0]));
+	else
+		frontend->last_step = step_of(attempt, RINGFENCE_SWITCH_END, attempt->paused_us);
+	rf_finish_switch(frontend);
+}
+
+void rf_finish_switch(struct rf_frontend *frontend)
+{
+	struct ringfence_switch *request = &frontend->last_step;
+	int error;
+
+	lockdep_assert_held(&frontend->groups_lock);
+	if (!request->type)
+		return;
+	error = rf_request(frontend, request, sizeof(*request), NULL,
+			   sizeof(struct ringfence_policy));
+	if (!error || error == -ENODEV)
+		request->type = 0;
 }
 
 static void run(struct attempt *attempt)
 {
 	struct rf_frontend *frontend = attempt->frontend;
-	struct rf_group *group, *busy;
-	ktime_t start;
-	bool working;
+	struct rf_settings old;
 
-	mutex_lock(&frontend->groups_lock);
-	rtnl_lock();
-	/* After the locks, because the offer may have timed out while they were awaited. */
-	if (send_step(attempt, RINGFENCE_SWITCH_BEGIN, 0)) {
-		rtnl_unlock();
-		mutex_unlock(&frontend->groups_lock);
+	guard(mutex)(&frontend->groups_lock);
+	old = frontend->settings;
+	/* After the lock, because the offer may have timed out while that was awaited. */
+	if (send_step(attempt, RINGFENCE_SWITCH_BEGIN, 0))
 		return;
-	}
-	start = ktime_get();
-	busy = pause_and_drain(attempt);
-	working = busy || change_policy(attempt);
-	for_each_group(group, attempt)
-		if (working && group->domain.allocator)
-			smp_store_release(&group->phase, RF_OPEN);
-	rf_resume_nics(&attempt->pause);
-	if (busy)
-		send_step(attempt, RINGFENCE_SWITCH_BUSY, rf_endpoint_id(busy->devices[0]));
-	rtnl_unlock();
-	mutex_unlock(&frontend->groups_lock);
-
-	rf_await_links(&attempt->pause);
-	if (!working) {
-		dev_err(&frontend->vdev->dev, "no policy could be started, so DMA stays blocked\n");
-		return;
-	}
-	send_step(attempt, RINGFENCE_SWITCH_END, ktime_us_delta(ktime_get(), start));
-	dev_info(&frontend->vdev->dev, "policy %s\n", frontend->link.settings.policy->name);
+	if (!go_ahead(attempt))
+		go_back(attempt, &old);
+	dev_info(&frontend->vdev->dev, "policy %s\n", frontend->settings.policy->name);
+	/* The idle time may be shorter now. */
+	mod_delayed_work(system_dfl_wq, &frontend->upkeep, 0);
 }
 
 void rf_follow_offer(struct work_struct *work)

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The virtqueues. Each but the event queue carries one request at a time, and the host serves it during the
- * kick, so they are polled and have no interrupts.
+ * The virtqueues. Each but the event queue carries one request at a time, and the host serves
+ * it during the kick, so they are polled and have no interrupts.
  */
 #include <linux/virtio_config.h>
 
@@ -35,7 +35,7 @@ int rf_request(struct rf_frontend *frontend, const void *request, size_t request
 	       void *reply, size_t reply_size)
 {
 	size_t in_size = reply_size + sizeof(struct virtio_iommu_req_tail);
-	/* The caller's buffers may be on a vmapped stack. A request that revokes must get through. */
+	/* The caller's buffers may be on a vmapped stack. A revocation must get through. */
 	u8 *buffer = kzalloc(request_size + in_size, GFP_KERNEL | __GFP_NOFAIL), *in, status;
 
 	memcpy(buffer, request, request_size);

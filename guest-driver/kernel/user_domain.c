@@ -8,7 +8,6 @@
 #include <linux/module.h>
 #include <linux/virtio_config.h>
 
-#include "../core/policy.h"
 #include "frontend.h"
 
 struct user_domain {
@@ -175,8 +174,9 @@ static int attach(RF_ATTACHMENT)
 	guard(mutex)(&group->frontend->groups_lock);
 	if (group->user_domain == domain)
 		return 0;
-	if (group->frontend->link.settings.policy->id == RINGFENCE_POLICY_SOFTWARE) {
-		dev_err(dev, "ringfence: the software policy needs a grant for each buffer, which a driver in user space cannot give; switch the tenant to another policy\n");
+	if (group->frontend->settings.policy->host_maps) {
+		dev_err(dev, "ringfence: the %s policy needs a grant for each buffer, which a driver in user space cannot give; switch the tenant to another policy\n",
+			group->frontend->settings.policy->name);
 		return -EOPNOTSUPP;
 	}
 	rf_group_lend(group);

@@ -5,11 +5,12 @@
  */
 #include <pthread.h>
 
-#include "../core/grants.h"
-#include "../core/pools.h"
+#include "../core/stores/grants.h"
+#include "../core/stores/pool_tables.h"
 #include "model_host.h"
 #include "random.h"
 #include "seeds.h"
+#include "start.h"
 
 #define BUFFERS 48
 #define STEPS 150
@@ -30,6 +31,9 @@ static struct {
 	bool scarce;
 	struct rf_link link;
 	struct rf_domain domain;
+	struct ringfence_policy policy;
+	/* NULL under bounce. */
+	struct rf_grants *grants;
 	struct buffer buffers[BUFFERS];
 } run;
 
@@ -53,7 +57,7 @@ static void check_grants(struct buffer *buffer, u64 offset, u64 size, bool grant
 {
 	for (u64 end = offset + size, length; offset < end; offset += length) {
 		u64 address = buffer->segment.address + offset, start = address % PAGE_SIZE;
-		struct ringfence_grant *grant = &run.domain.grants->table[address >> PAGE_SHIFT];
+		struct ringfence_grant *grant = &run.grants->table[address >> PAGE_SHIFT];
 
 		length = min_t(u64, end - offset, PAGE_SIZE - start);
 		check(grant->phys + start == buffer->segment.phys + offset);
@@ -65,7 +69,7 @@ static void check_grants(struct buffer *buffer, u64 offset, u64 size, bool grant
 /* Does as the host would for a descriptor that the device has not completed. */
 static bool sometimes_post(struct buffer *buffer, u64 offset)
 {
-	struct ringfence_grant *table = run.domain.grants->table;
+	struct ringfence_grant *table = run.grants->table;
 	u64 *state = &table[(buffer->segment.address + offset) >> PAGE_SHIFT].state;
 	bool post = (u32)*state && one_in(4);
 
@@ -134,7 +138,7 @@ static void map(struct buffer *buffer)
 	buffer->expected = memcpy(malloc(size), buffer->memory, size);
 	check(!((buffer->segment.address ^ buffer->segment.phys) & request.align_mask));
 	check(buffer->segment.address + size - 1 <= request.dma_mask);
-	if (run.domain.grants)
+	if (run.grants)
 		check_grants(buffer, 0, size, !request.skip_sync);
 	else
 		check_place(buffer, &request, is_whole);
@@ -154,21 +158,21 @@ static void transfer(struct buffer *buffer)
 		memcpy(buffer->expected + offset, buffer->memory + offset, size);
 	}
 	rf_sync_for_device(&run.domain, address, asked);
-	if (run.domain.grants) {
+	if (run.grants) {
 		check_grants(buffer, offset, size, true);
 		recalls += sometimes_post(buffer, offset);
 	} else if (buffer->access & READS) {
 		device(buffer, offset, size, buffer->expected, READS);
 	}
-	if (run.domain.pools && buffer->access & WRITES) {
+	if (!run.grants && buffer->access & WRITES) {
 		memset(buffer->expected + offset, random_below(256), size);
 		device(buffer, offset, size, buffer->expected, WRITES);
 	}
 	rf_sync_for_cpu(&run.domain, address, asked);
-	if (run.domain.grants)
+	if (run.grants)
 		check_grants(buffer, offset, size, false);
 	check(host_recalls == recalls);
-	check((rf_warnings > warnings) == (asked > size && run.domain.pools && !buffer->is_in_place));
+	check((rf_warnings > warnings) == (asked > size && !run.grants && !buffer->is_in_place));
 	check(!memcmp(buffer->memory, buffer->expected, buffer->segment.size));
 }
 
@@ -178,7 +182,7 @@ static void unmap(struct buffer *buffer)
 	u64 size = buffer->segment.size, recalls = host_recalls;
 	bool skip_sync = one_in(2);
 
-	if (run.domain.grants) {
+	if (run.grants) {
 		recalls += sometimes_post(buffer, size - 1);
 	} else if (buffer->access & WRITES) {
 		memset(buffer->expected, random_below(256), size);
@@ -194,6 +198,16 @@ static void unmap(struct buffer *buffer)
 	buffer->memory = NULL;
 }
 
+/* That retires the pools, with the copies in them. */
+static void change_granule(void)
+{
+	u32 pages = run.policy.cache_granules << run.policy.granule_order;
+
+	run.policy.granule_order = run.policy.granule_order ? 0 : RF_CHUNK_ORDER + 2;
+	run.policy.cache_granules = pages >> run.policy.granule_order;
+	adopt_policy(&run.domain, &run.policy);
+}
+
 static void *run_thread(void *cpu)
 {
 	rf_cpu = (uintptr_t)cpu;
@@ -202,10 +216,14 @@ static void *run_thread(void *cpu)
 		struct buffer *buffer = &run.buffers[random_below(BUFFERS)];
 
 		pthread_mutex_lock(&buffer->lock);
+		rcu_read_lock();
 		(!buffer->memory ? map : one_in(2) ? transfer : unmap)(buffer);
+		rcu_read_unlock();
 		pthread_mutex_unlock(&buffer->lock);
-		if (one_in(20))
-			rf_domain_sweep(&run.domain);
+		if (!rf_cpu && one_in(5))
+			rf_domain_sweep(&run.domain, true);
+		if (!rf_cpu && !run.grants && one_in(30))
+			change_granule();
 	}
 	return NULL;
 }
@@ -244,6 +262,7 @@ static void neither_direction_starves(const struct rf_geometry *geometry)
 		.cache_granules = one_in(2) ? HOST_PAGES * 3 / 4 : 2 * HOST_PAGES,
 		.ram_end = PAGE_SIZE,
 	};
+	bool leaks_none = one_in(2);
 	u32 greedy = one_in(2) ? READS : WRITES, count = 0;
 	u64 size = one_in(2) ? PAGE_SIZE : PAGE_SIZE - 1, held[HOST_PAGES + 1], other, mapped;
 	void *page = memset(aligned_alloc(PAGE_SIZE, PAGE_SIZE), 0, PAGE_SIZE);
@@ -252,8 +271,7 @@ static void neither_direction_starves(const struct rf_geometry *geometry)
 	rf_memory_is_short = NULL;
 	rf_cpu_is_in_interrupt = true;
 	host_reset(geometry, 1, HOST_PAGES);
-	check(!rf_link_init(&run.link, 1) && !rf_link_set_policy(&run.link, &policy));
-	check(!rf_domain_init(&run.domain, &run.link, 1, geometry));
+	start_domain(&run.domain, &run.link, 1, geometry, &policy);
 
 	while ((held[count] = try_map(page, size, greedy)))
 		count++;
@@ -267,7 +285,8 @@ static void neither_direction_starves(const struct rf_geometry *geometry)
 		check(host_pages() == mapped - 1);
 	}
 
-	while (count--)
+	/* Either way, nothing may stay mapped. */
+	while (leaks_none && count--)
 		unmap_address(held[count], size);
 	rf_domain_destroy(&run.domain);
 	rf_link_destroy(&run.link);
@@ -284,7 +303,7 @@ void run_seed(u64 seed)
 		.ram_end = PAGE_SIZE,
 	};
 	pthread_t threads[RF_CPUS];
-	u64 spares;
+	u64 spares = 0;
 
 	memset(&run, 0, sizeof(run));
 	run.seed = random_state = seed;
@@ -294,10 +313,11 @@ void run_seed(u64 seed)
 	policy.cache_granules = (run.scarce ? 64 + random_below(400) : 16384) >> policy.granule_order;
 	host_reset(&geometry, 1, run.scarce && one_in(2) ? 200 : U64_MAX);
 	rf_memory_is_short = run.scarce ? often : NULL;
-	check(!rf_link_init(&run.link, 1 + random_below(RF_CPUS)));
-	check(!rf_link_set_policy(&run.link, &policy));
-	check(!rf_domain_init(&run.domain, &run.link, 1, &geometry));
-	spares = host_pages();
+	policy.wanted_granules = policy.cache_granules;
+	run.policy = policy;
+	start_domain(&run.domain, &run.link, 1 + random_below(RF_CPUS), &geometry, &policy);
+	if (policy.id == RINGFENCE_POLICY_SOFTWARE)
+		run.grants = container_of(run.domain.setup->coherent, struct rf_grants, store);
 
 	for (uintptr_t cpu = 0; cpu < RF_CPUS; cpu++)
 		check(!pthread_create(&threads[cpu], NULL, run_thread, (void *)cpu));
@@ -307,13 +327,17 @@ void run_seed(u64 seed)
 	for (unsigned int i = 0; i < BUFFERS; i++)
 		if (run.buffers[i].memory)
 			unmap(&run.buffers[i]);
+	rf_domain_sweep(&run.domain, false);
 	check(host_pages() <= policy.cache_granules << policy.granule_order);
 	/* One and a half idle times. */
 	for (unsigned int i = 0; i < 3; i++)
-		rf_domain_sweep(&run.domain);
-	check(host_pages() == spares);
-	for (u64 page = 0; run.domain.grants && page < run.domain.grants->count; page++)
-		check(!run.domain.grants->table[page].state);
+		rf_domain_sweep(&run.domain, true);
+	if (!run.grants)
+		for (unsigned int i = 0; i < RF_ACCESS_KINDS; i++)
+			spares += rf_pools_of(run.domain.setup->stores[0])->nr_spares[i];
+	check(host_pages() == spares * RF_CHUNK_PAGES);
+	for (u64 page = 0; run.grants && page < run.grants->count; page++)
+		check(!run.grants->table[page].state);
 	rf_domain_destroy(&run.domain);
 	rf_link_destroy(&run.link);
 	check(!host_pages());

@@ -62,17 +62,27 @@ static bool map(u64 io_page, u64 pfn, u32 pages, u32 access)
 	return true;
 }
 
+static void remove_entry(struct entry **slot)
+{
+	struct entry *entry = *slot;
+
+	*slot = entry->next;
+	count_alias(entry->pfn, entry->access, -1);
+	host.pages--;
+	free(entry);
+}
+
 static void unmap(u64 io_page, u32 pages)
 {
-	while (pages--) {
-		struct entry **slot = find(io_page + pages), *entry = *slot;
+	for (u32 i = 0; i < pages && i < BUCKETS; i++) {
+		struct entry **slot = &host.buckets[(io_page + i) % BUCKETS];
 
-		if (!entry)
-			continue;
-		*slot = entry->next;
-		count_alias(entry->pfn, entry->access, -1);
-		host.pages--;
-		free(entry);
+		while (*slot) {
+			if ((*slot)->io_page - io_page < pages)
+				remove_entry(slot);
+			else
+				slot = &(*slot)->next;
+		}
 	}
 }
 
@@ -159,12 +169,11 @@ bool host_translates(u64 io_page, u64 pfn, u32 access)
 	struct entry *entry;
 	bool found;
 
-	if (host.all_ram_page && io_page == host.all_ram_page + pfn)
-		return true;
 	pthread_mutex_lock(&lock);
 	apply_queued();
 	entry = *find(io_page);
-	found = entry && entry->pfn == pfn && entry->access == access;
+	found = entry ? entry->pfn == pfn && entry->access == access :
+			host.all_ram_page && io_page == host.all_ram_page + pfn;
 	pthread_mutex_unlock(&lock);
 	return found;
 }
@@ -191,4 +200,9 @@ u32 host_aliases(u64 pfn, u32 access)
 u64 host_pages(void)
 {
 	return host.pages;
+}
+
+bool host_has_all_ram(void)
+{
+	return host.all_ram_page;
 }

@@ -16,5 +16,6 @@ extern _Thread_local u64 host_recalls;
 /* How many I/O pages lead to this page with exactly this access. All RAM's window is left out. */
 u32 host_aliases(u64 pfn, u32 access);
 u64 host_pages(void);
+bool host_has_all_ram(void);
 
 #endif

@@ -1,15 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Each seed picks a policy that maps pages, an allocator and a host, and runs random DMA API calls against them:
- * on one thread, compared exactly with a count of each page's users, and then on several.
+ * Each seed picks a policy that maps pages, an allocator and a host, and runs random DMA API calls
+ * against them: on one thread, compared exactly with a count of each page's users, and then on
+ * several. Meanwhile the policy changes under the buffers, and drivers leave some behind.
  */
 #include <pthread.h>
 
-#include "../core/flush.h"
-#include "../core/policy.h"
+#include "../core/map_queue.h"
+#include "../core/stores/cache.h"
+#include "../core/stores/leaves.h"
 #include "model_host.h"
 #include "random.h"
 #include "seeds.h"
+#include "start.h"
 
 /* Few pages, so that buffers and CPUs meet on them. */
 #define RAM_PAGES 512
@@ -27,6 +30,9 @@ struct list {
 static struct {
 	u64 seed;
 	struct ringfence_policy policy;
+	bool has_room_for_kmalloc;
+	/* Whether buffers of an earlier policy may still be mapped. */
+	bool has_switched;
 	/* Whether maps may fail, for lack of host mappings or guest memory. */
 	bool scarce;
 	bool threaded;
@@ -97,10 +103,7 @@ static void unmap(struct list *list)
 	while (list->request.count) {
 		const struct rf_segment *segment = &list->segments[--list->request.count];
 
-		if (list->request.coherent)
-			rf_unmap_coherent(&txn, segment->address, segment->size);
-		else
-			rf_unmap(&txn, segment->address, segment->size, false);
+		rf_unmap(&txn, segment->address, segment->size, false);
 	}
 	rf_txn_end(&txn);
 }
@@ -121,9 +124,24 @@ static bool granule_has_users(u64 pfn, u32 access)
 	return false;
 }
 
-static void choose_granule(void)
+static void choose_policy(u8 id, u8 allocator)
 {
-	run.policy.granule_order = run.policy.id == RINGFENCE_POLICY_PERSISTENT ? random_below(3) : 0;
+	run.policy = (struct ringfence_policy) {
+		.id = id,
+		.allocator = allocator,
+		.deferred = one_in(2),
+		.granule_order = id == RINGFENCE_POLICY_PERSISTENT && one_in(2) ? 2 : 0,
+		.flush_batch = 1 + random_below(one_in(2) ? 8 : RINGFENCE_BATCH_MAX),
+		.cache_granules = 1 + random_below(one_in(2) ? 64 : 2048),
+		.ram_end = RAM_PAGES * PAGE_SIZE,
+	};
+}
+
+static void sometimes_queue_maps(void)
+{
+	if (run.policy.id == RINGFENCE_POLICY_SINGLE_USE ||
+	    run.policy.id == RINGFENCE_POLICY_SHARED)
+		rf_map_queues_create(&run.domain, random_below(RF_ACCESS_KINDS + 1));
 }
 
 /* With no unmap queued, the host may hold no more than `spare` pages that nobody uses. */
@@ -133,7 +151,7 @@ static void check_nothing_else_is_reachable(u32 spare)
 		for (u32 access = 1; access <= RF_ACCESS_KINDS; access++) {
 			u32 users = atomic_read(&run.users[pfn][access - 1]);
 
-			if (run.policy.id == RINGFENCE_POLICY_SINGLE_USE)
+			if (run.policy.id == RINGFENCE_POLICY_SINGLE_USE && !run.has_switched)
 				check(host_aliases(pfn, access) == users);
 			else if (host_aliases(pfn, access) && !granule_has_users(pfn, access))
 				check(spare--);
@@ -145,41 +163,112 @@ static void check_against_model(void)
 {
 	bool keeps = run.policy.id == RINGFENCE_POLICY_PERSISTENT ||
 		     run.policy.id == RINGFENCE_POLICY_DIRECT_MAP;
+	u32 cap = run.policy.cache_granules << run.policy.granule_order;
 
 	if (run.policy.deferred)
 		expire_timers();
-	check_nothing_else_is_reachable(keeps ? run.policy.cache_granules << run.policy.granule_order : 0);
+	check_nothing_else_is_reachable(keeps ? cap : 0);
 	if (!one_in(4))
 		return;
 	/* One and a half idle times. */
 	for (unsigned int i = 0; i < 3; i++)
-		rf_domain_sweep(&run.domain);
+		rf_domain_sweep(&run.domain, true);
 	expire_timers();
 	check_nothing_else_is_reachable(0);
 }
 
-static void step(struct list *lists)
+/* `may_sweep` is for one thread only. */
+static void step(struct list *lists, bool may_sweep)
 {
 	struct list *list = &lists[random_below(LISTS)];
 
+	rcu_read_lock();
 	if (list->request.count)
 		unmap(list);
 	else
 		map(list);
 	if (one_in(100))
-		rf_domain_sweep(&run.domain);
-	if (one_in(100))
 		expire_timers();
 	if (one_in(500))
 		rf_reclaim(&run.link);
+	rcu_read_unlock();
+	if (may_sweep && one_in(30))
+		rf_domain_sweep(&run.domain, one_in(3));
+}
+
+/* Returns what the buffers that are mapped may expose, and the new policy does not allow. */
+static u32 switch_policy(void)
+{
+	struct rf_settings settings;
+
+	choose_policy(random_below(4), random_below(3 + run.has_room_for_kmalloc));
+	rf_map_queues_destroy(&run.domain);
+	settings = adopt_policy(&run.domain, &run.policy);
+	sometimes_queue_maps();
+	run.has_switched = true;
+	/* The model knows only of one granule at a time. */
+	return ~rf_settings_exposure(&settings) |
+	       (run.policy.granule_order ? 0 : RINGFENCE_EXPOSES_GRANULE);
+}
+
+static bool is_among(const struct rf_segment *segment, u32 exposure)
+{
+	return rf_store_at(&run.domain, segment->address)->exposure & exposure;
+}
+
+/* As a restart of their drivers would. */
+static void drain(u32 unwanted)
+{
+	for (unsigned int cpu = 0; cpu < RF_CPUS; cpu++) {
+		for (unsigned int i = 0; i < LISTS; i++) {
+			struct list *list = &run.lists[cpu][i];
+			bool is_unwanted = false;
+
+			for (unsigned int at = 0; at < list->request.count; at++)
+				is_unwanted |= is_among(&list->segments[at], unwanted);
+			if (is_unwanted)
+				unmap(list);
+		}
+	}
+	check(!rf_domain_buffers(&run.domain, unwanted));
+	rf_domain_sweep(&run.domain, false);
+	check(!host_has_all_ram() || run.policy.id == RINGFENCE_POLICY_DIRECT_MAP);
+}
+
+/* The driver goes without unmapping. Its unmaps come later, and must not touch its successor's. */
+static void leave_buffers_behind(void)
+{
+	struct list left[LISTS];
+	long buffers = 0;
+
+	memcpy(left, run.lists[0], sizeof(left));
+	for (unsigned int i = 0; i < LISTS; i++) {
+		check_reachable(&left[i], -1);
+		buffers += left[i].request.count;
+		run.lists[0][i].request.count = 0;
+	}
+	check(rf_domain_empty(&run.domain) == buffers && !host_pages() && !host_has_all_ram());
+	adopt_policy(&run.domain, &run.policy);
+	for (unsigned int i = 0; i < LISTS; i++)
+		step(run.lists[0], false);
+	for (unsigned int i = 0; i < LISTS; i++) {
+		struct rf_txn txn = { .domain = &run.domain };
+
+		for (unsigned int at = 0; at < left[i].request.count; at++)
+			rf_unmap(&txn, left[i].segments[at].address, left[i].segments[at].size, true);
+		rf_txn_end(&txn);
+	}
 }
 
 static void *run_thread(void *cpu)
 {
 	rf_cpu = (uintptr_t)cpu;
 	random_state = run.seed << 8 | rf_cpu;
-	for (unsigned int i = 0; i < STEPS; i++)
-		step(run.lists[rf_cpu]);
+	for (unsigned int i = 0; i < STEPS; i++) {
+		step(run.lists[rf_cpu], !rf_cpu);
+		if (!rf_cpu && run.seed % 3 && one_in(100))
+			switch_policy();
+	}
 	return NULL;
 }
 
@@ -188,84 +277,79 @@ static bool sometimes(void)
 	return one_in(8);
 }
 
-static void start(u64 seed)
+/* Returns the bits of the host's addresses. */
+static unsigned int start(u64 seed)
 {
 	static const unsigned int widths[] = { 48, 48, 39, 33 };
 	struct rf_geometry geometry = {
 		.nr_holes = 3,
 		.holes = { { 0x100, 0x13f }, { 0xfee00, 0xfeeff }, { 0x200010, 0x200010 } },
 	};
+	unsigned int width;
 
 	memset(&run, 0, sizeof(run));
-	run.seed = random_state = seed;
+	run.seed = seed;
+	random_state = seed;
 	run.scarce = one_in(3);
-	run.policy = (struct ringfence_policy) {
-		.id = seed % 4,
-		.allocator = seed / 4 % 4,
-		.deferred = one_in(2),
-		.flush_batch = 1 + random_below(one_in(2) ? 8 : RINGFENCE_BATCH_MAX),
-		.cache_granules = 1 + random_below(one_in(2) ? 64 : 2048),
-		.ram_end = RAM_PAGES * PAGE_SIZE,
-	};
-	choose_granule();
-	geometry.last = BIT_ULL(widths[run.policy.allocator == RINGFENCE_ALLOCATOR_KMALLOC ?
-				       0 : random_below(ARRAY_SIZE(widths))] - PAGE_SHIFT) - 1;
-	if (run.policy.id == RINGFENCE_POLICY_SINGLE_USE || run.policy.id == RINGFENCE_POLICY_SHARED)
-		geometry.queued_access = random_below(RF_ACCESS_KINDS + 1);
+	choose_policy(seed % 4, seed / 4 % 4);
+	width = widths[random_below(ARRAY_SIZE(widths))];
+	if (run.policy.allocator == RINGFENCE_ALLOCATOR_KMALLOC)
+		width = widths[0];
+	run.has_room_for_kmalloc = width == widths[0];
+	geometry.last = BIT_ULL(width - PAGE_SHIFT) - 1;
 	host_reset(&geometry, RAM_PAGES, run.scarce ? 20 + random_below(200) : U64_MAX);
 	rf_tokens_reset(RAM_PAGES);
 	rf_memory_is_short = run.scarce ? sometimes : NULL;
-	check(!rf_link_init(&run.link, 1 + random_below(RF_CPUS)));
-	check(!rf_link_set_policy(&run.link, &run.policy));
-	check(!rf_domain_init(&run.domain, &run.link, 1, &geometry));
+	start_domain(&run.domain, &run.link, 1 + random_below(RF_CPUS), &geometry, &run.policy);
+	sometimes_queue_maps();
+	return width;
 }
 
-/* Only coherent memory stays mapped through it. */
-static void switch_policy(void)
-{
-	for (unsigned int i = 0; i < LISTS; i++)
-		if (!run.lists[0][i].request.coherent)
-			unmap(&run.lists[0][i]);
-	rf_domain_stop(&run.domain);
-	check(host_pages() == (u64)atomic_read(&run.domain.coherent_pages));
-	run.policy.id = random_below(4);
-	choose_granule();
-	run.domain.space.geometry.queued_access = 0;
-	run.policy.allocator = random_below(RINGFENCE_ALLOCATOR_KMALLOC);
-	check(!rf_link_set_policy(&run.link, &run.policy) && !rf_domain_start(&run.domain));
-}
-
-/* Every mapping and every address must have come back. */
-static void finish(void)
+/* Every mapping, address and leaf must have come back, and every retired store gone. */
+static void check_all_is_back(void)
 {
 	struct rf_arena fresh;
 
-	for (unsigned int cpu = 0; cpu < RF_CPUS; cpu++)
-		for (unsigned int i = 0; i < LISTS; i++)
-			unmap(&run.lists[cpu][i]);
-	rf_reclaim(&run.link);
-	check(!host_pages());
 	check(total(pages_mapped) == total(pages_unmapped));
-	check(total(maps[0]) + total(maps[1]) + total(maps[2]) == total(unmaps));
 	check(!rf_arena_init(&fresh, &run.link, &run.domain.space));
 	check(!memcmp(fresh.taken, run.domain.arena.taken, fresh.nr_words * sizeof(u64)));
 	rf_arena_destroy(&fresh);
+	rf_for_each_store(store, &run.domain) {
+		check(!store->is_retired);
+		check(store->ops != &rf_cache || !container_of(store, struct rf_cache, store)->leaves);
+	}
+}
+
+static void finish(bool has_leaked)
+{
+	drain(~0U);
+	rcu_read_lock();
+	rf_reclaim(&run.link);
+	rcu_read_unlock();
+	rf_domain_sweep(&run.domain, true);
+	check(!host_pages());
+	check(total(maps[0]) + total(maps[1]) + total(maps[2]) == total(unmaps));
+	if (!has_leaked)
+		check_all_is_back();
 	rf_domain_destroy(&run.domain);
 	rf_link_destroy(&run.link);
 }
 
 void run_seed(u64 seed)
 {
+	/* A narrower host has too few windows to withhold a gone driver's. */
+	bool leaks = start(seed) > 33 && one_in(3);
 	pthread_t threads[RF_CPUS];
 
-	start(seed);
 	for (unsigned int i = 0; i < STEPS; i++) {
 		rf_cpu = random_below(RF_CPUS);
-		step(run.lists[0]);
+		step(run.lists[0], true);
+		if (i > STEPS / 2 && one_in(100))
+			drain(switch_policy());
+		if (i == STEPS / 4 && leaks)
+			leave_buffers_behind();
 		if (one_in(30))
 			check_against_model();
-		if (i == STEPS / 2 && one_in(2))
-			switch_policy();
 	}
 	run.threaded = true;
 	for (uintptr_t cpu = 0; cpu < RF_CPUS; cpu++)
@@ -273,6 +357,7 @@ void run_seed(u64 seed)
 	for (unsigned int cpu = 0; cpu < RF_CPUS; cpu++)
 		check(!pthread_join(threads[cpu], NULL));
 	run.threaded = false;
+	drain(switch_policy());
 	check_against_model();
-	finish();
+	finish(leaks);
 }

@@ -1,4 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
+#define _GNU_SOURCE
+#include <pthread.h>
+
 #include "../core/port.h"
 
 _Static_assert(sizeof(struct ringfence_counters) <= RF_PER_CPU_STRIDE, "CPUs would share counters");
@@ -31,6 +34,42 @@ u64 rf_pages_alloc(unsigned int order, int flags)
 		return 0;
 	check(!posix_memalign(&memory, PAGE_SIZE, PAGE_SIZE << order));
 	return rf_pfn_of(memset(memory, 0, PAGE_SIZE << order));
+}
+
+static pthread_rwlock_t readers = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+static _Thread_local unsigned int read_depth;
+static struct rcu_head *to_free;
+
+void rcu_read_lock(void)
+{
+	if (!read_depth++)
+		pthread_rwlock_rdlock(&readers);
+}
+
+void rcu_read_unlock(void)
+{
+	if (!--read_depth)
+		pthread_rwlock_unlock(&readers);
+}
+
+void rf_free_after_readers(struct rcu_head *head, void *memory)
+{
+	check(read_depth);
+	head->memory = memory;
+	head->next = __atomic_exchange_n(&to_free, head, __ATOMIC_RELAXED);
+}
+
+void synchronize_rcu_expedited(void)
+{
+	check(!read_depth);
+	pthread_rwlock_wrlock(&readers);
+	while (to_free) {
+		struct rcu_head *head = to_free;
+
+		to_free = head->next;
+		free(head->memory);
+	}
+	pthread_rwlock_unlock(&readers);
 }
 
 void rf_timer_init(struct rf_timer *timer, void (*expired)(struct rf_timer *timer))

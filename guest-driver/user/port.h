@@ -5,6 +5,7 @@
 
 #include <endian.h>
 #include <errno.h>
+#include <limits.h>
 #include <linux/virtio_iommu.h>
 #include <sched.h>
 #include <stdbool.h>
@@ -24,6 +25,9 @@ typedef __u64 u64;
 #define BITS_PER_LONG 64
 #define U64_MAX UINT64_MAX
 #define ____cacheline_aligned __attribute__((aligned(64)))
+
+#define noinline __attribute__((__noinline__))
+#define likely(holds) __builtin_expect(holds, 1)
 
 #define BIT_ULL(n) (1ULL << (n))
 #define ALIGN(value, to) (((value) + (to) - 1) / (to) * (to))
@@ -99,11 +103,17 @@ extern _Thread_local bool rf_cpu_is_in_interrupt, rf_pages_are_pinned;
 #define __percpu
 #define raw_smp_processor_id() rf_cpu
 #define per_cpu_ptr(pointer, cpu) ((typeof(pointer))((char *)(pointer) + (cpu) * RF_PER_CPU_STRIDE))
-#define this_cpu_add(variable, n) (*per_cpu_ptr(&(variable), rf_cpu) += (n))
+#define for_each_possible_cpu(cpu) for ((cpu) = 0; (cpu) < RF_CPUS; (cpu)++)
+#define this_cpu_add(variable, n) ({ \
+	typeof(variable) *own = per_cpu_ptr(&(variable), rf_cpu); \
+	__atomic_store_n(own, *own + (n), __ATOMIC_RELAXED); \
+})
+#define alloc_percpu(type) __alloc_percpu(sizeof(type), 0)
 #define __alloc_percpu(size, align) kcalloc(RF_CPUS, RF_PER_CPU_STRIDE, GFP_KERNEL)
 #define free_percpu free
 /* Unlike a CPU with interrupts off, the thread that is waited for may not be running. */
 #define cpu_relax() sched_yield()
+#define cond_resched() sched_yield()
 
 /* Atomics, no stronger than the kernel's, so that TSan finds a missing barrier. */
 
@@ -167,6 +177,20 @@ static inline void spin_lock(spinlock_t *lock)
 #define rf_lock_until_later spin_lock_irqsave
 #define rf_unlock_from_earlier spin_unlock_irqrestore
 #define lockdep_assert_held(lock) check(READ_ONCE((lock)->holder) == rf_cpu + 1)
+
+/* RCU, as a lock that readers share. */
+
+struct rcu_head {
+	struct rcu_head *next;
+	void *memory;
+};
+
+void rcu_read_lock(void);
+void rcu_read_unlock(void);
+/* A grace period also frees what kfree_rcu() was given. */
+void synchronize_rcu_expedited(void);
+void rf_free_after_readers(struct rcu_head *head, void *memory);
+#define kfree_rcu(pointer, member) rf_free_after_readers(&(pointer)->member, pointer)
 
 /* Timers expire when a test says so. */
 

@@ -1,5 +1,7 @@
 //! Whether a policy fits a host, and how much its caches may then keep.
 
+use std::fmt;
+
 use crate::options::format_size;
 use crate::{Allocator, PAGE_SIZE, Policy};
 
@@ -8,19 +10,47 @@ const WORKING_SET: u64 = 16 << 20;
 
 /// What the host can give one tenant.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct HostResources {
     /// Bytes that the process may pin, if there is a limit.
     pub memlock: Option<u64>,
+    /// That of `[limits]`.
+    pub max_pinned: Option<u64>,
     /// Mappings that one address space can hold.
     pub mappings: u32,
-    /// Address spaces. A page is charged once for each one that maps it.
+    /// At least one. A page is charged once for each one that maps it.
     pub address_spaces: u32,
     pub address_bits: u32,
 }
 
+/// The bytes above which a map is refused, and what says so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PinLimit {
+    pub bytes: u64,
+    pub by: PinLimiter,
+}
+
+/// Of equal limits, the first is the one that binds.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize, serde::Serialize,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum PinLimiter {
+    Memlock,
+    Limits,
+    Policy,
+}
+
+impl fmt::Display for PinLimiter {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(match self {
+            Self::Memlock => "the memlock limit",
+            Self::Limits => "max_pinned in [limits]",
+            Self::Policy => "max_pinned",
+        })
+    }
+}
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum FitError {
     #[error(
         "{policy} needs to pin {}, but the memlock limit is {}; raise it with `ulimit -l {}` or systemd's LimitMEMLOCK=",
@@ -28,43 +58,34 @@ pub enum FitError {
     )]
     Memlock { policy: &'static str, needed: u64, limit: u64 },
     #[error(
-        "{policy} pins all RAM and needs {}, but max_pinned is {}; raise it or choose another policy",
-        format_size(*needed), format_size(*limit)
+        "{policy} pins all RAM and needs {}, but {} is {}; raise it or choose another policy",
+        format_size(*needed), limit.by, format_size(limit.bytes)
     )]
-    MaxPinned { policy: &'static str, needed: u64, limit: u64 },
-    #[error("granule=2M needs to pin {}; raise max_pinned, or use granule=4K", format_size(*needed))]
-    Granule { needed: u64 },
+    MaxPinned { policy: &'static str, needed: u64, limit: PinLimit },
+    #[error("granule=2M needs to pin {}; raise {by}, or use granule=4K", format_size(*needed))]
+    Granule { needed: u64, by: PinLimiter },
     #[error(
         "allocator=kmalloc needs {needed} address bits for this much RAM, but the host IOMMU has {available}; use allocator=magazines"
     )]
     AddressWidth { needed: u32, available: u32 },
 }
 
-impl HostResources {
-    pub fn new(
-        memlock: Option<u64>,
-        mappings: u32,
-        address_spaces: u32,
-        address_bits: u32,
-    ) -> Self {
-        Self { memlock, mappings, address_spaces: address_spaces.max(1), address_bits }
-    }
-}
-
 impl Policy {
     /// `ram_end` is the guest-physical address past the last of the guest's `ram` bytes.
     pub fn check_fit(&self, host: &HostResources, ram: u64, ram_end: u64) -> Result<(), FitError> {
         let policy = self.name();
-        let max_pinned = self.settings.max_pinned;
-        let all_ram = if self.definition.maps_all_ram { ram } else { 0 };
+        let all_ram = if self.maps_all_ram() { ram } else { 0 };
         let floor = all_ram.saturating_add(WORKING_SET).saturating_mul(host.address_spaces.into());
-        if let Some(limit) = max_pinned.filter(|&limit| all_ram > 0 && limit < floor) {
-            return Err(FitError::MaxPinned { policy, needed: floor, limit });
+        let chosen = self.pin_limit(&HostResources { memlock: None, ..*host });
+        if let Some(limit) = chosen.filter(|limit| limit.bytes < floor) {
+            if all_ram > 0 {
+                return Err(FitError::MaxPinned { policy, needed: floor, limit });
+            } else if self.settings.granule > PAGE_SIZE {
+                return Err(FitError::Granule { needed: floor, by: limit.by });
+            }
         }
-        if self.settings.granule > PAGE_SIZE && max_pinned.is_some_and(|limit| limit < floor) {
-            return Err(FitError::Granule { needed: floor });
-        }
-        let needed = max_pinned.unwrap_or(floor);
+        let needed =
+            self.settings.max_pinned.unwrap_or(floor).min(host.max_pinned.unwrap_or(u64::MAX));
         if let Some(limit) = host.memlock.filter(|&limit| limit < needed) {
             return Err(FitError::Memlock { policy, needed, limit });
         }
@@ -77,14 +98,20 @@ impl Policy {
         Ok(())
     }
 
-    /// The bytes above which a map is refused.
-    pub fn pin_limit(&self, host: &HostResources) -> Option<u64> {
-        self.settings.max_pinned.into_iter().chain(host.memlock).min()
+    /// The one that binds.
+    pub fn pin_limit(&self, host: &HostResources) -> Option<PinLimit> {
+        let all = [
+            (host.memlock, PinLimiter::Memlock),
+            (host.max_pinned, PinLimiter::Limits),
+            (self.settings.max_pinned, PinLimiter::Policy),
+        ];
+        all.into_iter().filter_map(|(bytes, by)| Some(PinLimit { bytes: bytes?, by })).min()
     }
 
     /// The cap of one domain's cache, lowered so that it evicts before the host refuses a map.
     pub fn cache_granules(&self, host: &HostResources) -> u32 {
-        let pinnable = self.pin_limit(host).unwrap_or(u64::MAX) / u64::from(host.address_spaces);
+        let limit = self.pin_limit(host).map_or(u64::MAX, |limit| limit.bytes);
+        let pinnable = limit / u64::from(host.address_spaces);
         let room = (pinnable / self.settings.granule).min(host.mappings.into()) as u32;
         // A quarter is left for rings and for evictions that wait for their flush.
         self.settings.cap.min(room - room / 4).max(1)
@@ -98,7 +125,13 @@ mod tests {
     const RAM: u64 = 512 << 20;
 
     fn host(memlock: Option<u64>, address_bits: u32) -> HostResources {
-        HostResources::new(memlock, 65_535, 2, address_bits)
+        HostResources {
+            memlock,
+            max_pinned: None,
+            mappings: 65_535,
+            address_spaces: 2,
+            address_bits,
+        }
     }
 
     fn fit(policy: &str, host: HostResources) -> Result<(), FitError> {
@@ -119,7 +152,18 @@ mod tests {
         assert!(fit("persistent", host(Some(8 << 20), 48)).is_err());
         assert!(fit("persistent,max_pinned=8M", host(Some(8 << 20), 48)).is_ok());
         let too_few = fit("persistent,max_pinned=8M,granule=2M", host(Some(8 << 20), 48));
-        assert_eq!(too_few, Err(FitError::Granule { needed: 32 << 20 }));
+        assert_eq!(too_few, Err(FitError::Granule { needed: 32 << 20, by: PinLimiter::Policy }));
+    }
+
+    #[test]
+    fn the_hosts_limit_binds_every_policy_and_refuses_by_name() {
+        let limited = HostResources { max_pinned: Some(64 << 20), ..host(Some(RAM), 48) };
+        let error = fit("direct-map,max_pinned=4G", limited).unwrap_err().to_string();
+        assert!(error.contains("max_pinned in [limits] is 64M"), "{error}");
+        let binds =
+            |policy: &str| policy.parse::<Policy>().unwrap().pin_limit(&limited).unwrap().by;
+        assert_eq!(binds("shared,max_pinned=1G"), PinLimiter::Limits);
+        assert_eq!(binds("shared,max_pinned=8M"), PinLimiter::Policy);
     }
 
     #[test]

@@ -1,9 +1,10 @@
-use crate::Key;
+//! What a policy says of itself, and all that shared code may ask of it.
+
+use crate::{Exposure, Key};
 
 /// A way for DMA to go wrong inside a guest. The first three are from Willmann et al. (2008).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Fault {
+pub enum Hazard {
     /// The driver gives the device an address that it never mapped.
     BadAddress,
     /// The driver uses a mapping again after its transfer, before it unmaps.
@@ -16,7 +17,7 @@ pub enum Fault {
     NextOwner,
 }
 
-impl Fault {
+impl Hazard {
     pub const ALL: &[Self] =
         &[Self::BadAddress, Self::InvalidUse, Self::BadDevice, Self::Overrun, Self::NextOwner];
 
@@ -31,27 +32,44 @@ impl Fault {
     }
 }
 
+/// How the host decides what a device reaches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reach {
+    /// All RAM may be mapped, with or without a guest driver.
+    AllRam,
+    /// What the guest maps.
+    #[default]
+    Mapped,
+    /// What descriptors name, each checked against a grant. That needs a NIC profile.
+    Checked,
+}
+
 /// The fixed facts of one policy.
 #[derive(Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Definition {
     pub name: &'static str,
-    /// Its number in the wire protocol.
+    /// The policy's number in the wire protocol.
     pub wire_id: u8,
     /// What it stops inside the guest. Every policy stops everything between guests.
-    pub stops: &'static [Fault],
+    pub stops: &'static [Hazard],
     /// In words, for an operator: what stays pinned, and what makes the guest exit once it is warm.
     pub pins: &'static str,
     pub exits: &'static str,
-    /// Whether all RAM is mapped, with or without a guest driver.
-    pub maps_all_ram: bool,
-    /// Whether the host checks each descriptor against a grant, and so needs a NIC profile.
-    pub checks_descriptors: bool,
+    pub reach: Reach,
+    /// The most that any of its buffers exposes, with the default granule.
+    pub exposes: Exposure,
+    /// Whether a map can cancel its page's queued unmap, and then needs nothing of the host.
+    pub takes_back_unmaps: bool,
     /// The keys that it takes.
     pub keys: &'static [Key],
 }
 
 impl Definition {
+    /// Whether the guest maps pools, in which its devices get copies of buffers.
+    pub fn copies(&self) -> bool {
+        self.reach == Reach::Mapped && !self.exposes.contains(Exposure::PAGES)
+    }
+
     pub fn stops_all_that(&self, other: &Self) -> bool {
         other.stops.iter().all(|fault| self.stops.contains(fault))
     }

@@ -9,19 +9,23 @@
 mod budget;
 mod catalog;
 mod definition;
+mod limits;
 mod negotiation;
 pub mod nic;
 pub mod options;
 mod policy;
 mod settings;
+mod transition;
 mod trapping;
 
-pub use budget::{FitError, HostResources};
+pub use budget::{FitError, HostResources, PinLimit, PinLimiter};
 pub use catalog::POLICIES;
-pub use definition::{Definition, Fault};
+pub use definition::{Definition, Hazard, Reach};
+pub use limits::{Limits, NotAllowed};
 pub use negotiation::{Guest, InForce};
 pub use policy::Policy;
 pub use settings::{Allocator, Invalidation, Key, Maps, OnFault, Settings};
+pub use transition::{Exposure, Way};
 pub use trapping::{NoProfile, Trapping};
 
 /// The unit in which the frontend maps memory.

@@ -1,6 +1,6 @@
 //! Which policy a guest gets, given what it can do.
 
-use crate::{Invalidation, Policy, catalog};
+use crate::{Invalidation, Limits, Policy, catalog};
 
 const STOCK: &str = "the guest uses the stock virtio_iommu driver, not ringfence.ko";
 const STOCK_DEFERS: &str =
@@ -27,7 +27,7 @@ pub enum Guest {
 impl Guest {
     fn can_run(self, policy: &Policy) -> bool {
         match self {
-            Self::NoDriver => policy.definition.maps_all_ram,
+            Self::NoDriver => policy.maps_all_ram(),
             Self::Stock(invalidation) => {
                 *policy.definition == catalog::VIRTIO_SPEC
                     && policy.settings.invalidation == invalidation
@@ -57,11 +57,11 @@ impl Policy {
     /// What this guest's frontend lacks of a policy that it runs all the same.
     pub fn shortfall_of(&self, guest: Guest) -> Option<&'static str> {
         let only_copies = matches!(guest, Guest::Frontend { maps_in_place: false, .. });
-        (only_copies && *self.definition == catalog::DEFAULT).then_some(ONLY_COPIES)
+        (only_copies && self.definition.copies()).then_some(ONLY_COPIES)
     }
 
     /// In place of a policy that was named, a guest gets another only if that stops the same faults.
-    pub fn in_force_for(&self, guest: Guest) -> InForce {
+    pub fn in_force_for(&self, guest: Guest, limits: &Limits) -> InForce {
         if guest.can_run(self) {
             return InForce::as_requested(self);
         }
@@ -73,6 +73,7 @@ impl Policy {
             policy.settings.invalidation = invalidation;
         }
         let acceptable = guest.can_run(&policy)
+            && limits.allows(policy.definition)
             && (!self.is_named || policy.definition.stops_all_that(self.definition));
         InForce {
             policy: acceptable.then_some(policy),
@@ -104,7 +105,7 @@ mod tests {
     /// An empty text is the default.
     fn in_force(policy: &str, guest: Guest) -> (String, Option<&'static str>) {
         let policy = if policy.is_empty() { Policy::default() } else { policy.parse().unwrap() };
-        let InForce { policy, reason } = policy.in_force_for(guest);
+        let InForce { policy, reason } = policy.in_force_for(guest, &Limits::default());
         (policy.map_or("blocked".into(), |policy| policy.to_string()), reason)
     }
 
@@ -114,6 +115,12 @@ mod tests {
         for policy in ["persistent", ""] {
             assert_eq!(in_force(policy, Guest::NoDriver).0, "blocked");
         }
+    }
+
+    #[test]
+    fn no_guest_falls_back_to_a_policy_that_the_limits_leave_out() {
+        let limits = Limits { policies: Some(vec![&catalog::DEFAULT]), ..Limits::default() };
+        assert_eq!(Policy::default().in_force_for(STRICT, &limits).policy, None);
     }
 
     #[test]

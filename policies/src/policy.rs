@@ -4,15 +4,23 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::options::{self, OptionError, same_name};
-use crate::{Definition, Fault, Invalidation, Key, POLICIES, Settings, catalog};
+use crate::{Definition, Hazard, Invalidation, Key, OnFault, POLICIES, Reach, Settings, catalog};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Policy {
     pub definition: &'static Definition,
     pub settings: Settings,
     /// Whether somebody asked for it. If not, only the default's promise has to be kept.
     pub is_named: bool,
+}
+
+impl Definition {
+    pub(crate) fn named(name: &str) -> options::Result<&'static Self> {
+        POLICIES.iter().copied().find(|known| same_name(name.trim(), known.name)).ok_or_else(|| {
+            let names: Vec<_> = POLICIES.iter().map(|known| known.name).collect();
+            OptionError::unknown("policy", name, &names)
+        })
+    }
 }
 
 impl Policy {
@@ -24,10 +32,21 @@ impl Policy {
         self.definition.name
     }
 
+    pub fn maps_all_ram(&self) -> bool {
+        self.definition.reach == Reach::AllRam
+    }
+
+    /// Without the keys that only the host acts on.
+    pub fn as_the_guest_runs_it(&self) -> Self {
+        let settings =
+            Settings { max_pinned: None, on_fault: OnFault::Log, ..self.settings.clone() };
+        Self { settings, ..Self::new(self.definition) }
+    }
+
     /// Whether the frontend may queue unmaps. A policy that promises nothing about them lets it.
     pub fn defers_unmaps(&self) -> bool {
         self.settings.invalidation == Invalidation::Deferred
-            || !self.definition.stops.contains(&Fault::BadDevice)
+            || !self.definition.stops.contains(&Hazard::BadDevice)
     }
 
     fn key_named(&self, typed: &str) -> options::Result<Key> {
@@ -60,11 +79,7 @@ impl FromStr for Policy {
 
     fn from_str(text: &str) -> options::Result<Self> {
         let (name, rest) = text.split_once(',').unwrap_or((text, ""));
-        let definition = POLICIES.iter().find(|known| same_name(name.trim(), known.name));
-        let mut policy = Self::new(definition.ok_or_else(|| {
-            let names: Vec<_> = POLICIES.iter().map(|known| known.name).collect();
-            OptionError::unknown("policy", name, &names)
-        })?);
+        let mut policy = Self::new(Definition::named(name)?);
         for pair in options::pairs(rest)? {
             let key = policy.key_named(pair.key)?;
             policy.settings.set(key, pair)?;

@@ -17,9 +17,8 @@ pub enum Invalidation {
 
 /// When the host applies a map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Maps {
-    /// Whichever has measured faster for the policy and the NIC.
+    /// One of the others, by the policy and the NIC.
     Auto,
     /// Before map returns.
     Immediate,
@@ -29,10 +28,10 @@ pub enum Maps {
     Doorbell,
 }
 
-/// What follows when the host IOMMU has blocked a DMA.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+/// What follows when the host IOMMU has blocked a DMA, from the least severe on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum OnFault {
+    #[default]
     Log,
     /// The device loses its DMA.
     Quarantine,
@@ -40,9 +39,14 @@ pub enum OnFault {
     Stop,
 }
 
+impl OnFault {
+    pub fn name(self) -> &'static str {
+        ON_FAULTS[self as usize].0
+    }
+}
+
 /// Where the frontend gets I/O addresses. The values are the wire protocol's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Allocator {
     Magazines = 0,
     Eiovar = 1,
@@ -73,7 +77,6 @@ const GRANULES: [u64; 2] = [PAGE_SIZE, 2 << 20];
 const MAX_BATCH: u32 = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Key {
     Invalidation,
     Batch,
@@ -107,7 +110,6 @@ impl Key {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Settings {
     pub invalidation: Invalidation,
     /// Queued unmaps at which a vCPU flushes.

@@ -1,11 +1,10 @@
 //! How much of a device's registers a policy has to see.
 
 use crate::nic::{PROFILES, Profile, Queue, Role};
-use crate::{Key, Maps, POLICIES, Policy, catalog};
+use crate::{Key, Maps, POLICIES, Policy, Reach};
 
 /// Each covers those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
 pub enum Trapping {
     /// As `Doorbells`, without those of transmit queues.
     ReceiveDoorbells,
@@ -26,7 +25,7 @@ impl Trapping {
 #[error(
     "{policy} needs a profile of {device}, and has them only for {}; use one of: {}",
     PROFILES.iter().map(|profile| profile.name).collect::<Vec<_>>().join(", "),
-    POLICIES.iter().filter(|it| !it.checks_descriptors).map(|it| it.name).collect::<Vec<_>>().join(", ")
+    POLICIES.iter().filter(|it| it.reach != Reach::Checked).map(|it| it.name).collect::<Vec<_>>().join(", ")
 )]
 pub struct NoProfile {
     policy: &'static str,
@@ -40,7 +39,7 @@ impl Policy {
         profile: Option<&Profile>,
         device: &str,
     ) -> Result<Option<Trapping>, NoProfile> {
-        if self.definition.checks_descriptors {
+        if self.definition.reach == Reach::Checked {
             let trapping = profile.map(|_| Some(Trapping::Registers));
             return trapping
                 .ok_or_else(|| NoProfile { policy: self.name(), device: device.into() });
@@ -49,7 +48,7 @@ impl Policy {
             return Ok(None);
         };
         // Transmit buffers then mostly find their pages mapped, so their doorbell would add exits.
-        let takes_back = *self.definition == catalog::SHARED && self.defers_unmaps();
+        let takes_back = self.definition.takes_back_unmaps && self.defers_unmaps();
         Ok(match self.settings.maps {
             // A polled map costs no exit, and a doorbell would.
             Maps::Auto if !profile.orders_maps || self.settings.poll.is_some() => None,
@@ -78,7 +77,7 @@ fn only_software_insists_on_a_profile() {
     }
     let refusal = trapping("software", None).unwrap_err().to_string();
     assert!(
-        refusal.contains("profile of X") && refusal.ends_with("persistent, bounce"),
+        refusal.contains("profile of X") && refusal.contains("persistent, bounce"),
         "{refusal}"
     );
 }

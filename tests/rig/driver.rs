@@ -24,12 +24,16 @@ pub const ENDPOINTS: [u32; 2] = [0x80, 0x88];
 
 pub const UNANSWERED: u8 = u8::MAX;
 
+const WRITABLE: u64 = 2 << 32;
+
 pub const QUEUE_SIZE: u16 = 8;
 pub const DESCRIPTORS: u64 = 0x1000;
 pub const AVAILABLE: u64 = 0x2000;
 const USED: u64 = 0x3000;
 const REPLY: u64 = 0x4000;
 const REQUEST: u64 = 0x8000;
+/// The descriptors, both rings and the one buffer of the event queue.
+const EVENTS: [u64; 4] = [0x7000, 0x7100, 0x7200, 0x7300];
 
 #[track_caller]
 pub fn wait_until(is_so: impl Fn() -> bool) {
@@ -63,9 +67,11 @@ impl Driver {
     }
 
     pub fn without_endpoints(policy: &str) -> Self {
-        let mut config = IommuConfig::default();
-        config.policy = policy.parse().unwrap();
-        config.stock_driver = Some(Default::default());
+        Self::configured(IommuConfig { policy: policy.parse().unwrap(), ..Default::default() })
+    }
+
+    pub fn configured(config: IommuConfig) -> Self {
+        let config = IommuConfig { stock_driver: Some(Default::default()), ..config };
         let iommu = Arc::new(Iommu::new(config));
         let regions = [0, REGION].map(|start| (GuestAddress(start), REGION as usize));
         let (ram, pci) = (GuestRam::from_ranges(&regions).unwrap(), VirtioPci::new(iommu.clone()));
@@ -95,10 +101,25 @@ impl Driver {
             (0x28, AVAILABLE),
             (0x30, USED),
             (0x1c, 1),
+            (0x16, 1),
+            (0x18, QUEUE_SIZE.into()),
+            (0x20, EVENTS[0]),
+            (0x28, EVENTS[1]),
+            (0x30, EVENTS[2]),
+            (0x1c, 1),
+            (0x16, 0),
             (0x14, 0xf),
         ] {
             self.pci.write_bar(0, register, &(value as u32).to_le_bytes());
         }
+    }
+
+    /// Once for each start. Returns a reader of that buffer.
+    pub fn offer_event_buffer(&self) -> impl Fn() -> wire::Fault {
+        let descriptor = [EVENTS[3], size_of::<wire::Fault>() as u64 | WRITABLE];
+        self.ram.write_obj(descriptor, GuestAddress(EVENTS[0])).unwrap();
+        self.ram.write_obj(1u16, GuestAddress(EVENTS[1] + 2)).unwrap();
+        || zerocopy::transmute!(self.ram.read_obj::<[u64; 3]>(GuestAddress(EVENTS[3])).unwrap())
     }
 
     fn load(&self, address: u64) -> u16 {
@@ -139,7 +160,6 @@ impl Driver {
     /// Writes a chain at descriptor 0.
     pub fn post(&self, request: &[u8], room: usize) {
         const NEXT_IS_1: u64 = 0x0001_0001 << 32;
-        const WRITABLE: u64 = 2 << 32;
         let chain = [REQUEST, request.len() as u64 | NEXT_IS_1, REPLY, room as u64 | WRITABLE];
         self.ram.write_obj(chain, GuestAddress(DESCRIPTORS)).unwrap();
         self.ram.write_slice(request, GuestAddress(REQUEST)).unwrap();
@@ -185,7 +205,16 @@ impl Driver {
     }
 
     pub fn hello(&self, policies: u32, flags: u32) -> u8 {
-        let hello = wire::Hello { r#type: wire::T_HELLO.into(), version: 1, policies, flags };
+        self.hello_as(wire::VERSION.into(), policies, flags)
+    }
+
+    pub fn report(&self, endpoint: u32, lasting: u32, wider: u64, dropped: u64) -> u8 {
+        let r#type = wire::T_HOLDINGS.into();
+        self.send(wire::Holdings { r#type, endpoint, lasting, reserved: 0, wider, dropped })
+    }
+
+    pub fn hello_as(&self, version: u32, policies: u32, flags: u32) -> u8 {
+        let hello = wire::Hello { r#type: wire::T_HELLO.into(), version, policies, flags };
         self.status_of(hello.as_bytes(), size_of::<wire::Policy>())
     }
 

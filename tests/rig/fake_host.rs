@@ -56,13 +56,15 @@ impl Drop for Container {
 pub struct FakeHost {
     limits: HostLimits,
     pub state: Arc<Mutex<State>>,
+    /// A map waits for as long as a test holds this.
+    pub pinning: Arc<Mutex<()>>,
 }
 
 impl FakeHost {
     pub fn new(max_mappings: u32) -> Self {
         let usable = vec![0..=MSI_HOLE - 1, MSI_HOLE + 0x10_0000..=END - 1];
         let limits = HostLimits::new(0x4020_1000, usable, max_mappings);
-        Self { limits, state: Arc::default() }
+        Self { limits, state: Arc::default(), pinning: Arc::default() }
     }
 
     pub fn container(&self) -> Box<dyn HostIommu> {
@@ -91,6 +93,7 @@ impl HostIommu for Container {
     }
 
     fn map(&mut self, address: u64, memory: VolatileSlice, access: Access) -> io::Result<()> {
+        drop(self.0.pinning.lock());
         let (mut state, size) = (self.0.state.lock(), memory.len() as u64);
         state.count_call()?;
         match state.fail_map.take() {

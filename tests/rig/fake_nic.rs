@@ -14,7 +14,7 @@ use vmm_sys_util::eventfd::EventFd;
 use crate::driver::{Driver, op};
 use crate::fake_host::{FakeHost, count_call};
 
-const ENDPOINT: u32 = 0x90;
+pub const ENDPOINT: u32 = 0x90;
 const DOMAIN: u32 = 7;
 
 #[derive(Default)]

@@ -16,7 +16,7 @@ pub const SHADOW_AREA: std::ops::Range<u64> = 4 << 30..5 << 30;
 /// The hosts hold exactly what status says, and only RAM and shadow rings. Or else all DMA has stopped.
 #[track_caller]
 pub fn check<'a>(iommu: &Iommu, ram: &GuestRam, hosts: impl IntoIterator<Item = &'a FakeHost>) {
-    let status = iommu.status();
+    let status = std::iter::repeat_with(|| iommu.status()).find(|it| !it.busy).unwrap();
     let is_halted = status.reason.as_ref().is_some_and(|reason| reason.contains("halted"));
     let has_shadows = status.devices.iter().any(|it| it.trapped == Some(Trapped::Registers));
     let (mut bytes, mut mappings, mut reachable, mut open) = (0, 0, BTreeSet::new(), 0);
@@ -49,5 +49,5 @@ pub fn check<'a>(iommu: &Iommu, ram: &GuestRam, hosts: impl IntoIterator<Item = 
         status.devices.iter().filter(|it| matches!(it.dma, Dma::Translated | Dma::AllRam));
     assert_eq!(open, with_dma.count(), "{:?}", status.devices);
     let reaches_all = status.devices.iter().any(|it| it.dma == Dma::AllRam);
-    assert!(!reaches_all || iommu.policy().definition.maps_all_ram, "a device bypasses its policy");
+    assert!(!reaches_all || iommu.policy().maps_all_ram(), "a device bypasses its policy");
 }

@@ -39,7 +39,7 @@ pub fn running(profile: &'static Profile) -> Rig {
             rig.write(ring.base, PAGE as u32);
             rig.write(ring.length, 128);
         }
-        queue.switches.iter().flatten().for_each(|on| rig.write(on.register, on.bit));
+        queue.enablers.iter().flatten().for_each(|on| rig.write(on.register, on.bit));
     }
     rig.write(0x280c, 1 << 25 | 2);
     rig

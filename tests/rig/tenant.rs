@@ -68,6 +68,7 @@ pub enum Step {
     QueueMap { queue: u8, op: Op },
     Write { page: u8, word: u8, value: u64 },
     Register { device: u8, offset: u16, value: u32 },
+    Holdings { device: u8, lasting: u32, wider: u64, dropped: u64 },
 }
 
 pub struct Device {
@@ -110,7 +111,7 @@ impl Op {
 }
 
 impl Tenant {
-    /// It has no devices yet.
+    /// The tenant has no devices yet.
     pub fn new(policy: u8) -> Self {
         let driver = Driver::without_endpoints(POLICIES[usize::from(policy) % POLICIES.len()]);
         driver.iommu.set_hears_faults(true);
@@ -233,6 +234,9 @@ impl Tenant {
                     size,
                     reserved: 0,
                 });
+            }
+            Step::Holdings { device, lasting, wider, dropped } => {
+                _ = driver.report(id(device), lasting, wider, dropped)
             }
             Step::QueueMap { queue, op } => self.queue_map(phys(queue.into()), op),
             Step::Write { page, word, value } => {

@@ -14,6 +14,13 @@ pub fn regions(ram: &GuestRam) -> impl Iterator<Item = Range<u64>> + '_ {
     ram.iter().map(|region| region.start_addr().0..region.start_addr().0 + region.len())
 }
 
+/// What is RAM of this range.
+pub fn parts(ram: &GuestRam, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + '_ {
+    regions(ram)
+        .map(move |region| region.start.max(range.start)..region.end.min(range.end))
+        .filter(|part| !part.is_empty())
+}
+
 pub fn size(ram: &GuestRam) -> u64 {
     ram.iter().map(|region| region.len()).sum()
 }

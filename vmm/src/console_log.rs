@@ -100,7 +100,7 @@ impl ConsoleLog {
             self.file.set_permissions(Permissions::from_mode(mode))?;
             self.private_mode = None;
         }
-        // It is asked each time, because the operator may empty the file.
+        // The size is read each time, because the operator may empty the file.
         let size = self.file.metadata()?.len();
         if size > KEPT && size + bytes.len() as u64 > MAX_SIZE {
             self.drop_oldest(size)?;

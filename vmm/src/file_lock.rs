@@ -29,14 +29,14 @@ fn set(file: &File, kind: libc::c_int, start: i64, length: i64) -> io::Result<()
     }
 }
 
-/// It fails with `WouldBlock` if anyone else has the file.
+/// Fails with `WouldBlock` if anyone else has the file.
 pub fn for_writing(file: &File) -> io::Result<()> {
     set(file, libc::F_WRLCK, 0, ALL)?;
     // udev, mkfs and flock(1) see only this kind.
     Ok(flock(file, FlockOperation::NonBlockingLockExclusive)?)
 }
 
-/// It fails with `WouldBlock` if anyone writes the file.
+/// Fails with `WouldBlock` if anyone writes the file.
 pub fn for_reading(file: &File) -> io::Result<()> {
     for byte in [QEMU_READS, QEMU_FORBIDS_WRITING, QEMU_FORBIDS_RESIZING] {
         set(file, libc::F_RDLCK, byte, 1)?;

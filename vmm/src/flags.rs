@@ -9,6 +9,7 @@ use ringfence_backend::vfio::Backend;
 use ringfence_policies::Policy;
 use ringfence_policies::options::{self, OptionError, Pair};
 
+use crate::config_text::host_iommu;
 use crate::control::Label;
 use crate::host::device::locate;
 use crate::host_config::HostConfig;
@@ -78,7 +79,7 @@ pub struct ProtectionFlags {
     /// A host device on vfio-pci: [path=]<sysfs path, PCI address or interface>[,iommu=on|off][,id=<name>][,pci_device_id=<slot>]
     #[arg(long, num_args = 1..)]
     pub device: Vec<String>,
-    /// direct-map, single-use, shared, persistent, software or bounce, then any ,key=value [default: the host's, or bounce]
+    /// One of `ringfence policy list`, then any ,key=value [default: the host's, or bounce]
     #[arg(long)]
     pub policy: Option<String>,
     /// Trap the registers of NICs with a profile under every policy, so that the tenant can switch to software. The embedded engine needs no notice
@@ -116,10 +117,6 @@ impl ProtectionFlags {
     }
 }
 
-pub fn host_iommu(value: &str) -> options::Result<Backend> {
-    Pair { key: "host_iommu", value }.choice(&Backend::ALL)
-}
-
 /// The units give a stop two minutes more than the longest.
 pub fn stop_timeout(text: &str) -> options::Result<Duration> {
     // As for systemd, a bare number is seconds.
@@ -153,7 +150,7 @@ impl DeviceFlag {
         let mut flags =
             texts.iter().map(|text| Self::parse(text)).collect::<Result<Vec<_>, _>>()?;
         flags.iter_mut().for_each(|flag| flag.iommu |= !honour_iommu);
-        if flags.iter().any(|flag| !flag.iommu) && !policy.definition.maps_all_ram {
+        if flags.iter().any(|flag| !flag.iommu) && !policy.maps_all_ram() {
             return Err(OptionError::new(format!(
                 "iommu=off hides the IOMMU that {} needs; remove it, or use --policy direct-map",
                 policy.name()

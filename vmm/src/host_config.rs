@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, ensure};
 use ringfence_backend::vfio::Backend;
-use ringfence_policies::Policy;
+use ringfence_policies::options::same_name;
+use ringfence_policies::{Limits, Policy};
 use serde::Deserialize;
 
+use crate::config_text::{self, Text, host_iommu, parse_toml};
 use crate::environment;
-use crate::flags::host_iommu;
-use crate::tenant_file::Text;
 
 const PATH_VARIABLE: &str = "RINGFENCE_HOST_CONFIG";
 const DEFAULT_PATH: &str = "/etc/ringfence/host.toml";
@@ -18,6 +18,7 @@ const VERSION: i64 = 1;
 #[derive(Debug, Default)]
 pub struct HostConfig {
     pub policy: Policy,
+    pub limits: Limits,
     pub cloud_hypervisor: Option<PathBuf>,
     pub may_trap: bool,
     pub host_iommu: Backend,
@@ -49,10 +50,7 @@ impl HostConfig {
     }
 
     pub fn parse(text: &Text) -> anyhow::Result<Self> {
-        let typed: toml::Table = text.content.parse().map_err(|error: toml::de::Error| {
-            let line = text.line_of(error.span().map_or(0, |span| span.start));
-            anyhow!("line {line}: {}", error.message())
-        })?;
+        let (spanned, typed) = (parse_toml(text)?, text.content.parse::<toml::Table>()?);
         let mut table = toml::Table::new();
         for (key, value) in typed {
             let key = key.to_lowercase().replace('-', "_");
@@ -61,12 +59,16 @@ impl HostConfig {
         let version = table.remove("version").and_then(|version| version.as_integer());
         let version = version.with_context(|| format!("start it with version = {VERSION}"))?;
         ensure!(version == VERSION, "it has version {version}; this ringfence reads {VERSION}");
+        let limits = spanned.iter().find(|(key, _)| same_name(key.get_ref(), "limits"));
+        let limits = limits.map(|(_, table)| config_text::limits(table, text)).transpose()?;
+        table.remove("limits");
         let file: Version1 = table.try_into().map_err(|error: toml::de::Error| {
             anyhow!(error.to_string().trim().replace('\n', " "))
         })?;
         let policy = file.policy.map(|policy| policy.parse()).transpose()?;
         Ok(Self {
             policy: policy.unwrap_or_default(),
+            limits: limits.unwrap_or_default(),
             cloud_hypervisor: file.cloud_hypervisor,
             may_trap: file.may_trap,
             allow_unresettable: file.allow_unresettable,
@@ -91,6 +93,15 @@ mod tests {
     }
 
     #[test]
+    fn limits_are_read_as_people_type_them() {
+        let text =
+            "version = 1\n[Limits]\nMax-Pinned = '64 MiB'\npolicies = ['Bounce', 'single_use']";
+        let limits = parse(text).unwrap().limits;
+        assert_eq!(limits.max_pinned, Some(64 << 20));
+        assert_eq!(limits.policy_names().unwrap(), ["single-use", "bounce"]);
+    }
+
+    #[test]
     fn mistakes_are_named_in_one_line() {
         for (text, cause) in [
             ("", "version = 1"),
@@ -99,6 +110,8 @@ mod tests {
             ("version = 1\npolicy = 3", "policy"),
             ("version = 1\npolicy = shared", "line 2"),
             ("version = 1\npolicy = 'sharde'", "did you mean"),
+            ("version = 1\nlimits = '64M'", "line 2: write limits as a table"),
+            ("version = 1\n[limits]\nmay_trap = true", "line 3"),
         ] {
             let error = parse(text).unwrap_err().to_string();
             assert!(error.contains(cause) && !error.contains('\n'), "{text}: {error}");

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 mod cli;
 mod cloud_hypervisor;
+mod config_text;
 mod console_log;
 mod control;
 mod disk_file;
@@ -17,17 +18,19 @@ mod flags;
 pub mod fuzz;
 mod host;
 mod host_config;
-mod limits;
 mod metrics;
 mod outcome;
 mod policy_choice;
 pub mod probe;
 mod protected;
+mod rlimits;
 mod sandbox;
 mod slots;
 mod tenant_file;
 
-pub fn main() -> ExitCode {
+/// `end_process` is for when nothing less stops a guest or its DMA.
+pub fn main(end_process: fn(i32) -> !) -> ExitCode {
+    outcome::END_PROCESS.get_or_init(|| end_process);
     let cli = cli::Cli::from_arguments(std::env::args_os().collect());
     // Other crates log what a guest makes them do, without a rate limit.
     env_logger::Builder::new()

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    ringfence::main()
+    ringfence::main(std::process::exit)
 }

@@ -50,6 +50,12 @@ const METRICS: &[Metric] = &[
         one(u64::from(it.switching.is_some()))
     }),
     ("switches_total", "Switches of policy that were done.", |_, it| one(it.host.switches)),
+    ("kept_in_place", "Buffers from an earlier policy that expose more than this one.", |_, it| {
+        one(it.kept_in_place)
+    }),
+    ("leaked_buffers_total", "Buffers that unbound drivers left mapped.", |_, it| {
+        one(it.host.leaked_buffers)
+    }),
     ("memory_bytes", "The guest's RAM.", |tenant, _| one(tenant.memory_bytes)),
     (
         "pinned_bytes",

@@ -9,13 +9,15 @@ use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, NO_FAULT_READER, Re
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::pci::registers::read_u16;
 use ringfence_backend::trapped::{TrappedDevice, Traps};
-use ringfence_backend::vfio::{self, AssignError, AssignedDevice, Group};
+use ringfence_backend::vfio::{self, AssignError, AssignedDevice, OpenGroup};
 use ringfence_policies::nic::Profile;
-use ringfence_policies::{Invalidation, OnFault, Policy, Trapping};
+use ringfence_policies::{Invalidation, OnFault, Trapping};
 
 use crate::flags::{Assignment, DeviceFlag};
 use crate::host::faults;
-use crate::limits;
+use crate::outcome::Ending;
+use crate::policy_choice::Terms;
+use crate::rlimits;
 use crate::slots::{PciAddress, Slots};
 
 /// Engines fill the bus from slot 1, so these leave a NIC's name alone when a disk is added.
@@ -43,13 +45,11 @@ pub struct ProtectedDevice {
 }
 
 pub fn new_iommu(
-    policy: Policy,
+    Terms { policy, limits }: Terms,
     vcpus: u16,
     stock_driver: Option<Invalidation>,
 ) -> anyhow::Result<Arc<Iommu>> {
-    let mut config = IommuConfig::default();
-    (config.policy, config.vcpus, config.stock_driver) = (policy, vcpus, stock_driver);
-    config.memlock = limits::memlock();
+    let config = IommuConfig { policy, limits, vcpus, stock_driver, memlock: rlimits::memlock() };
     let iommu = Arc::new(Iommu::new(config));
     iommu.start_poller().context("cannot start the poller's thread")?;
     Ok(iommu)
@@ -59,7 +59,7 @@ fn flag_of<'a>(device: &AssignedDevice, flags: &'a [DeviceFlag]) -> Option<&'a D
     flags.iter().find(|flag| flag.path.canonicalize().is_ok_and(|path| path == device.host().path))
 }
 
-fn open_groups(paths: &[&Path], assignment: Assignment) -> Result<Vec<Group>, AssignError> {
+fn open_groups(paths: &[&Path], assignment: Assignment) -> Result<Vec<OpenGroup>, AssignError> {
     let start = Instant::now();
     loop {
         match vfio::open(paths, assignment.host_iommu, assignment.allow_unresettable) {
@@ -115,7 +115,7 @@ pub fn open(
     engine: Engine,
     assignment: Assignment,
 ) -> anyhow::Result<Vec<ProtectedDevice>> {
-    let acts_on_faults = iommu.policy().settings.on_fault != OnFault::Log;
+    let acts_on_faults = iommu.on_fault() != OnFault::Log;
     ensure!(flags.is_empty() || !acts_on_faults || faults::can_be_heard(), NO_FAULT_READER);
     let paths: Vec<_> = flags.iter().map(|flag| flag.path.as_path()).collect();
     let mut protected = Vec::new();
@@ -137,6 +137,7 @@ pub fn open(
             };
             previous = Some(address);
             let (mut endpoint, function) = endpoint_of(iommu, device.clone(), address, engine);
+            device.when_unstoppable(|| Ending::Failed.at_once());
             device.check_config_access()?;
             endpoint.hidden = !flag.iommu;
             endpoints.push(endpoint);

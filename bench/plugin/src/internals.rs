@@ -62,7 +62,7 @@ pub fn deliver_interrupts_once(vmrun: &Instruction) {
         // SAFETY: `qemu_plugin_install` accepts only the QEMU with this layout, and this thread runs the CPU.
         unsafe { (vmstate_cpu_common.before_load)(qemu_get_cpu(cpu as c_int)) };
     }
-    // Its only stores that a plug-in sees are those that push the interrupt's frame.
+    // The injection's only stores that a plug-in sees are those that push the interrupt's frame.
     vmrun.on_store(forget_the_interrupt);
 }
 

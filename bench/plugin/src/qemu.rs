@@ -194,7 +194,7 @@ impl Instruction<'_> {
 pub struct Access(u32);
 
 impl Access {
-    /// Its physical address, if it went to a device.
+    /// The access's physical address, if it went to a device.
     pub fn device_register(&self, address: u64) -> Option<u64> {
         // SAFETY: only a callback has an `Access`, and the answer holds until it returns.
         unsafe {

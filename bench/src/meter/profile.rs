@@ -75,7 +75,7 @@ pub struct Profiling {
     /// The emulated host's file system.
     #[arg(long)]
     root: PathBuf,
-    /// Its `/lab`.
+    /// That host's `/lab`.
     #[arg(long)]
     share: PathBuf,
     #[arg(long)]

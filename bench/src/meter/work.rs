@@ -17,7 +17,7 @@ pub const HOST_EVENTS: [&str; 8] =
     [EXIT, EXIT_TO_USER_SPACE, MMIO_IN_USER_SPACE, IOEVENTFD, DECODE, IOCTL, FLUSH, INTERRUPT];
 /// How ringfence's handlers of vfio-user's accesses end.
 const ROUND_TRIPS: [&str; 2] = ["ServerBackend>::region_read", "ServerBackend>::region_write"];
-/// They run for as long as another CPU takes.
+/// These functions run for as long as another CPU takes.
 const WAITS: [&str; 2] = ["native_queued_spin_lock_slowpath", "smp_call_function_many_cond"];
 
 /// For one unit of a workload.

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use ringfence_backend::host_iommu::{Access, HostIommu, HostLimits};
 use ringfence_backend::iommu::{Endpoint, wire};
-use ringfence_backend::vfio::{self, Backend, Group};
+use ringfence_backend::vfio::{self, Backend, OpenGroup};
 use ringfence_lab::{PAGE, host};
 use ringfence_rig::driver::{Driver, RAM, op};
 use vm_memory::{Bytes, GuestAddress, VolatileSlice};
@@ -63,7 +63,8 @@ fn request(driver: &Driver, ioctl_ns: &AtomicU64, kind: u8, first: u64, pages: u
 
 pub fn measure(device: &str) -> Vec<RequestCost> {
     let opened = vfio::open(&[Path::new(&host::sysfs(device))], Backend::Auto, true);
-    let Group { iommu, mut devices } = opened.unwrap_or_else(|error| panic!("{error}")).remove(0);
+    let OpenGroup { iommu, mut devices } =
+        opened.unwrap_or_else(|error| panic!("{error}")).remove(0);
     let ioctl_ns = Arc::new(AtomicU64::new(0));
     let driver = Driver::without_endpoints("single-use");
     let endpoint = Endpoint::new(0, device.into(), devices.remove(0));

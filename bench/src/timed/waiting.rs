@@ -52,7 +52,7 @@ impl<'a> Waiting<'a> {
 
     pub fn trial(&mut self, workload: &Workload, seconds: u8, round: u32) -> Trial {
         self.signal(Signal::CONT);
-        // Its overdue timers run before it answers.
+        // The guest's overdue timers run before it answers.
         self.running.guest.sh(":");
         self.running.prepare_for(workload);
         let before = Counts::of_processes(&self.processes, &self.kvm_folder);

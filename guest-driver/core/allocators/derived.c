@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "derived.h"
 
-struct rf_allocator *rf_derived_create(const struct rf_allocator_ops *ops, struct rf_space *space,
-				       struct rf_arena *arena, u64 first_page, u64 nr_bits)
+struct rf_allocator *rf_derived_create(const struct rf_allocator_ops *ops, struct rf_owner *owner,
+				       u64 first_page, u64 nr_bits)
 {
 	struct rf_derived *derived = kzalloc(sizeof(*derived), GFP_KERNEL);
 
@@ -10,8 +10,8 @@ struct rf_allocator *rf_derived_create(const struct rf_allocator_ops *ops, struc
 		return NULL;
 	*derived = (struct rf_derived) {
 		.base.ops = ops,
-		.fallback = rf_magazines.create(space, arena),
-		.space = space,
+		.fallback = rf_magazines.create(owner),
+		.space = owner->arena->space,
 		.first_page = first_page,
 		.bits = kvcalloc(nr_bits / BITS_PER_LONG + 1, sizeof(long), GFP_KERNEL),
 	};

@@ -8,7 +8,7 @@
 
 struct eiovar {
 	struct rf_allocator base;
-	struct rf_arena *arena;
+	struct rf_owner *owner;
 	spinlock_t lock;
 	/* Only the first magazine of a list can be partly filled, and none is empty. */
 	struct rf_magazine *lists[RF_MAGAZINE_ORDERS];
@@ -30,21 +30,21 @@ static u64 eiovar_alloc(struct rf_allocator *allocator, unsigned int lane,
 	if (order < RF_MAGAZINE_ORDERS) {
 		struct rf_magazine **list = &eiovar->lists[order];
 
-		rf_count(eiovar->arena->link, pool_misses, 1);
+		rf_count(eiovar->owner->arena->link, pool_misses, 1);
 		spin_lock(&eiovar->lock);
 		io_page = rf_magazine_pop(*list, span);
 		if (io_page && !(*list)->count)
 			rf_magazine_link(&eiovar->spares, rf_magazine_unlink(list));
 		spin_unlock(&eiovar->lock);
 	}
-	return io_page ?: rf_arena_alloc(eiovar->arena, order, span->limit);
+	return io_page ?: rf_arena_alloc(eiovar->owner, order, span->limit);
 }
 
 static bool keep(struct eiovar *eiovar, u64 io_page, unsigned int order)
 {
 	struct rf_magazine *top;
 
-	rf_count(eiovar->arena->link, pool_misses, 1);
+	rf_count(eiovar->owner->arena->link, pool_misses, 1);
 	spin_lock(&eiovar->lock);
 	top = eiovar->lists[order];
 	if (!rf_magazine_has_room(top)) {
@@ -64,7 +64,7 @@ static void eiovar_free(struct rf_allocator *allocator, unsigned int lane, u64 i
 	unsigned int order = order_base_2(pages);
 
 	if (order >= RF_MAGAZINE_ORDERS || !keep(eiovar, io_page, order))
-		rf_arena_free(eiovar->arena, io_page, order);
+		rf_arena_free(eiovar->owner, io_page, order);
 }
 
 static void eiovar_drain(struct rf_allocator *allocator, unsigned int lane)
@@ -73,19 +73,19 @@ static void eiovar_drain(struct rf_allocator *allocator, unsigned int lane)
 
 	spin_lock(&eiovar->lock);
 	for (unsigned int order = 0; order < RF_MAGAZINE_ORDERS; order++)
-		rf_magazine_drain(&eiovar->lists[order], eiovar->arena, order);
-	rf_magazine_drain(&eiovar->spares, eiovar->arena, 0);
+		rf_magazine_drain(&eiovar->lists[order], eiovar->owner, order);
+	rf_magazine_drain(&eiovar->spares, eiovar->owner, 0);
 	spin_unlock(&eiovar->lock);
 }
 
-static struct rf_allocator *eiovar_create(struct rf_space *space, struct rf_arena *arena)
+static struct rf_allocator *eiovar_create(struct rf_owner *owner)
 {
 	struct eiovar *eiovar = kzalloc(sizeof(*eiovar), GFP_KERNEL);
 
 	if (!eiovar)
 		return NULL;
 	eiovar->base.ops = &rf_eiovar;
-	eiovar->arena = arena;
+	eiovar->owner = owner;
 	spin_lock_init(&eiovar->lock);
 	return &eiovar->base;
 }

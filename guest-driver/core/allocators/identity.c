@@ -50,10 +50,11 @@ static void identity_free(struct rf_allocator *allocator, unsigned int lane, u64
 		rf_allocator_free(identity->fallback, lane, io_page, pages);
 }
 
-static struct rf_allocator *identity_create(struct rf_space *space, struct rf_arena *arena)
+static struct rf_allocator *identity_create(struct rf_owner *owner)
 {
-	return rf_derived_create(&rf_identity, space, arena,
-				 rf_space_claim(space, RF_ACCESS_KINDS, RF_WINDOW_ALLOCATOR),
+	struct rf_space *space = owner->arena->space;
+
+	return rf_derived_create(&rf_identity, owner, rf_space_claim(space, owner, RF_ACCESS_KINDS),
 				 RF_ACCESS_KINDS * space->ram_pages);
 }
 

@@ -16,7 +16,7 @@ static u64 kmalloc_alloc(struct rf_allocator *allocator, unsigned int lane,
 	void *token = NULL;
 
 	/* A power of two is aligned to its size, so the range crosses no DMA boundary. */
-	if (2 * derived->first_page - 1 <= span->limit)
+	if (derived->first_page && 2 * derived->first_page - 1 <= span->limit)
 		token = rf_token_alloc(roundup_pow_of_two(span->pages));
 	if (token)
 		return derived->first_page + rf_token_to_phys(token);
@@ -33,14 +33,17 @@ static void kmalloc_free(struct rf_allocator *allocator, unsigned int lane, u64 
 		rf_allocator_free(derived->fallback, lane, io_page, pages);
 }
 
-static struct rf_allocator *kmalloc_create(struct rf_space *space, struct rf_arena *arena)
+static struct rf_allocator *kmalloc_create(struct rf_owner *owner)
 {
+	struct rf_space *space = owner->arena->space;
 	u64 first_page = max_t(u64, MIN_FIRST_PAGE,
 			       roundup_pow_of_two(space->ram_pages << PAGE_SHIFT));
 
 	if (!rf_space_usable(space, first_page, 2 * first_page - 1))
 		return NULL;
-	return rf_derived_create(&rf_kmalloc, space, arena, first_page, 0);
+	if (!rf_space_claim_above(space, owner, (struct rf_range) { first_page, first_page }))
+		first_page = 0;
+	return rf_derived_create(&rf_kmalloc, owner, first_page, 0);
 }
 
 const struct rf_allocator_ops rf_kmalloc = {

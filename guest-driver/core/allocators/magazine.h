@@ -60,14 +60,14 @@ static inline u64 rf_magazine_pop(struct rf_magazine *magazine, const struct rf_
 }
 
 /* Frees a chain, and gives its ranges back to the arena. */
-static inline void rf_magazine_drain(struct rf_magazine **chain, struct rf_arena *arena,
+static inline void rf_magazine_drain(struct rf_magazine **chain, struct rf_owner *owner,
 				     unsigned int order)
 {
 	struct rf_magazine *magazine;
 
 	while ((magazine = rf_magazine_unlink(chain))) {
 		while (magazine->count)
-			rf_arena_free(arena, magazine->io_pages[--magazine->count], order);
+			rf_arena_free(owner, magazine->io_pages[--magazine->count], order);
 		kfree(magazine);
 	}
 }

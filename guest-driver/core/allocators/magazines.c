@@ -12,7 +12,7 @@ struct pair {
 
 struct magazines {
 	struct rf_allocator base;
-	struct rf_arena *arena;
+	struct rf_owner *owner;
 	struct {
 		spinlock_t lock;
 		struct rf_magazine *full[RF_MAGAZINE_ORDERS];
@@ -35,7 +35,7 @@ static void load_full(struct magazines *magazines, struct pair *pair, unsigned i
 	if (rf_magazine_has_ranges(pair->loaded))
 		return;
 
-	rf_count(magazines->arena->link, pool_misses, 1);
+	rf_count(magazines->owner->arena->link, pool_misses, 1);
 	spin_lock(&magazines->depot.lock);
 	if (magazines->depot.full[order]) {
 		if (pair->loaded)
@@ -52,7 +52,7 @@ static void load_empty(struct magazines *magazines, struct pair *pair, unsigned 
 	if (rf_magazine_has_room(pair->loaded))
 		return;
 
-	rf_count(magazines->arena->link, pool_misses, 1);
+	rf_count(magazines->owner->arena->link, pool_misses, 1);
 	spin_lock(&magazines->depot.lock);
 	if (pair->loaded)
 		rf_magazine_link(&magazines->depot.full[order], pair->loaded);
@@ -74,7 +74,7 @@ static u64 magazines_alloc(struct rf_allocator *allocator, unsigned int lane,
 			load_full(magazines, pair, order);
 		io_page = rf_magazine_pop(pair->loaded, span);
 	}
-	return io_page ?: rf_arena_alloc(magazines->arena, order, span->limit);
+	return io_page ?: rf_arena_alloc(magazines->owner, order, span->limit);
 }
 
 static void magazines_free(struct rf_allocator *allocator, unsigned int lane, u64 io_page,
@@ -93,7 +93,7 @@ static void magazines_free(struct rf_allocator *allocator, unsigned int lane, u6
 			return;
 		}
 	}
-	rf_arena_free(magazines->arena, io_page, order);
+	rf_arena_free(magazines->owner, io_page, order);
 }
 
 static void magazines_drain(struct rf_allocator *allocator, unsigned int lane)
@@ -104,23 +104,24 @@ static void magazines_drain(struct rf_allocator *allocator, unsigned int lane)
 	for (unsigned int order = 0; order < RF_MAGAZINE_ORDERS; order++) {
 		struct pair *pair = &magazines->lanes[lane].pairs[order];
 
-		rf_magazine_drain(&pair->loaded, magazines->arena, order);
-		rf_magazine_drain(&pair->previous, magazines->arena, order);
-		rf_magazine_drain(&magazines->depot.full[order], magazines->arena, order);
+		rf_magazine_drain(&pair->loaded, magazines->owner, order);
+		rf_magazine_drain(&pair->previous, magazines->owner, order);
+		rf_magazine_drain(&magazines->depot.full[order], magazines->owner, order);
 	}
-	rf_magazine_drain(&magazines->depot.spares, magazines->arena, 0);
+	rf_magazine_drain(&magazines->depot.spares, magazines->owner, 0);
 	spin_unlock(&magazines->depot.lock);
 }
 
-static struct rf_allocator *magazines_create(struct rf_space *space, struct rf_arena *arena)
+static struct rf_allocator *magazines_create(struct rf_owner *owner)
 {
+	unsigned int nr_lanes = owner->arena->link->nr_lanes;
 	struct magazines *magazines;
 
-	magazines = kvzalloc(struct_size(magazines, lanes, arena->link->nr_lanes), GFP_KERNEL);
+	magazines = kvzalloc(struct_size(magazines, lanes, nr_lanes), GFP_KERNEL);
 	if (!magazines)
 		return NULL;
 	magazines->base.ops = &rf_magazines;
-	magazines->arena = arena;
+	magazines->owner = owner;
 	spin_lock_init(&magazines->depot.lock);
 	return &magazines->base;
 }

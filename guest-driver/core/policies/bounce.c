@@ -3,10 +3,14 @@
  * The device gets a copy of each buffer, except where a copy could go stale: some drivers share
  * memory with their device and never sync. Such a buffer is mapped in place, and unmapped strictly.
  */
-#include "../copy.h"
-#include "../policy.h"
+#include "../catalog.h"
+#include "../stores/coherent.h"
+#include "../stores/own.h"
+#include "../stores/pools.h"
 
 #define LARGEST_STORAGE_COPY (64 << 10)
+
+enum { POOLS, IN_PLACE };
 
 /* RDMA's registrations and AF_XDP's frames, which a process reads and writes as it likes. */
 static bool is_shared(const struct rf_map_request *request, const struct rf_segment *segment)
@@ -31,40 +35,39 @@ static bool changes_hands(const struct rf_map_request *request, const struct rf_
 	       (request->for_storage && segment->size <= LARGEST_STORAGE_COPY);
 }
 
-static u64 map_in_place(struct rf_txn *txn, const struct rf_map_request *request,
-			const struct rf_segment *segment)
+static u64 map_in_place(struct rf_store *const *stores, struct rf_txn *txn,
+			const struct rf_map_request *request, const struct rf_segment *segment)
 {
-	struct rf_span span = rf_span_of(request, segment);
-
 	rf_count(txn->domain->link, in_place, 1);
-	return rf_address_in(rf_map_own(txn, &span), segment);
+	return rf_own_map(stores[IN_PLACE], txn, request, segment);
 }
 
-static u64 bounce_map(struct rf_txn *txn, const struct rf_map_request *request,
-		      const struct rf_segment *segment)
+static u64 bounce_map(struct rf_store *const *stores, struct rf_txn *txn,
+		      const struct rf_map_request *request, const struct rf_segment *segment)
 {
 	bool may_go_in_place = is_whole_pages(segment);
 	u64 address;
 
 	if (is_shared(request, segment) || (may_go_in_place && !changes_hands(request, segment)))
-		return map_in_place(txn, request, segment);
+		return map_in_place(stores, txn, request, segment);
 
 	/* A copy gives the lane back, so earlier segments that go in place cannot wait on it. */
 	if (txn->lane)
 		rf_txn_commit(txn);
 	if (txn->error)
 		return 0;
-	address = rf_copy_map(txn, request, segment, may_go_in_place);
+	address = rf_copy_map(stores[POOLS], txn, request, segment, may_go_in_place);
 	if (address || !may_go_in_place || txn->error != -ENOMEM)
 		return address;
 	txn->error = 0;
-	return map_in_place(txn, request, segment);
+	return map_in_place(stores, txn, request, segment);
 }
 
-const struct rf_policy rf_bounce = {
+const struct rf_policy rf_policy_bounce = {
 	.name = "bounce",
 	.id = RINGFENCE_POLICY_BOUNCE,
 	.is_strict = true,
-	.start = rf_pools_create,
-	.map_bytes = bounce_map,
+	.coherent = { &rf_coherent },
+	.stores = { [POOLS] = { &rf_pools }, [IN_PLACE] = { &rf_own } },
+	.map = bounce_map,
 };

@@ -1,16 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 /* A page stays mapped after its last user, until the cap or its idle time evicts it. */
-#include "../cache.h"
-#include "../policy.h"
+#include "../catalog.h"
+#include "../stores/cache.h"
+#include "../stores/coherent.h"
+#include "../stores/own.h"
 
-static int persistent_start(struct rf_domain *domain)
-{
-	return rf_cache_create(domain, domain->link->settings.cache_granules, true);
-}
-
-const struct rf_policy rf_persistent = {
+const struct rf_policy rf_policy_persistent = {
 	.name = "persistent",
 	.id = RINGFENCE_POLICY_PERSISTENT,
-	.start = persistent_start,
+	.coherent = { &rf_coherent },
+	.stores = {
+		{ &rf_cache, RF_EXPOSES_PAGES, .keeps_idle = true },
+		{ &rf_own, RF_EXPOSES_PAGES },
+	},
 	.map = rf_cache_map,
 };

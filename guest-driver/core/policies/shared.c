@@ -1,16 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Buffers in one page share its mapping, which goes with the last of them. */
-#include "../cache.h"
-#include "../policy.h"
+#include "../catalog.h"
+#include "../stores/cache.h"
+#include "../stores/coherent.h"
+#include "../stores/own.h"
 
-static int shared_start(struct rf_domain *domain)
-{
-	return rf_cache_create(domain, 0, true);
-}
-
-const struct rf_policy rf_shared = {
+const struct rf_policy rf_policy_shared = {
 	.name = "shared",
 	.id = RINGFENCE_POLICY_SHARED,
-	.start = shared_start,
+	.coherent = { &rf_coherent },
+	.stores = {
+		{ &rf_cache, RF_EXPOSES_PAGES },
+		{ &rf_own, RF_EXPOSES_PAGES },
+	},
 	.map = rf_cache_map,
 };

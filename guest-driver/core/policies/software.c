@@ -1,11 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 /* A buffer is granted to the byte, and the host checks each descriptor against that. */
-#include "../grants.h"
-#include "../policy.h"
+#include "../catalog.h"
+#include "../stores/grants.h"
 
-const struct rf_policy rf_software = {
+static u64 software_map(struct rf_store *const *stores, struct rf_txn *txn,
+			const struct rf_map_request *request, const struct rf_segment *segment)
+{
+	return rf_grant(stores[0], txn, request, segment);
+}
+
+const struct rf_policy rf_policy_software = {
 	.name = "software",
 	.id = RINGFENCE_POLICY_SOFTWARE,
-	.start = rf_grants_create,
-	.map_bytes = rf_grant,
+	.host_maps = true,
+	.coherent = { &rf_grants },
+	.stores = { { &rf_grants } },
+	.map = software_map,
 };

@@ -1,6 +1,6 @@
 //! All RAM is mapped and pinned for as long as the guest runs.
 
-use crate::{Definition, Key};
+use crate::{Definition, Exposure, Key, Reach};
 
 pub static POLICY: Definition = Definition {
     name: "direct-map",
@@ -8,7 +8,8 @@ pub static POLICY: Definition = Definition {
     stops: &[],
     pins: "all RAM",
     exits: "none",
-    maps_all_ram: true,
-    checks_descriptors: false,
+    reach: Reach::AllRam,
+    exposes: Exposure::ALL,
+    takes_back_unmaps: false,
     keys: &[Key::MaxPinned, Key::OnFault],
 };

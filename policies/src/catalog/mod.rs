@@ -1,24 +1,26 @@
-//! One file for each policy.
+//! One file for each policy, and the parts that some of them play.
 
 use crate::Definition;
 
-mod bounce;
-mod direct_map;
-mod persistent;
-mod shared;
-mod single_use;
-mod software;
+macro_rules! policies {
+    ($($file:ident,)*) => {
+        $(mod $file;)*
 
+        /// Every policy.
+        pub static POLICIES: &[&Definition] = &[$(&$file::POLICY),*];
+    };
+}
+
+policies! {
+    direct_map,
+    single_use,
+    shared,
+    persistent,
+    software,
+    bounce,
+}
+
+/// For a tenant whose policy nobody has named.
 pub(crate) use bounce::POLICY as DEFAULT;
-pub(crate) use shared::POLICY as SHARED;
+/// What any driver of virtio-iommu does.
 pub(crate) use single_use::POLICY as VIRTIO_SPEC;
-
-/// Every policy.
-pub static POLICIES: &[&Definition] = &[
-    &direct_map::POLICY,
-    &single_use::POLICY,
-    &shared::POLICY,
-    &persistent::POLICY,
-    &software::POLICY,
-    &bounce::POLICY,
-];

@@ -1,14 +1,15 @@
 //! A page stays reachable after its last use, until the cap or its idle time evicts it.
 
-use crate::{Definition, Fault, Key};
+use crate::{Definition, Exposure, Hazard, Key, Reach};
 
 pub static POLICY: Definition = Definition {
     name: "persistent",
     wire_id: 3,
-    stops: &[Fault::BadAddress],
+    stops: &[Hazard::BadAddress],
     pins: "the working set",
     exits: "none",
-    maps_all_ram: false,
-    checks_descriptors: false,
+    reach: Reach::Mapped,
+    exposes: Exposure::PAGES,
+    takes_back_unmaps: true,
     keys: &[Key::Granule, Key::Cap, Key::Idle, Key::Allocator, Key::MaxPinned, Key::OnFault],
 };

@@ -1,15 +1,16 @@
 //! A page is reachable while any buffer in it is mapped.
 
-use crate::{Definition, Fault, Key};
+use crate::{Definition, Exposure, Hazard, Key, Reach};
 
 pub static POLICY: Definition = Definition {
     name: "shared",
     wire_id: 2,
-    stops: &[Fault::BadAddress, Fault::BadDevice, Fault::NextOwner],
+    stops: &[Hazard::BadAddress, Hazard::BadDevice, Hazard::NextOwner],
     pins: "what is in flight",
     exits: "per doorbell or first user of a page, and per flush",
-    maps_all_ram: false,
-    checks_descriptors: false,
+    reach: Reach::Mapped,
+    exposes: Exposure::PAGES,
+    takes_back_unmaps: true,
     keys: &[
         Key::Invalidation,
         Key::Batch,

@@ -1,15 +1,16 @@
 //! A buffer is reachable from map to unmap, at an address of its own.
 
-use crate::{Definition, Fault, Key};
+use crate::{Definition, Exposure, Hazard, Key, Reach};
 
 pub static POLICY: Definition = Definition {
     name: "single-use",
     wire_id: 1,
-    stops: &[Fault::BadAddress, Fault::BadDevice, Fault::NextOwner],
+    stops: &[Hazard::BadAddress, Hazard::BadDevice, Hazard::NextOwner],
     pins: "what is in flight",
     exits: "per map or doorbell, and per flush",
-    maps_all_ram: false,
-    checks_descriptors: false,
+    reach: Reach::Mapped,
+    exposes: Exposure::PAGES,
+    takes_back_unmaps: false,
     keys: &[
         Key::Invalidation,
         Key::Batch,

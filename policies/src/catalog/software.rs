@@ -1,14 +1,15 @@
 //! A buffer is reachable through one descriptor, which the host has checked against its grant.
 
-use crate::{Definition, Fault, Key};
+use crate::{Definition, Exposure, Hazard, Key, Reach};
 
 pub static POLICY: Definition = Definition {
     name: "software",
     wire_id: 4,
-    stops: &[Fault::BadAddress, Fault::InvalidUse, Fault::Overrun],
+    stops: &[Hazard::BadAddress, Hazard::InvalidUse, Hazard::Overrun],
     pins: "the working set",
     exits: "per doorbell",
-    maps_all_ram: false,
-    checks_descriptors: true,
+    reach: Reach::Checked,
+    exposes: Exposure::ITSELF,
+    takes_back_unmaps: false,
     keys: &[Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],
 };

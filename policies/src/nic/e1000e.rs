@@ -36,8 +36,8 @@ const SHORT_FRAME: u32 = 1522;
 
 const fn queue(role: Role, number: u32, base: u32, control: u32) -> Queue {
     let ring = Ring { base, length: base + 0x08, head: base + 0x10, tail: base + 0x18 };
-    let switches = [Some(Switch { register: control, bit: ENABLE }), None];
-    Queue { role, number, place: Place::Ring(ring), switches }
+    let enablers = [Some(Enabler { register: control, bit: ENABLE }), None];
+    Queue { role, number, place: Place::Ring(ring), enablers }
 }
 
 fn register(offset: u32) -> Register {

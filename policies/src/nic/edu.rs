@@ -12,7 +12,7 @@ pub static PROFILE: Profile = Profile {
         role: Role::Copy,
         number: 0,
         place: Place::Registers { first: 0x80, doorbell: 0x98 },
-        switches: [None; 2],
+        enablers: [None; 2],
     }],
     register: |offset| if offset < 0x80 { Register::Plain } else { Register::Closed },
     format: |_, _| Ok(Format { layout: &TRANSFER, room: [0; 4] }),

@@ -47,13 +47,13 @@ const fn block(role: Role, number: u32) -> u32 {
 
 pub(super) const fn queue(role: Role, number: u32, for_all: Option<u32>) -> Queue {
     let base = block(role, number);
-    let own = Switch { register: base + QUEUE_CONTROL, bit: QUEUE_ENABLE };
+    let own = Enabler { register: base + QUEUE_CONTROL, bit: QUEUE_ENABLE };
     let for_all = match for_all {
-        Some(register) => Some(Switch { register, bit: ENABLE }),
+        Some(register) => Some(Enabler { register, bit: ENABLE }),
         None => None,
     };
     let ring = Ring { base, length: base + 0x08, head: base + 0x10, tail: base + 0x18 };
-    Queue { role, number, place: Place::Ring(ring), switches: [Some(own), for_all] }
+    Queue { role, number, place: Place::Ring(ring), enablers: [Some(own), for_all] }
 }
 
 static QUEUES: [Queue; 32] = {

@@ -40,8 +40,8 @@ fn no_profile_leaves_a_queue_open_to_the_guest() {
                 assert_eq!((profile.register)(offset), Register::Closed, "{offset:#x}");
                 assert!(!profile.direct_pages.contains(&page(offset)), "{offset:#x}");
             }
-            for switch in queue.switches.iter().flatten() {
-                assert_eq!((profile.register)(switch.register), Register::Setting, "{queue}");
+            for enabler in queue.enablers.iter().flatten() {
+                assert_eq!((profile.register)(enabler.register), Register::Setting, "{queue}");
             }
         }
     }

@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-#[non_exhaustive]
 pub struct Profile {
     /// Linux's name for its driver.
     pub name: &'static str,
@@ -23,15 +22,14 @@ pub struct Profile {
 
 /// What becomes of a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Register {
-    /// It reaches the NIC.
+    /// A write reaches the NIC.
     Plain,
-    /// It reaches the NIC, unless it would let the NIC overrun a buffer that is posted.
+    /// A write reaches the NIC, unless it would let the NIC overrun a buffer that is posted.
     Setting,
-    /// It reaches the NIC, and with one of these bits it ends every queue.
+    /// A write reaches the NIC, and with one of these bits it ends every queue.
     Reset(u32),
-    /// It aims DMA unless it is zero.
+    /// A write aims DMA unless it is zero.
     Zero,
     Closed,
 }
@@ -51,7 +49,6 @@ pub struct Setup<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Role {
     Transmit,
     Receive,
@@ -59,13 +56,12 @@ pub enum Role {
 }
 
 #[derive(Clone, Copy)]
-#[non_exhaustive]
 pub struct Queue {
     pub role: Role,
     pub number: u32,
     pub place: Place,
-    /// It runs while all are on. Turning the first one off stops it.
-    pub switches: [Option<Switch>; 2],
+    /// The queue runs while all are on. Turning the first one off stops it.
+    pub enablers: [Option<Enabler>; 2],
 }
 
 impl Queue {
@@ -89,7 +85,7 @@ impl fmt::Display for Queue {
 }
 
 #[derive(Clone, Copy)]
-pub struct Switch {
+pub struct Enabler {
     pub register: u32,
     pub bit: u32,
 }
@@ -147,7 +143,6 @@ impl Format {
     }
 }
 
-#[non_exhaustive]
 pub struct Layout {
     pub words: usize,
     /// Names the buffers, and clears whatever else could pass for an address or a completion.

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use ringfence_lab::host::{self, EDU, SECOND_EDU};
 use ringfence_lab::{Direction, Edu, Guest, Launch, MIB, PAGE};
-use ringfence_policies::{Fault, POLICIES, Policy};
+use ringfence_policies::{Hazard, Key, POLICIES, Policy};
 
 const MANUAL: &str = include_str!("../../../docs/policies.md");
 const ATTACKER_RAM: u64 = 256 * MIB;
@@ -27,18 +27,19 @@ pub fn manuals_cells(policy: &str) -> Vec<&'static str> {
 
 /// With times that no test outlasts, so that only the test closes a window.
 pub fn patient(policy: &str) -> String {
+    let has_idle_time = policy.parse::<Policy>().unwrap().definition.keys.contains(&Key::Idle);
     match policy {
-        "persistent" | "software" | "bounce" => format!("{policy},idle=60min"),
+        _ if has_idle_time => format!("{policy},idle=60min"),
         _ if policy.contains("deferred") => format!("{policy},delay=60s"),
         _ => policy.into(),
     }
 }
 
-fn cell(landed: bool) -> &'static str {
+pub fn cell(landed: bool) -> &'static str {
     if landed { "lands" } else { "stopped" }
 }
 
-const SIZE: u64 = 64;
+pub const SIZE: u64 = 64;
 
 fn bad_address(edu: &Edu) -> &'static str {
     let buffer = edu.map(edu.alloc(2), SIZE, Direction::FromDevice);
@@ -120,7 +121,7 @@ impl<'a> Victim<'a> {
         let ram = u64::from_str_radix(&ram, 16).unwrap();
         let pagemap = File::open(format!("/proc/{pid}/pagemap")).unwrap();
         loop {
-            // It stays mapped, and so pinned, so that the host cannot move it.
+            // The page stays mapped, and so pinned, so that the host cannot move it.
             let phys = edu.map(edu.alloc(1024), PAGE, Direction::ToDevice).phys;
             let mut entry = [0; 8];
             pagemap.read_exact_at(&mut entry, (ram + phys) / PAGE * 8).unwrap();
@@ -185,7 +186,7 @@ fn real_dma_does_what_the_manual_says() {
 fn the_manual_has_every_policy_as_its_definition_has_it() {
     for definition in POLICIES {
         let (rows, cells) = (manuals_rows(), manuals_cells(definition.name));
-        for (fault, found) in Fault::ALL.iter().zip(cells) {
+        for (fault, found) in Hazard::ALL.iter().zip(cells) {
             assert!(
                 found.starts_with(cell(!definition.stops.contains(fault))),
                 "{}",

@@ -51,7 +51,7 @@ impl Container {
         self.load.mappings
     }
 
-    /// Pages that it could still map, one by one.
+    /// Pages that the container could still map, one by one.
     pub fn pages_left(&self, ledger: &Ledger) -> u64 {
         self.mappings_left().min(ledger.space_limit.saturating_sub(self.load.bytes) / PAGE_SIZE)
     }
@@ -68,10 +68,7 @@ impl Container {
         if self.load.bytes + more > ledger.space_limit {
             return Err(Refusal::SpaceLimit(ledger.space_limit));
         }
-        ledger
-            .pin_limit
-            .filter(|limit| ledger.pinned + more > *limit)
-            .map_or(Ok(()), |it| Err(Refusal::PinLimit(it)))
+        ledger.check_pinned(wanted.bytes, ledger.pin_limit)
     }
 
     fn pin(

@@ -2,20 +2,16 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
 
 use parking_lot::Mutex;
-use ringfence_policies::{FitError, Invalidation, Policy};
 use zerocopy::IntoBytes;
 
-use super::events::{Event, Record};
+use super::board::Board;
 use super::poller::Poller;
 use super::queue::RequestQueue;
-use super::service::Service;
-use super::status::{self, Protection};
-use super::{Endpoint, Refusal, probe, request, wire};
+use super::service::{IommuConfig, Service};
+use super::{probe, request, wire};
 use crate::guest_warn;
-use crate::host_iommu::HostIommu;
 use crate::ram::GuestRam;
 use crate::virtio::{ActiveQueue, F_VERSION_1, Interrupt, VirtioDevice};
 
@@ -25,112 +21,52 @@ const QUEUE_SIZE: u16 = 256;
 const LANE_QUEUE_SIZE: u16 = 16;
 const MAX_LANES: u16 = 256;
 
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct IommuConfig {
-    pub policy: Policy,
-    /// The frontend gets a request queue for each.
-    pub vcpus: u16,
-    /// When a stock driver unmaps. `None` if the guest's firmware has no VIOT, without which such
-    /// a driver finds no endpoint.
-    pub stock_driver: Option<Invalidation>,
-    /// Bytes that the process may pin, if there is a limit.
-    pub memlock: Option<u64>,
-}
-
 pub struct Iommu {
     extension: wire::ExtensionConfig,
     /// Each is taken before `service`.
     queues: Vec<Mutex<Option<RequestQueue>>>,
     pub(super) service: Mutex<Service>,
+    pub(super) board: Arc<Board>,
     pub(super) poller: Poller,
 }
 
 impl Iommu {
-    /// It has no RAM and no endpoints yet.
+    /// The IOMMU has no RAM and no endpoints yet.
     pub fn new(config: IommuConfig) -> Self {
         let lanes = config.vcpus.clamp(1, MAX_LANES);
+        let flags = if config.stock_driver.is_some() { wire::CONFIG_F_VIOT } else { 0 };
+        let service = Service::new(config);
         Self {
             extension: wire::ExtensionConfig {
                 magic: wire::MAGIC,
                 version: wire::VERSION,
                 lanes,
-                flags: if config.stock_driver.is_some() { wire::CONFIG_F_VIOT } else { 0 },
+                flags,
                 offered: 0,
             },
             queues: (0..wire::FIRST_LANE_QUEUE + lanes).map(|_| Mutex::new(None)).collect(),
-            service: Mutex::new(Service::new(config)),
+            board: service.board.clone(),
+            service: Mutex::new(service),
             poller: Poller::default(),
         }
     }
 
-    /// The requested one.
-    pub fn policy(&self) -> Policy {
-        self.service.lock().policy.clone()
-    }
-
-    /// Adds one host address space and the devices in it.
-    pub fn add_group(
-        &self,
-        host: Box<dyn HostIommu>,
-        endpoints: Vec<Endpoint>,
-    ) -> Result<(), Refusal> {
+    /// For anything that status has to show at once.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut Service) -> T) -> T {
         let mut service = self.service.lock();
-        service.waiting_since = Instant::now();
-        for policy in service.switches.target().into_iter().chain([&service.policy]) {
-            endpoints.iter().try_for_each(|endpoint| endpoint.trapping_for(policy).map(drop))?;
-        }
-        let ids: Vec<_> = endpoints.iter().map(|endpoint| endpoint.id).collect();
-        service.domains.add_group(host, endpoints)?;
-        service
-            .retrap()
-            .inspect_err(|_| ids.iter().for_each(|id| _ = service.domains.remove_endpoint(*id)))
+        let value = change(&mut service);
+        service.publish();
+        value
     }
 
-    /// Stops the device, and removes everything that only it could reach.
-    pub fn remove_endpoint(&self, id: u32) -> Result<(), Refusal> {
-        self.service.lock().domains.remove_endpoint(id)
-    }
-
-    /// Whether the policy can serve this much RAM with the groups that were added.
-    pub fn check_fit(&self, ram: u64, ram_end: u64) -> Result<(), FitError> {
-        let service = self.service.lock();
-        service.policy.check_fit(&service.resources(), ram, ram_end)
-    }
-
-    pub fn set_ram(&self, ram: GuestRam) -> Result<(), Refusal> {
-        self.service.lock().domains.set_ram(Arc::new(ram))
-    }
-
-    /// What to tell the operator, if devices have waited too long for the guest's driver.
-    pub fn driver_overdue(&self) -> Option<&'static str> {
-        // If it is busy, a driver is there.
-        self.service.try_lock()?.driver_overdue()
-    }
-
-    /// For what happens to the tenant outside its IOMMU.
-    pub fn record(&self, event: Event) {
-        self.service.lock().domains.ledger.events.push(event);
-    }
-
-    /// Those that are still kept.
-    pub fn events_after(&self, sequence: u64) -> Vec<Record> {
-        self.service.lock().domains.ledger.events.after(sequence)
-    }
-
-    /// Of both kinds, since launch.
-    pub fn exits(&self) -> u64 {
-        let counters = &self.service.lock().domains.ledger.counters;
-        counters.exits + counters.register_exits
-    }
-
-    /// On its event queue. Without a free buffer there, the guest does not hear of it.
-    pub(super) fn tell_guest(&self, event: &[u8]) {
+    /// On its event queue. False if the guest has no free buffer there.
+    pub(super) fn tell_guest(&self, event: &[u8]) -> bool {
         let mut slot = self.queues[usize::from(EVENT_QUEUE)].lock();
-        let ram = self.service.lock().domains.ram().clone();
-        if let Some(Err(error)) = slot.as_mut().map(|queue| queue.deliver(event, &ram)) {
+        let Some(queue) = slot.as_mut() else { return false };
+        queue.deliver(event, &self.board.snapshot().ram).unwrap_or_else(|error| {
             guest_warn!("the guest's event queue is broken: {error}");
-        }
+            true
+        })
     }
 
     pub(super) fn queue_count(&self) -> u16 {
@@ -155,13 +91,6 @@ impl Iommu {
         self.report_stopped(self.service.lock());
         served.is_ok()
     }
-
-    pub fn status(&self) -> Protection {
-        let service = self.service.lock();
-        let (status, reachable) = (service.status(), service.domains.reachable());
-        drop(service);
-        Protection { reachable_bytes: status::distinct_bytes(reachable), ..status }
-    }
 }
 
 impl VirtioDevice for Iommu {
@@ -182,8 +111,7 @@ impl VirtioDevice for Iommu {
             wire::F_PROBE,
             wire::F_EXTENSION,
         ];
-        let bypass =
-            self.service.lock().policy.definition.maps_all_ram.then_some(wire::F_BYPASS_CONFIG);
+        let bypass = self.policy().maps_all_ram().then_some(wire::F_BYPASS_CONFIG);
         always.into_iter().chain(bypass).fold(F_VERSION_1, |features, bit| features | 1 << bit)
     }
 
@@ -195,9 +123,9 @@ impl VirtioDevice for Iommu {
 
     fn config(&self) -> Vec<u8> {
         let service = self.service.lock();
-        let (start, end) = service.domains.input_range().into_inner();
+        let (start, end) = service.domains.groups.input_range().into_inner();
         let standard = wire::Config {
-            page_size_mask: service.domains.page_sizes(),
+            page_size_mask: service.domains.groups.page_sizes(),
             input_range: wire::Range64 { start, end },
             domain_range: wire::Range32 { start: 0, end: u32::MAX },
             probe_size: probe::SIZE as u32,
@@ -215,12 +143,12 @@ impl VirtioDevice for Iommu {
         if let (true, &[value]) =
             (offset == std::mem::offset_of!(wire::Config, bypass) as u64, data)
         {
-            self.service.lock().write_bypass(value & 1 == 1);
+            self.change(|service| service.write_bypass(value & 1 == 1));
         }
     }
 
     fn activate(&self, features: u64, queues: Vec<Option<ActiveQueue>>) -> io::Result<()> {
-        self.service.lock().start(features);
+        self.change(|service| service.start(features));
         let usable = match request::has(features, wire::F_EXTENSION) {
             true => self.queues.len(),
             false => wire::FIRST_LANE_QUEUE.into(),
@@ -247,10 +175,11 @@ impl VirtioDevice for Iommu {
 
     fn reset(&self) {
         self.queues.iter().for_each(|slot| *slot.lock() = None);
-        self.service.lock().reset(false);
+        self.board.untold.lock().clear();
+        self.change(|service| service.reset(false));
     }
 
     fn power_on(&self) {
-        self.service.lock().reset(true);
+        self.change(|service| service.reset(true));
     }
 }

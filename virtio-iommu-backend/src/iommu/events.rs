@@ -1,18 +1,18 @@
 //! What has happened to a tenant lately, for whoever follows it.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::status::{Fault, Rejection, Switching};
-use super::switch::Outcome;
+use super::status::{Fault, Outcome, Rejection, Switching};
 
 const KEPT: usize = 256;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(tag = "event", rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Event {
     /// The guest's IOMMU driver has started. Without a policy its DMA is blocked.
     DriverStarted {
@@ -35,6 +35,11 @@ pub enum Event {
     Quarantine {
         device: String,
     },
+    /// A driver was unbound with buffers still mapped, and the frontend has unmapped them.
+    Leak {
+        device: String,
+        buffers: u64,
+    },
     /// The host has no room for a disk image to grow in, so the guest's writes wait.
     DiskFull {
         disk: String,
@@ -47,7 +52,6 @@ pub enum Event {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Record {
     /// From 1. A gap means that the reader fell behind.
     pub sequence: u64,
@@ -57,20 +61,22 @@ pub struct Record {
     pub event: Event,
 }
 
-#[derive(Default)]
-pub(super) struct Events(VecDeque<Record>);
+/// Clones are the same list, which has a lock of its own.
+#[derive(Clone, Default)]
+pub(super) struct Events(Arc<Mutex<VecDeque<Record>>>);
 
 impl Events {
-    pub fn push(&mut self, event: Event) {
-        let sequence = self.0.back().map_or(0, |last| last.sequence) + 1;
+    pub fn push(&self, event: Event) {
+        let mut records = self.0.lock();
+        let sequence = records.back().map_or(0, |last| last.sequence) + 1;
         let time_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
-        if self.0.len() == KEPT {
-            self.0.pop_front();
+        if records.len() == KEPT {
+            records.pop_front();
         }
-        self.0.push_back(Record { sequence, time_ms, event });
+        records.push_back(Record { sequence, time_ms, event });
     }
 
     pub fn after(&self, sequence: u64) -> Vec<Record> {
-        self.0.iter().filter(|record| record.sequence > sequence).cloned().collect()
+        self.0.lock().iter().filter(|record| record.sequence > sequence).cloned().collect()
     }
 }

@@ -1,7 +1,9 @@
 //! DMA that the host IOMMU has blocked. Only the host's kernel log says so, and the caller reads it.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use parking_lot::MutexGuard;
-use ringfence_policies::OnFault;
+use ringfence_policies::{OnFault, Reach};
 use zerocopy::IntoBytes;
 
 use super::events::Event;
@@ -13,26 +15,36 @@ use crate::guest_warn;
 impl Iommu {
     /// Until it is `true`, the number of faults is unknown.
     pub fn set_hears_faults(&self, hears: bool) {
-        self.service.lock().hears_faults = hears;
+        self.board.hears_faults.store(hears, Relaxed);
     }
 
     /// Has the frontend restart the drivers of queues that were just stopped.
     pub(super) fn report_stopped(&self, mut service: MutexGuard<Service>) {
         let endpoints = service.domains.take_stopped();
         drop(service);
-        for endpoint in endpoints {
+        if !endpoints.is_empty() {
+            self.board.untold.lock().extend(endpoints);
+            self.tell_of_stopped_queues();
+        }
+    }
+
+    /// A notice that finds no buffer waits for the next call. Nothing else would restart the queue.
+    pub(super) fn tell_of_stopped_queues(&self) {
+        self.board.untold.lock().retain(|&endpoint| {
             let report =
                 wire::Fault { flags: wire::FAULT_F_STOPPED, endpoint, ..Default::default() };
-            self.tell_guest(report.as_bytes());
-        }
+            !self.tell_guest(report.as_bytes())
+        });
     }
 
     /// Returns what the policy asks for, if the device is this tenant's. Stopping is the caller's job.
     pub fn report_fault(&self, fault: Fault) -> Option<OnFault> {
-        let mut service = self.service.lock();
-        let (action, in_guest_terms) =
-            (service.policy.settings.on_fault, !service.policy.definition.checks_descriptors);
-        let endpoint = service.domains.count_fault(&fault.device, action != OnFault::Log)?;
+        let snapshot = self.board.snapshot();
+        let gate = snapshot.gates.iter().find(|gate| gate.name == fault.device)?;
+        let (action, endpoint) = (self.board.limits.on_fault_under(&snapshot.policy), gate.id);
+        let in_guest_terms = snapshot.policy.definition.reach != Reach::Checked;
+        gate.count_fault(action != OnFault::Log);
+        self.board.faults.fetch_add(1, Relaxed);
         guest_warn!("the IOMMU blocked {fault}");
         let access = match fault.direction {
             Direction::Read => wire::FAULT_F_READ,
@@ -45,12 +57,11 @@ impl Iommu {
             address: if in_guest_terms { fault.address } else { 0 },
             ..Default::default()
         };
-        let (events, device) = (&mut service.domains.ledger.events, fault.device.clone());
+        let (events, device) = (&self.board.events, fault.device.clone());
         events.push(Event::Fault(fault));
         if action == OnFault::Quarantine {
             events.push(Event::Quarantine { device });
         }
-        drop(service);
         self.tell_guest(report.as_bytes());
         Some(action)
     }

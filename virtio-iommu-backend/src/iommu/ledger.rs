@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use ringfence_policies::{PAGE_SIZE, PinLimit, PinLimiter};
+
 use super::events::{Event, Events};
 use super::status::{HostCounters, Rejection};
 use super::{Refusal, wire};
@@ -12,9 +14,9 @@ const REJECTIONS_KEPT: usize = 16;
 #[derive(Default)]
 pub struct Ledger {
     pub pinned: u64,
-    pub pin_limit: Option<u64>,
-    /// The process's own limit, to tell it from `max_pinned`.
-    pub memlock: Option<u64>,
+    pub pin_limit: Option<PinLimit>,
+    /// The policy's. It is lower than `pin_limit` while a switch has yet to get below it.
+    pub wanted_limit: Option<PinLimit>,
     pub limits_hit: BTreeMap<&'static str, u64>,
     /// Bytes for each container. A page that is mapped again costs the host page tables, even
     /// where nothing limits what is pinned.
@@ -29,26 +31,32 @@ pub struct Ledger {
     pub last_refusal: Option<String>,
     /// The devices with a stopped queue, of which the guest has yet to hear.
     pub stopped: BTreeSet<String>,
-    pub faults: u64,
     pub(super) events: Events,
 }
 
 impl Ledger {
+    /// Fails if so many more bytes, with all credit spent, would be over this limit.
+    pub fn check_pinned(&self, more: u64, limit: Option<PinLimit>) -> Result<(), Refusal> {
+        let passed =
+            limit.filter(|limit| self.pinned + self.credit * PAGE_SIZE + more > limit.bytes);
+        passed.map_or(Ok(()), |limit| Err(Refusal::PinLimit(limit)))
+    }
+
     /// Returns the status that the guest gets.
     pub fn count_refusal(&mut self, refusal: &Refusal) -> u8 {
         self.counters.refused += 1;
         if refusal.status() == wire::S_NOMEM {
             self.counters.refused_at_limit += 1;
-            *self.limits_hit.entry(self.limit_behind(refusal)).or_default() += 1;
+            *self.limits_hit.entry(Self::limit_behind(refusal)).or_default() += 1;
         }
         guest_warn!("refused a request of the guest: {refusal}");
         self.last_refusal = Some(refusal.to_string());
         refusal.status()
     }
 
-    fn limit_behind(&self, refusal: &Refusal) -> &'static str {
+    fn limit_behind(refusal: &Refusal) -> &'static str {
         match refusal {
-            Refusal::PinLimit(bytes) if Some(*bytes) == self.memlock => "memlock",
+            Refusal::PinLimit(limit) if limit.by == PinLimiter::Memlock => "memlock",
             Refusal::PinLimit(_) => "max_pinned",
             Refusal::MappingLimit(_) => "host_mappings",
             Refusal::SpaceLimit(_) => "mapped_bytes",

@@ -16,17 +16,23 @@ pub struct Mapping {
     pub last: u64,
     pub phys: u64,
     pub access: Access,
+    /// Whether it was made as a part of all RAM, and not for a buffer.
+    pub is_wholesale: bool,
 }
 
 impl Mapping {
-    /// A mapping for each region of RAM, at its physical address plus `base`.
-    pub fn of_all(ram: &GuestRam, base: u64) -> Option<Vec<Self>> {
-        let mapping = |region: Range<u64>| {
-            let last = base.checked_add(region.end - 1)?;
-            let (phys, access) = (region.start, Access::READ_WRITE);
-            Some(Self { first: base + region.start, last, phys, access })
+    pub fn new(first: u64, last: u64, phys: u64, access: Access) -> Self {
+        Self { first, last, phys, access, is_wholesale: false }
+    }
+
+    /// A mapping for each part of RAM in the range, at its physical address plus `base`.
+    pub fn of_ram(ram: &GuestRam, within: Range<u64>, base: u64) -> Option<Vec<Self>> {
+        let mapping = |part: Range<u64>| {
+            let last = base.checked_add(part.end - 1)?;
+            let mapping = Self::new(base + part.start, last, part.start, Access::READ_WRITE);
+            Some(Self { is_wholesale: true, ..mapping })
         };
-        ram::regions(ram).map(mapping).collect()
+        ram::parts(ram, within).map(mapping).collect()
     }
 
     pub fn refused(&self, problem: &'static str) -> Refusal {
@@ -38,22 +44,15 @@ impl Mapping {
         self.phys..self.phys.saturating_add(self.last - self.first).saturating_add(1)
     }
 
-    fn parts_in<'a>(&self, ram: &'a GuestRam) -> impl Iterator<Item = Range<u64>> + 'a {
-        let target = self.target();
-        ram::regions(ram)
-            .map(move |region| region.start.max(target.start)..region.end.min(target.end))
-            .filter(|part| !part.is_empty())
-    }
-
     pub fn is_in(&self, ram: &GuestRam) -> bool {
-        let covered: u64 = self.parts_in(ram).map(|part| part.end - part.start).sum();
+        let covered: u64 = ram::parts(ram, self.target()).map(|part| part.end - part.start).sum();
         covered > self.last - self.first
     }
 
     /// The guest-physical ranges that become host mappings: none if it gives no access.
     pub fn pieces<'a>(&self, ram: &'a GuestRam) -> impl Iterator<Item = Range<u64>> + 'a {
         let accessible = self.access.read || self.access.write;
-        self.parts_in(ram).filter(move |_| accessible).flat_map(|part| {
+        ram::parts(ram, self.target()).filter(move |_| accessible).flat_map(|part| {
             (part.start / MAX_PIECE..part.end.div_ceil(MAX_PIECE)).map(move |index| {
                 part.start.max(index * MAX_PIECE)..part.end.min((index + 1) * MAX_PIECE)
             })

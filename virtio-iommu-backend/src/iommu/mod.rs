@@ -1,8 +1,11 @@
 //! The virtio-iommu device. A request passes through these files in order:
-//! `queue`, `request` (decoding), `service` (the reply), `domains` (the rules),
-//! `container` (the host's budget), and then a [`HostIommu`](crate::host_iommu::HostIommu).
-//! It starts at a kick in `device`, or in `poller`. A trapped register comes in through `registers`.
+//! `queue`, `request` (decoding), `service` (the policy, and the reply), `domains` (the rules),
+//! `groups` (what each device reaches), `container` (the host's budget), and then a
+//! [`HostIommu`](crate::host_iommu::HostIommu).
+//! A request starts at a kick in `device`, or in `poller`. A trapped register comes in through `registers`.
+//! The operator comes in through `operating` and `switch`, and sees `board`.
 
+mod board;
 mod container;
 mod counters;
 mod device;
@@ -13,6 +16,7 @@ mod groups;
 mod ledger;
 mod map_queue;
 mod mappings;
+mod operating;
 mod poller;
 mod probe;
 mod queue;
@@ -25,7 +29,9 @@ pub mod status;
 mod switch;
 pub mod wire;
 
-pub use device::{Iommu, IommuConfig};
+pub use device::Iommu;
 pub use groups::{Endpoint, MAX_ENDPOINTS};
 pub use refusal::Refusal;
-pub use switch::{NO_FAULT_READER, Outcome};
+pub use service::IommuConfig;
+pub use status::Outcome;
+pub use switch::NO_FAULT_READER;

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::Iommu;
 
-/// Its thread ends when this is dropped.
+/// The thread ends when this is dropped.
 #[derive(Default)]
 pub struct Poller(OnceLock<Thread>);
 

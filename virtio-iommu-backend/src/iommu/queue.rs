@@ -41,16 +41,16 @@ impl RequestQueue {
         }
     }
 
-    /// Puts an event in the next free buffer, if there is one.
-    pub fn deliver(&mut self, event: &[u8], ram: &GuestRam) -> Result<(), Box<dyn Error>> {
-        let Some(chain) = self.active.queue.iter(ram)?.next() else { return Ok(()) };
+    /// Puts an event in the next free buffer, and returns whether there was one.
+    pub fn deliver(&mut self, event: &[u8], ram: &GuestRam) -> Result<bool, Box<dyn Error>> {
+        let Some(chain) = self.active.queue.iter(ram)?.next() else { return Ok(false) };
         let head = chain.head_index();
         self.gather(chain, ram)?;
         self.reply = event.into();
         let written = self.scatter(ram)?;
         self.active.queue.add_used(ram, head, written)?;
         self.active.interrupt.signal();
-        Ok(())
+        Ok(true)
     }
 
     fn gather(

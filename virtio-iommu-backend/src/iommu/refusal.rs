@@ -2,12 +2,12 @@
 
 use std::io;
 
+use ringfence_policies::PinLimit;
 use ringfence_policies::options::format_size;
 
 use super::wire;
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Refusal {
     #[error("{0}")]
     Invalid(&'static str),
@@ -26,8 +26,8 @@ pub enum Refusal {
     Range { first: u64, last: u64, problem: &'static str },
     #[error("the host's {0} mappings are used up; raise vfio_iommu_type1.dma_entry_limit")]
     MappingLimit(u32),
-    #[error("the tenant may pin no more than {}; raise max_pinned or the memlock limit", format_size(*.0))]
-    PinLimit(u64),
+    #[error("the tenant may pin no more than {}; raise {}", format_size(.0.bytes), .0.by)]
+    PinLimit(PinLimit),
     #[error("a group's mappings, or a batch's, may add up to no more than {}", format_size(*.0))]
     SpaceLimit(u64),
     #[error("the host refused a map: {0}")]

@@ -3,17 +3,10 @@
 use ringfence_policies::Trapping;
 
 use super::Iommu;
-use crate::trapped::{Trap, TrappedDevice};
+use crate::trapped::{Supervisor, Trap, TrappedDevice};
 
-impl Iommu {
-    pub(crate) fn read_register(
-        &self,
-        endpoint: u32,
-        trap: &Trap,
-        bar: u8,
-        offset: u64,
-        data: &mut [u8],
-    ) {
+impl Supervisor for Iommu {
+    fn read_register(&self, endpoint: u32, trap: &Trap, bar: u8, offset: u64, data: &mut [u8]) {
         let mut service = self.service.lock();
         service.domains.ledger.counters.register_exits += 1;
         let read =
@@ -24,7 +17,7 @@ impl Iommu {
         }
     }
 
-    pub(crate) fn write_register(
+    fn write_register(
         &self,
         endpoint: u32,
         trapped: &TrappedDevice,
@@ -51,8 +44,8 @@ impl Iommu {
         }
     }
 
-    /// Returns whether there were any. It also gives back idle pages.
-    pub(crate) fn collect_completions(&self, endpoint: u32) -> bool {
+    /// Idle pages are given back here too.
+    fn collect_completions(&self, endpoint: u32) -> bool {
         let found = self.service.lock().domains.with_nic(endpoint, |nic, lender| {
             lender.sweep();
             nic.collect(lender)
@@ -60,7 +53,7 @@ impl Iommu {
         found.unwrap_or(false)
     }
 
-    pub(crate) fn reset_device(&self, endpoint: u32, trap: &Trap) {
+    fn reset_device(&self, endpoint: u32, trap: &Trap) {
         // Not every device has a reset that works.
         self.service.lock().domains.with_nic(endpoint, |nic, lender| nic.stop(lender));
         trap.device.reset();

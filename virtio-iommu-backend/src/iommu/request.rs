@@ -10,13 +10,22 @@ use crate::host_iommu::Access;
 /// The longest request: a full batch.
 pub const MAX_SIZE: usize = size_of::<wire::Batch>() + wire::BATCH_MAX * size_of::<wire::Op>();
 
+/// How a frontend follows an offer of another policy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Follows {
+    /// The frontend restarts its NICs for every switch.
+    ByRestart,
+    Live,
+}
+
 pub enum Request<'a> {
     Attach { domain: u32, endpoint: u32, bypass: bool },
     Detach { domain: u32, endpoint: u32 },
     Map { domain: u32, mapping: Mapping },
     Unmap { domain: u32, first: u64, last: u64 },
     Probe { endpoint: u32 },
-    Hello { guest: Guest, can_switch: bool },
+    Hello { guest: Guest, follows: Option<Follows> },
+    Holdings(wire::Holdings),
     Switch(wire::Switch),
     Batch { domain: u32, ops: &'a [wire::Op] },
     Counters { cpu: u32, phys: u64, size: usize },
@@ -34,7 +43,7 @@ pub fn reply_size(request_type: u8, features: u64) -> Option<usize> {
         wire::T_PROBE => (wire::F_PROBE, probe::SIZE),
         wire::T_HELLO | wire::T_SWITCH => (wire::F_EXTENSION, size_of::<wire::Policy>()),
         wire::T_BATCH => (wire::F_EXTENSION, size_of::<wire::BatchReply>()),
-        wire::T_COUNTERS => (wire::F_EXTENSION, 0),
+        wire::T_COUNTERS | wire::T_HOLDINGS => (wire::F_EXTENSION, 0),
         _ => return None,
     };
     has(features, feature).then_some(size)
@@ -63,7 +72,7 @@ pub fn op_range(op: &wire::Op) -> Result<(u64, u64), Refusal> {
 
 pub fn op_mapping(op: &wire::Op) -> Result<Mapping, Refusal> {
     let (first, last) = op_range(op)?;
-    Ok(Mapping { first, last, phys: op.phys, access: access(op.access.into())? })
+    Ok(Mapping::new(first, last, op.phys, access(op.access.into())?))
 }
 
 impl<'a> Request<'a> {
@@ -85,8 +94,7 @@ impl<'a> Request<'a> {
                 let map: wire::Map = read(bytes)?;
                 let (first, last) = (map.virt_start, map.virt_end);
                 require(first <= last, "a map ends before it starts")?;
-                let mapping =
-                    Mapping { first, last, phys: map.phys_start, access: access(map.flags)? };
+                let mapping = Mapping::new(first, last, map.phys_start, access(map.flags)?);
                 Self::Map { domain: map.domain, mapping }
             }
             wire::T_UNMAP => {
@@ -96,11 +104,14 @@ impl<'a> Request<'a> {
             }
             wire::T_PROBE => Self::Probe { endpoint: read::<wire::Probe>(bytes)?.endpoint },
             wire::T_HELLO => {
-                let wire::Hello { policies, flags, .. } = read(bytes)?;
+                let wire::Hello { version, policies, flags, .. } = read(bytes)?;
+                require(version > 0, "a HELLO has version 0 of the protocol")?;
                 let maps_in_place = flags & wire::HELLO_F_IN_PLACE != 0;
                 let guest = Guest::Frontend { policies, maps_in_place };
-                Self::Hello { guest, can_switch: flags & wire::HELLO_F_SWITCH != 0 }
+                let way = if version == 1 { Follows::ByRestart } else { Follows::Live };
+                Self::Hello { guest, follows: (flags & wire::HELLO_F_SWITCH != 0).then_some(way) }
             }
+            wire::T_HOLDINGS => Self::Holdings(read(bytes)?),
             wire::T_SWITCH => Self::Switch(read(bytes)?),
             wire::T_BATCH => {
                 let wire::Batch { domain, count, .. } = read(bytes)?;

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
+use ringfence_policies::{Limits, PinLimiter};
 use serde::{Deserialize, Serialize};
 
 use super::wire;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Protection {
     pub requested_policy: String,
     /// `None` while DMA is blocked.
@@ -18,11 +18,24 @@ pub struct Protection {
     pub reason: Option<String>,
     /// Until it ends, count only on what both policies stop.
     pub switching: Option<Switching>,
+    /// While a switch drains: the buffers that it still waits for.
+    #[serde(default)]
+    pub draining: Option<u64>,
+    /// Buffers from an earlier policy, which expose the rest of their pages.
+    #[serde(default)]
+    pub kept_in_place: u64,
+    /// Whether a long request is being served. The figures are then from before it, and all RAM counts as reachable.
+    #[serde(default)]
+    pub busy: bool,
+    #[serde(default)]
+    pub limits: LimitsStatus,
     /// DMA that the host IOMMU blocked, as far as its kernel said so. `None` if nobody reads its log.
     pub faults: Option<u64>,
     /// As the memlock limit counts it: a page that is mapped twice counts twice.
     pub pinned_bytes: u64,
     pub pin_limit_bytes: Option<u64>,
+    #[serde(default)]
+    pub pin_limit_by: Option<PinLimiter>,
     /// Guest RAM that some device can reach now.
     pub reachable_bytes: u64,
     /// The unit in which the policy in force maps.
@@ -39,8 +52,26 @@ pub struct Protection {
     pub guest: Option<GuestCounters>,
 }
 
+/// The `[limits]` of the host and of the tenant's file together. `None` is no limit.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct LimitsStatus {
+    pub max_pinned_bytes: Option<u64>,
+    pub on_fault: Option<String>,
+    pub policies: Option<Vec<String>>,
+}
+
+impl From<&Limits> for LimitsStatus {
+    fn from(limits: &Limits) -> Self {
+        let acts = limits.on_fault != Default::default();
+        Self {
+            max_pinned_bytes: limits.max_pinned,
+            on_fault: acts.then(|| limits.on_fault.name().into()),
+            policies: limits.policy_names().map(|all| all.into_iter().map(Into::into).collect()),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct DeviceStatus {
     pub host_address: String,
     pub guest_address: String,
@@ -54,11 +85,13 @@ pub struct DeviceStatus {
     pub trapped: Option<Trapped>,
     /// After a rejection, until the driver sets them up again.
     pub stopped_queues: Vec<String>,
+    /// Those of its group.
+    #[serde(default)]
+    pub kept_in_place: u64,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Trapped {
     ReceiveDoorbells,
     Doorbells,
@@ -67,7 +100,6 @@ pub enum Trapped {
 
 /// A descriptor or a register write that `software` kept from the NIC.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Rejection {
     pub device: String,
     pub queue: Option<String>,
@@ -87,7 +119,6 @@ impl fmt::Display for Rejection {
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Cause {
     NotGranted,
     PastGrant,
@@ -103,7 +134,6 @@ pub enum Cause {
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Dma {
     Blocked,
     Translated,
@@ -118,9 +148,28 @@ pub struct Switching {
     pub to: String,
 }
 
+/// Of a switch.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(tag = "outcome", rename_all = "kebab-case")]
+pub enum Outcome {
+    Done {
+        /// From the stop of the guest's NICs until their links were back, or 0 if none was stopped.
+        pause_ms: u64,
+        #[serde(default)]
+        kept_in_place: u64,
+    },
+    /// The old policy stays.
+    Refused {
+        reason: String,
+    },
+    TimedOut {
+        reason: String,
+    },
+}
+
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
 pub struct Fault {
-    /// Its PCI address on the host.
+    /// The device's PCI address on the host.
     pub device: String,
     /// The I/O address.
     pub address: u64,
@@ -143,11 +192,13 @@ impl fmt::Display for Fault {
 
 /// Counted since launch.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct HostCounters {
     /// Kicks of a request queue.
     pub exits: u64,
     pub requests: u64,
+    /// The requests among them in which the frontend only says what its drivers hold.
+    #[serde(default)]
+    pub reports: u64,
     pub maps: u64,
     pub unmaps: u64,
     pub map_ioctls: u64,
@@ -168,6 +219,9 @@ pub struct HostCounters {
     pub rejected: u64,
     /// Switches of policy that were done.
     pub switches: u64,
+    /// Buffers that unbound drivers left mapped, as the frontend reported them.
+    #[serde(default)]
+    pub leaked_buffers: u64,
 }
 
 impl HostCounters {
@@ -193,7 +247,6 @@ impl ByDirection {
 
 /// Counted since the frontend started.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct GuestCounters {
     pub maps: ByDirection,
     /// Maps that needed nothing from the host.

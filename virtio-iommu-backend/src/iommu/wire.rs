@@ -73,7 +73,7 @@ constants! {
     "RINGFENCE_" {
         F_EXTENSION: u32 = 23;
         MAGIC: u32 = u32::from_le_bytes(*b"RFNC");
-        VERSION: u16 = 1;
+        VERSION: u16 = 2;
         CONFIG_OFFSET: usize = 64;
         CONFIG_F_VIOT: u32 = 1;
         FIRST_LANE_QUEUE: u16 = 2;
@@ -82,6 +82,7 @@ constants! {
         T_BATCH: u8 = 0x81;
         T_COUNTERS: u8 = 0x82;
         T_SWITCH: u8 = 0x83;
+        T_HOLDINGS: u8 = 0x84;
 
         HELLO_F_SWITCH: u32 = 1;
         HELLO_F_IN_PLACE: u32 = 2;
@@ -91,6 +92,7 @@ constants! {
         SWITCH_COMMIT: u32 = 3;
         SWITCH_UNDO: u32 = 4;
         SWITCH_END: u32 = 5;
+        POLICY_F_EMPTY: u32 = 1;
 
         OP_MAP: u8 = 1;
         OP_UNMAP: u8 = 2;
@@ -154,7 +156,11 @@ structures! {
     Hello = "ringfence_hello" { r#type: u32, version: u32, policies: u32, flags: u32, }
     Policy = "ringfence_policy" {
         generation: u32, id: u8, allocator: u8, deferred: u8, granule_order: u8, flush_batch: u32,
-        flush_delay_us: u32, cache_granules: u32, idle_ms: u32, ram_end: u64, reserved1: [u8; 32],
+        flush_delay_us: u32, cache_granules: u32, idle_ms: u32, ram_end: u64, flags: u32,
+        wanted_granules: u32, reserved1: [u8; 24],
+    }
+    Holdings = "ringfence_holdings" {
+        r#type: u32, endpoint: u32, lasting: u32, reserved: u32, wider: u64, dropped: u64,
     }
     Op = "ringfence_op" { r#type: u8, access: u8, reserved: u16, pages: u32, address: u64, phys: u64, }
     Batch = "ringfence_batch" { r#type: u32, domain: u32, count: u32, reserved: u32, }
@@ -176,7 +182,7 @@ structures! {
 
 #[test]
 fn rust_and_c_agree() {
-    use ringfence_policies::{Allocator, POLICIES};
+    use ringfence_policies::{Allocator, Exposure, POLICIES};
 
     let mut facts = constants();
     for (name, size, fields) in layouts() {
@@ -193,6 +199,9 @@ fn rust_and_c_agree() {
     for policy in POLICIES {
         let name = policy.name.replace('-', "_").to_uppercase();
         facts.push((format!("RINGFENCE_POLICY_{name}"), policy.wire_id.into()));
+    }
+    for (name, bit) in Exposure::ALL.iter_names().chain([("TOO_MUCH", Exposure::TOO_MUCH)]) {
+        facts.push((format!("RINGFENCE_EXPOSES_{name}"), bit.bits().into()));
     }
     for allocator in
         [Allocator::Magazines, Allocator::Eiovar, Allocator::Identity, Allocator::Kmalloc]

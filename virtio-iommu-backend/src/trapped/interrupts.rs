@@ -7,8 +7,8 @@ use std::{io, mem};
 use parking_lot::Mutex;
 use vmm_sys_util::eventfd::EventFd;
 
+use super::Supervisor;
 use super::relay::Relay;
-use crate::iommu::Iommu;
 use crate::pci::{Irq, PciFunction, splice_triggers};
 
 /// The guest's eventfds, and their kind.
@@ -57,14 +57,14 @@ impl Interrupts {
     /// Starts a relay for this endpoint, or ends it. A failure changes nothing.
     pub fn relay_for(
         &mut self,
-        endpoint: Option<(&Weak<Iommu>, u32)>,
+        endpoint: Option<(&Weak<dyn Supervisor>, u32)>,
         device: &dyn PciFunction,
     ) -> io::Result<()> {
         if endpoint.is_some() == self.relay.is_some() {
             return Ok(());
         }
-        let start = |(iommu, id): (&Weak<_>, _)| {
-            Relay::start(iommu.clone(), id, self.targets.clone(), device)
+        let start = |(supervisor, id): (&Weak<_>, _)| {
+            Relay::start(supervisor.clone(), id, self.targets.clone(), device)
         };
         let previous = mem::replace(&mut self.relay, endpoint.map(start).transpose()?);
         self.route_all(device).inspect_err(|_| {

@@ -8,28 +8,28 @@ use ringfence_policies::nic::Profile;
 use ringfence_policies::{PAGE_SIZE, Trapping};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::iommu::Iommu;
 use crate::pci::{Bar, BarWatcher, Irq, PciFunction};
 
 mod interrupts;
 mod relay;
+mod supervisor;
 mod trap;
 
 use interrupts::Interrupts;
-pub(crate) use trap::Trap;
+pub use supervisor::Supervisor;
+pub use trap::Trap;
 
 /// What the engine can do about a device's BARs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Traps {
-    /// It follows [`PciFunction::watch_bars`].
+    /// The engine follows [`PciFunction::watch_bars`].
     Changeable,
-    /// It traps this much for good. No policy can have more.
+    /// The engine traps this much for good. No policy can have more.
     Fixed(Option<Trapping>),
 }
 
 pub struct TrappedDevice {
-    iommu: Weak<Iommu>,
+    supervisor: Weak<dyn Supervisor>,
     endpoint: u32,
     pub(crate) trap: Trap,
     traps: Traps,
@@ -39,17 +39,17 @@ pub struct TrappedDevice {
 }
 
 impl TrappedDevice {
-    /// It traps nothing until it is an endpoint of the IOMMU, with this id.
+    /// The device traps nothing until the supervisor has it as an endpoint, with this id.
     pub fn new(
-        iommu: &Arc<Iommu>,
+        supervisor: &Arc<impl Supervisor + 'static>,
         endpoint: u32,
         device: Arc<dyn PciFunction>,
         profile: &'static Profile,
         traps: Traps,
     ) -> Self {
-        let (iommu, trap) = (Arc::downgrade(iommu), Trap { device, profile });
+        let (supervisor, trap) = (Arc::downgrade(supervisor) as _, Trap { device, profile });
         let (trapping, interrupts, watcher) = Default::default();
-        Self { iommu, endpoint, trap, traps, trapping, interrupts, watcher }
+        Self { supervisor, endpoint, trap, traps, trapping, interrupts, watcher }
     }
 
     pub(crate) fn trapping(&self) -> Option<Trapping> {
@@ -66,7 +66,7 @@ impl TrappedDevice {
     /// When it returns, the guest's next access is trapped accordingly.
     pub(crate) fn set_trapping(&self, trapping: Option<Trapping>) -> io::Result<()> {
         let relayed =
-            (trapping == Some(Trapping::Registers)).then_some((&self.iommu, self.endpoint));
+            (trapping == Some(Trapping::Registers)).then_some((&self.supervisor, self.endpoint));
         self.interrupts.lock().relay_for(relayed, &*self.trap.device)?;
         *self.trapping.write() = trapping;
         self.watcher.lock().iter().for_each(|watcher| watcher());
@@ -118,8 +118,10 @@ impl PciFunction for TrappedDevice {
 
     fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]) {
         // A VMM may trap what it was free to map.
-        match self.iommu.upgrade().filter(|_| !self.is_direct(bar, offset)) {
-            Some(iommu) => iommu.read_register(self.endpoint, &self.trap, bar, offset, data),
+        match self.supervisor.upgrade().filter(|_| !self.is_direct(bar, offset)) {
+            Some(supervisor) => {
+                supervisor.read_register(self.endpoint, &self.trap, bar, offset, data)
+            }
             None => self.trap.device.read_bar(bar, offset, data),
         }
     }
@@ -128,8 +130,8 @@ impl PciFunction for TrappedDevice {
         let last = offset.saturating_add(data.len().saturating_sub(1) as u64);
         if self.is_direct(bar, offset) && offset / PAGE_SIZE == last / PAGE_SIZE {
             self.trap.device.write_bar(bar, offset, data);
-        } else if let Some(iommu) = self.iommu.upgrade() {
-            iommu.write_register(self.endpoint, self, bar, offset, data);
+        } else if let Some(supervisor) = self.supervisor.upgrade() {
+            supervisor.write_register(self.endpoint, self, bar, offset, data);
         }
     }
 
@@ -153,8 +155,8 @@ impl PciFunction for TrappedDevice {
 
     fn reset(&self) {
         self.interrupts.lock().forget(None);
-        match self.iommu.upgrade() {
-            Some(iommu) => iommu.reset_device(self.endpoint, &self.trap),
+        match self.supervisor.upgrade() {
+            Some(supervisor) => supervisor.reset_device(self.endpoint, &self.trap),
             None => self.trap.device.reset(),
         }
     }

@@ -8,8 +8,8 @@ use std::sync::{Arc, Weak};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::EventFd;
 
+use super::Supervisor;
 use super::interrupts::Targets;
-use crate::iommu::Iommu;
 use crate::pci::{Irq, PciFunction, new_eventfd};
 
 /// In milliseconds. The pause is short only while completions come without interrupts.
@@ -25,7 +25,7 @@ pub struct Relay {
 
 impl Relay {
     pub fn start(
-        iommu: Weak<Iommu>,
+        supervisor: Weak<dyn Supervisor>,
         endpoint: u32,
         targets: Arc<Targets>,
         device: &dyn PciFunction,
@@ -42,7 +42,7 @@ impl Relay {
         let alive = Arc::new(());
         let wanted = Arc::downgrade(&alive);
         let collect =
-            move || Some(wanted.upgrade().and(iommu.upgrade())?.collect_completions(endpoint));
+            move || Some(wanted.upgrade().and(supervisor.upgrade())?.collect_completions(endpoint));
         let thread = std::thread::Builder::new().name("completions".into());
         thread.spawn(move || relay(&epoll, &targets, collect))?;
         Ok(Self { sources, _alive: alive })

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
@@ -37,6 +37,7 @@ pub struct AssignedDevice {
     interrupts: Mutex<Option<(Irq, Vec<EventFd>)>>,
     /// Of an access to config space, since the last reset.
     failure: Mutex<Option<io::Error>>,
+    when_unstoppable: OnceLock<fn()>,
 }
 
 /// The device is a bus master only while both hold.
@@ -71,6 +72,7 @@ impl AssignedDevice {
             mastering: Mutex::default(),
             interrupts: Mutex::default(),
             failure: Mutex::default(),
+            when_unstoppable: OnceLock::new(),
         };
         assigned.stop();
         let msix = MsixLayout::of(&assigned);
@@ -84,6 +86,11 @@ impl AssignedDevice {
         let refused =
             |error: io::Error| AssignError::Vfio(self.host.address.clone(), error.to_string());
         self.failure.lock().take().map(refused).map_or(Ok(()), Err)
+    }
+
+    /// `last_resort` is called if the device cannot be kept from making DMA. Only closing it would stop it.
+    pub fn when_unstoppable(&self, last_resort: fn()) {
+        self.when_unstoppable.get_or_init(|| last_resort);
     }
 
     pub fn host(&self) -> &HostDevice {
@@ -140,7 +147,7 @@ impl AssignedDevice {
         }
     }
 
-    /// It ends on a read, which cannot pass DMA writes that the device has already sent.
+    /// The change ends on a read, which cannot pass DMA writes that the device has already sent.
     fn apply(&self, mastering: &Mastering) {
         let wanted = if mastering.guest_enabled && mastering.gate_open { BUS_MASTER } else { 0 };
         for _ in 0..COMMAND_READS {
@@ -154,9 +161,10 @@ impl AssignedDevice {
             self.write(CONFIG, COMMAND.into(), &[command[0] ^ BUS_MASTER]);
         }
         if wanted == 0 {
-            // Only closing the device is left to stop it.
-            log::error!("{} cannot be kept from making DMA, so the tenant ends", self.host.address);
-            std::process::exit(1);
+            let reason = format!("{} cannot be kept from making DMA", self.host.address);
+            log::error!("{reason}");
+            *self.failure.lock() = Some(io::Error::other(reason));
+            self.when_unstoppable.get().into_iter().for_each(|last_resort| last_resort());
         }
     }
 

@@ -17,7 +17,6 @@ pub const IOMMUFD_FILE: &str = "/dev/iommu";
 
 /// The kernel's interface to the host IOMMU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Backend {
     /// iommufd where this user can open it and the devices' own files, and else type1.
     #[default]
@@ -36,7 +35,7 @@ impl Backend {
 }
 
 /// A host IOMMU group, opened: one address space and the devices in it.
-pub struct Group {
+pub struct OpenGroup {
     pub iommu: Box<dyn HostIommu>,
     pub devices: Vec<Arc<AssignedDevice>>,
 }
@@ -74,8 +73,8 @@ fn open_devices(
     members.into_iter().map(open).collect()
 }
 
-impl Group {
-    /// They share one iommufd, without which the kernel does not reset a bus of several groups.
+impl OpenGroup {
+    /// The groups share one iommufd, without which the kernel does not reset a bus of several groups.
     pub(super) fn open_all(
         groups: Vec<Vec<HostDevice>>,
         backend: Backend,
@@ -122,7 +121,7 @@ fn explain(device: &HostDevice, error: VfioError) -> AssignError {
         VfioError::OpenGroup(error, group) => {
             AssignError::Access { path: format!("/dev/vfio/{group}"), error }
         }
-        // It is open through its group, through its own file, or a groupmate is.
+        // The device is open through its group or its own file, or a groupmate is.
         VfioError::VfioDeviceBindIommufd(error)
             if [libc::EBUSY, libc::EINVAL].contains(&error.errno())
                 || error.errno() == libc::EPERM && sysfs::interrupts_are_remapped() =>

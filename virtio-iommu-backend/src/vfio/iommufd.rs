@@ -14,7 +14,7 @@ use crate::host_iommu::{Access, HostIommu, HostLimits};
 
 /// iommufd has no limit, but each mapping costs memory in the kernel and here.
 const MAX_MAPPINGS: u32 = 1 << 18;
-/// It does not report them, and uses the largest that the IOMMU has and a mapping allows.
+/// iommufd does not report its page sizes, and uses the largest that the IOMMU has and a mapping allows.
 const PAGE_SIZES: u64 = 1 << 12 | 1 << 21 | 1 << 30;
 const MAX_RANGES: usize = 256;
 
@@ -54,7 +54,7 @@ fn os_error(error: IommufdError) -> io::Error {
 }
 
 impl Iommufd {
-    /// Its devices must be attached already, because they narrow its addresses.
+    /// The address space's devices must be attached already, because they narrow its addresses.
     pub(super) fn new(space: Arc<VfioIommufd>) -> io::Result<Self> {
         Ok(Self { limits: read_limits(&space)?, space })
     }
@@ -93,7 +93,7 @@ impl HostIommu for Iommufd {
         };
         match self.space.iommufd().unmap_iommu_ioas(&mut request).map_err(os_error) {
             Ok(()) => Ok(request.length),
-            // Its answer for a range without mappings.
+            // iommufd's answer for a range without mappings.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
             Err(error) => Err(error),
         }

@@ -13,14 +13,13 @@ mod sysfs;
 mod type1;
 
 pub use assigned::AssignedDevice;
-pub use group::{Backend, Group, IOMMUFD_FILE};
+pub use group::{Backend, IOMMUFD_FILE, OpenGroup};
 pub use reset::Resets;
 pub use sysfs::{
     HostDevice, device_file, interrupts_are_remapped, is_bridge, is_vfio_driver, link_name,
 };
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum AssignError {
     #[error("{0} is not a PCI device; give one that `ringfence device list` shows")]
     NotPci(PathBuf),
@@ -65,18 +64,18 @@ pub fn open(
     paths: &[&Path],
     backend: Backend,
     allow_unresettable: bool,
-) -> Result<Vec<Group>, AssignError> {
+) -> Result<Vec<OpenGroup>, AssignError> {
     let groups = sysfs::whole_groups(paths)?;
     if !groups.is_empty() && sysfs::interrupts_are_unsafe() {
         return Err(AssignError::NoInterruptRemapping);
     }
-    let groups = Group::open_all(groups, backend)?;
+    let groups = OpenGroup::open_all(groups, backend)?;
     let devices: Vec<_> = groups.iter().flat_map(|group| &group.devices).map(|it| &**it).collect();
     reset::reset_all(&devices, allow_unresettable)?;
     Ok(groups)
 }
 
 /// For a driver of our own, which unlike a guest will not have a device forge interrupts.
-pub fn open_for_polling(paths: &[&Path], backend: Backend) -> Result<Vec<Group>, AssignError> {
-    Group::open_all(sysfs::whole_groups(paths)?, backend)
+pub fn open_for_polling(paths: &[&Path], backend: Backend) -> Result<Vec<OpenGroup>, AssignError> {
+    OpenGroup::open_all(sysfs::whole_groups(paths)?, backend)
 }

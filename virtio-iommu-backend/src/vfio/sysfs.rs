@@ -8,7 +8,6 @@ use super::AssignError;
 
 /// A PCI device of the host that is ready to be assigned.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct HostDevice {
     pub path: PathBuf,
     /// Such as `0000:03:00.0`.

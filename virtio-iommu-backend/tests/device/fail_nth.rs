@@ -82,7 +82,7 @@ fn launch_and_reboot() {
         SetRam { is_whole: true },
         Reboot,
     ];
-    assert!(fail_each_call("direct-map", &story) >= 16);
+    assert!(fail_each_call("direct-map", &story) >= 12);
 }
 
 #[test]

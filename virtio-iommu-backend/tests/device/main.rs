@@ -3,8 +3,10 @@
 mod bounds;
 mod fail_nth;
 mod hostile;
+mod limits;
 mod map_queues;
 mod model;
+mod operating;
 mod polling;
 mod software;
 mod spec;

@@ -20,9 +20,9 @@ fn map_and_unmap(driver: &Driver) {
 fn a_busy_queue_needs_no_kick_and_an_idle_one_asks_for_them_again() {
     let driver = attached("single-use,poll=200ms");
     wait_until(|| {
-        let exits = driver.iommu.exits();
+        let exits = driver.iommu.status().host.exits;
         map_and_unmap(&driver);
-        driver.iommu.exits() == exits
+        driver.iommu.status().host.exits == exits
     });
     wait_until(|| driver.must_kick());
     map_and_unmap(&driver);
@@ -32,7 +32,7 @@ fn a_busy_queue_needs_no_kick_and_an_idle_one_asks_for_them_again() {
 fn without_the_key_every_request_is_a_kick() {
     let driver = attached("single-use");
     (0..100).for_each(|_| map_and_unmap(&driver));
-    assert_eq!(driver.iommu.exits(), 201);
+    assert_eq!(driver.iommu.status().host.exits, 201);
 }
 
 #[test]

@@ -107,6 +107,9 @@ impl Cli {
 
 fn report(error: &anyhow::Error, output: Output) -> Ending {
     let (ending, reason) = (Ending::of(error), format!("{error:#}"));
+    if error.is::<crate::outcome::ReportedElsewhere>() {
+        return ending;
+    }
     // Whoever read the output has had enough, as `head` does.
     if error.chain().count() == 1
         && error

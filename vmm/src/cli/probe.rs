@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use clap::Args;
 use ringfence_backend::host_iommu::HostIommu;
-use ringfence_backend::vfio::{self, Backend, Group};
+use ringfence_backend::vfio::{self, Backend, OpenGroup};
 use ringfence_policies::options::format_size;
 use serde::Serialize;
 use serde_json::json;
 
 use super::output::{Output, heading, table};
-use crate::flags::host_iommu;
+use crate::config_text::host_iommu;
 use crate::host::device::Device;
 use crate::outcome::Ending;
 use crate::probe::costs::{self, Costs};
@@ -93,7 +93,7 @@ impl Probe {
             .chain(device.groupmates().iter().map(Device::path))
             .collect();
         let paths: Vec<_> = paths.iter().map(PathBuf::as_path).collect();
-        let Group { mut iommu, devices } =
+        let OpenGroup { mut iommu, devices } =
             vfio::open_for_polling(&paths, self.host_iommu)?.remove(0);
         let about_disk = || format!("the NVMe disk {}", device.address);
         let named_disk =

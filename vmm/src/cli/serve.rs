@@ -15,14 +15,14 @@ use crate::control::{self, EngineHandle, Tenant, TenantName};
 use crate::export::{Exports, Shared};
 use crate::flags::{DeviceFlag, ProtectionFlags};
 use crate::host_config::HostConfig;
-use crate::limits;
 use crate::outcome::Ending;
 use crate::policy_choice::PolicyChoice;
+use crate::rlimits;
 use crate::sandbox::{Files, confine_server};
 
 /// Offer protected devices over vfio-user to a VMM that someone else starts
 ///
-/// It prints cloud-hypervisor's flags for the sockets. That VMM holds the devices, so their DMA
+/// The command prints cloud-hypervisor's flags for the sockets. That VMM holds the devices, so their DMA
 /// outlives a killed ringfence: make the VMM end with it, as ringfence-vmm@.service does.
 #[derive(Args)]
 #[command(after_help = "\
@@ -51,12 +51,13 @@ struct Handle {
 impl Serve {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
         let host = HostConfig::load()?;
-        let policies = PolicyChoice::new(self.protection.policy.as_deref(), &host)?;
-        let policy = policies.for_tenant("")?;
-        let devices = DeviceFlag::parse_all(&self.protection.device, &policy, true);
+        let policies =
+            PolicyChoice::new(self.protection.policy.as_deref(), &Default::default(), &host)?;
+        let terms = policies.for_tenant("")?;
+        let devices = DeviceFlag::parse_all(&self.protection.device, &terms.policy, true);
         let devices = devices.context("--device")?;
         ensure!(!devices.is_empty(), "there is nothing to serve; give --device");
-        limits::raise_soft_limits();
+        rlimits::raise_soft_limits();
 
         let socket = control::Socket::claim(&self.name)?;
         let folder = socket.make_folder()?;
@@ -64,7 +65,7 @@ impl Serve {
             confine_server(Files::of_tenant(&socket.path), &folder.0)?;
         }
         let mut exports =
-            Exports::new(&folder.0, policy, self.vcpus, self.protection.assignment(&host))?;
+            Exports::new(&folder.0, terms, self.vcpus, self.protection.assignment(&host))?;
         // The size of the guest's RAM is known only once the VMM connects.
         let offers = exports.add(&devices, &[], 0)?;
         let (stop, stopped) = mpsc::channel();
@@ -108,7 +109,7 @@ impl EngineHandle for Handle {
     }
 
     fn stop(&self) {
-        // It fails only once the tenant is ending.
+        // The send fails only once the tenant is ending.
         let _ = self.stop.send(());
     }
 }

@@ -1,9 +1,9 @@
 //! `ringfence status`.
 
 use clap::Args;
-use ringfence_backend::iommu::status::{Dma, GuestCounters, Protection, Trapped};
-use ringfence_policies::PAGE_SIZE;
+use ringfence_backend::iommu::status::{Dma, GuestCounters, LimitsStatus, Protection, Trapped};
 use ringfence_policies::options::format_size;
+use ringfence_policies::{PAGE_SIZE, Policy};
 
 use super::output::{Output, count_or_unknown, mebibytes, percent, table};
 use crate::control::api::{self, TenantStatus};
@@ -41,7 +41,8 @@ fn reuse(guest: &GuestCounters) -> String {
 
 fn reachable(protection: &Protection) -> String {
     let bytes = mebibytes(protection.reachable_bytes);
-    let copies = protection.policy_in_force.as_ref().is_some_and(|it| it.starts_with("bounce"));
+    let policy = protection.policy_in_force.as_ref().and_then(|it| it.parse::<Policy>().ok());
+    let copies = policy.is_some_and(|policy| policy.definition.copies());
     match (protection.granule_bytes, copies) {
         (..=PAGE_SIZE, _) => bytes,
         (granule, true) => {
@@ -53,9 +54,30 @@ fn reachable(protection: &Protection) -> String {
     }
 }
 
+/// Of the limit that binds, or else of all RAM.
+fn pinned(status: &TenantStatus) -> String {
+    let Protection { pinned_bytes, pin_limit_bytes, pin_limit_by, .. } = status.protection;
+    let limit = pin_limit_bytes.zip(pin_limit_by);
+    let most = match limit
+        .filter(|(bytes, _)| status.memory_bytes == 0 || *bytes <= status.memory_bytes)
+    {
+        Some((bytes, by)) => format!("{} ({by})", mebibytes(bytes)),
+        None => mebibytes(status.memory_bytes),
+    };
+    format!("{} of {most}", mebibytes(pinned_bytes))
+}
+
+fn limits(limits: &LimitsStatus) -> impl Iterator<Item = (&'static str, String)> {
+    let lines = [
+        limits.max_pinned_bytes.map(|bytes| format!("max_pinned = {}", format_size(bytes))),
+        limits.on_fault.as_ref().map(|least| format!("on_fault = {least}")),
+        limits.policies.as_ref().map(|names| format!("policies = {}", names.join(", "))),
+    ];
+    lines.into_iter().flatten().map(|line| ("limit", line))
+}
+
 fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
     let (protection, host) = (&status.protection, &status.protection.host);
-    let memory = mebibytes(status.memory_bytes);
     let mut rows = vec![
         ("tenant", format!("{} (process {}, {} engine)", status.name, status.pid, status.engine)),
         ("requested", protection.requested_policy.clone()),
@@ -65,6 +87,11 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
     rows.extend(protection.switching.iter().map(|it| {
         ("switching", format!("from {} to {}; count only on what both stop", it.from, it.to))
     }));
+    rows.extend(protection.draining.map(|left| ("draining", format!("{left} buffers are left"))));
+    rows.extend(protection.busy.then(|| {
+        ("busy", "the host is pinning or unpinning; the figures are from before that".into())
+    }));
+    rows.extend(limits(&protection.limits));
     rows.extend(status.stopping.then(|| ("stopping", "the guest is asked to power off".into())));
     rows.extend(status.full_disks.iter().map(|disk| {
         ("disk full", format!("{disk}: the guest waits until its file system has room"))
@@ -88,13 +115,17 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
             "device",
             format!("{outside} ({through}), in the guest {inside}: {dma}{trapped}"),
         ));
+        if device.kept_in_place > 0 && protection.draining.is_none() {
+            let count = device.kept_in_place;
+            rows.push(("kept", format!("{count} earlier buffers in place, with their pages")));
+        }
         if !device.stopped_queues.is_empty() {
             let queues = device.stopped_queues.join(", ");
             rows.push(("stopped", format!("{queues}, until the driver resets the device")));
         }
     }
     rows.extend([
-        ("pinned", format!("{} of {memory}", mebibytes(protection.pinned_bytes))),
+        ("pinned", pinned(status)),
         ("reachable", reachable(protection)),
         ("mappings", protection.host_mappings.to_string()),
         ("faults", count_or_unknown(protection.faults)),
@@ -111,6 +142,9 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
             .iter()
             .map(|(limit, count)| ("limit hit", format!("{limit}, by {count} maps"))),
     );
+    if host.leaked_buffers > 0 {
+        rows.push(("leaked", format!("{} buffers, by unbound drivers", host.leaked_buffers)));
+    }
     if host.register_exits > 0 {
         rows.push(("trapped", format!("{} ({} doorbells)", host.register_exits, host.doorbells)));
     }

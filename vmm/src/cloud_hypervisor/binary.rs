@@ -21,7 +21,7 @@ const FIX: &str = "set CLOUD_HYPERVISOR, or cloud_hypervisor in /etc/ringfence/h
 
 pub struct Binary(pub PathBuf);
 
-/// It is us if we were installed under that name.
+/// The file is ringfence itself if that was installed under that name.
 fn is_another_program(path: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     path.is_file() && identity(path) != identity("/proc/self/exe".as_ref())

@@ -228,7 +228,7 @@ pub fn landlock_flags(config: &Config, rules: &Rules) -> Vec<OsString> {
     if !boots(config) || has_flag(config, "--landlock") {
         return Vec::new();
     }
-    // Its own rules leave out the files behind an image.
+    // cloud-hypervisor's own rules leave out the files behind an image.
     let has_backing_files = config.machine.disk.iter().any(|disk| disk.contains("backing_files"));
     let flags = rules.flags(config.api_socket.is_some() || has_backing_files);
     flags.into_iter().map(Into::into).collect()

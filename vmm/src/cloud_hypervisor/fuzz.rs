@@ -32,7 +32,7 @@ pub fn fleet_api(bytes: &[u8]) {
     let bytes = &bytes[..bytes.len().min(MAX_INPUT)];
     let (mut client, server) = UnixStream::pair().unwrap();
     client.write_all(bytes).unwrap();
-    // Its end of the socket stays, and takes nothing, so no answer can block.
+    // The client's end of the socket stays, and takes nothing, so no answer can block.
     client.shutdown(Shutdown::Both).unwrap();
     let mut server = Stream::new(server);
     while let Ok(Some(request)) = server.read_request() {

@@ -23,7 +23,7 @@ impl NamedFiles {
         let mut files = Self { disks, logs: Vec::new() };
         for (flag, path) in command_line::logs(config) {
             let log = ConsoleLog::open(path.as_ref(), own_files).context(flag);
-            // They are empty, so no harm is done if they stay.
+            // The files are empty, so no harm is done if they stay.
             let undo = |_: &_| files.made().iter().for_each(|path| _ = std::fs::remove_file(path));
             files.logs.push((path, log.inspect_err(undo)?));
         }

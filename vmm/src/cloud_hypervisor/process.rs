@@ -1,6 +1,6 @@
 //! cloud-hypervisor's process, and the ties that end each of us when the other ends.
 //!
-//! It holds the devices' descriptors, so their DMA would outlive us. It therefore inherits one
+//! cloud-hypervisor holds the devices' descriptors, so their DMA would outlive us. It therefore inherits one
 //! end of a pipe, set to send it SIGKILL when our end closes. Unlike a parent's death signal,
 //! that works whichever of us is the parent.
 #![allow(unsafe_code)]
@@ -116,7 +116,7 @@ impl Launcher {
         log::info!("starting cloud-hypervisor with {arguments:?}");
         let text = serde_json::to_vec(&arguments)?;
         self.arguments.take().map_or(Ok(()), |mut pipe| pipe.write_all(&text))?;
-        // They are cloud-hypervisor's now: a tap must go when it closes it.
+        // These descriptors are cloud-hypervisor's now: a tap must go when it closes it.
         for fd in self.inherited.drain(..).filter(|fd| passes_exec(*fd)) {
             // SAFETY: it was inherited and not adopted, so nothing here owns it.
             unsafe { libc::close(fd) };
@@ -147,7 +147,7 @@ fn become_it(
         made.iter().for_each(|path| _ = std::fs::remove_file(path));
         // The other process says why. Let it finish, so that nothing is left behind.
         let _ = wait(WaitOptions::empty());
-        std::process::exit(1);
+        return anyhow!(crate::outcome::ReportedElsewhere);
     };
     let error =
         hang_on(&lifeline).err().unwrap_or_else(|| Command::new(binary.0).args(arguments).exec());
@@ -157,7 +157,7 @@ fn become_it(
 impl Process {
     pub fn stop(&self) {
         self.asked_to_stop.store(true, Ordering::Relaxed);
-        // It fails only if the process has ended.
+        // The signal fails only if the process has ended.
         let _ = pidfd_send_signal(&self.pidfd, Signal::TERM);
     }
 
@@ -169,7 +169,7 @@ impl Process {
         let status = ExitStatus::from_raw(status.as_raw());
         match (status.code(), status.signal()) {
             (Some(code), _) => Ok(code as u8),
-            // It had no handler yet.
+            // cloud-hypervisor had no handler yet.
             (_, Some(libc::SIGTERM)) if self.asked_to_stop.load(Ordering::Relaxed) => Ok(0),
             _ => bail!("cloud-hypervisor was ended by {status}"),
         }

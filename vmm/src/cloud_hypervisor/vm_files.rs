@@ -100,7 +100,7 @@ impl VmFiles {
         logs.retain(|log| CONSOLES.iter().any(|key| names(&vm[key]["file"], &log.pipe)));
         for path in mem::take(&mut *self.made.lock()) {
             if logs.iter().all(|log| log.log != path) {
-                // It is empty, so no harm is done if it stays.
+                // The file is empty, so no harm is done if it stays.
                 let _ = fs::remove_file(path);
             }
         }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use ringfence_backend::iommu::Outcome;
 use ringfence_backend::iommu::status::Protection;
+use ringfence_policies::Way;
 use serde::{Deserialize, Serialize};
 
 use super::Labels;
@@ -44,6 +45,9 @@ pub struct TenantStatus {
 pub struct Usability {
     pub policy: String,
     pub usable: bool,
+    /// How a switch to it would go, if it is usable.
+    #[serde(default)]
+    pub switch: Option<Way>,
     pub reason: Option<String>,
 }
 
@@ -60,6 +64,9 @@ pub struct SetPolicy {
 pub struct Switched {
     pub from: String,
     pub to: String,
+    /// Of a dry run that would fit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switch: Option<Way>,
     #[serde(flatten)]
     pub outcome: Outcome,
 }

@@ -56,7 +56,10 @@ pub async fn route(request: Request<Incoming>, tenant: Arc<Tenant>) -> Response 
             error(StatusCode::METHOD_NOT_ALLOWED, format!("use {method}"))
         }
         api::STATUS => with_json(StatusCode::OK, tenant.status()),
-        api::POLICIES => with_json(StatusCode::OK, policies(&tenant)),
+        api::POLICIES => match policies(&tenant).await {
+            Ok(policies) => with_json(StatusCode::OK, policies),
+            Err(cause) => error(StatusCode::SERVICE_UNAVAILABLE, cause),
+        },
         api::EVENTS => events(tenant),
         api::SET_POLICY => set_policy(request, &tenant)
             .await
@@ -68,13 +71,26 @@ pub async fn route(request: Request<Incoming>, tenant: Arc<Tenant>) -> Response 
     }
 }
 
-fn policies(tenant: &Tenant) -> Vec<Usability> {
-    let usability = |definition| {
+/// For what may wait behind a request of the guest, which the control plane never does.
+/// Not on the runtime's own pool, which panics if it cannot start a thread.
+async fn on_a_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, String> {
+    let (sender, result) = tokio::sync::oneshot::channel();
+    let started = thread::Builder::new().name("switch".into()).spawn(|| _ = sender.send(work()));
+    started.map_err(|error| format!("cannot start a thread: {error}"))?;
+    result.await.map_err(|error| error.to_string())
+}
+
+async fn policies(tenant: &Tenant) -> Result<Vec<Usability>, String> {
+    let iommu = tenant.engine.iommu();
+    let usability = move |definition| {
         let policy = Policy::new(definition);
-        let reason = tenant.engine.iommu().check_policy(&policy).err().map(|it| it.to_string());
-        Usability { policy: policy.to_string(), usable: reason.is_none(), reason }
+        let forecast = iommu.forecast(&policy).map_err(|refusal| refusal.to_string());
+        let (policy, usable) = (policy.to_string(), forecast.is_ok());
+        Usability { policy, usable, switch: forecast.clone().ok(), reason: forecast.err() }
     };
-    POLICIES.iter().copied().map(usability).collect()
+    on_a_thread(|| POLICIES.iter().copied().map(usability).collect()).await
 }
 
 async fn set_policy(request: Request<Incoming>, tenant: &Tenant) -> anyhow::Result<Response> {
@@ -91,28 +107,19 @@ async fn set_policy(request: Request<Incoming>, tenant: &Tenant) -> anyhow::Resu
     let (policy, iommu) = (wish.policy.parse::<Policy>()?, tenant.engine.iommu());
     let (from, to) = (iommu.policy().to_string(), policy.to_string());
 
-    let outcome = match (wish.dry_run, iommu.check_policy(&policy)) {
-        (_, Err(refusal)) => Outcome::Refused { reason: refusal.to_string() },
-        (true, Ok(())) => Outcome::Done { pause_ms: 0 },
-        (false, Ok(())) => {
-            // Not on the runtime's own pool, which panics if it cannot start a thread.
-            let (sender, outcome) = tokio::sync::oneshot::channel();
-            let switch =
-                move || _ = sender.send(iommu.switch(policy, Duration::from_millis(timeout)));
-            match thread::Builder::new().name("switch".into()).spawn(switch) {
-                Ok(_) => outcome.await?,
-                Err(error) => {
-                    Outcome::Refused { reason: format!("cannot start a thread: {error}") }
-                }
-            }
-        }
+    let attempt = move || match wish.dry_run.then(|| iommu.forecast(&policy)) {
+        None => (None, iommu.switch(policy, Duration::from_millis(timeout))),
+        Some(Ok(way)) => (Some(way), Outcome::Done { pause_ms: 0, kept_in_place: 0 }),
+        Some(Err(refusal)) => (None, Outcome::Refused { reason: refusal.to_string() }),
     };
+    let (switch, outcome) =
+        on_a_thread(attempt).await.unwrap_or_else(|reason| (None, Outcome::Refused { reason }));
     let code = match outcome {
         Outcome::Done { .. } => StatusCode::OK,
         Outcome::TimedOut { .. } => StatusCode::GATEWAY_TIMEOUT,
-        _ => StatusCode::CONFLICT,
+        Outcome::Refused { .. } => StatusCode::CONFLICT,
     };
-    Ok(with_json(code, Switched { from, to, outcome }))
+    Ok(with_json(code, Switched { from, to, switch, outcome }))
 }
 
 /// The events that are still kept, and then each new one, as lines of JSON.

@@ -66,7 +66,7 @@ pub(super) async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, tenant
         Ok::<_, Infallible>(response)
     });
     let mut http = http1::Builder::new();
-    // They also look for Content-Length in just that spelling.
+    // cloud-hypervisor's clients look for Content-Length in just that spelling.
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).title_case_headers(true);
     if let Err(error) = http.serve_connection(TokioIo::new(stream), service).await {
         log::debug!("a control client failed: {error}");

@@ -99,11 +99,10 @@ impl Tenant {
     pub async fn cut_off(&self) {
         self.engine.stop();
         tokio::time::sleep(CUT_PATIENCE).await;
-        // The end of the process ends the guest and its DMA, whatever is stuck.
         let (ending, reason) =
             self.stop.failure.get_or_init(|| (Ending::Failed, "the guest was cut off".into()));
         log::error!("{reason}; its engine did not stop within {CUT_PATIENCE:?}");
-        std::process::exit(*ending as i32);
+        ending.at_once();
     }
 
     pub async fn fail(&self, ending: Ending, reason: String) {

@@ -19,8 +19,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Call it within the runtime.
 pub fn start(tenant: &Arc<Tenant>) -> io::Result<()> {
     let iommu = tenant.engine.iommu();
-    let must_hear =
-        iommu.policy().settings.on_fault != OnFault::Log && !iommu.status().devices.is_empty();
+    let must_hear = iommu.on_fault() != OnFault::Log && !iommu.status().devices.is_empty();
     let source = match Source::open() {
         Err(error) if must_hear => {
             return Err(io::Error::other(format!("{NO_FAULT_READER}: {error}")));
@@ -46,7 +45,7 @@ async fn every_second(tenant: Arc<Tenant>) {
         let iommu = tenant.engine.iommu();
         // A fleet engine's next VM has an IOMMU of its own.
         iommu.set_hears_faults(tenant.hears_faults.load(Ordering::Relaxed));
-        let overdue = iommu.driver_overdue();
+        let overdue = iommu.upkeep();
         if let Some(reason) = overdue.filter(|_| !reported) {
             log::warn!("DMA stays blocked: {reason}");
         }
@@ -91,7 +90,7 @@ async fn hear_faults(tenant: Arc<Tenant>, mut source: Option<Source>) {
                 tenant
                     .fail(
                         Ending::Failed,
-                        format!("the IOMMU blocked {fault}, and the policy has on_fault=stop"),
+                        format!("the IOMMU blocked {fault}, and the tenant has on_fault=stop"),
                     )
                     .await;
             }

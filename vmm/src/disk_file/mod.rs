@@ -27,7 +27,7 @@ pub struct DiskRequest {
     pub declared_raw: bool,
 }
 
-/// It is locked while this lasts. A block device that is written cannot be mounted either.
+/// The file is locked while this lasts. A block device that is written cannot be mounted either.
 pub struct DiskFile {
     pub file: File,
     pub size: u64,

@@ -44,7 +44,7 @@ pub fn ram_end(size: u64) -> u64 {
 }
 
 /// Room for large BARs, above RAM. It is empty if the CPU's addresses end too soon.
-/// It stays under 39 bits because Linux gives devices no I/O address inside it.
+/// The window stays under 39 bits because Linux gives devices no I/O address inside it.
 pub fn pci_high(ram_end: u64, address_bits: u32) -> Range<u64> {
     let start = ram_end.next_multiple_of(HIGH_RAM);
     // AMD reserves the last 12 GiB below 1 TiB.

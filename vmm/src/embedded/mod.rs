@@ -10,10 +10,11 @@ use ringfence_backend::iommu::Iommu;
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::ram::GuestRam;
 use ringfence_backend::virtio::VirtioPci;
-use ringfence_policies::{Invalidation, Policy};
+use ringfence_policies::Invalidation;
 
 use crate::control::EngineHandle;
 use crate::flags::{Assignment, DeviceFlag};
+use crate::policy_choice::Terms;
 use crate::protected::{self, IOMMU_SLOT, ProtectedDevice};
 use crate::slots::{PciAddress, Slots};
 
@@ -81,7 +82,7 @@ impl Engine {
     pub fn new(
         config: Config,
         devices: &[DeviceFlag],
-        policy: Policy,
+        terms: Terms,
         assignment: Assignment,
         own_files: &[PathBuf],
     ) -> anyhow::Result<Self> {
@@ -96,12 +97,12 @@ impl Engine {
 
         let mut stock_driver = Invalidation::Strict;
         if visible && !images.is_multiboot() {
-            let wanted = policy.settings.invalidation;
+            let wanted = terms.policy.settings.invalidation;
             images.start_cmdline_with(stock_driver::word_for(wanted))?;
             stock_driver = stock_driver::asked_for(&config.boot.cmdline).unwrap_or(wanted);
         }
 
-        let iommu = protected::new_iommu(policy, config.vcpus.into(), Some(stock_driver))?;
+        let iommu = protected::new_iommu(terms, config.vcpus.into(), Some(stock_driver))?;
         let assigned =
             protected::open(&iommu, devices, &mut slots, protected::Engine::Embedded, assignment)?;
         let memory_bytes = config.memory.size;

@@ -81,7 +81,7 @@ impl Drop for Vcpus {
         // A kick that comes just before a thread enters the guest is lost, so they are repeated.
         while self.threads.iter().any(|thread| !thread.is_finished()) {
             for thread in &self.threads {
-                // It fails only for a thread that has just ended.
+                // The signal fails only for a thread that has just ended.
                 let _ = thread.kill(SIGRTMIN());
             }
             thread::sleep(Duration::from_millis(1));

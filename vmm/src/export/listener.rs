@@ -93,7 +93,7 @@ impl Listener {
             // The VMM connects again at each boot of its guest.
             loop {
                 match server.run(&mut Connection::new(&*function, &shared.ram)) {
-                    // It was closed.
+                    // The socket was closed.
                     Err(SocketAccept(error)) if error.kind() == ErrorKind::InvalidInput => break,
                     Err(SocketAccept(error)) => {
                         guest_warn!("cannot accept the VMM's connection yet: {error}");
@@ -112,7 +112,7 @@ impl Listener {
 
     /// The thread ends once it has no connection.
     pub fn close(&self) {
-        // It fails only if it is closed already.
+        // The shutdown fails only if the socket is closed already.
         let _ = shutdown(&self.socket, Shutdown::Both);
     }
 

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use anyhow::ensure;
 use ringfence_backend::iommu::Iommu;
 use ringfence_backend::virtio::VirtioPci;
-use ringfence_policies::{FitError, Policy};
+use ringfence_policies::FitError;
 
 use crate::flags::{Assignment, DeviceFlag};
+use crate::policy_choice::Terms;
 use crate::protected::{self, Engine, IOMMU_SLOT, ProtectedDevice};
 use crate::slots::{PciAddress, Slots};
 
@@ -63,11 +64,11 @@ pub struct Exports {
 impl Exports {
     pub fn new(
         folder: &Path,
-        policy: Policy,
+        terms: Terms,
         vcpus: u16,
         assignment: Assignment,
     ) -> anyhow::Result<Self> {
-        let iommu = protected::new_iommu(policy, vcpus, None)?;
+        let iommu = protected::new_iommu(terms, vcpus, None)?;
         let shared = Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus });
         Ok(Self {
             shared,
@@ -101,7 +102,7 @@ impl Exports {
             ensure!(!wanted, "pci_device_id={slot} is taken; choose another");
             slots.avoid(slot);
         }
-        // They get another try before the devices run out of slots.
+        // Refused slots get another try before the devices run out of slots.
         if used_slots.len() + self.refused_slots.len() + flags.len() > PLENTY_OF_SLOTS {
             self.refused_slots.clear();
         }

@@ -66,8 +66,9 @@ impl SharedRam {
         Self { iommu, regions: Mutex::default() }
     }
 
+    /// Not from the regions, whose lock is held while new RAM is pinned.
     pub fn bytes(&self) -> u64 {
-        self.regions.lock().iter().map(|region| region.identity.size).sum()
+        self.iommu.ram_bytes()
     }
 
     pub fn lease(
@@ -107,7 +108,7 @@ impl SharedRam {
 
     fn publish(&self, regions: &[Region]) {
         let mappings = regions.iter().map(|region| region.mapping.clone()).collect();
-        // They are in order and apart, so only an empty list is refused.
+        // The regions are in order and apart, so only an empty list is refused.
         let ram = GuestRam::from_arc_regions(mappings).unwrap_or_default();
         if let Err(refusal) = self.iommu.set_ram(ram) {
             guest_warn!("DMA is blocked, because the guest's RAM cannot be mapped: {refusal}");

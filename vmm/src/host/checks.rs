@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::device::{Device, names_in};
 use super::faults;
-use crate::limits;
+use crate::rlimits;
 
 /// What the default policy's pools may come to, with room for rings.
 const ENOUGH_MEMLOCK: u64 = 256 << 20;
@@ -89,7 +89,7 @@ fn vfio() -> Finding {
 }
 
 fn memlock() -> Finding {
-    match limits::memlock() {
+    match rlimits::memlock() {
         None => good("unlimited"),
         Some(bytes) if bytes >= ENOUGH_MEMLOCK => good(format_size(bytes)),
         Some(bytes) => bad(

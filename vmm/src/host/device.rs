@@ -21,7 +21,7 @@ pub struct Record {
 #[derive(Serialize)]
 pub struct Device {
     pub address: String,
-    /// Its PCI ids.
+    /// The device's PCI ids.
     pub model: String,
     pub driver: Option<String>,
     /// On vfio-pci, those that it had.

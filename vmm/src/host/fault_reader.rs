@@ -44,7 +44,7 @@ pub async fn run(
     loop {
         let fault = source.next().await.context("cannot read /dev/kmsg")?;
         show(&fault);
-        // It fails only while no tenant listens.
+        // The send fails only while no tenant listens.
         let _ = lines.send(format!("{}\n", serde_json::to_string(&fault)?));
     }
 }

@@ -14,9 +14,9 @@ use vmm_sys_util::signal::register_signal_handler;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// It runs the guest, and has all its files open.
+    /// The process runs the guest, and has all its files open.
     Vmm,
-    /// It serves devices to another VMM, and may get more.
+    /// The process serves devices to another VMM, and may get more.
     Server,
 }
 
@@ -46,7 +46,7 @@ const FOR_A_VMM: &[c_long] = &[SYS_fdatasync];
 const FOR_A_SERVER: &[c_long] = &[
     // Finding and opening devices, as far as Landlock allows.
     SYS_open, SYS_openat, SYS_getdents64, SYS_getcwd, SYS_capget,
-    // Its sockets.
+    // A server's sockets.
     SYS_bind, SYS_listen, SYS_getsockname, SYS_socketpair, SYS_unlinkat, SYS_lstat,
     // The VMM's disks and logs, and the pipes and links that stand in for them.
     SYS_flock, SYS_fstatfs, SYS_fgetxattr, SYS_geteuid, SYS_getegid, SYS_mknodat, SYS_symlink,
@@ -141,7 +141,7 @@ extern "C" fn on_forbidden_call(_: c_int, info: *mut siginfo_t, _: *mut c_void) 
     }
 }
 
-/// It binds every thread.
+/// The filter binds every thread.
 pub fn restrict_calls(role: Role) -> anyhow::Result<()> {
     let restrict = || {
         register_signal_handler(SIGSYS, on_forbidden_call)?;

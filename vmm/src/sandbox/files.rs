@@ -57,7 +57,7 @@ impl Files {
         });
     }
 
-    /// It may read, write, make and remove files anywhere below this.
+    /// The process may read, write, make and remove files anywhere below this.
     pub fn share(&mut self, path: impl Into<PathBuf>) {
         self.0.push((path.into(), READ | WRITE | AccessFs::MakeReg | AccessFs::RemoveFile));
     }
@@ -67,7 +67,7 @@ impl Files {
         self.0.push((folder_of(path).into(), AccessFs::RemoveFile.into()));
     }
 
-    /// It may fill the folder, and remove it.
+    /// The process may fill the folder, and remove it.
     pub(super) fn own(&mut self, folder: &Path) {
         self.0.push((folder.into(), READ | WRITE | FILL));
         self.0.push((folder_of(folder).into(), AccessFs::RemoveDir.into()));

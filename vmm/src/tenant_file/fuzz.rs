@@ -4,8 +4,9 @@ use std::path::Path;
 
 use ringfence_policies::Policy;
 
+use super::TenantFile;
 use super::save::replace_policy;
-use super::{TenantFile, Text};
+use crate::config_text::Text;
 use crate::embedded;
 use crate::host_config::HostConfig;
 

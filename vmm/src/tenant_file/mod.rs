@@ -3,30 +3,29 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use ringfence_backend::vfio::Backend;
-use ringfence_policies::Policy;
 use ringfence_policies::options::{self, OptionError, Pair, format_size, same_name};
-use toml::Spanned;
+use ringfence_policies::{Limits, Policy};
 use toml::de::{DeTable, DeValue};
 
+use crate::config_text::{self, Text, host_iommu, list, parse_toml, scalar};
 use crate::control::{Label, TenantName};
-use crate::flags::{DeviceFlag, EngineName, MachineFlags, host_iommu, stop_timeout};
+use crate::flags::{DeviceFlag, EngineName, MachineFlags, stop_timeout};
 
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod save;
-mod text;
 
-pub use save::{save_policy, with_policy};
-pub use text::Text;
+pub use save::{Saved, save_policy, with_policy};
 
 const VERSION: &str = "1";
-/// The first three are good names for labels too.
-const KEYS: [&str; 17] = [
+/// The first four are good names for labels too.
+const KEYS: [&str; 18] = [
     "version",
     "name",
     "stop_timeout",
+    "limits",
     "labels",
     "engine",
     "policy",
@@ -49,6 +48,7 @@ pub struct TenantFile {
     pub labels: Vec<Label>,
     pub engine: Option<EngineName>,
     pub policy: Option<String>,
+    pub limits: Limits,
     pub devices: Vec<String>,
     pub may_trap: bool,
     pub host_iommu: Option<Backend>,
@@ -57,35 +57,6 @@ pub struct TenantFile {
     pub engine_flags: Vec<String>,
     /// Each key's line.
     lines: Vec<(&'static str, usize)>,
-}
-
-fn parse_toml(text: &Text) -> anyhow::Result<DeTable<'_>> {
-    DeTable::parse(&text.content).map(Spanned::into_inner).map_err(|error| {
-        let line = text.line_of(error.span().map_or(0, |span| span.start));
-        // Such as a curly quote or a no-break space, which look right.
-        let is_odd = |c: &char| !c.is_ascii() && !c.is_alphanumeric();
-        let odd = text.content.lines().nth(line - 1).and_then(|it| it.chars().find(is_odd));
-        let hint = odd.map(|c| format!("; the line has U+{:04X}, so type it again", u32::from(c)));
-        anyhow!("line {line}: {}{}", error.message(), hint.unwrap_or_default())
-    })
-}
-
-/// A number or a truth value counts as the text that it is written as.
-fn scalar(value: &DeValue) -> anyhow::Result<String> {
-    match value {
-        DeValue::String(text) => Ok(text.to_string()),
-        DeValue::Integer(number) => Ok(number.to_string()),
-        DeValue::Boolean(truth) => Ok(truth.to_string()),
-        _ => bail!("give one value, in quotes"),
-    }
-}
-
-/// One value counts as a list of one.
-fn list(value: &DeValue) -> anyhow::Result<Vec<String>> {
-    match value {
-        DeValue::Array(values) => values.iter().map(|value| scalar(value.get_ref())).collect(),
-        _ => Ok(vec![scalar(value)?]),
-    }
 }
 
 /// Gives a bare first value its key, and makes paths relative to the file's folder.
@@ -142,6 +113,7 @@ impl TenantFile {
             file.lines.push((key, line));
             match (key, value.get_ref()) {
                 ("labels", DeValue::Table(labels)) => file.add_labels(labels, text)?,
+                ("limits", _) => file.limits = config_text::limits(value, text)?,
                 (_, value) => {
                     file.set(key, value, folder).with_context(|| format!("line {line}: {key}"))?
                 }
@@ -153,7 +125,7 @@ impl TenantFile {
     fn add_labels(&mut self, labels: &DeTable, text: &Text) -> anyhow::Result<()> {
         for (key, value) in labels {
             // In TOML, a line that is added at the end of the file lands in its last table.
-            let is_stray = KEYS[3..].iter().any(|known| same_name(key.get_ref(), known));
+            let is_stray = KEYS[4..].iter().any(|known| same_name(key.get_ref(), known));
             let line = text.line_of(key.span().start);
             ensure!(
                 !is_stray,

@@ -1,9 +1,9 @@
 //! Changing the policy in a tenant file, and no other byte of it.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, fchown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use ringfence_policies::Policy;
@@ -11,8 +11,8 @@ use ringfence_policies::options::same_name;
 use rustix::fs::{XattrFlags, fgetxattr, flistxattr, fremovexattr, fsetxattr};
 use rustix::io::Errno;
 
-use super::text::Text;
-use super::{TenantFile, parse_toml};
+use super::TenantFile;
+use crate::config_text::{Text, parse_toml};
 
 /// The file's next contents.
 pub fn with_policy(path: &Path, policy: &Policy) -> anyhow::Result<Vec<u8>> {
@@ -70,18 +70,40 @@ fn give_same_readers(old: &File, new: &File) -> io::Result<()> {
 }
 
 /// A reader finds the old file or the new one, and whoever could read one can read the other.
-pub fn save_policy(path: &Path, policy: &Policy) -> anyhow::Result<()> {
+fn replace(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
+    let path = path.canonicalize()?;
+    let (folder, old) = (path.parent().unwrap_or(&path), File::open(&path)?);
+    let mut new = tempfile::NamedTempFile::new_in(folder)?;
+    new.write_all(contents)?;
+    give_same_readers(&old, new.as_file())?;
+    new.as_file().sync_all()?;
+    new.persist(&path)?;
+    Ok(File::open(folder)?.sync_all()?)
+}
+
+pub struct Saved {
+    path: PathBuf,
+    before: Vec<u8>,
+    after: Vec<u8>,
+}
+
+pub fn save_policy(path: &Path, policy: &Policy) -> anyhow::Result<Saved> {
     let save = || {
-        let path = path.canonicalize()?;
-        let (folder, old) = (path.parent().unwrap_or(&path), File::open(&path)?);
-        let mut new = tempfile::NamedTempFile::new_in(folder)?;
-        new.write_all(&with_policy(&path, policy)?)?;
-        give_same_readers(&old, new.as_file())?;
-        new.as_file().sync_all()?;
-        new.persist(&path)?;
-        anyhow::Ok(File::open(folder)?.sync_all()?)
+        let (after, before) = (with_policy(path, policy)?, fs::read(path)?);
+        replace(path, &after).map(|()| Saved { path: path.into(), before, after })
     };
     save().with_context(|| format!("cannot save the policy in {}", path.display()))
+}
+
+impl Saved {
+    /// Puts the file's earlier bytes back, unless somebody has changed it since.
+    pub fn take_back(self) -> anyhow::Result<()> {
+        let restore = || {
+            anyhow::ensure!(fs::read(&self.path)? == self.after, "it has been edited meanwhile");
+            replace(&self.path, &self.before)
+        };
+        restore().with_context(|| format!("cannot put the old policy back in {:?}", self.path))
+    }
 }
 
 #[test]

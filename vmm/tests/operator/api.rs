@@ -13,7 +13,7 @@ fn every_route_answers_as_described() {
     let fleet = Fleet::new();
     for (path, methods) in description()["paths"].as_object().unwrap() {
         let (method, operation) = methods.as_object().unwrap().iter().next().unwrap();
-        // It never ends. The test of `ringfence events` reads it.
+        // This route never ends. The test of `ringfence events` reads it.
         if path == "/tenant.events" {
             continue;
         }

@@ -26,7 +26,10 @@ fn tenants_are_picked_by_label_and_the_choice_is_saved() {
     let (code, text) = fleet.run("policy set --label tier=web bounce --save --dry-run");
     assert_eq!(
         (code, &*text),
-        (0, "[1/2] a: shared -> bounce would fit\n[2/2] c: shared -> bounce would fit\n")
+        (
+            0,
+            "[1/2] a: shared -> bounce would fit, live\n[2/2] c: shared -> bounce would fit, live\n"
+        )
     );
     assert_eq!(
         (policies(), fs::read_to_string(fleet.path("c.toml")).unwrap()),
@@ -59,4 +62,25 @@ fn it_stops_after_so_many_failures_and_its_exit_code_tells_their_kind() {
         outcomes(fleet.json("policy set b --save --timeout 50ms shared")),
         (4, json!(["timed-out"]))
     );
+}
+
+#[test]
+fn limits_of_host_and_file_refuse_by_name_and_a_refusal_leaves_the_file_as_it_was() {
+    let fleet = Fleet::new();
+    let host =
+        "version = 1\n[limits]\nmax_pinned = '64M'\npolicies = ['bounce', 'shared', 'persistent']";
+    fs::write(fleet.path("host.toml"), host).unwrap();
+    let own =
+        "policy = 'shared'\n[limits]\nmax_pinned = '1G'\npolicies = 'shared, bounce, direct-map'";
+    let _tenant = fleet.launch("a", own);
+    let before = fs::read(fleet.path("a.toml")).unwrap();
+    for policy in ["persistent", "direct-map"] {
+        let (code, text) = fleet.run(&format!("policy set a --save {policy}"));
+        assert!(code == 3 && text.contains(&format!("[limits] does not allow {policy}")), "{text}");
+        assert_eq!(fs::read(fleet.path("a.toml")).unwrap(), before);
+        assert_eq!(fleet.run(&format!("run --config a.toml --check --policy {policy}")).0, 1);
+    }
+    assert_eq!(fleet.run("policy set a bounce,max_pinned=2G").0, 0);
+    let status = fleet.run("status a").1;
+    assert!(status.contains("0.0 MiB of 64.0 MiB (max_pinned in [limits])"), "{status}");
 }

@@ -1,24 +1,32 @@
 //! ATTACH, DETACH and PROBE.
 
+use ringfence_policies::Reach;
+
 use super::{Domain, Domains};
-use crate::iommu::groups::{Member, View};
+use crate::iommu::groups::{Member, Mode};
 use crate::iommu::{Refusal, probe};
 
 impl Domains {
-    fn find(&self, id: u32) -> Result<(usize, usize), Refusal> {
-        self.position(|endpoint| endpoint.id == id && !endpoint.hidden)
-            .ok_or(Refusal::NoEndpoint(id))
+    /// An endpoint that the guest can see.
+    pub fn find(&self, id: u32) -> Result<(usize, usize), Refusal> {
+        let is_visible =
+            |&(group, at): &(usize, usize)| !self.groups[group].members[at].endpoint.hidden;
+        self.groups.position(id).filter(is_visible).ok_or(Refusal::NoEndpoint(id))
     }
 
     pub fn probe(&self, endpoint: u32, extension: bool) -> Result<Vec<u8>, Refusal> {
         let group = &self.groups[self.find(endpoint)?.0];
-        let holes = group.container.limits().holes(self.input_range());
+        let holes = group.container.limits().holes(self.groups.input_range());
         let queued = group.members.iter().fold(!0, |all, it| all & it.endpoint.queued_access());
         Ok(probe::properties(&holes, extension.then_some((group.number, queued))))
     }
 
     pub fn attach(&mut self, id: u32, endpoint: u32, bypass: bool) -> Result<(), Refusal> {
         self.check_running()?;
+        // The feature may have been agreed on under an earlier policy.
+        if bypass && self.reach != Reach::AllRam {
+            return Err(Refusal::Unsupported("this policy has no bypass domains"));
+        }
         let (group, member) = self.find(endpoint)?;
         let domain = self.domains.entry(id).or_insert(Domain { bypass, ..Domain::default() });
         if domain.bypass != bypass {
@@ -37,13 +45,13 @@ impl Domains {
     }
 
     fn move_member(&mut self, group: usize, member: usize, to: Option<u32>) -> Result<(), Refusal> {
-        let old_view = self.groups[group].view;
+        let old_mode = self.groups[group].mode();
         let from = std::mem::replace(&mut self.groups[group].members[member].domain, to);
-        let preferred = to.map(|_| self.view_for(&self.groups[group].members[member]));
+        let preferred = to.map(|_| self.mode_for(&self.groups[group].members[member]));
         let mut result = self.settle(group, preferred);
         if result.is_err() {
             self.groups[group].members[member].domain = from;
-            if let Err(refusal) = self.settle(group, Some(old_view)) {
+            if let Err(refusal) = self.settle(group, Some(old_mode)) {
                 let reason = format!("an endpoint's old mappings could not be restored: {refusal}");
                 result = self.checked(Err(Refusal::Halted(reason)));
             }
@@ -52,36 +60,34 @@ impl Domains {
         result
     }
 
-    pub(super) fn view_for(&self, member: &Member) -> View {
+    pub fn mode_for(&self, member: &Member) -> Mode {
         match member.domain {
-            Some(id) if self.domains.get(&id).is_some_and(|domain| domain.bypass) => View::AllRam,
-            Some(id) => View::Domain(id),
-            None if self.bypass || member.endpoint.hidden => View::AllRam,
-            None => View::Blocked,
+            Some(id) if self.domains.get(&id).is_some_and(|domain| domain.bypass) => Mode::AllRam,
+            Some(id) if self.reach == Reach::Checked => Mode::Checked(id),
+            Some(id) => Mode::Mapped(id),
+            None if self.bypass || member.endpoint.hidden => Mode::AllRam,
+            None => Mode::Blocked,
         }
     }
 
-    /// Brings a group's container and gates in line with its members. It shows the `preferred`
-    /// view if there is one, and else changes only if no member has a use for what it shows.
-    pub(super) fn settle(&mut self, index: usize, preferred: Option<View>) -> Result<(), Refusal> {
+    /// Brings a group's container and gates in line with its members. The group takes the
+    /// `preferred` mode if there is one, and else keeps its own while any member has a use for it.
+    pub(super) fn settle(&mut self, index: usize, preferred: Option<Mode>) -> Result<(), Refusal> {
         self.check_running()?;
         let group = &self.groups[index];
-        let wanted: Vec<_> = group.members.iter().map(|member| self.view_for(member)).collect();
-        let useful = |view: &View| *view != View::Blocked && wanted.contains(view);
+        let wanted: Vec<_> = group.members.iter().map(|member| self.mode_for(member)).collect();
+        let useful = |mode: &Mode| *mode != Mode::Blocked && wanted.contains(mode);
         let mut candidates =
-            preferred.into_iter().chain([group.view]).chain(wanted.iter().copied());
-        let view = candidates.find(useful).unwrap_or(View::Blocked);
+            preferred.into_iter().chain([group.mode()]).chain(wanted.iter().copied());
+        let mode = candidates.find(useful).unwrap_or(Mode::Blocked);
 
-        if view != group.view || view == View::Blocked {
-            let mappings = self.mappings_of(view);
-            let result = self.groups[index].show(view, &mappings, &self.ram, &mut self.ledger);
+        if mode != group.mode() || mode == Mode::Blocked {
+            let mappings = self.mappings_of(mode);
+            let result = self.groups[index].enter(mode, &mappings, &self.ram, &mut self.ledger);
             self.checked(result)?;
         }
         for (member, wanted) in self.groups[index].members.iter().zip(wanted) {
-            member
-                .endpoint
-                .gate
-                .set_open(wanted == view && view != View::Blocked && !member.quarantined);
+            member.gate.set_open(wanted == mode && mode != Mode::Blocked);
         }
         Ok(())
     }

@@ -1,11 +1,13 @@
 //! MAP and UNMAP.
 
-use ringfence_policies::PAGE_SIZE;
+use std::ops::Range;
+
+use ringfence_policies::{PAGE_SIZE, Reach};
 
 use super::{Domain, Domains};
 use crate::iommu::Refusal;
 use crate::iommu::container::Load;
-use crate::iommu::groups::View;
+use crate::iommu::groups::Mode;
 use crate::iommu::mappings::Mapping;
 
 impl Domains {
@@ -21,6 +23,9 @@ impl Domains {
     }
 
     fn admit(&mut self, id: u32, mapping: &Mapping) -> Result<(), Refusal> {
+        if self.reach == Reach::Checked {
+            return Err(Refusal::Unsupported("this policy takes grants, not maps"));
+        }
         let Mapping { first, last, phys, .. } = *mapping;
         let mappings = &self.translating(id)?.mappings;
         let (count, overlaps) = (mappings.len(), mappings.overlaps(first, last));
@@ -52,7 +57,7 @@ impl Domains {
         self.admit(id, &mapping)?;
         for index in 0..self.groups.len() {
             let group = &mut self.groups[index];
-            if group.view != View::Domain(id) {
+            if group.mode() != Mode::Mapped(id) {
                 continue;
             }
             let result = group.container.map(&mapping, &self.ram, &mut self.ledger);
@@ -66,10 +71,13 @@ impl Domains {
         Ok(())
     }
 
-    /// Maps all RAM, each page at its physical address plus `base`.
-    pub fn map_ram(&mut self, id: u32, base: u64) -> Result<(), Refusal> {
-        let all =
-            Mapping::of_all(&self.ram, base).ok_or(Refusal::Invalid("RAM would wrap around"))?;
+    /// Maps the RAM in the range, each page at its physical address plus `base`.
+    pub fn map_ram(&mut self, id: u32, within: Range<u64>, base: u64) -> Result<(), Refusal> {
+        if self.reach != Reach::AllRam {
+            return Err(Refusal::Unsupported("this policy does not map all RAM"));
+        }
+        let all = Mapping::of_ram(&self.ram, within, base);
+        let all = all.ok_or(Refusal::Invalid("RAM would wrap around"))?;
         for (done, mapping) in all.iter().enumerate() {
             if let Err(refusal) = self.map(id, *mapping) {
                 if done > 0 {
@@ -88,14 +96,14 @@ impl Domains {
         id: u32,
         ranges: impl Iterator<Item = Result<(u64, u64), Refusal>>,
     ) -> (usize, Result<(), Refusal>) {
-        let Domain { mappings, ordering, .. } = match self.translating(id) {
+        let Domain { mappings, queued, .. } = match self.translating(id) {
             Ok(domain) => domain,
             Err(refusal) => return (0, Err(refusal)),
         };
         let (mut removed, mut done) = (Vec::new(), 0);
         let result = ranges.into_iter().try_for_each(|range| {
             let (first, last) = range?;
-            ordering.forget(first, last);
+            queued.forget(first, last);
             mappings.remove(first, last, &mut removed).map(|()| done += 1)
         });
 
@@ -117,7 +125,7 @@ impl Domains {
     fn unmap_from_host(&mut self, id: u32, run: &[Mapping], groups: usize) -> Result<(), Refusal> {
         let (first, last, load) = (run[0].first, run[run.len() - 1].last, Load::of(run, &self.ram));
         let mut showing =
-            self.groups[..groups].iter_mut().filter(|group| group.view == View::Domain(id));
+            self.groups[..groups].iter_mut().filter(|group| group.mode() == Mode::Mapped(id));
         let result = showing
             .try_for_each(|group| group.container.unmap(first, last, load, &mut self.ledger));
         self.checked(result)

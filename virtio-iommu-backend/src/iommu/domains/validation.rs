@@ -1,10 +1,12 @@
-//! What the guest and the NIC do under `software`, taken to the right group.
+//! Devices whose registers trap, and what the guest does while descriptors are checked.
 
 use std::time::Duration;
 
+use ringfence_policies::{Policy, Trapping};
+
 use super::Domains;
 use crate::iommu::Refusal;
-use crate::iommu::groups::View;
+use crate::iommu::groups::Mode;
 use crate::iommu::software::{Lender, Nic};
 
 impl Domains {
@@ -14,9 +16,9 @@ impl Domains {
         id: u32,
         work: impl FnOnce(&mut Nic, &mut Lender) -> T,
     ) -> Option<T> {
-        let (group, member) = self.position(|endpoint| endpoint.id == id)?;
+        let (group, member) = self.groups.position(id)?;
         let (value, result) =
-            self.groups[group].lending(&self.ram, &mut self.ledger, |members, lender| {
+            self.groups[group].with_lender(&self.ram, &mut self.ledger, |members, lender| {
                 members[member].nic.as_mut().map(|nic| work(nic, lender))
             });
         // Status has the reason.
@@ -24,39 +26,70 @@ impl Domains {
         value
     }
 
+    /// Only a frontend queues maps, so no other guest pays for trapped doorbells.
+    pub fn retrap(&mut self, policy: &Policy, has_frontend: bool) -> Result<(), Refusal> {
+        for group in 0..self.groups.len() {
+            for member in 0..self.groups[group].members.len() {
+                let endpoint = &self.groups[group].members[member].endpoint;
+                let wanted = endpoint.trapping_for(policy)?;
+                let wanted = wanted.filter(|it| has_frontend || *it == Trapping::Registers);
+                if endpoint.trapped.as_ref().is_some_and(|it| it.trapping() != wanted) {
+                    self.with_nic(endpoint.id, |nic, lender| nic.stop(lender));
+                    self.groups[group].set_trapping(member, wanted)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has_grants(&self) -> bool {
+        self.groups.iter().any(|group| group.memory.grants.has_table())
+    }
+
     /// A table serves one group, because the host marks in it what that group's NICs have.
     fn granting_group(&mut self, id: u32) -> Result<usize, Refusal> {
         self.translating(id)?;
-        let mut showing =
-            (0..self.groups.len()).filter(|at| self.groups[*at].view == View::Domain(id));
-        match (showing.next(), showing.next()) {
+        let mut checked =
+            (0..self.groups.len()).filter(|at| self.groups[*at].mode() == Mode::Checked(id));
+        match (checked.next(), checked.next()) {
             (Some(group), None) => Ok(group),
-            _ => Err(Refusal::Unsupported("a domain with grants must have exactly one group")),
+            _ => Err(Refusal::Unsupported(
+                "grants need a policy that checks descriptors, and a domain of exactly one group",
+            )),
         }
     }
 
     /// Adds pages to the domain's table. No pages end every queue, and drop the table.
-    pub fn extend_grants(
-        &mut self,
-        id: u32,
-        phys: u64,
-        pages: u32,
-        (cap, idle): (u32, Duration),
-    ) -> Result<(), Refusal> {
+    pub fn extend_grants(&mut self, id: u32, phys: u64, pages: u32) -> Result<(), Refusal> {
         let index = self.granting_group(id)?;
         let group = &mut self.groups[index];
-        if pages == 0 {
-            group.view = View::Blocked;
-            return self.settle(index, Some(View::Domain(id)));
+        if pages > 0 {
+            return group.memory.grants.extend(&self.ram, phys, pages);
         }
-        (group.memory.pages.cap, group.memory.pages.idle) = (cap as usize, idle);
-        group.memory.grants.extend(&self.ram, phys, pages)
+        let blocked = group.enter(Mode::Blocked, &[], &self.ram, &mut self.ledger);
+        self.checked(blocked).and(self.settle(index, Some(Mode::Checked(id))))
+    }
+
+    /// Says how many pages of earlier descriptors each group keeps, and for how long.
+    /// While more than `pin_limit` is pinned, the idle ones go.
+    pub fn keep_lent_pages(&mut self, cap: u32, idle: Duration, pin_limit: u64) {
+        for index in 0..self.groups.len() {
+            let (group, ledger) = (&mut self.groups[index], &mut self.ledger);
+            let pages = &mut group.memory.pages;
+            (pages.cap, pages.idle) = (cap as usize, idle);
+            let mut evicted = Ok(1);
+            while ledger.pinned > pin_limit && matches!(evicted, Ok(1..)) {
+                evicted = pages.evict(0, &mut group.container, ledger);
+            }
+            // Status has the reason.
+            let _ = self.checked(evicted.map(drop));
+        }
     }
 
     pub fn revoke(&mut self, id: u32, range: (u64, u64)) -> Result<(), Refusal> {
         let index = self.granting_group(id)?;
         let ((), result) =
-            self.groups[index].lending(&self.ram, &mut self.ledger, |members, lender| {
+            self.groups[index].with_lender(&self.ram, &mut self.ledger, |members, lender| {
                 let nics = members.iter_mut().filter_map(|member| member.nic.as_mut());
                 nics.for_each(|nic| nic.revoke(range, lender));
             });

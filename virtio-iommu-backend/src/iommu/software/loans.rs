@@ -13,19 +13,19 @@ use crate::iommu::{Refusal, wire};
 use crate::ram::GuestRam;
 
 /// What the NICs of one group may use, and do.
-pub struct Memory {
+pub struct Lendable {
     pub grants: Grants,
     pub pages: Pages,
 }
 
-impl Memory {
+impl Lendable {
     pub fn new(limits: &HostLimits) -> Self {
         Self { grants: Grants::default(), pages: Pages::new(limits) }
     }
 }
 
 pub struct Lender<'a> {
-    pub memory: &'a mut Memory,
+    pub memory: &'a mut Lendable,
     pub container: &'a mut Container,
     pub ram: &'a GuestRam,
     pub ledger: &'a mut Ledger,
@@ -40,7 +40,7 @@ pub struct Loan {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
+pub enum Return {
     Used,
     /// The driver may post the buffer again.
     Unused,
@@ -79,14 +79,14 @@ impl Lender<'_> {
         Ok(Loan { claim, host_address: self.memory.pages.address_of(claim.phys, buffer.written) })
     }
 
-    pub fn end(&mut self, loan: Loan, outcome: Outcome) {
+    pub fn end(&mut self, loan: Loan, outcome: Return) {
         for address in pages_of(loan.host_address, loan.claim.length) {
-            if self.memory.pages.put(address) && outcome == Outcome::Recalled {
+            if self.memory.pages.put(address) && outcome == Return::Recalled {
                 let result = self.memory.pages.unmap(&[address], self.container, self.ledger);
                 let _ = self.checked(result);
             }
         }
-        self.memory.grants.release(self.ram, loan.claim, outcome == Outcome::Used);
+        self.memory.grants.release(self.ram, loan.claim, outcome == Return::Used);
     }
 
     pub fn sweep(&mut self) {

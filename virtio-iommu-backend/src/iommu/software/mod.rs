@@ -11,5 +11,5 @@ mod queue;
 mod reason;
 mod ring;
 
-pub use loans::{Lender, Memory};
+pub use loans::{Lendable, Lender};
 pub use nic::Nic;

@@ -43,7 +43,7 @@ impl Nic {
     pub fn read(&mut self, bar: u8, offset: u64, data: &mut [u8], lender: &mut Lender) {
         self.trap.device.read_bar(bar, offset, data);
         if let Some((offset, value)) = decode(bar, offset, data) {
-            let held = self.queues.iter_mut().filter_map(|queue| queue.held_switch(offset));
+            let held = self.queues.iter_mut().filter_map(|queue| queue.held_enabler(offset));
             let wanted_on =
                 held.fold(0, |bits, (bit, wanted)| if *wanted { bits | bit } else { bits });
             let queue = self.queues.iter().find(|queue| queue.has_register(offset, data.len()));
@@ -98,7 +98,7 @@ impl Nic {
                 let growth = |index| (Some(index), Reason::Growth.at(offset));
                 self.admit_setting(offset, value, lender).map_err(growth)?;
                 let asked = value;
-                for (bit, wanted) in self.queues.iter_mut().filter_map(|it| it.held_switch(offset))
+                for (bit, wanted) in self.queues.iter_mut().filter_map(|it| it.held_enabler(offset))
                 {
                     (*wanted, value) = (asked & bit != 0, value & !bit);
                 }

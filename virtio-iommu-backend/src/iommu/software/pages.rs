@@ -88,7 +88,7 @@ impl Pages {
             return Err(Refusal::Unsupported("every page under the cap is in use; raise cap"));
         }
         let access = Access { read: !written, write: written };
-        let mapping = Mapping { first, last: first + PAGE_SIZE - 1, phys, access };
+        let mapping = Mapping::new(first, first + PAGE_SIZE - 1, phys, access);
         if let Err(refusal) = container.map(&mapping, ram, ledger) {
             if matches!(refusal, Refusal::Halted(_)) || self.evict(0, container, ledger)? == 0 {
                 return Err(refusal);

@@ -2,7 +2,7 @@
 
 use ringfence_policies::nic::{Descriptor, Format};
 
-use super::loans::{Lender, Loan, Outcome};
+use super::loans::{Lender, Loan, Return};
 use super::reason::{Reason, Rejected};
 
 #[derive(Default)]
@@ -21,7 +21,7 @@ impl Posted {
         let mut posted = Self::default();
         let result = posted.fill(descriptor, format, lender);
         if result.is_err() {
-            std::mem::take(&mut posted).end(lender, |_| Outcome::Unused);
+            std::mem::take(&mut posted).end(lender, |_| Return::Unused);
         }
         result.map(|()| posted)
     }
@@ -42,7 +42,7 @@ impl Posted {
             }
             *word = loan.as_ref().map_or(0, |loan| loan.host_address);
         }
-        // Its grants would be released while the NIC still has it.
+        // The grants of a descriptor that looks done would be released while the NIC still has it.
         if (layout.is_done)(descriptor[layout.status_word]) {
             return Err(malformed("it is marked as done"));
         }
@@ -56,7 +56,7 @@ impl Posted {
         claims.find(|claim| claim.overlaps(range)).map(|claim| claim.address)
     }
 
-    pub fn end(self, lender: &mut Lender, outcome_of_word: impl Fn(usize) -> Outcome) {
+    pub fn end(self, lender: &mut Lender, outcome_of_word: impl Fn(usize) -> Return) {
         for (word, loan) in self.loans.into_iter().enumerate() {
             if let Some(loan) = loan {
                 lender.end(loan, outcome_of_word(word));

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use ringfence_policies::nic::{self, Descriptor, Format, Place, Ring, Switch};
+use ringfence_policies::nic::{self, Descriptor, Enabler, Format, Place, Ring};
 
-use super::loans::{Lender, Outcome};
+use super::loans::{Lender, Return};
 use super::posted::Posted;
 use super::reason::{Reason, Rejected};
 use super::ring::{MAX_LENGTH, ShadowRing};
@@ -18,7 +18,7 @@ pub enum State {
     Working,
     /// After a rejection. Doorbells are ignored until the driver sets the queue up again.
     Stalled,
-    /// The same, and its switch stays off until then, whatever the guest has set it to.
+    /// The same, and its enabler stays off until then, whatever the guest has set it to.
     TurnedOff {
         guest_wants_it_on: bool,
     },
@@ -47,11 +47,11 @@ impl Queue {
     /// Whatever a driver did before the trap was there, the NIC then has no ring but its shadow.
     pub fn take_over(&self, trap: &Trap) {
         let Place::Ring(ring) = self.facts.place else { return };
-        // It is asleep, and loses its rings when it wakes.
+        // The NIC is asleep, and loses its rings when it wakes.
         if trap.read(ring.base) == u32::MAX {
             return;
         }
-        if let Some(Switch { register, bit }) = self.facts.switches[0] {
+        if let Some(Enabler { register, bit }) = self.facts.enablers[0] {
             trap.write(register, trap.read(register) & !bit);
         }
         self.aim_at_shadow(ring, trap);
@@ -88,7 +88,7 @@ impl Queue {
     }
 
     pub fn is_running(&self, read: impl Fn(u32) -> u32) -> bool {
-        self.facts.switches.iter().flatten().all(|on| read(on.register) & on.bit != 0)
+        self.facts.enablers.iter().flatten().all(|on| read(on.register) & on.bit != 0)
     }
 
     pub fn write(
@@ -132,7 +132,7 @@ impl Queue {
         if offset == ring.head && value != 0 {
             return Err(Reason::Malformed("a ring has to start at its first slot").at(offset));
         }
-        self.close(trap, lender, Outcome::Unused);
+        self.close(trap, lender, Return::Unused);
         let base = self.written[BASE];
         match offset {
             _ if offset == ring.base => self.written[BASE] = base >> 32 << 32 | value,
@@ -143,7 +143,7 @@ impl Queue {
         // A NIC takes these before its queue is turned on, which is before the first doorbell.
         self.aim_at_shadow(ring, trap);
         if let (State::TurnedOff { guest_wants_it_on: true }, Some(on)) =
-            (self.state, self.facts.switches[0])
+            (self.state, self.facts.enablers[0])
         {
             trap.write(on.register, trap.read(on.register) | on.bit);
         }
@@ -152,10 +152,10 @@ impl Queue {
     }
 
     /// The bit of this register that is held off, and the guest's own value of it.
-    pub fn held_switch(&mut self, register: u32) -> Option<(u32, &mut bool)> {
-        let switch = self.facts.switches[0].filter(|switch| switch.register == register)?;
+    pub fn held_enabler(&mut self, register: u32) -> Option<(u32, &mut bool)> {
+        let enabler = self.facts.enablers[0].filter(|enabler| enabler.register == register)?;
         match &mut self.state {
-            State::TurnedOff { guest_wants_it_on } => Some((switch.bit, guest_wants_it_on)),
+            State::TurnedOff { guest_wants_it_on } => Some((enabler.bit, guest_wants_it_on)),
             _ => None,
         }
     }
@@ -220,7 +220,7 @@ impl Queue {
         let is_done =
             |(_, format): &mut (_, Format)| (format.layout.is_done)(trap.read(doorbell).into());
         if let Some((posted, _)) = self.transfer.take_if(is_done) {
-            posted.end(lender, |_| Outcome::Used);
+            posted.end(lender, |_| Return::Used);
             return true;
         }
         self.ring.as_mut().is_some_and(|ring| ring.collect(lender))
@@ -243,31 +243,31 @@ impl Queue {
     }
 
     pub fn stop(&mut self, trap: &Trap, lender: &mut Lender) {
-        if let (Some(_), Some(Switch { register, bit })) = (&self.ring, self.facts.switches[0]) {
+        if let (Some(_), Some(Enabler { register, bit })) = (&self.ring, self.facts.enablers[0]) {
             let before = trap.read(register);
             trap.write(register, before & !bit);
             let start = Instant::now();
             while trap.read(register) & bit != 0 && start.elapsed() < STOP_PATIENCE {}
             self.state = State::TurnedOff { guest_wants_it_on: before & bit != 0 };
         }
-        self.close(trap, lender, Outcome::Recalled);
+        self.close(trap, lender, Return::Recalled);
     }
 
     /// For a queue that does not run.
-    fn close(&mut self, trap: &Trap, lender: &mut Lender, outcome: Outcome) {
+    fn close(&mut self, trap: &Trap, lender: &mut Lender, outcome: Return) {
         if let (Some(ring), Place::Ring(registers)) = (self.ring.take(), self.facts.place) {
             self.aim_at_shadow(registers, trap);
             ring.close(lender, outcome);
         }
         if let Some((posted, _)) = self.transfer.take() {
-            posted.end(lender, |_| Outcome::Recalled);
+            posted.end(lender, |_| Return::Recalled);
         }
     }
 
     /// After a reset of the NIC, which may be deaf to its registers for a while.
     pub fn forget(&mut self, lender: &mut Lender) {
         let old = std::mem::replace(self, Self::new(self.facts, self.shadow_address));
-        old.ring.into_iter().for_each(|ring| ring.close(lender, Outcome::Unused));
-        old.transfer.into_iter().for_each(|(posted, _)| posted.end(lender, |_| Outcome::Recalled));
+        old.ring.into_iter().for_each(|ring| ring.close(lender, Return::Unused));
+        old.transfer.into_iter().for_each(|(posted, _)| posted.end(lender, |_| Return::Recalled));
     }
 }

@@ -8,7 +8,7 @@ use ringfence_policies::nic::{Descriptor, Format, Ring};
 use vm_memory::{Bytes, GuestAddress, MmapRegion, VolatileMemory};
 
 use super::grants::Claim;
-use super::loans::{Lender, Outcome};
+use super::loans::{Lender, Return};
 use super::posted::Posted;
 use super::reason::{Reason, Rejected};
 use crate::iommu::container::Load;
@@ -128,11 +128,11 @@ impl ShadowRing {
             done[layout.status_word] = status;
 
             // Grants first: a driver that sees the completion must find them free.
-            (0..earlier).for_each(|_| self.retire(lender, |_| Outcome::Used));
+            (0..earlier).for_each(|_| self.retire(lender, |_| Return::Used));
             let last_done = self.last_done.replace(done);
             self.retire(lender, |word| match (layout.is_taken)(word, &done, last_done.as_ref()) {
-                true => Outcome::Used,
-                false => Outcome::Unused,
+                true => Return::Used,
+                false => Return::Unused,
             });
             let others = (0..layout.words).filter(|word| *word != layout.status_word);
             for word in others.filter(|_| layout.returns_all).chain([layout.status_word]) {
@@ -144,7 +144,7 @@ impl ShadowRing {
     }
 
     /// A NIC that comes back to the slot, whatever made it, finds no address there.
-    fn retire(&mut self, lender: &mut Lender, outcome_of_word: impl Fn(usize) -> Outcome) {
+    fn retire(&mut self, lender: &mut Lender, outcome_of_word: impl Fn(usize) -> Return) {
         if let Some((posted, _)) = self.posted.pop_front() {
             self.write_shadow(self.head, &Descriptor::default());
             self.head = (self.head + 1) % self.slots;
@@ -158,7 +158,7 @@ impl ShadowRing {
         buffers.next().or(self.guest.overlaps(range).then_some(self.guest.address))
     }
 
-    pub fn close(mut self, lender: &mut Lender, outcome: Outcome) {
+    pub fn close(mut self, lender: &mut Lender, outcome: Return) {
         while !self.posted.is_empty() {
             self.retire(lender, |_| outcome);
         }

@@ -9,6 +9,7 @@ use crate::control::api::{self, Usability};
 use crate::control::{self, TenantName, client};
 use crate::outcome::Ending;
 
+mod job;
 mod set;
 
 /// See what the policies do, and switch running tenants between them
@@ -25,7 +26,7 @@ enum Command {
     /// List the policies, with what each stops and costs
     #[command(after_help = "Example:\n  ringfence policy list --json")]
     List,
-    /// Say which policies a tenant can switch to, and why not to the rest
+    /// Say which policies a tenant can switch to, what its guest would notice, and why not to the rest
     #[command(after_help = "Example:\n  ringfence policy explain t1")]
     Explain {
         name: TenantName,
@@ -56,10 +57,8 @@ fn explain(name: &TenantName, output: Output) -> anyhow::Result<()> {
     let policies: Vec<Usability> =
         control::runtime()?.block_on(client::get(name, api::POLICIES, client::PATIENCE))?;
     let row = |it: &Usability| {
-        vec![
-            it.policy.clone(),
-            it.reason.as_ref().map_or("yes".into(), |reason| format!("no: {reason}")),
-        ]
+        let yes = it.switch.map_or("yes".into(), |way| format!("yes, {}", job::in_words(way)));
+        vec![it.policy.clone(), it.reason.as_ref().map_or(yes, |reason| format!("no: {reason}"))]
     };
     Ok(output.print(&policies, || {
         table([heading(&["policy", "usable"])].into_iter().chain(policies.iter().map(row)))

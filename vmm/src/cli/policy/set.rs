@@ -1,26 +1,26 @@
 //! `ringfence policy set`.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
-use ringfence_backend::iommu::Outcome;
-use ringfence_policies::Policy;
 use ringfence_policies::options::{OptionError, Pair};
-use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
+use super::job::Job;
 use crate::cli::list::keep_labelled;
-use crate::cli::output::{Output, plain};
-use crate::control::api::{self, SetPolicy, TenantStatus};
-use crate::control::{Label, TenantName, client};
+use crate::cli::output::Output;
+use crate::control::{Label, TenantName, api, client};
 use crate::outcome::Ending;
-use crate::tenant_file;
 
-/// Switch running tenants to a policy, and wait until the old one is gone from the host IOMMU
+/// Switch running tenants to a policy, and wait until its protection holds
 ///
-/// Each NIC loses its link for a moment. Addresses, routes and connections stay.
+/// `ringfence policy explain` says whether a NIC would be restarted. Addresses, routes and connections stay.
 #[derive(Args)]
 #[command(
     override_usage = "ringfence policy set [OPTIONS] [TENANT]... <POLICY>",
@@ -58,83 +58,19 @@ fn timeout(value: &str) -> Result<Duration, OptionError> {
         .duration(Duration::from_millis(1)..=Duration::from_millis(api::MAX_TIMEOUT_MS))
 }
 
-#[derive(Clone)]
-struct Job {
-    policy: Policy,
-    dry_run: bool,
-    save: bool,
-    timeout: Duration,
-}
-
-#[derive(Serialize)]
-struct Report {
-    tenant: String,
-    /// `None` if it was not tried, after too many failures.
-    outcome: Option<Ending>,
-    from: Option<String>,
-    to: String,
-    pause_ms: Option<u64>,
-    reason: Option<String>,
-    dry_run: bool,
-}
-
-impl Job {
-    fn report(&self, name: &TenantName) -> Report {
-        let (tenant, to, dry_run) = (name.to_string(), self.policy.to_string(), self.dry_run);
-        Report { tenant, outcome: None, from: None, to, pause_ms: None, reason: None, dry_run }
-    }
-
-    async fn switch(&self, name: &TenantName, report: &mut Report) -> anyhow::Result<()> {
-        let mut file = None;
-        if self.save {
-            let status: TenantStatus = client::get(name, api::STATUS, self.timeout).await?;
-            let no_file = || {
-                Ending::Refused
-                    .because("it was not launched with --config, so there is no file to save to")
-            };
-            let path = file.insert(status.file.ok_or_else(no_file)?);
-            tenant_file::with_policy(path, &self.policy)
-                .map_err(|error| Ending::Refused.because(format!("{error:#}")))?;
-        }
-        let timeout_ms = Some(self.timeout.as_millis() as u64);
-        let wish = SetPolicy { policy: report.to.clone(), dry_run: self.dry_run, timeout_ms };
-        let switched = client::set_policy(name, &wish).await?;
-        report.from = Some(switched.from);
-        match switched.outcome {
-            Outcome::Done { .. } if self.dry_run => return Ok(()),
-            Outcome::Done { pause_ms } => report.pause_ms = Some(pause_ms),
-            Outcome::Refused { reason } => return Err(Ending::Refused.because(reason)),
-            Outcome::TimedOut { reason } => return Err(Ending::TimedOut.because(reason)),
-            other => anyhow::bail!("{other:?}"),
-        }
-        file.map_or(Ok(()), |path| tenant_file::save_policy(&path, &self.policy))
-            .context("it has switched")
-    }
-
-    async fn run(self, name: TenantName) -> Report {
-        let mut report = self.report(&name);
-        let result = self.switch(&name, &mut report).await;
-        report.outcome = Some(result.as_ref().map_or_else(Ending::of, |()| Ending::Done));
-        Report { reason: result.err().map(|error| format!("{error:#}")), ..report }
-    }
-}
-
-impl Report {
-    fn text(&self) -> String {
-        let (from, to) = (self.from.as_deref().unwrap_or_default(), &self.to);
-        let reason = self.reason.as_deref().unwrap_or_default();
-        let what = match (self.outcome, self.pause_ms) {
-            (None, _) => "skipped, after too many failures".into(),
-            (Some(Ending::Done), Some(pause)) => {
-                format!("{from} -> {to}, with a pause of {pause} ms")
+/// Returns a flag that a signal to end sets. A file and its tenant agree only once its switch is over.
+fn put_off_signals() -> std::io::Result<Arc<AtomicBool>> {
+    let is_interrupted = Arc::new(AtomicBool::new(false));
+    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+        let (mut signals, is_interrupted) = (signal(kind)?, is_interrupted.clone());
+        tokio::spawn(async move {
+            while signals.recv().await.is_some() {
+                is_interrupted.store(true, Relaxed);
+                log::warn!("waiting for the switches under way, so that their files are right");
             }
-            (Some(Ending::Done), None) => format!("{from} -> {to} would fit"),
-            (Some(Ending::Refused), _) => format!("refused: {reason}"),
-            (Some(Ending::TimedOut), _) => format!("timed out: {reason}"),
-            (Some(Ending::Failed), _) => format!("failed: {reason}"),
-        };
-        plain(&format!("{}: {what}", self.tenant))
+        });
     }
+    Ok(is_interrupted)
 }
 
 impl Set {
@@ -175,12 +111,14 @@ impl Set {
             timeout: self.timeout,
         };
         let mut waiting = self.tenants(names).await?;
+        let is_interrupted = if self.save { put_off_signals()? } else { Arc::default() };
         let (total, mut running, mut reports, mut failures) =
             (waiting.len(), JoinSet::new(), Vec::new(), 0);
         while reports.len() < total {
             // A dry run changes nothing, so it may as well show every failure.
             while running.len() < self.parallel as usize
                 && (failures < self.max_failures || self.dry_run)
+                && !is_interrupted.load(Relaxed)
             {
                 let Some(name) = waiting.pop_front() else { break };
                 running.spawn(job.clone().run(name));
@@ -209,6 +147,7 @@ impl Set {
             // A refusal promises that nothing has changed.
             _ if any(Ending::Refused) && any(Ending::Done) && !self.dry_run => Ending::Failed,
             _ if any(Ending::Refused) => Ending::Refused,
+            _ if reports.iter().any(|report| report.outcome.is_none()) => Ending::Failed,
             _ => Ending::Done,
         })
     }

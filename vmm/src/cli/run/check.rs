@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::bail;
-use ringfence_policies::Policy;
-use ringfence_policies::options::format_duration;
+use ringfence_policies::options::{format_duration, format_size};
 use serde_json::{Value, json};
 
 use super::Run;
 use crate::cli::output::table;
 use crate::control::{Label, Labels, TenantName};
 use crate::flags::DeviceFlag;
+use crate::policy_choice::Terms;
 
 impl Run {
     pub(super) fn check_files(&self) -> anyhow::Result<()> {
@@ -28,7 +28,7 @@ impl Run {
     pub(super) fn describe(
         &self,
         name: &TenantName,
-        policy: &Policy,
+        Terms { policy, limits }: &Terms,
         devices: &[DeviceFlag],
     ) -> Value {
         let (machine, labels) = (&self.machine, self.protection.label.iter().cloned());
@@ -38,6 +38,11 @@ impl Run {
             "labels": labels.map(|Label { key, value }| (key, value)).collect::<Labels>(),
             "engine": self.engine.unwrap_or_default().name(),
             "policy": policy.to_string(),
+            "limits": (*limits != Default::default()).then(|| json!({
+                "max_pinned": limits.max_pinned.map(format_size),
+                "on_fault": limits.on_fault.name(),
+                "policies": limits.policy_names(),
+            })),
             "devices": devices.iter().map(DeviceFlag::to_string).collect::<Value>(),
             "may_trap": self.protection.may_trap,
             "host_iommu": self.protection.host_iommu.map(|backend| backend.name()),

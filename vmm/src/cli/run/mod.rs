@@ -16,7 +16,7 @@ use crate::host_config::HostConfig;
 use crate::policy_choice::PolicyChoice;
 use crate::sandbox::{Files, Role, restrict_calls};
 use crate::tenant_file::TenantFile;
-use crate::{embedded, limits};
+use crate::{embedded, rlimits};
 
 mod check;
 
@@ -78,22 +78,23 @@ impl Run {
         };
 
         let host = HostConfig::load()?;
-        let policies = PolicyChoice::new(self.protection.policy.as_deref(), &host)?;
+        let policies = PolicyChoice::new(self.protection.policy.as_deref(), &file.limits, &host)?;
         let engine = self.engine_config(&host).map_err(placed)?;
-        let policy = policies.for_tenant(&match &engine {
+        let terms = policies.for_tenant(&match &engine {
             EngineConfig::Embedded(config) => config.boot.cmdline.clone(),
             EngineConfig::CloudHypervisor(_, config) => config.words().map_err(placed)?,
         })?;
-        let devices = DeviceFlag::parse_all(&self.protection.device, &policy, !self.standing_in);
+        let devices =
+            DeviceFlag::parse_all(&self.protection.device, &terms.policy, !self.standing_in);
         let devices = devices.context("--device").map_err(placed)?;
         let name = self.name.clone().unwrap_or(TenantName::of_process(std::process::id()));
         if self.check {
             self.check_files().map_err(placed)?;
-            let tenant = self.describe(&name, &policy, &devices);
+            let tenant = self.describe(&name, &terms, &devices);
             return Ok(output.print(&tenant, || check::as_table(&tenant)).map(|()| 0)?);
         }
 
-        limits::raise_soft_limits();
+        rlimits::raise_soft_limits();
         let (assignment, own_files) = (self.protection.assignment(&host), self.own_files());
         let file = self.config.as_deref().map(std::path::absolute).transpose()?;
         let tenant = |engine| {
@@ -113,7 +114,7 @@ impl Run {
                     config.add_files(Files::of_tenant(&socket.path)).restrict()?;
                 }
                 let engine =
-                    embedded::Engine::new(config, &devices, policy, assignment, &own_files)?;
+                    embedded::Engine::new(config, &devices, terms, assignment, &own_files)?;
                 let tenant = control::serve(&socket, tenant(engine.handle()))?;
                 if sandboxed {
                     restrict_calls(Role::Vmm)?;

@@ -78,7 +78,7 @@ impl Console {
 impl Drop for Console {
     fn drop(&mut self) {
         if let Some(cooked) = &self.cooked {
-            // It fails only if the terminal is gone.
+            // The call fails only if the terminal is gone.
             let _ = tcsetattr(io::stdin(), OptionalActions::Now, cooked);
         }
     }

@@ -9,7 +9,7 @@ use vmm_sys_util::eventfd::EventFd;
 use crate::embedded::layout;
 use crate::embedded::vm::Vm;
 
-/// It has a new line at each boot.
+/// The button gets a new interrupt line at each boot.
 #[derive(Default)]
 pub struct PowerButton(Mutex<Option<EventFd>>);
 

@@ -57,7 +57,7 @@ struct InterruptLines(Arc<VmFd>);
 
 impl BusDevice for InterruptLines {
     fn write(&self, offset: u64, data: &[u8]) {
-        // It fails only without an interrupt controller.
+        // The call fails only without an interrupt controller.
         let _ = self.0.set_irq_line(offset as u32, data.iter().any(|level| *level != 0));
     }
 }

@@ -46,7 +46,7 @@ fn deadline(socket: &UnixStream) -> io::Result<mpsc::Sender<()>> {
     let (socket, (guard, dropped)) = (socket.try_clone()?, mpsc::channel());
     thread::Builder::new().name("deadline".into()).spawn(move || {
         if dropped.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
-            // It fails only if the connection is gone already.
+            // The shutdown fails only if the connection is gone already.
             let _ = socket.shutdown(Shutdown::Both);
         }
     })?;

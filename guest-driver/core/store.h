@@ -1,0 +1,118 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * A store holds buffers: it gives each an address, and gets every sync and unmap of that address.
+ * A policy chooses among stores. One that the policy in force does not use is retired: it keeps
+ * nothing idle, and goes with its last buffer.
+ */
+#ifndef RF_STORE_H
+#define RF_STORE_H
+
+#include "flush.h"
+#include "request.h"
+#include "settings.h"
+
+/* What this many agings have found idle goes at the next. */
+#define RF_AGINGS_PER_IDLE_TIME 2
+
+/* What a buffer exposes if it is mapped where it is. */
+#define RF_EXPOSES_PAGES (RINGFENCE_EXPOSES_READS | RINGFENCE_EXPOSES_WRITES)
+
+/* A store as a policy wants it. */
+struct rf_store_use {
+	const struct rf_store_ops *ops;
+	/* What its buffers expose besides themselves, given those that the policy puts there. */
+	u32 exposure;
+	/* Whether a mapping stays for reuse after its last buffer. */
+	bool keeps_idle;
+};
+
+struct rf_store {
+	const struct rf_store_ops *ops;
+	struct rf_domain *domain;
+	/* Their sum is the buffers that it holds. */
+	long __percpu *buffers;
+	struct rf_store *next;
+	/* With `ops`, these say which uses it can serve. */
+	u32 exposure;
+	unsigned long shape;
+	bool is_retired;
+	/* Buffers that it held when the domain's NICs were last seen closed. */
+	long lasting;
+	struct rf_owner owner ____cacheline_aligned;
+};
+
+/* Every operation is optional. */
+struct rf_store_ops {
+	/* Of the store's own structure, which starts with a struct rf_store. */
+	size_t size;
+	/* Whether a buffer exposes the whole granule around it. */
+	bool maps_granules;
+
+	/* These may sleep, and no two of them run at once. */
+
+	/* The settings that the store cannot change while it lasts, as one number. */
+	unsigned long (*shape)(const struct rf_settings *settings);
+	/* After a failure, only `stop` is called. */
+	int (*start)(struct rf_store *store, const struct rf_settings *settings);
+	/* Takes the other settings. Without a `use` the store retires. Buffers come and go. */
+	void (*tune)(struct rf_store *store, const struct rf_store_use *use,
+		     const struct rf_settings *settings);
+	/* Gives back what it may not keep. Comes a grace period after `tune`, and each second. */
+	void (*sweep)(struct rf_store *store, bool ages);
+	/* The store has no addresses any more. */
+	void (*stop)(struct rf_store *store);
+
+	/* These run under RCU, in any context. */
+
+	/* For a store of coherent memory. A policy calls the others by their names. */
+	u64 (*map)(struct rf_store *store, struct rf_txn *txn, const struct rf_map_request *request,
+		   const struct rf_segment *segment);
+	void (*unmap)(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,
+		      bool skip_sync);
+	/* Both take any part of a buffer. A store has both or neither. */
+	void (*sync_for_cpu)(struct rf_store *store, u64 address, u64 size);
+	void (*sync_for_device)(struct rf_store *store, u64 address, u64 size);
+	/* Gives back every mapping and address that no buffer uses. */
+	void (*reclaim)(struct rf_store *store);
+};
+
+#define rf_for_each_store(store, domain) \
+	for (struct rf_store *store = smp_load_acquire(&(domain)->stores); store; \
+	     store = smp_load_acquire(&store->next))
+
+u32 rf_exposure_of(const struct rf_store_use *use, const struct rf_settings *settings);
+/* Finds the domain's store for this use, or makes one that starts retired. */
+int rf_store_get(struct rf_store **found, struct rf_domain *domain, const struct rf_store_use *use,
+		 const struct rf_settings *settings);
+/* The store must be retired. Buffers that it still has are unmapped. */
+void rf_store_destroy(struct rf_store *store);
+/* Exact once no map can reach it and its buffers stand still. */
+long rf_store_buffers(const struct rf_store *store);
+
+/* The shape of a store that can change everything but its granule. */
+static inline unsigned long rf_granule_shape(const struct rf_settings *settings)
+{
+	return settings->granule_order;
+}
+
+/* A store's map ends with this. */
+static inline u64 rf_store_hold(struct rf_store *store, u64 address)
+{
+	this_cpu_add(*store->buffers, 1);
+	return address;
+}
+
+/* NULL for an address that nobody has, such as one that an unbound driver left. */
+static inline struct rf_store *rf_store_at(struct rf_domain *domain, u64 address)
+{
+	u64 io_page = address >> PAGE_SHIFT, window = io_page >> domain->space.window_shift;
+	struct rf_owner *owner;
+
+	if (window)
+		owner = READ_ONCE(domain->space.windows[min_t(u64, window, RF_WINDOWS)]);
+	else
+		owner = READ_ONCE(domain->arena.word_owners[io_page / RF_WORD_PAGES]);
+	return owner ? container_of(owner, struct rf_store, owner) : NULL;
+}
+
+#endif

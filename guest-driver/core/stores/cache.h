@@ -1,0 +1,20 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * Mappings that buffers share: one for each page and access, counted by its users. A page of the
+ * cache is one granule, which may be many of the CPU's.
+ */
+#ifndef RF_CACHE_H
+#define RF_CACHE_H
+
+#include "../store.h"
+
+extern const struct rf_store_ops rf_cache;
+
+/*
+ * `stores` are a cache, and then an rf_own store for the buffers that the cache cannot take.
+ * The address, or 0 with txn->error set.
+ */
+u64 rf_cache_map(struct rf_store *const *stores, struct rf_txn *txn,
+		 const struct rf_map_request *request, const struct rf_segment *segment);
+
+#endif

@@ -1,0 +1,152 @@
+// SPDX-License-Identifier: GPL-2.0
+#include "copy.h"
+#include "slots.h"
+
+static struct rf_slot *slot_at(struct rf_chunk *chunk, u64 address)
+{
+	return &chunk->slots[rf_chunk_offset(chunk, address) >> chunk->slot_shift];
+}
+
+/* In words: as fast as bytes on a CPU with fast strings, and much faster on an emulated one. */
+static void move(void *to, const void *from, u64 length)
+{
+	u64 words = RF_CHECKS_MEMORY ? 0 : length / 8;
+
+	length -= 8 * words;
+	asm volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(words) : : "memory");
+	memcpy(to, from, length);
+}
+
+static void zero(void *to, u64 length)
+{
+	u64 words = RF_CHECKS_MEMORY ? 0 : length / 8;
+
+	length -= 8 * words;
+	asm volatile("rep stosq" : "+D"(to), "+c"(words) : "a"(0ULL) : "memory");
+	memset(to, 0, length);
+}
+
+static void *pooled_at(const struct rf_chunk *chunk, u64 at)
+{
+	u64 piece = chunk->pieces[at >> (PAGE_SHIFT + chunk->piece_order)] << PAGE_SHIFT;
+
+	return phys_to_virt(piece + (at & ((PAGE_SIZE << chunk->piece_order) - 1)));
+}
+
+enum transfer { TO_DEVICE, TO_CPU, ZEROS_TO_DEVICE };
+
+/* Returns how many of the bytes are the buffer's. It leaves the others alone. */
+static __always_inline u64 copy(struct rf_chunk *chunk, u64 address, u64 size,
+				enum transfer transfer)
+{
+	u64 at = rf_chunk_offset(chunk, address), piece_size = PAGE_SIZE << chunk->piece_order;
+	const struct rf_slot *slot = slot_at(chunk, address);
+	/* The subtraction wraps for an address ahead of the buffer. */
+	u64 done = at % BIT_ULL(chunk->slot_shift) - slot->offset;
+
+	size = done < slot->size ? min_t(u64, size, slot->size - done) : 0;
+	for (u64 left = size, length; left; left -= length, at += length, done += length) {
+		void *pooled = pooled_at(chunk, at), *buffer = phys_to_virt(slot->phys + done);
+		u64 unit = slot->has_base ? PAGE_SIZE : piece_size;
+
+		length = min_t(u64, left, unit - (at & (unit - 1)));
+		if (transfer == TO_DEVICE)
+			move(pooled, buffer, length);
+		else if (transfer == TO_CPU)
+			move(buffer, pooled, length);
+		else
+			zero(pooled, length);
+		if (slot->has_base)
+			move(pooled_at(chunk, at + slot->size), buffer, length);
+	}
+	return size;
+}
+
+/*
+ * ENA syncs a part of its page, builds a packet around that part, and unmaps the whole page later.
+ * So only the bytes that the device has changed go back.
+ */
+static void merge_to_cpu(struct rf_chunk *chunk, u64 address)
+{
+	const struct rf_slot *slot = slot_at(chunk, address);
+	u64 at = ((u64)(slot - chunk->slots) << chunk->slot_shift) + slot->offset;
+
+	for (u64 done = 0; done < slot->size; done += PAGE_SIZE) {
+		const u8 *pooled = pooled_at(chunk, at + done);
+		const u8 *base = pooled_at(chunk, at + done + slot->size);
+		u8 *buffer = phys_to_virt(slot->phys + done);
+
+		for (unsigned int word = 0; word < PAGE_SIZE; word += 8) {
+			if (*(const u64 *)&pooled[word] == *(const u64 *)&base[word])
+				continue;
+			for (unsigned int i = word; i < word + 8; i++)
+				if (pooled[i] != base[i])
+					buffer[i] = pooled[i];
+		}
+	}
+}
+
+u64 rf_copy_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_request *request,
+		const struct rf_segment *segment, bool is_whole_pages)
+{
+	u32 offset = segment->phys & request->align_mask;
+	bool has_base = is_whole_pages && request->access == RF_BOTH_WAYS && !request->skip_sync;
+	u64 size = max_t(u64, offset + (segment->size << has_base), request->align_mask + 1ULL);
+	u64 address = rf_slot_take(rf_pools_of(store), txn, request, size, is_whole_pages);
+	struct rf_chunk *chunk;
+
+	/* Interrupts need not wait for the copy. */
+	rf_txn_end(txn);
+	if (!address)
+		return 0;
+	chunk = rf_chunk_at(rf_pools_of(store), address);
+	*slot_at(chunk, address) =
+		(struct rf_slot) { segment->phys, segment->size, offset, has_base };
+	/*
+	 * A fresh receive page still holds what its last owner left there. Any other buffer is
+	 * copied in any direction, because what the device leaves alone is copied back.
+	 */
+	if (request->skip_sync && request->access & VIRTIO_IOMMU_MAP_F_WRITE)
+		copy(chunk, address + offset, segment->size, ZEROS_TO_DEVICE);
+	else
+		copy(chunk, address + offset, segment->size, TO_DEVICE);
+	return rf_store_hold(store, address + offset);
+}
+
+void rf_copy_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,
+		   bool skip_sync)
+{
+	struct rf_chunk *chunk = rf_chunk_at(rf_pools_of(store), address);
+
+	if (!chunk)
+		return;
+	if (!skip_sync && slot_at(chunk, address)->has_base)
+		merge_to_cpu(chunk, address);
+	else if (!skip_sync && chunk->access & VIRTIO_IOMMU_MAP_F_WRITE)
+		copy(chunk, address, U64_MAX, TO_CPU);
+	slot_at(chunk, address)->size = 0;
+	rf_slot_give(rf_pools_of(store), txn, chunk, address);
+}
+
+/* In place, the bytes beyond the buffer would have reached the other side. */
+static void check_whole(u64 copied, u64 size)
+{
+	if (copied < size)
+		pr_warn_once("ringfence: a driver syncs bytes that it has not mapped, which bounce cannot copy; give it another policy\n");
+}
+
+void rf_copy_for_cpu(struct rf_store *store, u64 address, u64 size)
+{
+	struct rf_chunk *chunk = rf_chunk_at(rf_pools_of(store), address);
+
+	if (chunk && chunk->access & VIRTIO_IOMMU_MAP_F_WRITE)
+		check_whole(copy(chunk, address, size, TO_CPU), size);
+}
+
+void rf_copy_for_device(struct rf_store *store, u64 address, u64 size)
+{
+	struct rf_chunk *chunk = rf_chunk_at(rf_pools_of(store), address);
+
+	if (chunk && chunk->access & VIRTIO_IOMMU_MAP_F_READ)
+		check_whole(copy(chunk, address, size, TO_DEVICE), size);
+}

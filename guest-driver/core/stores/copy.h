@@ -1,0 +1,16 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The copies between a buffer and its slot in a pool. None goes beyond the buffer. */
+#ifndef RF_COPY_H
+#define RF_COPY_H
+
+#include "../store.h"
+
+/* The copy's address, or 0 with txn->error set. Whole pages are optional to rf_slot_take(). */
+u64 rf_copy_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_request *request,
+		const struct rf_segment *segment, bool is_whole_pages);
+void rf_copy_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,
+		   bool skip_sync);
+void rf_copy_for_cpu(struct rf_store *store, u64 address, u64 size);
+void rf_copy_for_device(struct rf_store *store, u64 address, u64 size);
+
+#endif

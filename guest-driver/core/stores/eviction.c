@@ -1,0 +1,74 @@
+// SPDX-License-Identifier: GPL-2.0
+#include "eviction.h"
+
+/* Bounds the search that one miss does with interrupts off. */
+#define LEAVES_PER_SEARCH 256
+/* Evicting several pages at once spreads the exit over the misses that follow. */
+#define CAP_SHARE_PER_EVICTION 16
+
+/* Evicts the leaf's idle pages of at least this age, and ages the other idle ones. */
+static unsigned int evict_leaf(struct rf_cache *cache, struct rf_txn *txn, struct rf_leaf *leaf,
+			       int age)
+{
+	unsigned int evicted = 0;
+
+	for (unsigned int slot = 0; slot < RF_LEAF_PAGES; slot++) {
+		atomic_t *state = &leaf->states[slot];
+		int old = atomic_read(state);
+
+		if ((old & ~RF_AGE_MASK) != RF_LIVE)
+			continue;
+		if ((old & RF_AGE_MASK) < age * RF_AGE_ONE) {
+			atomic_try_cmpxchg(state, &old, old + RF_AGE_ONE);
+		} else if (atomic_try_cmpxchg(state, &old, old | RF_QUEUED)) {
+			rf_flush_add(txn, rf_slot_page(cache, leaf, slot),
+				     1U << cache->granule_order, state, &cache->mapped);
+			evicted++;
+		}
+	}
+	rf_count(txn->domain->link, evictions, evicted);
+	return evicted;
+}
+
+void rf_evict_if_full(struct rf_cache *cache, struct rf_txn *txn)
+{
+	u32 cap = READ_ONCE(cache->cap);
+	unsigned int wanted, evicted = 0;
+
+	/* Above the cap no page is kept past its last user, so there is little to find. */
+	if (!cap || rf_cache_mapped(cache) != cap)
+		return;
+
+	/* A clock: a page that was used since the hand last passed gets a second chance. */
+	wanted = min_t(u32, cap / CAP_SHARE_PER_EVICTION + 1, RINGFENCE_BATCH_MAX / 2);
+	for (unsigned int i = 0; i < LEAVES_PER_SEARCH && evicted < wanted; i++) {
+		struct rf_leaf *leaf = rf_leaf_at_hand(cache);
+
+		if (!leaf)
+			break;
+		evicted += evict_leaf(cache, txn, leaf, 1);
+	}
+	txn->flush |= evicted;
+}
+
+/* Interrupts are off for one leaf at a time. */
+static void evict_leaves(struct rf_cache *cache, int age)
+{
+	rf_for_each_leaf(leaf, cache) {
+		struct rf_txn txn = { .domain = cache->store.domain };
+		bool is_over_cap = rf_cache_mapped(cache) > READ_ONCE(cache->cap);
+
+		evict_leaf(cache, &txn, leaf, is_over_cap ? 0 : age);
+		rf_txn_end(&txn);
+	}
+}
+
+void rf_evict_aged(struct rf_cache *cache)
+{
+	evict_leaves(cache, RF_AGINGS_PER_IDLE_TIME);
+}
+
+void rf_evict_all(struct rf_cache *cache)
+{
+	evict_leaves(cache, 0);
+}

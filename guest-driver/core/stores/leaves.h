@@ -1,0 +1,89 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * The cache's table of page states, in leaves of RF_LEAF_PAGES adjacent pages.
+ *
+ * A leaf's I/O address is its identity address. Where the device cannot reach that, a second leaf
+ * borrows a range from the arena, and `borrowers` finds it again at unmap. A leaf with nothing
+ * mapped is freed after a grace period, so a reader needs no lock.
+ */
+#ifndef RF_LEAVES_H
+#define RF_LEAVES_H
+
+#include "../page_state.h"
+#include "../store.h"
+
+#define RF_LEAF_ORDER 6
+#define RF_LEAF_PAGES (1U << RF_LEAF_ORDER)
+
+struct rf_leaf {
+	/* Of its first page, or 0 until it has borrowed. */
+	u64 io_page;
+	atomic_t states[RF_LEAF_PAGES];
+	struct rf_leaf *next, *previous;
+	/* Where the cache's tables have it. */
+	struct rf_leaf **slot;
+	struct rcu_head rcu;
+};
+
+struct rf_cache {
+	struct rf_store store;
+	/* The most pages to keep mapped; 0 keeps none past their last user. */
+	u32 cap;
+	unsigned int granule_order;
+	/* The granules of RAM, in whole leaves. */
+	u64 nr_granules;
+	/* The identity windows, or 0. */
+	u64 first_page;
+	/* Both by access, and then by the leaf's place in RAM. */
+	struct rf_leaf **identity_leaves, **borrowing_leaves;
+	/* By I/O page >> rf_leaf_order(). */
+	struct rf_leaf **borrowers;
+	u64 nr_borrowers;
+	/* Whether it has not been swept since it was tuned. */
+	bool is_retuned;
+	/* The leaves that the last pruning left. */
+	unsigned int nr_kept;
+
+	/* The rest is written only on a miss or an eviction. `mapped` is exact under a cap. */
+	struct rf_tally mapped ____cacheline_aligned;
+	atomic_t borrowed;
+	/* Covers changes to what follows. Taken after a lane's lock. */
+	spinlock_t leaves_lock;
+	struct rf_leaf *leaves;
+	unsigned int nr_leaves;
+	/* Where the search for idle pages goes on. */
+	struct rf_leaf *hand;
+};
+
+/* Under RCU. */
+#define rf_for_each_leaf(leaf, cache) \
+	for (struct rf_leaf *leaf = smp_load_acquire(&(cache)->leaves); leaf; \
+	     leaf = smp_load_acquire(&leaf->next))
+
+/* The leaf for this slot, or NULL if memory is short. */
+struct rf_leaf *rf_leaf_create(struct rf_cache *cache, struct rf_leaf **slot, u64 io_page);
+/* Gives a leaf addresses from the arena. The caller owns one of its pages. */
+bool rf_leaf_borrow(struct rf_cache *cache, struct rf_leaf *leaf, u64 limit);
+/* Goes round all leaves, one for each call. NULL if there is none. */
+struct rf_leaf *rf_leaf_at_hand(struct rf_cache *cache);
+/* Frees the leaves that have nothing mapped, and the addresses that they borrowed. Under RCU. */
+void rf_leaves_prune(struct rf_cache *cache);
+
+/* Of the I/O pages that a leaf spans. */
+static inline unsigned int rf_leaf_order(const struct rf_cache *cache)
+{
+	return RF_LEAF_ORDER + cache->granule_order;
+}
+
+static inline u64 rf_slot_page(const struct rf_cache *cache, struct rf_leaf *leaf,
+			       unsigned int slot)
+{
+	return READ_ONCE(leaf->io_page) + ((u64)slot << cache->granule_order);
+}
+
+static inline u32 rf_cache_mapped(struct rf_cache *cache)
+{
+	return atomic_read(&cache->mapped.total);
+}
+
+#endif

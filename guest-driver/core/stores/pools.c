@@ -1,0 +1,70 @@
+// SPDX-License-Identifier: GPL-2.0
+#include "pools.h"
+#include "slots.h"
+#include "spares.h"
+
+static void pools_reclaim(struct rf_store *store)
+{
+	rf_pools_shrink(rf_pools_of(store), 0);
+}
+
+static void pools_sweep(struct rf_store *store, bool ages)
+{
+	struct rf_pools *pools = rf_pools_of(store);
+
+	if (store->is_retired || (u32)atomic_read(&pools->pages) > pools->max_pages)
+		rf_pools_shrink(pools, 0);
+	else if (ages)
+		rf_pools_shrink(pools, RF_AGINGS_PER_IDLE_TIME);
+	/* The host may have had no room for the spares at first. */
+	if (store->is_retired || ages)
+		rf_spares_keep(pools, store->is_retired ? 0 : pools->max_pages);
+}
+
+static void pools_tune(struct rf_store *store, const struct rf_store_use *use,
+		       const struct rf_settings *settings)
+{
+	struct rf_pools *pools = rf_pools_of(store);
+	u64 cap;
+
+	if (!use)
+		return;
+	/* At least a chunk for each direction. */
+	cap = max_t(u64, (u64)settings->cache_granules << pools->granule_order, 2 * RF_CHUNK_PAGES);
+	WRITE_ONCE(pools->max_pages, min_t(u64, cap, RF_MAX_CHUNKS * RF_CHUNK_PAGES));
+	rf_spares_keep(pools, pools->max_pages);
+}
+
+static int pools_start(struct rf_store *store, const struct rf_settings *settings)
+{
+	struct rf_pools *pools = rf_pools_of(store);
+
+	pools->granule_order = settings->granule_order;
+	spin_lock_init(&pools->spares_lock);
+	pools->chunks = kvcalloc(RF_MAX_CHUNKS, sizeof(*pools->chunks), GFP_KERNEL);
+	pools->lanes = kvcalloc(store->domain->link->nr_lanes, sizeof(*pools->lanes), GFP_KERNEL);
+	return pools->chunks && pools->lanes ? 0 : -ENOMEM;
+}
+
+static void pools_stop(struct rf_store *store)
+{
+	struct rf_pools *pools = rf_pools_of(store);
+
+	if (pools->chunks && pools->lanes)
+		rf_pools_empty(pools);
+	kvfree(pools->chunks);
+	kvfree(pools->lanes);
+}
+
+const struct rf_store_ops rf_pools = {
+	.size = sizeof(struct rf_pools),
+	.shape = rf_granule_shape,
+	.start = pools_start,
+	.tune = pools_tune,
+	.sweep = pools_sweep,
+	.stop = pools_stop,
+	.unmap = rf_copy_unmap,
+	.sync_for_cpu = rf_copy_for_cpu,
+	.sync_for_device = rf_copy_for_device,
+	.reclaim = pools_reclaim,
+};

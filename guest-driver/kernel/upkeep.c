@@ -1,0 +1,30 @@
+// SPDX-License-Identifier: GPL-2.0
+/* What the frontend does by the clock. */
+#include "frontend.h"
+
+void rf_sweep_and_report(struct rf_frontend *frontend, bool ages)
+{
+	struct rf_group *group;
+
+	lockdep_assert_held(&frontend->groups_lock);
+	rf_for_each_group(group, frontend) {
+		rf_domain_sweep(&group->domain, ages);
+		rf_holdings_report(group, 0);
+	}
+}
+
+void rf_upkeep(struct work_struct *work)
+{
+	struct rf_frontend *frontend = container_of(work, struct rf_frontend, upkeep.work);
+	unsigned long period, since;
+
+	guard(mutex)(&frontend->groups_lock);
+	period = msecs_to_jiffies(frontend->settings.idle_ms / RF_AGINGS_PER_IDLE_TIME) ?: 1;
+	since = jiffies - frontend->last_aging;
+	if (since >= period)
+		frontend->last_aging = jiffies;
+	rf_sweep_and_report(frontend, since >= period);
+	rf_finish_switch(frontend);
+	queue_delayed_work(system_dfl_wq, &frontend->upkeep,
+			   min_t(unsigned long, HZ, since >= period ? period : period - since));
+}

@@ -1,0 +1,63 @@
+//! An endpoint's gate and its faults. A fault closes the gate without waiting for any request.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Endpoint;
+use crate::host_iommu::DmaGate;
+use crate::iommu::status::{DeviceStatus, Dma};
+
+#[derive(Default)]
+struct State {
+    /// Whether the group's mode has a use for the device's DMA.
+    is_wanted: bool,
+    is_quarantined: bool,
+    faults: u64,
+}
+
+pub struct Gate {
+    pub id: u32,
+    pub name: String,
+    device: Arc<dyn DmaGate>,
+    state: Mutex<State>,
+}
+
+impl Gate {
+    pub fn of(endpoint: &Endpoint) -> Self {
+        let (name, device) = (endpoint.name.clone(), endpoint.gate.clone());
+        Self { id: endpoint.id, name, device, state: Mutex::default() }
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        self.device.set_open(state.is_wanted && !state.is_quarantined);
+    }
+
+    pub fn set_open(&self, open: bool) {
+        self.change(|state| state.is_wanted = open);
+    }
+
+    pub fn count_fault(&self, quarantine: bool) {
+        self.state.lock().faults += 1;
+        if quarantine {
+            self.change(|state| state.is_quarantined = true);
+        }
+    }
+
+    pub fn lift_quarantine(&self) {
+        if self.state.lock().is_quarantined {
+            self.change(|state| state.is_quarantined = false);
+        }
+    }
+
+    /// Adds what faults have done to the device.
+    pub fn complete(&self, status: &mut DeviceStatus, hears_faults: bool) {
+        let state = self.state.lock();
+        status.faults = hears_faults.then_some(state.faults);
+        if state.is_quarantined {
+            status.dma = Dma::Quarantined;
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! What a group contributes to status.
+
+use ringfence_policies::Trapping;
+
+use super::{Group, Member, Mode};
+use crate::iommu::software::Nic;
+use crate::iommu::status::{DeviceStatus, Dma, Trapped};
+
+impl Group {
+    /// `wanted` is the mode that the guest has asked for the member. Its gate adds the faults.
+    pub fn describe(&self, member: &Member, wanted: Mode) -> DeviceStatus {
+        let (id, trap) = (member.endpoint.id, member.endpoint.trapped.as_ref());
+        DeviceStatus {
+            host_address: member.endpoint.name.clone(),
+            guest_address: format!("0000:{:02x}:{:02x}.{}", id >> 8, id >> 3 & 0x1f, id & 7),
+            host_iommu: self.container.host_name().into(),
+            domain: member.domain,
+            profile: trap.map(|trapped| trapped.trap.profile.name.into()),
+            trapped: trap.and_then(|it| it.trapping()).map(|trapping| match trapping {
+                Trapping::ReceiveDoorbells => Trapped::ReceiveDoorbells,
+                Trapping::Doorbells => Trapped::Doorbells,
+                Trapping::Registers => Trapped::Registers,
+            }),
+            stopped_queues: member.nic.iter().flat_map(Nic::stopped_queues).collect(),
+            faults: None,
+            dma: if wanted == self.mode() { wanted.dma() } else { Dma::Blocked },
+            kept_in_place: self.holdings.wider,
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! What an engine and the control plane do with the IOMMU.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use ringfence_policies::{FitError, OnFault, Policy};
+
+use super::events::{Event, Record};
+use super::status::{self, Protection};
+use super::{Endpoint, Iommu, Refusal};
+use crate::host_iommu::HostIommu;
+use crate::ram::{self, GuestRam};
+
+/// The lock is fair, so only a single request that pins or unpins much can take longer.
+const STATUS_PATIENCE: Duration = Duration::from_millis(200);
+const GLANCE: Duration = Duration::from_millis(5);
+
+/// These wait for the request that is being served.
+impl Iommu {
+    /// Adds one host address space and the devices in it.
+    pub fn add_group(
+        &self,
+        host: Box<dyn HostIommu>,
+        endpoints: Vec<Endpoint>,
+    ) -> Result<(), Refusal> {
+        self.change(|service| {
+            service.waiting_since = Instant::now();
+            for policy in service.switches.policies().chain([&service.policy]) {
+                endpoints.iter().try_for_each(|it| it.trapping_for(policy).map(drop))?;
+            }
+            let ids: Vec<_> = endpoints.iter().map(|endpoint| endpoint.id).collect();
+            service.domains.add_group(host, endpoints)?;
+            let result = service.retrap();
+            for id in ids.into_iter().filter(|_| result.is_err()) {
+                // The first error is the one to report.
+                let _ = service.domains.remove_endpoint(id);
+            }
+            result
+        })
+    }
+
+    /// Stops the device, and removes everything that only it could reach.
+    pub fn remove_endpoint(&self, id: u32) -> Result<(), Refusal> {
+        self.change(|service| service.domains.remove_endpoint(id))
+    }
+
+    /// Whether the policy can serve this much RAM with the groups that were added.
+    pub fn check_fit(&self, ram: u64, ram_end: u64) -> Result<(), FitError> {
+        let service = self.service.lock();
+        service.policy.check_fit(&service.resources(), ram, ram_end)
+    }
+
+    pub fn set_ram(&self, ram: GuestRam) -> Result<(), Refusal> {
+        self.change(|service| service.domains.set_ram(Arc::new(ram)))
+    }
+}
+
+/// These do not.
+impl Iommu {
+    /// The requested one.
+    pub fn policy(&self) -> Policy {
+        self.board.snapshot().policy.clone()
+    }
+
+    pub fn on_fault(&self) -> OnFault {
+        self.board.limits.on_fault_under(&self.board.snapshot().policy)
+    }
+
+    pub fn ram_bytes(&self) -> u64 {
+        ram::size(&self.board.snapshot().ram)
+    }
+
+    /// For what happens to the tenant outside its IOMMU.
+    pub fn record(&self, event: Event) {
+        self.board.events.push(event);
+    }
+
+    /// Those that are still kept.
+    pub fn events_after(&self, sequence: u64) -> Vec<Record> {
+        self.board.events.after(sequence)
+    }
+
+    /// Call it each second. Returns what to tell the operator, if devices have waited too long for
+    /// the guest's driver.
+    pub fn upkeep(&self) -> Option<&'static str> {
+        self.tell_of_stopped_queues();
+        // If it is busy, a driver is there.
+        let service = self.service.try_lock_for(GLANCE)?;
+        service.publish();
+        service.driver_overdue()
+    }
+
+    /// Of both kinds, from launch until the last upkeep at least.
+    pub fn exits(&self) -> u64 {
+        let counters = &self.board.snapshot().status.host;
+        counters.exits + counters.register_exits
+    }
+
+    pub fn status(&self) -> Protection {
+        let was_busy = self.board.was_busy.load(Relaxed);
+        let service = self.service.try_lock_for(if was_busy { GLANCE } else { STATUS_PATIENCE });
+        self.board.was_busy.store(service.is_none(), Relaxed);
+        let Some(service) = service else {
+            let reachable_bytes = self.ram_bytes();
+            return Protection { busy: true, reachable_bytes, ..self.board.status() };
+        };
+        service.publish();
+        let (status, reachable) = (self.board.status(), service.domains.reachable());
+        drop(service);
+        Protection { reachable_bytes: status::distinct_bytes(reachable), ..status }
+    }
+}

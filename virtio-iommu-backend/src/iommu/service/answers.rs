@@ -1,0 +1,183 @@
+//! The answer to each request.
+
+use ringfence_policies::{Exposure, Guest, InForce, PAGE_SIZE, Policy, Way};
+use zerocopy::IntoBytes;
+
+use super::Service;
+use crate::iommu::events::Event;
+use crate::iommu::groups::Holdings;
+use crate::iommu::request::{self, Request, has};
+use crate::iommu::{Refusal, wire};
+use crate::{guest_warn, ram};
+
+impl Service {
+    /// Fills `reply` with at most `room` bytes. It stays empty if the request gets no answer.
+    pub fn serve(&mut self, request: &[u8], room: usize, reply: &mut Vec<u8>) {
+        reply.clear();
+        self.domains.ledger.counters.requests += 1;
+        let size = request.first().and_then(|&kind| request::reply_size(kind, self.features));
+        let (Some(size), Some(room)) = (size, room.checked_sub(wire::TAIL_SIZE)) else {
+            self.domains.ledger.count_refusal(&Refusal::Invalid(
+                "a request is unknown, or has no room for a status",
+            ));
+            return;
+        };
+        let unmaps = self.domains.ledger.counters.unmaps;
+        let result = match room < size {
+            true => Err(Refusal::Invalid("a request has too little room for its reply")),
+            false => Request::decode(request, self.features).and_then(|it| self.execute(it, reply)),
+        };
+        let counters = &mut self.domains.ledger.counters;
+        counters.count_flush(counters.unmaps - unmaps);
+        let status = match result {
+            Ok(()) => wire::S_OK,
+            // The frontend asks about every PCI device, so this is an answer and no mistake.
+            Err(Refusal::NoEndpoint(_)) if request[0] == wire::T_PROBE => wire::S_NOENT,
+            // The switch has timed out, which the guest could not know.
+            Err(Refusal::NoSwitch) => wire::S_NOENT,
+            Err(refusal) => self.domains.ledger.count_refusal(&refusal),
+        };
+        self.refuse_switch_if_halted();
+        // These change only figures, and have to be quick.
+        if ![wire::T_BATCH, wire::T_MAP, wire::T_UNMAP].contains(&request[0]) {
+            self.publish();
+        }
+        reply.resize(size.min(room), 0);
+        reply.extend([status, 0, 0, 0]);
+    }
+
+    fn execute(&mut self, request: Request, reply: &mut Vec<u8>) -> Result<(), Refusal> {
+        if let Request::Map { domain, .. }
+        | Request::Unmap { domain, .. }
+        | Request::Batch { domain, .. } = request
+        {
+            self.domains.apply_queued(domain);
+        }
+        match request {
+            Request::Attach { domain, endpoint, bypass } => {
+                self.policy_in_force()?;
+                self.domains.attach(domain, endpoint, bypass).inspect(|()| self.follow_bypass())
+            }
+            Request::Detach { domain, endpoint } => {
+                self.domains.detach(domain, endpoint).inspect(|()| self.follow_bypass())
+            }
+            Request::Map { domain, mapping } => self.domains.map(domain, mapping),
+            Request::Unmap { domain, first, last } => {
+                self.domains.unmap(domain, std::iter::once(Ok((first, last)))).1
+            }
+            Request::Probe { endpoint } => {
+                let extension = has(self.features, wire::F_EXTENSION);
+                self.domains.probe(endpoint, extension).map(|properties| reply.extend(properties))
+            }
+            Request::Hello { .. } if self.guest != Guest::NoDriver => {
+                Err(Refusal::Invalid("a second HELLO needs a reset first"))
+            }
+            Request::Hello { guest, follows } => {
+                (self.follows, self.ram_end) = (follows, ram::end(self.domains.ram()));
+                self.meet(guest);
+                self.policy_in_force().map(|policy| reply.extend(self.describe(&policy).as_bytes()))
+            }
+            Request::Switch(request) => {
+                let policy = self.step_switch(request)?;
+                policy.iter().for_each(|policy| reply.extend(self.describe(policy).as_bytes()));
+                Ok(())
+            }
+            Request::Holdings(holdings) => self.take_holdings(holdings),
+            Request::Batch { domain, ops } => {
+                let mut done = 0;
+                let result = self.apply(domain, ops, &mut done);
+                reply.extend(wire::BatchReply { done }.as_bytes());
+                result
+            }
+            Request::Counters { cpu, phys, size } => {
+                self.counters.add(cpu, phys, size, self.domains.ram())
+            }
+        }
+    }
+
+    fn policy_in_force(&self) -> Result<Policy, Refusal> {
+        let InForce { policy, reason, .. } = self.in_force();
+        policy.ok_or(Refusal::Unsupported(reason.unwrap_or_default()))
+    }
+
+    fn describe(&self, policy: &Policy) -> wire::Policy {
+        let (settings, empties) = (&policy.settings, self.switches.way() == Some(Way::Restart));
+        wire::Policy {
+            generation: self.switches.offered(),
+            id: policy.definition.wire_id,
+            allocator: settings.allocator as u8,
+            deferred: policy.defers_unmaps().into(),
+            flush_batch: settings.batch,
+            flush_delay_us: settings.delay.as_micros() as u32,
+            granule_order: (settings.granule / PAGE_SIZE).ilog2() as u8,
+            cache_granules: policy.cache_granules(&self.resources()),
+            idle_ms: settings.idle.as_millis() as u32,
+            ram_end: self.ram_end,
+            flags: if empties { wire::POLICY_F_EMPTY } else { 0 },
+            wanted_granules: settings.cap,
+            ..Default::default()
+        }
+    }
+
+    fn take_holdings(&mut self, holdings: wire::Holdings) -> Result<(), Refusal> {
+        let wire::Holdings { endpoint, lasting, wider, dropped: buffers, .. } = holdings;
+        self.domains.ledger.counters.reports += 1;
+        let (group, member) = self.domains.find(endpoint)?;
+        let (group, ledger) = (&mut self.domains.groups[group], &mut self.domains.ledger);
+        group.holdings = Holdings { lasting: Exposure::from_bits_truncate(lasting), wider };
+        if buffers > 0 {
+            let device = group.members[member].endpoint.name.clone();
+            guest_warn!("the driver of {device} left {buffers} buffers mapped; they are dropped");
+            ledger.counters.leaked_buffers = ledger.counters.leaked_buffers.saturating_add(buffers);
+            ledger.events.push(Event::Leak { device, buffers });
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, domain: u32, ops: &[wire::Op], done: &mut u32) -> Result<(), Refusal> {
+        let is_unmap = |op: &wire::Op| op.r#type == wire::OP_UNMAP;
+        let (limit, mut mapped) = (self.domains.ledger.space_limit, 0);
+        for run in ops.chunk_by(|left, right| is_unmap(left) && is_unmap(right)) {
+            let op = &run[0];
+            // With unmaps between them, a batch's maps could hold the lock for as long as they liked.
+            if mapped > limit {
+                return Err(Refusal::SpaceLimit(limit));
+            }
+            match op.r#type {
+                wire::OP_UNMAP => {
+                    let (unmapped, result) =
+                        self.domains.unmap(domain, run.iter().map(request::op_range));
+                    *done += unmapped as u32;
+                    result?;
+                    continue;
+                }
+                wire::OP_MAP => {
+                    self.domains.map(domain, request::op_mapping(op)?)?;
+                    mapped += u64::from(op.pages) * PAGE_SIZE;
+                }
+                wire::OP_MAP_RAM if self.policy_in_force()?.maps_all_ram() => {
+                    let end = op.phys.saturating_add(u64::from(op.pages) * PAGE_SIZE);
+                    let within =
+                        if op.pages > 0 { op.phys..end.min(self.ram_end) } else { 0..self.ram_end };
+                    mapped += within.end.saturating_sub(within.start);
+                    self.domains.map_ram(domain, within, op.address)?;
+                }
+                wire::OP_MAP_QUEUE => {
+                    self.domains.add_map_queue(domain, (op.pages > 0).then_some(op.phys))?;
+                }
+                wire::OP_GRANT_TABLE => {
+                    self.domains.extend_grants(domain, op.phys, op.pages)?;
+                    self.tune_lent_pages();
+                }
+                wire::OP_REVOKE => self.domains.revoke(domain, request::op_range(op)?)?,
+                _ => {
+                    return Err(Refusal::Unsupported(
+                        "an operation is unknown or not this policy's",
+                    ));
+                }
+            }
+            *done += 1;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! Whether a tenant can have another policy, and what its guest would notice.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use ringfence_policies::{Guest, Key, OnFault, Policy, Way};
+
+use crate::iommu::Refusal;
+use crate::iommu::request::Follows;
+use crate::iommu::service::Service;
+use crate::ram;
+
+pub const NO_FAULT_READER: &str = "on_fault needs the host's kernel log, which this tenant cannot read; start ringfence-faults.service, or use on_fault=log";
+
+fn unfit(why: impl ToString) -> Refusal {
+    Refusal::Unfit(why.to_string())
+}
+
+pub(super) fn holds_memory(device: &str) -> String {
+    format!("the driver of {device} holds DMA memory that it cannot be made to give up")
+}
+
+impl Service {
+    fn check_host(&self, policy: &Policy) -> Result<(), Refusal> {
+        let (groups, limits) = (&self.domains.groups, &self.board.limits);
+        limits.admit(policy).map_err(unfit)?;
+        if self.domains.has_bypass_domain() && !policy.maps_all_ram() {
+            return Err(unfit("the guest bypasses its IOMMU; boot it without iommu.passthrough"));
+        }
+        groups.members().try_for_each(|member| member.endpoint.trapping_for(policy).map(drop))?;
+        if !groups.is_empty() {
+            let ram = self.domains.ram();
+            policy.check_fit(&self.resources(), ram::size(ram), ram::end(ram)).map_err(unfit)?;
+        }
+        match policy.settings.on_fault == OnFault::Log || self.board.hears_faults.load(Relaxed) {
+            true => Ok(()),
+            false => Err(unfit(NO_FAULT_READER)),
+        }
+    }
+
+    fn check_guest(&self, policy: &Policy) -> Result<(), Refusal> {
+        match (self.guest, self.would_get(policy).reason) {
+            (_, _) if *policy == self.policy => Ok(()),
+            (_, None) => Ok(()),
+            // The guest's DMA is blocked either way, until it loads the frontend.
+            (Guest::NoDriver, _)
+                if self.in_force().policy.is_none() || self.domains.groups.is_empty() =>
+            {
+                Ok(())
+            }
+            (Guest::NoDriver, _) => Err(unfit(
+                "the guest has no frontend, and would lose its devices; load ringfence.ko",
+            )),
+            (_, Some(reason)) => Err(unfit(reason)),
+        }
+    }
+
+    /// The policy that the frontend has to leave for this one. `None` if the host can act alone.
+    fn frontend_leaves(&self, policy: &Policy) -> Option<Policy> {
+        let has_frontend = matches!(self.guest, Guest::Frontend { .. });
+        let from = self.would_get(&self.policy).policy.filter(|_| has_frontend)?;
+        let (to, resources) = (self.would_get(policy).policy?, self.resources());
+        let seen = |it: &Policy| {
+            let has_cap = it.definition.keys.contains(&Key::Cap);
+            (it.as_the_guest_runs_it(), has_cap.then(|| it.cache_granules(&resources)))
+        };
+        let must_shed = self.domains.ledger.check_pinned(0, to.pin_limit(&resources)).is_err();
+        (seen(&from) != seen(&to) || must_shed).then_some(from)
+    }
+
+    /// All that the host can know for certain. Returns the policy that the frontend has to leave.
+    pub(super) fn check_switch(&self, policy: &Policy) -> Result<Option<Policy>, Refusal> {
+        if self.switches.pending.is_some() || self.switches.awaited {
+            return Err(unfit("another switch is under way"));
+        }
+        self.check_host(policy)?;
+        self.check_guest(policy)?;
+        match self.frontend_leaves(policy) {
+            Some(_) if self.follows.is_none() => Err(unfit("the guest's frontend cannot switch")),
+            from => Ok(from),
+        }
+    }
+
+    /// A forecast adds the frontend's last word on its drivers, which a real switch asks for afresh.
+    pub(super) fn forecast(&self, policy: &Policy) -> Result<Way, Refusal> {
+        let Some(from) = self.check_switch(policy)? else { return Ok(Way::Live) };
+        // Such a policy keeps nothing idle, so all that is pinned is in use.
+        if !from.maps_all_ram() && !from.definition.keys.contains(&Key::Cap) {
+            let limit = policy.pin_limit(&self.resources());
+            if let Some(limit) = limit.filter(|it| self.domains.ledger.pinned > it.bytes) {
+                return Err(Refusal::PinLimit(limit));
+            }
+        }
+        let (must_go, groups) = (from.must_go_for(policy), &self.domains.groups);
+        let holding = groups.iter().filter(|group| group.holdings.lasting.intersects(must_go));
+        match (holding.flat_map(|group| &group.members).next(), self.follows) {
+            (Some(member), _) => Err(unfit(holds_memory(&member.endpoint.name))),
+            (None, Some(Follows::ByRestart)) => Ok(Way::Restart),
+            (None, _) => Ok(from.way_to(policy)),
+        }
+    }
+}

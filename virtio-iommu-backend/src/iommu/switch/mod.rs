@@ -1,0 +1,114 @@
+//! Moving a running tenant to another policy. `forecast` says whether and how it would go, and
+//! `steps` follows the frontend through it. docs/protocol.md has the steps.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Condvar;
+use ringfence_policies::{Policy, Way};
+
+use super::status::{Outcome, Switching};
+use super::{Iommu, Refusal};
+
+mod forecast;
+mod steps;
+
+pub use forecast::NO_FAULT_READER;
+
+#[derive(Clone, PartialEq, Eq)]
+enum Phase {
+    Offered,
+    Begun,
+    /// The host takes the new policy's requests.
+    Committed,
+    /// The guest has gone back to the old policy, for this reason.
+    Undone(String),
+}
+
+struct Pending {
+    from: Policy,
+    to: Policy,
+    /// What the guest was running, which is not `from` if it had to fall back.
+    was_in_force: Option<Policy>,
+    way: Way,
+    phase: Phase,
+}
+
+#[derive(Default)]
+pub struct Switches {
+    /// Of the last offer.
+    generation: u32,
+    pending: Option<Pending>,
+    last: Option<Outcome>,
+    /// Whether a caller has yet to read `last`.
+    awaited: bool,
+    ended: Arc<Condvar>,
+}
+
+impl Switches {
+    /// What the guest's configuration shows: 0 unless an offer stands.
+    pub fn offered(&self) -> u32 {
+        self.pending.as_ref().map_or(0, |_| self.generation)
+    }
+
+    pub fn target(&self) -> Option<&Policy> {
+        self.pending.as_ref().map(|pending| &pending.to)
+    }
+
+    /// The two of which the tenant may end up with either.
+    pub fn policies(&self) -> impl Iterator<Item = &Policy> {
+        self.pending.iter().flat_map(|pending| [&pending.from, &pending.to])
+    }
+
+    pub fn way(&self) -> Option<Way> {
+        self.pending.as_ref().map(|pending| pending.way)
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.pending.as_ref().is_some_and(|it| it.way == Way::Drain && it.phase == Phase::Committed)
+    }
+
+    /// The policy that the guest is leaving, if it protects less than the one that it goes to.
+    /// That policy's buffers may still be there, so status names it until the switch ends.
+    pub fn still_weaker(&self) -> Option<&Policy> {
+        let Pending { was_in_force, to, phase, .. } = self.pending.as_ref()?;
+        let (leaving, next) = match phase {
+            Phase::Offered | Phase::Begun => return None,
+            Phase::Committed => (was_in_force.as_ref()?, to),
+            Phase::Undone(_) => (to, was_in_force.as_ref()?),
+        };
+        next.protects_as_well_as(leaving).then_some(leaving)
+    }
+
+    pub fn status(&self) -> Option<Switching> {
+        let Pending { from, to, .. } = self.pending.as_ref()?;
+        Some(Switching { from: from.to_string(), to: to.to_string() })
+    }
+}
+
+/// Both wait for the request that is being served.
+impl Iommu {
+    /// How the tenant would get to this policy, or why it would not.
+    pub fn forecast(&self, policy: &Policy) -> Result<Way, Refusal> {
+        self.service.lock().forecast(policy)
+    }
+
+    /// Returns when the new policy's protection holds, or when it is clear that the old one stays.
+    pub fn switch(&self, policy: Policy, timeout: Duration) -> Outcome {
+        let deadline = Instant::now() + timeout;
+        let Some(mut service) = self.service.try_lock_until(deadline) else {
+            let reason = format!("the host was busy pinning; {} stays in force", self.policy());
+            return Outcome::TimedOut { reason };
+        };
+        let offered = service.offer(policy);
+        service.publish();
+        if let Err(refusal) = offered {
+            return Outcome::Refused { reason: refusal.to_string() };
+        }
+        service.switches.awaited = true;
+        let ended = service.switches.ended.clone();
+        ended.wait_while_until(&mut service, |it| it.switches.pending.is_some(), deadline);
+        service.switches.awaited = false;
+        service.switches.last.take().unwrap_or_else(|| service.time_out())
+    }
+}
