@@ -1,5 +1,5 @@
 # Each target installs what it needs. docs/testing.md describes them.
-SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' .ci ci bench/scripts)
+SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' .ci ci bench/scripts tests/seventh-policy)
 BACKENDS = type1 iommufd type1 iommufd type1 iommufd
 CLIPPY = cargo clippy --locked --workspace --features ringfence-fuzz/entry
 
@@ -20,10 +20,13 @@ checks-without-deadlines: lint test-frontend
 
 lint: tools
 	cargo fmt --all --check
+	@# A macro declares these modules, so cargo does not find them.
+	rustfmt --edition 2024 --check policies/src/catalog/*.rs
 	$(CLIPPY) --all-targets -- -D warnings
 	@# --all-targets leaves out a test that plain `cargo test` does not run.
 	$(CLIPPY) --test lab -- -D warnings
 	shellcheck -x $(SCRIPTS)
+	ci/lab/checkpatch
 
 test-unit: test-frontend
 	@ci/install-tools --prometheus
@@ -43,6 +46,9 @@ target/lab/released:
 test-long: tools target/lab/released
 	$(MAKE) -s -j$$(nproc) -C guest-driver/user test SEEDS=128
 	@ci/lab/lab test ::long::
+
+test-seventh-policy:
+	@tests/seventh-policy/run $(TEST)
 
 test-external: target/lab/released
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
@@ -98,6 +104,6 @@ bench-allocators bench-frontend: tools
 tools:
 	@ci/install-tools
 
-.PHONY: demo test checks-without-deadlines lint test-unit test-frontend test-lab test-long test-external test-installed test-debug-kernel
+.PHONY: demo test checks-without-deadlines lint test-unit test-frontend test-lab test-long test-seventh-policy test-external test-installed test-debug-kernel
 .PHONY: soak fuzz deb shell meter test-meter bench bench-operating bench-copies bench-host-iommu bench-allocators bench-frontend tools
 .NOTPARALLEL:

@@ -8,7 +8,7 @@ use std::path::Path;
 use ringfence_backend::host_iommu::{Access, DmaGate};
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::pci::registers::COMMAND;
-use ringfence_backend::vfio::{self, AssignedDevice, Backend, Group};
+use ringfence_backend::vfio::{self, AssignedDevice, Backend, OpenGroup};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
 const PAGE: usize = 4096;
@@ -49,7 +49,7 @@ fn main() {
     let arguments: Vec<_> = std::env::args().collect();
     let backend = Backend::ALL.iter().find(|(name, _)| *name == arguments[2]).unwrap().1;
     let opened = vfio::open_for_polling(&[Path::new(&arguments[1])], backend);
-    let Group { mut iommu, devices } = opened.unwrap().remove(0);
+    let OpenGroup { mut iommu, devices } = opened.unwrap().remove(0);
     let edu = &*devices[0];
     edu.set_open(true);
     edu.write_config(COMMAND, &MEMORY_AND_MASTERING.to_le_bytes());

@@ -4,8 +4,8 @@ SHARE := target/lab
 MODULES := guest-driver/ringfence.ko tests/edu-driver/edu.ko
 RELEASED := $(SHARE)/released/ringfence.ko
 
-GUEST := $(MODULES) igb igbvf e1000e virtio_iommu virtio_blk virtio_net \
-	$(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
+NETWORK := igb $(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
+GUEST := $(MODULES) $(NETWORK) igbvf e1000e vmxnet3 virtio_iommu virtio_blk virtio_net nvme netconsole
 DPDK := /usr/bin/dpdk-testpmd $(foreach driver,net_e1000 mempool_ring, \
 	$(wildcard /usr/lib/*/dpdk/pmds-*/librte_$(driver).so.*.*))
 
@@ -23,8 +23,8 @@ $(SHARE)/guest.cpio: ci/lab/guest-init $(MODULES)
 $(SHARE)/disk-root.cpio: ci/lab/guest-init guest-driver/ringfence.ko
 	ci/lab/make-initramfs $@ $< guest-driver/ringfence.ko virtio_blk nvme crc32c_generic ext4 button evdev
 
-$(SHARE)/released.cpio: ci/lab/guest-init $(RELEASED) tests/edu-driver/edu.ko
-	ci/lab/make-initramfs $@ $^
+$(SHARE)/released.cpio: ci/lab/guest-init $(RELEASED) tests/edu-driver/edu.ko always
+	ci/lab/make-initramfs $@ $< $(RELEASED) tests/edu-driver/edu.ko $(NETWORK)
 
 $(SHARE)/user-drivers.cpio: ci/lab/guest-init $(MODULES) always
 	ci/lab/make-initramfs $@ $< $(GUEST) $(DPDK) vfio_pci vfio_iommu_type1 \

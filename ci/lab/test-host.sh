@@ -43,6 +43,11 @@ truncate -s 4M "$share/nvme.img"
 
 add_nic igb igb 3
 add_nic e1000e e1000e 4
+# Their drivers keep buffers mapped while they are closed.
+if [ "$host" = standard ]; then
+    add_nic vmxnet3 vmxnet3 c
+    add_nic virtio-net-pci virtio d disable-legacy=on,iommu_platform=on
+fi
 # shellcheck disable=SC2054 # the commas are QEMU's
 devices+=(
     -device "$edu,addr=5" -device "$edu,addr=6"

@@ -160,16 +160,21 @@ COMMAND(pin)
 	return page_to_phys(page);
 }
 
-/* phys: frees a page from `alloc`, and allocates pages until it has that one again. */
+/*
+ * phys: frees a page from `alloc`, and allocates pages until it has that one again. With interrupts
+ * on, a NIC could take it first. It may have gone to the free list of any kind of page.
+ */
 COMMAND(reallocate)
 {
-	unsigned long freed = (unsigned long)phys_to_virt(arg[0]);
+	static const gfp_t kinds[] = { 0, __GFP_MOVABLE, __GFP_RECLAIMABLE };
+	unsigned long freed = (unsigned long)phys_to_virt(arg[0]), got = 0;
 
+	local_irq_disable();
 	devm_free_pages(edu->dev, freed);
-	for (unsigned int i = 0; i < MAX_HELD; i++)
-		if (devm_get_free_pages(edu->dev, GFP_KERNEL, 0) == freed)
-			return 0;
-	return -EBUSY;
+	for (unsigned int i = 0; i < MAX_HELD && got != freed; i++)
+		got = devm_get_free_pages(edu->dev, GFP_ATOMIC | kinds[i % ARRAY_SIZE(kinds)], 0);
+	local_irq_enable();
+	return got == freed ? 0 : -EBUSY;
 }
 
 /* address, size, direction */

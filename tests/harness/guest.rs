@@ -61,6 +61,13 @@ impl Guest {
         reports[0]["pause_ms"].as_u64().unwrap()
     }
 
+    /// What a dry run says: `live`, `drain`, `restart`, or the reason for a refusal.
+    pub fn forecast(&self, policy: &str) -> String {
+        let line = format!("policy set {} {policy} --dry-run", self.name);
+        let report = &crate::host::ringfence(&line).1[0];
+        report["switch"].as_str().or(report["reason"].as_str()).unwrap().into()
+    }
+
     /// The tenant's events so far, as lines of JSON.
     pub fn events(&self) -> String {
         crate::host::sh(&format!("timeout 2 ringfence events {} || true", self.name))

@@ -11,10 +11,13 @@ pub const EDU: &str = "0000:00:05.0";
 pub const SECOND_EDU: &str = "0000:00:06.0";
 /// Two functions in one IOMMU group.
 pub const EDU_PAIR: [&str; 2] = ["0000:00:07.0", "0000:00:07.1"];
-/// It exists while [`make_virtual_function`] lasts.
+/// A device that exists while [`make_virtual_function`] lasts.
 pub const IGB_VF: &str = "0000:00:13.0";
 /// A virtio-serial device with 32 MSI-X vectors.
 pub const WIDE: &str = "0000:00:08.0";
+
+pub const VMXNET3: &str = "0000:00:0c.0";
+pub const VIRTIO_NET: &str = "0000:00:0d.0";
 
 /// An NVMe disk, which is the file [`NVME_IMAGE`] and starts with the output of `seq`.
 pub const NVME: &str = "0000:00:09.0";

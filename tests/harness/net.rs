@@ -40,11 +40,14 @@ pub struct Nic<'a> {
 impl<'a> Nic<'a> {
     /// Returns once the peer answers. Only one NIC of a guest may be up, or the route is unclear.
     pub fn up(guest: &'a Guest, host_address: &str) -> Self {
-        let net = format!("{}/net", guest.sysfs(host_address));
+        let between = if host_address == host::VIRTIO_NET { "virtio*/" } else { "" };
+        let net = format!("{}/{between}net", guest.sysfs(host_address));
         let interface = guest.sh(&format!("until ls {net} 2>/dev/null; do sleep 0.2; done"));
         let address = match host_address {
             host::IGB => "10.0.0.3",
             host::E1000E => "10.0.0.4",
+            host::VMXNET3 => "10.0.0.6",
+            host::VIRTIO_NET => "10.0.0.7",
             _ => "10.0.0.5",
         };
         Self::named(guest, interface, address)
@@ -106,6 +109,22 @@ impl<'a> Nic<'a> {
             "({{ {talk} | tee /tmp/said | socat -t 120 - TCP:{PEER}:8 >/tmp/heard; touch /tmp/ended; }} &)"
         ));
         Conversation(self.guest)
+    }
+
+    pub fn link_changes(&self) -> u64 {
+        self.guest.number(&format!("cat /sys/class/net/{}/carrier_changes", self.interface))
+    }
+
+    /// Pings the peer all the while, and says how many got no answer.
+    pub fn pings_lost(&self, meanwhile: impl FnOnce()) -> u64 {
+        let await_more = "n=$(wc -l </tmp/pings); until [ $(wc -l </tmp/pings) -gt $((n + 3)) ]; do sleep 0.05; done";
+        self.guest
+            .sh(&format!(": >/tmp/pings; (ping -i 0.02 {PEER} >>/tmp/pings &); {await_more}"));
+        meanwhile();
+        self.guest.sh(&format!("{await_more}; killall ping"));
+        self.guest.number(
+            "awk -F 'seq=' 'NF > 1 { n++; last = $2 + 0 } END { print last + 1 - n }' /tmp/pings",
+        )
     }
 
     /// Sent and received.

@@ -143,7 +143,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        // It may have ended already.
+        // The process may have ended already.
         let _ = self.child.kill();
         self.wait();
         let test = thread::current().name().unwrap_or("main").replace("::", "-");

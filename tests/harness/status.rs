@@ -8,8 +8,13 @@ pub struct Status(pub Value);
 impl Status {
     #[track_caller]
     pub fn of(name: &str) -> Self {
-        let (code, status) = crate::host::ringfence(&format!("status {name}"));
-        assert_eq!(code, 0, "{status}");
+        let mut status = Value::Null;
+        crate::wait_until("the figures are fresh", || {
+            let code;
+            (code, status) = crate::host::ringfence(&format!("status {name}"));
+            assert_eq!(code, 0, "{status}");
+            status["busy"] != true
+        });
         Self(status)
     }
 
@@ -25,6 +30,11 @@ impl Status {
     #[track_caller]
     pub fn since(&self, earlier: &Self, path: &str) -> u64 {
         self.count(path) - earlier.count(path)
+    }
+
+    /// Without the frontend's reports, which come by the clock.
+    pub fn requests_since(&self, earlier: &Self) -> u64 {
+        self.since(earlier, "host/requests") - self.since(earlier, "host/reports")
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {

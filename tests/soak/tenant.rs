@@ -4,7 +4,7 @@ use ringfence_lab::{Edu, Guest, Launch, Nic, assert_becomes, host, wait_until};
 
 use crate::traffic::{self, TRANSFER_BYTES};
 
-/// It keeps nothing mapped once the NIC is down.
+/// This policy keeps nothing mapped once the NIC is down.
 const AT_REST: &str = "shared";
 pub const MEMLOCK: u64 = 1 << 30;
 
@@ -81,9 +81,9 @@ impl Tenant {
         traffic::stop(&self.guest);
         self.switch_to(AT_REST);
         Nic::up(&self.guest, self.nic).down();
-        let status = self.guest.status();
-        assert_eq!(["pinned_bytes", "host_mappings"].map(|it| status.count(it)), [0; 2]);
-        let pid = status.count("pid");
+        let mapped = || ["pinned_bytes", "host_mappings"].map(|it| self.guest.status().count(it));
+        ringfence_lab::assert_becomes("what is mapped", [0; 2], mapped);
+        let pid = self.guest.status().count("pid");
         // The least, because a client's connection and a switch's threads take a moment to go.
         let samples = (0..10).map(|_| {
             std::thread::sleep(std::time::Duration::from_millis(100));

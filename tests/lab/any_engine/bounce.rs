@@ -180,7 +180,7 @@ fn pools_are_per_vcpu_keep_nothing_of_earlier_buffers_and_grow_to_a_cap_and_shri
     });
     assert_eq!(later.address, earlier.address, "the slot is back in its own vCPU's pool");
     assert!(!changed, "a late write to the slot reached its next buffer");
-    assert_eq!(guest.status().since(&before, "host/exits"), 0);
+    assert_eq!(guest.status().requests_since(&before), 0);
 
     // Whole pages get five eighths of the cap, of which the other vCPU has a chunk, and then go in place.
     assert_eq!(first.run("hold", &[first.alloc(2 * CAP), 2 * CAP, SKIPS_SYNC]), 2 * CAP);

@@ -42,10 +42,10 @@ fn scatter_list(guest: &Guest, edu: &Edu) {
         assert!(edu.changes(pages + 2 * index * PAGE, || {
             let before = guest.status();
             edu.run("map_list", &[pages, COUNT, 2 * PAGE]);
-            assert!(guest.status().since(&before, "host/exits") <= 1);
+            assert!(guest.status().requests_since(&before) <= 1);
             edu.run("zero", &[edu.run("list_address", &[index])]);
             edu.run("unmap_list", &[]);
-            assert!(guest.status().since(&before, "host/exits") <= 2);
+            assert!(guest.status().requests_since(&before) <= 2);
         }));
     }
 }
@@ -56,7 +56,7 @@ fn new_page(edu: &Edu, direction: Direction) -> (bool, u64) {
     (edu.changes(phys, || address = edu.receive(phys, PAGE, direction, 0).address), address)
 }
 
-/// Its mapping ends with it under every policy.
+/// Coherent memory's mapping ends with it under every policy.
 fn coherent(edu: &Edu, bits: u64) {
     let (address, phys) = (edu.run("coherent", &[]), edu.run("coherent_phys", &[]));
     assert!(address < 1 << bits && edu.write_lands(address, phys));

@@ -18,10 +18,10 @@ fn a_queued_map_is_in_place_by_the_doorbell_or_the_doorbell_waits() {
     let [first, second] = [0, 1].map(|cpu| Edu::of(&guest, EDU).on_cpu(cpu));
 
     let (before, buffer, after) = (guest.status(), second.map_new_page(), guest.status());
-    assert_eq!([after.since(&before, "host/exits"), after.count("host_mappings")], [0, 0]);
+    assert_eq!([after.requests_since(&before), after.count("host_mappings")], [0, 0]);
     let shared = first.map(buffer.phys + 64, 64, Direction::FromDevice);
     assert!(first.can_write(&shared), "a doorbell applies every vCPU's maps");
-    assert_eq!(guest.status().since(&before, "host/exits"), 0);
+    assert_eq!(guest.status().requests_since(&before), 0);
 
     let brief = second.map_new_page();
     first.unmap(&brief);

@@ -79,5 +79,5 @@ fn faults_are_unknown_without_the_reader_and_then_logged_or_acted_on() {
     guest.assert_no_kernel_warning();
     guest.process.send(&format!("while sleep 1; do {}; done", edu.line("zero", &[stray])));
     assert_eq!(guest.process.wait(), Some(1));
-    assert!(guest.process.errors().contains("the policy has on_fault=stop"));
+    assert!(guest.process.errors().contains("the tenant has on_fault=stop"));
 }

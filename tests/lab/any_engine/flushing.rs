@@ -25,8 +25,9 @@ fn a_full_batch_is_one_exit_and_one_ioctl_on_its_own_vcpu() {
     let before = guest.status();
     first.unmap(&last);
     let after = guest.status();
-    let moved = ["host/exits", "host/unmap_ioctls", "host/unmaps", "host/flush_sizes/3"];
-    assert_eq!(moved.map(|path| after.since(&before, path)), [1, 1, 8, 1]);
+    let moved = ["host/unmap_ioctls", "host/unmaps", "host/flush_sizes/3"];
+    assert_eq!(moved.map(|path| after.since(&before, path)), [1, 8, 1]);
+    assert_eq!(after.requests_since(&before), 1);
     assert!(!first.can_write(&stale));
     assert!(first.can_write(&other), "the other vCPU's queue is its own");
     assert!((stale.address..=last.address).contains(&first.map_new_page().address));
@@ -63,7 +64,7 @@ fn shared_takes_back_a_queued_unmap_from_another_vcpu() {
     let again = second.map(wanted_again.phys + 512, 64, Direction::FromDevice);
     let after = guest.status();
     assert_eq!(again.address, wanted_again.address + 512);
-    assert_eq!(["host/exits", "guest/take_backs"].map(|path| after.since(&before, path)), [0, 1]);
+    assert_eq!([after.requests_since(&before), after.since(&before, "guest/take_backs")], [0, 1]);
 
     first.run("hold", &[first.alloc(2), 2]);
     first.run("release", &[]);

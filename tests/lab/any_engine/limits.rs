@@ -30,6 +30,24 @@ fn at_max_pinned_maps_fail_after_caches_are_emptied_and_traffic_recovers() {
 }
 
 #[test]
+fn the_limits_of_a_tenants_file_bind_the_policy_that_its_guest_names() {
+    let file = "/tmp/limited.toml";
+    std::fs::write(file, "version = 1\n[limits]\nmax_pinned = '2M'\n").unwrap();
+    let launch = Launch::by_default().set("--config", file).cmdline("ringfence.policy=shared");
+    let guest = launch.device(EDU).boot("ringfence edu");
+    let edu = Edu::of(&guest, EDU);
+    let pages = edu.alloc(1024);
+    for policy in ["shared", "single-use,max_pinned=1G"] {
+        guest.switch_to(policy);
+        assert!((256..=512).contains(&edu.run("hold", &[pages, 1024])), "{policy}");
+        edu.run("release", &[]);
+    }
+    assert!(guest.process.errors().contains("raise max_pinned in [limits]"));
+    assert!(guest.forecast("direct-map").contains("max_pinned in [limits] is 2M"));
+    guest.power_off();
+}
+
+#[test]
 fn a_device_that_has_used_all_its_addresses_gets_failures_and_then_recovers() {
     let launch = Launch::new("single-use,invalidation=deferred,batch=512,delay=60s");
     let guest = launch.device(EDU).boot("ringfence edu");

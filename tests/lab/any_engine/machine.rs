@@ -20,7 +20,7 @@ fn ram_above_4_gib_serves_wide_and_narrow_devices() {
 
 #[test]
 fn msix_vectors_above_16_are_delivered() {
-    // Its driver is built in, and would spin on a device whose DMA waits for the frontend.
+    // The device's driver is built in, and would spin on a device whose DMA waits for the frontend.
     let guest = Launch::new("direct-map").device(WIDE).boot("ringfence");
     let address = guest.sysfs(WIDE).rsplit('/').next().unwrap().to_owned();
     // The transmit queue of port 10.

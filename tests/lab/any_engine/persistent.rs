@@ -16,7 +16,7 @@ fn a_hit_costs_no_exit_and_the_cap_evicts_only_idle_pages() {
     assert_eq!(edu.map(idle.phys, PAGE, Direction::FromDevice).address, idle.address);
     edu.unmap(&idle);
     let after = guest.status();
-    assert_eq!(after.since(&before, "host/exits"), 0);
+    assert_eq!(after.requests_since(&before), 0);
     assert_eq!(after.since(&before, "guest/reuses/from_device"), 1);
     assert!(edu.can_write(&idle));
 

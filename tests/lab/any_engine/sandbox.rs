@@ -14,7 +14,7 @@ fn threads_called(name: &str) -> Vec<i32> {
     ids.lines().map(|id| id.parse().unwrap()).collect()
 }
 
-/// Its guest has yet to boot. `software` has the most threads.
+/// A tenant whose guest has yet to boot. `software` has the most threads.
 fn start(launch: Launch) -> Process {
     wait_until("the last test's guest has gone", || threads_called("vcpu0").is_empty());
     let tenant = launch.device(EDU).spawn();

@@ -19,7 +19,7 @@ fn grants_cost_no_exit_and_pages_are_pinned_from_their_first_use_until_they_are_
     let after = guest.status();
     assert_eq!(after.rejections_since(&before), [(Some("copy0"), buffer.address, "replay")]);
     edu.unmap(&buffer);
-    assert_eq!([guest.status().since(&before, "host/exits"), after.count("host/maps")], [0, 1]);
+    assert_eq!([guest.status().requests_since(&before), after.count("host/maps")], [0, 1]);
     assert!(after.count("pinned_bytes") <= PAGE);
     wait_until("the page is given back", || guest.status().count("pinned_bytes") == 0);
     guest.power_off();

@@ -5,7 +5,7 @@ use ringfence_lab::{Direction, Edu, Guest, Launch, MIB, Nic, wait_until};
 
 const HUGE_PAGES: u64 = 16;
 
-/// It sends each packet back to where it came from, until `/tmp/enough` exists.
+/// testpmd sends each packet back to where it came from, until `/tmp/enough` exists.
 fn start_testpmd(guest: &Guest) {
     let address = guest.sysfs(IGB).rsplit('/').next().unwrap().to_owned();
     guest.sh(&format!("echo {HUGE_PAGES} >/proc/sys/vm/nr_hugepages"));
@@ -23,6 +23,7 @@ fn testpmd_forwards(guest: &Guest) {
     guest.bind(IGB, "vfio-pci");
     let before = guest.status();
     start_testpmd(guest);
+    guest.switch_to("shared");
     let (sender, log) = (Nic::up(guest, E1000E), || guest.sh("cat /tmp/log"));
     guest.sh(&format!("arp -s 10.0.0.3 {mac}; head -c 1000 /dev/urandom >/tmp/sent"));
     wait_until("a datagram comes back whole", || {
@@ -31,7 +32,7 @@ fn testpmd_forwards(guest: &Guest) {
     });
     sender.down();
 
-    let (code, reports) = host::ringfence(&format!("policy set {} bounce", guest.name));
+    let (code, reports) = host::ringfence(&format!("policy set {} software", guest.name));
     assert!(code != 0 && reports[0]["reason"].as_str().unwrap().contains(IGB), "{reports}");
     let status = guest.status();
     assert_eq!(status.since(&before, "host/refused"), 0);
@@ -84,9 +85,14 @@ mod long {
     fn dpdk_forwards_packets_and_an_nvme_driver_reads() {
         let launch =
             Launch::new("persistent").set("--initramfs", "/lab/user-drivers.cpio").vcpus(2);
-        let guest = launch.device(IGB).device(E1000E).device(NVME).boot("ringfence igb e1000e");
+        let guest = launch.clone().device(NVME).boot("ringfence");
         guest.load_vfio();
         the_nvme_driver_reads_the_disk(&guest);
+        guest.power_off();
+
+        let launch = launch.flag("--may-trap").device(IGB).device(E1000E);
+        let guest = launch.boot("ringfence igb e1000e");
+        guest.load_vfio();
         testpmd_forwards(&guest);
         guest.power_off();
     }

@@ -91,3 +91,23 @@ fn when_either_process_is_killed_under_traffic_both_end_and_dma_stops() {
         super::fleet::assert_all_is_released(IGB);
     }
 }
+
+#[test]
+fn ram_that_was_added_later_does_not_get_in_the_way_of_a_switch() {
+    let Some(launch) = tenant() else { return };
+    let launch = launch.set("--memory", "size=512M,hotplug_size=1G");
+    let launch =
+        launch.set("--api-socket", "path=/tmp/resized.sock").cmdline("memhp_default_state=online");
+    let guest = launch.device(IGB).boot("ringfence igb");
+    let nic = Nic::up(&guest, IGB);
+    host::sh("/lab/external/ch-remote --api-socket /tmp/resized.sock resize --memory 1G");
+    let total = "awk '/MemTotal/ { print $2 }' /proc/meminfo";
+    wait_until("the guest has the new RAM", || guest.number(total) > 800_000);
+    for policy in ["direct-map", "persistent", "shared", "bounce"] {
+        guest.switch_to(policy);
+        nic.change("true");
+        nic.assert_carries_data();
+    }
+    assert_eq!(guest.status().count("host/refused"), 0);
+    guest.power_off();
+}

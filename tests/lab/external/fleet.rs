@@ -25,7 +25,7 @@ pub fn stand_in() -> Option<Command> {
     Some(command)
 }
 
-/// Its guest has yet to be created.
+/// A stand-in whose guest has yet to be created.
 pub fn start(command: &mut Command) -> Guest {
     reach(Process::spawn(command))
 }

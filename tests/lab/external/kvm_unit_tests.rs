@@ -47,13 +47,13 @@ fn outcome(command: &mut Command) -> (End, Vec<String>) {
 fn difference(test: &FlatTest) -> Option<String> {
     let (mut ours, mut theirs) = (test.on_ringfence(MEMORY), on_qemu(test));
     if test.name == "eventinj" {
-        // It would ask QEMU's test device to unmap pages, which ours does not offer.
+        // The test would ask QEMU's test device to unmap pages, which ours does not offer.
         std::fs::write("/tmp/environment", "TEST_DEVICE=0\n").unwrap();
         ours.args(["--initramfs", "/tmp/environment"]);
         theirs.args(["-initrd", "/tmp/environment"]);
     }
     if test.name == "emulator" {
-        // It writes CR8 with interrupts off. If a tick of the BIOS's timer is pending then, the lab's emulator aborts.
+        // The test writes CR8 with interrupts off. If a tick of the BIOS's timer is pending then, the lab's emulator aborts.
         theirs.args(["-machine", "pit=off"]);
     }
     let [mut ours, mut theirs] = [&mut ours, &mut theirs].map(outcome);

@@ -167,7 +167,7 @@ fn split_into_memory_never_granted(nic: &mut Rings) -> bool {
     nic.hits(target.phys, |nic| nic.send_with(200, 200))
 }
 
-/// It sends memory that was never granted.
+/// The driver sends memory that was never granted.
 fn another_queue(nic: &mut Rings) -> bool {
     const SECOND: u64 = TX + 0x100;
     let inbox = nic.post_inbox();

@@ -1,0 +1,15 @@
+//! As `shared` for what the device only reads, and as `bounce` for all else.
+
+use crate::{Definition, Exposure, Hazard, Key, Reach};
+
+pub static POLICY: Definition = Definition {
+    name: "mixed",
+    wire_id: 31,
+    stops: &[Hazard::BadAddress, Hazard::BadDevice, Hazard::Overrun, Hazard::NextOwner],
+    pins: "the pools, and what is being sent",
+    exits: "per first and last user of a page that is sent",
+    reach: Reach::Mapped,
+    exposes: Exposure::ITSELF.union(Exposure::READS),
+    takes_back_unmaps: false,
+    keys: &[Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],
+};
