@@ -36,7 +36,7 @@ test-frontend: tools
 	$(MAKE) -s -j$$(nproc) -C guest-driver/user test
 
 test-lab:
-	@ci/lab/lab test $(TEST) --skip ::long::
+	@ci/lab/lab test $(TEST) --skip ::long:: --skip ::own_kernels::
 
 # The frontend of the last release, which guests may still have.
 target/lab/released:
@@ -54,7 +54,11 @@ test-external: target/lab/released
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
 	$(if $(KVM_UNIT_TESTS),,$(error set KVM_UNIT_TESTS to a built checkout of kvm-unit-tests))
 	@ci/lab/lab test external:: failing_calls::long::hot_add::
-	@LAB_ENGINE=cloud-hypervisor ci/lab/lab test any_engine::
+	@LAB_ENGINE=cloud-hypervisor ci/lab/lab test any_engine:: --skip ::own_kernels::
+
+test-guest-kernels:
+	@LAB_KERNEL=monolithic ci/lab/kernel/make-kernel
+	@LAB_KERNEL=stock-built-in ci/lab/lab test ::own_kernels::
 
 test-installed: deb
 	@ci/lab/lab prepare
@@ -62,7 +66,8 @@ test-installed: deb
 	@ci/lab/lab run standard installed
 
 test-debug-kernel: target/lab/released
-	@LAB_KERNEL=debug LAB_DEADLINE=7200 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::)
+	@LAB_KERNEL=debug LAB_DEADLINE=7200 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::) \
+		--skip ::own_kernels::
 
 soak:
 	@LAB_DEADLINE=$$((60 * $(or $(MINUTES),30) + 900)) ci/lab/lab run standard \
@@ -105,5 +110,5 @@ tools:
 	@ci/install-tools
 
 .PHONY: demo test checks-without-deadlines lint test-unit test-frontend test-lab test-long test-seventh-policy test-external test-installed test-debug-kernel
-.PHONY: soak fuzz deb shell meter test-meter bench bench-operating bench-copies bench-host-iommu bench-allocators bench-frontend tools
+.PHONY: test-guest-kernels soak fuzz deb shell meter test-meter bench bench-operating bench-copies bench-host-iommu bench-allocators bench-frontend tools
 .NOTPARALLEL:

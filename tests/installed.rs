@@ -27,19 +27,24 @@ fn a_guest_runs_every_policy(release: &str) {
         nic.assert_carries_data();
         nic.down();
     }
+    let nic = Nic::up(&guest, IGB);
+    guest.nap();
+    nic.change("true");
+    nic.assert_carries_data();
     guest.load_vfio();
     guest.assert_a_process_is_confined(EDU);
     guest.switch_to("persistent");
     let status = guest.status();
     assert_eq!(status.count("host/refused") + status.count("host/rejected"), 0, "{status:?}");
     guest.power_off();
-    println!("Linux {release}: every policy carries data, and VFIO confines a process");
+    println!("Linux {release}: every policy carries data, it wakes, and VFIO confines a process");
 }
 
 fn systemd_runs_a_tenant_without_root(release: &str) {
     let tenant = format!(
         "version = 1\npolicy = 'persistent,on_fault=quarantine'\nstop_timeout = 2\ndevices = '00:03.0'\nkernel = '/boot/vmlinuz-{release}'\n\
-         initramfs = '/boot/initrd.img-{release}'\ncmdline = '{CMDLINE} rootdelay=3600'"
+         initramfs = '/boot/initrd.img-{release}'\ncmdline = '{CMDLINE} loglevel=7 rootdelay=3600'\n\
+         serial = 'file=/run/ringfence/t1.log'"
     );
     std::fs::write(format!("{ROOT}/etc/ringfence/tenants/t1.toml"), tenant).unwrap();
     let boot = format!(
@@ -70,6 +75,9 @@ fn systemd_runs_a_tenant_without_root(release: &str) {
     wait_until("the guest has loaded the frontend by itself", || {
         inside("ringfence status t1").contains("reaches what the guest maps")
     });
+    let console = || inside("cat /run/ringfence/t1.log");
+    wait_until("the guest has loaded igb", || console().contains("igb: Intel"));
+    assert!(console().split("igb: Intel").next().unwrap().contains("policy persistent"));
     assert_eq!(inside("systemctl show -p User --value ringfence@t1"), "ringfence");
     assert!(inside("ringfence policy set t1 bounce --save").contains("-> bounce"));
     assert!(inside("cat /etc/ringfence/tenants/t1.toml").contains("policy = \"bounce\""));

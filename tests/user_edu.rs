@@ -1,5 +1,6 @@
 //! A driver in user space for an edu device, which runs in a guest. It aims DMA at what it has
 //! mapped and at what it has not, and prints as JSON which of it landed.
+//! With a third argument, it makes a pipe there once it has mapped, and waits for that to be written.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -60,6 +61,10 @@ fn main() {
     let lands_by_its_address = |page| lands(edu, virtual_address(page), page);
     iommu.map(virtual_address(mapped), mapped, Access::READ_WRITE).unwrap();
     iommu.map(virtual_address(read_only), read_only, Access { read: true, write: false }).unwrap();
+    if let Some(pipe) = arguments.get(3) {
+        rustix::fs::mkfifoat(rustix::fs::CWD, pipe, 0o600.into()).unwrap();
+        std::fs::read(pipe).unwrap();
+    }
     // Where a bypass has it, and where direct-map has it for the kernel's drivers.
     let windows = [0, 4 << 30].map(|base| base + physical_address(neighbour));
     let landed = serde_json::json!({

@@ -86,7 +86,7 @@ static void measure(const char *name, u8 id, bool deferred)
 {
 	struct ringfence_policy policy = {
 		.id = id, .deferred = deferred, .flush_batch = 250, .cache_granules = 32768,
-		.wanted_granules = 32768, .ram_end = BIT_ULL(32),
+		.most_granules = 32768, .ram_end = BIT_ULL(32),
 	};
 	struct rf_geometry geometry = { .last = BIT_ULL(48 - PAGE_SHIFT) - 1 };
 	/* Only bounce touches a buffer. */

@@ -10,6 +10,7 @@ DPDK := /usr/bin/dpdk-testpmd $(foreach driver,net_e1000 mempool_ring, \
 	$(wildcard /usr/lib/*/dpdk/pmds-*/librte_$(driver).so.*.*))
 
 all: $(SHARE)/host.cpio $(SHARE)/guest.cpio $(SHARE)/disk-root.cpio $(SHARE)/user-drivers.cpio
+all: $(SHARE)/devices.cpio $(SHARE)/life.cpio
 	$(MAKE) -C tests/bare-metal OUT=$(CURDIR)/$(SHARE)/bare-metal
 
 all: $(if $(wildcard $(SHARE)/released),$(SHARE)/released.cpio)
@@ -29,6 +30,17 @@ $(SHARE)/released.cpio: ci/lab/guest-init $(RELEASED) tests/edu-driver/edu.ko al
 $(SHARE)/user-drivers.cpio: ci/lab/guest-init $(MODULES) always
 	ci/lab/make-initramfs $@ $< $(GUEST) $(DPDK) vfio_pci vfio_iommu_type1 \
 		$(CURDIR)/$(SHARE)/bin/ringfence $(CURDIR)/$(SHARE)/bin/user-edu
+
+$(SHARE)/devices.cpio: ci/lab/guest-init $(MODULES)
+	ci/lab/make-initramfs $@ $< $(GUEST) e1000 8139cp ahci sd_mod xhci_pci usb_storage
+
+# With a kernel and an initramfs for kexec.
+$(SHARE)/life.cpio: ci/lab/guest-init $(SHARE)/guest.cpio $(SHARE)/reflect.o
+	ci/lab/make-initramfs $@ $< $(GUEST) ahci sd_mod bonding 8021q /usr/sbin/kexec /usr/sbin/ip \
+		/boot/bzImage $(addprefix $(CURDIR)/,$(wordlist 2,3,$^))
+
+$(SHARE)/reflect.o: tests/xdp/reflect.c
+	bpf-gcc -O2 -Wall -Werror -mcpu=v1 -c -o $@ $<
 
 # Every build is checked, by sparse too, and any warning fails it.
 %.ko: always

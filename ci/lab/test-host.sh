@@ -37,16 +37,32 @@ socat -t 120 TCP-LISTEN:7,fork,reuseaddr SYSTEM:'cat >/tmp/$$; cat /tmp/$$; rm /
 socat -t 120 TCP-LISTEN:8,fork,reuseaddr EXEC:cat </dev/null 2>/dev/null &
 socat -u TCP-LISTEN:9,fork,reuseaddr OPEN:/dev/null </dev/null 2>/dev/null &
 socat -U TCP-LISTEN:19,fork,reuseaddr OPEN:/dev/zero </dev/null 2>/dev/null &
+socat UDP-RECVFROM:7,fork EXEC:cat </dev/null 2>/dev/null &
+# From a connection to port 20 until one to port 21, every NIC is pinged.
+socat -u TCP-LISTEN:20,fork,reuseaddr SYSTEM:'(busybox ping -i 0.2 -w 180 10.0.0.255 >/dev/null &)' </dev/null 2>/dev/null &
+socat -u TCP-LISTEN:21,fork,reuseaddr SYSTEM:'pkill -x busybox' </dev/null 2>/dev/null &
 
-seq 500000 >"$share/nvme.img"
-truncate -s 4M "$share/nvme.img"
+for disk in nvme sata usb; do
+    seq 500000 >"$share/$disk.img"
+    truncate -s 4M "$share/$disk.img"
+done
+truncate -s 512M /tmp/swap.img
 
 add_nic igb igb 3
 add_nic e1000e e1000e 4
-# Their drivers keep buffers mapped while they are closed.
 if [ "$host" = standard ]; then
     add_nic vmxnet3 vmxnet3 c
     add_nic virtio-net-pci virtio d disable-legacy=on,iommu_platform=on
+    add_nic e1000 e1000 18
+    add_nic rtl8139 rtl8139 19
+    # shellcheck disable=SC2054 # the commas are QEMU's
+    devices+=(
+        -device ich9-ahci,id=sata,addr=1a
+        -drive "if=none,id=sata_disk,file=$share/sata.img,format=raw" -device ide-hd,drive=sata_disk,bus=sata.0
+        -drive if=none,id=swap,file=/tmp/swap.img,format=raw -device ide-hd,drive=swap,bus=sata.1
+        -device qemu-xhci,id=usb,addr=1b
+        -drive "if=none,id=usb_disk,file=$share/usb.img,format=raw" -device usb-storage,drive=usb_disk,bus=usb.0
+    )
 fi
 # shellcheck disable=SC2054 # the commas are QEMU's
 devices+=(

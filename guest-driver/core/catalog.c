@@ -31,13 +31,14 @@ int rf_settings_read(struct rf_settings *settings, const struct ringfence_policy
 		.flush_delay_us = le32_to_cpu(reply->flush_delay_us),
 		.granule_order = reply->granule_order,
 		.cache_granules = le32_to_cpu(reply->cache_granules),
-		.wanted_granules = le32_to_cpu(reply->wanted_granules),
+		.most_granules = le32_to_cpu(reply->most_granules),
 		.idle_ms = le32_to_cpu(reply->idle_ms),
 		.ram_pages = le64_to_cpu(reply->ram_end) >> PAGE_SHIFT,
 	};
 
 	if (!read.policy || !read.allocator || !read.ram_pages || !read.flush_batch ||
-	    read.flush_batch > RINGFENCE_BATCH_MAX || read.granule_order > RF_HUGE_ORDER)
+	    read.flush_batch > RINGFENCE_BATCH_MAX || read.granule_order > RF_HUGE_ORDER ||
+	    read.most_granules < read.cache_granules)
 		return -EINVAL;
 	read.deferred = reply->deferred && !read.policy->is_strict;
 	*settings = read;

@@ -8,6 +8,16 @@
 /* The most that a policy uses for buffers. */
 #define RF_POLICY_STORES 4
 
+/* What a map can run short of. */
+enum rf_lack {
+	RF_LACKS_POLICY,
+	RF_LACKS_ADDRESSES,
+	RF_LACKS_MEMORY,
+	/* Under the cap, or under the host's limits. */
+	RF_LACKS_ROOM,
+	RF_LACKS_CONSENT,
+};
+
 /* A policy, and the stores that it has in one domain. */
 struct rf_setup {
 	const struct rf_policy *policy;
@@ -37,8 +47,21 @@ struct rf_domain {
 	struct rf_space space;
 	struct rf_arena arena;
 	atomic_t coherent_pages;
+	/* The latest, for the log. */
+	enum rf_lack lack;
 	/* One is in use, and the next is prepared in the other. */
 	struct rf_setup setups[2];
 };
+
+static inline void rf_note_lack(struct rf_domain *domain, enum rf_lack lack)
+{
+	WRITE_ONCE(domain->lack, lack);
+	if (lack == RF_LACKS_ADDRESSES)
+		rf_count(domain->link, out_of_addresses, 1);
+	else if (lack == RF_LACKS_MEMORY)
+		rf_count(domain->link, out_of_memory, 1);
+	else if (lack == RF_LACKS_ROOM)
+		rf_count(domain->link, at_cap, 1);
+}
 
 #endif

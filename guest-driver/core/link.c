@@ -16,6 +16,7 @@ int rf_link_init(struct rf_link *link, unsigned int nr_lanes)
 		if (!lane)
 			goto no_memory;
 		spin_lock_init(&lane->lock);
+		lane->link = link;
 		lane->index = link->nr_lanes++;
 		link->lanes[lane->index] = lane;
 	}

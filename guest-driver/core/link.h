@@ -13,6 +13,7 @@ struct rf_lane {
 	spinlock_t lock;
 	unsigned int index;
 	unsigned int count;
+	struct rf_link *link;
 	/* The transport's queue. */
 	void *queue;
 	/* For each queued map, the cached page that waits for it, if any. */
@@ -36,6 +37,17 @@ struct rf_link {
 };
 
 #define rf_count(link, counter, n) this_cpu_add((link)->counters->counter, (n))
+
+/* Of a counter for each CPU. Exact only while nobody changes it. */
+static inline long rf_sum(long __percpu *counter)
+{
+	long sum = 0;
+	int cpu;
+
+	for_each_possible_cpu(cpu)
+		sum += READ_ONCE(*per_cpu_ptr(counter, cpu));
+	return max_t(long, sum, 0);
+}
 
 int rf_link_init(struct rf_link *link, unsigned int nr_lanes);
 void rf_link_destroy(struct rf_link *link);

@@ -70,8 +70,10 @@ int rf_map(struct rf_domain *domain, const struct rf_map_request *request)
 	const struct rf_setup *setup = smp_load_acquire(&domain->setup);
 	int error;
 
-	if (!setup)
+	if (!setup) {
+		rf_note_lack(domain, RF_LACKS_POLICY);
 		return -ENOMEM;
+	}
 	/* Most maps are of one buffer, and get code without a loop. */
 	if (request->count == 1)
 		error = try_map(domain, setup, request, 1, false);

@@ -5,6 +5,9 @@
 
 #include "space.h"
 
+/* Every store serves a buffer of up to this size from what its vCPU has at hand. */
+#define RF_QUICK_BYTES (64 << 10)
+
 struct rf_segment {
 	u64 phys;
 	u64 size;
@@ -22,6 +25,8 @@ struct rf_map_request {
 	u32 align_mask;
 	/* Coherent memory, which the device can reach exactly while it is allocated. */
 	bool coherent;
+	/* The coherent segment's `phys` is an address from vzalloc(), with pages all over RAM. */
+	bool is_scattered;
 	/* The buffer stays the CPU's until a sync for the device. */
 	bool skip_sync;
 	/* The driver has said that it shares the buffer with its device, and never syncs. */

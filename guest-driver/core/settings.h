@@ -12,7 +12,7 @@ struct rf_settings {
 	u32 flush_batch;
 	u32 flush_delay_us;
 	u32 granule_order;
-	u32 cache_granules, wanted_granules;
+	u32 cache_granules, most_granules;
 	u32 idle_ms;
 	u64 ram_pages;
 };

@@ -115,18 +115,32 @@ void rf_domain_close(struct rf_domain *domain)
 	synchronize_rcu_expedited();
 }
 
-long rf_domain_empty(struct rf_domain *domain)
+long rf_domain_drop(struct rf_domain *domain, u32 exposure)
 {
 	long left;
 
 	rf_map_queues_destroy(domain);
 	rf_for_each_store(store, domain)
-		tune(store, NULL, NULL);
+		if (store->exposure & exposure)
+			tune(store, NULL, NULL);
 	rf_domain_close(domain);
-	left = rf_domain_buffers(domain, ~0U);
-	while (domain->stores)
-		rf_store_destroy(domain->stores);
+	left = rf_domain_buffers(domain, exposure);
+	for (struct rf_store *store = domain->stores, *next; store; store = next) {
+		next = store->next;
+		if (store->exposure & exposure)
+			rf_store_destroy(store);
+	}
 	return left;
+}
+
+int rf_domain_wake(struct rf_domain *domain)
+{
+	int error = 0;
+
+	rf_for_each_store(store, domain)
+		if (!error && store->ops->wake)
+			error = store->ops->wake(store);
+	return error;
 }
 
 static void free_tables(struct rf_domain *domain)
@@ -175,6 +189,6 @@ void rf_domain_destroy(struct rf_domain *domain)
 	while (*place != domain)
 		place = &(*place)->next;
 	smp_store_release(place, domain->next);
-	rf_domain_empty(domain);
+	rf_domain_drop(domain, RF_EVERY_BUFFER);
 	free_tables(domain);
 }

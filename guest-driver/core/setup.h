@@ -8,6 +8,9 @@
 
 #include "policy.h"
 
+/* As an exposure. */
+#define RF_EVERY_BUFFER (~0U)
+
 /* The host must know domain `id` already. Maps fail until it has adopted a policy. */
 int rf_domain_init(struct rf_domain *domain, struct rf_link *link, u32 id,
 		   const struct rf_geometry *geometry, u64 ram_pages);
@@ -19,8 +22,10 @@ int rf_domain_prepare(struct rf_domain *domain, const struct rf_settings *settin
 void rf_domain_adopt(struct rf_domain *domain, const struct rf_settings *settings);
 /* Maps fail from now on, until the next adoption. */
 void rf_domain_close(struct rf_domain *domain);
-/* Closes it, and unmaps everything. Returns how many buffers it still had. */
-long rf_domain_empty(struct rf_domain *domain);
+/* Closes it, and unmaps its stores that have any of this exposure. Returns their buffers. */
+long rf_domain_drop(struct rf_domain *domain, u32 exposure);
+/* For after a reset of the host, once that has the domain's mappings again. */
+int rf_domain_wake(struct rf_domain *domain);
 /* Gives back what is left over. With `ages`, RF_AGINGS_PER_IDLE_TIME times in each idle time. */
 void rf_domain_sweep(struct rf_domain *domain, bool ages);
 

@@ -1,9 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "store.h"
 
-/* An operation counts its pages in 32 bits. No mapping crosses a multiple of this. */
-#define MOST_PAGES BIT_ULL(31)
-
 u32 rf_exposure_of(const struct rf_store_use *use, const struct rf_settings *settings)
 {
 	bool is_wide = use->ops->maps_granules && settings->granule_order;
@@ -11,20 +8,10 @@ u32 rf_exposure_of(const struct rf_store_use *use, const struct rf_settings *set
 	return RINGFENCE_EXPOSES_ITSELF | use->exposure | (is_wide ? RINGFENCE_EXPOSES_GRANULE : 0);
 }
 
-long rf_store_buffers(const struct rf_store *store)
-{
-	long buffers = 0;
-	int cpu;
-
-	for_each_possible_cpu(cpu)
-		buffers += READ_ONCE(*per_cpu_ptr(store->buffers, cpu));
-	return max_t(long, buffers, 0);
-}
-
 static void unmap_range(struct rf_domain *domain, struct rf_range range)
 {
-	for (u64 done = 0; done < range.pages; done += MOST_PAGES) {
-		struct rf_span span = { .pages = min_t(u64, range.pages - done, MOST_PAGES) };
+	for (u64 done = 0; done < range.pages; done += RF_MOST_PAGES) {
+		struct rf_span span = { .pages = min_t(u64, range.pages - done, RF_MOST_PAGES) };
 		struct rf_txn txn = { .domain = domain };
 
 		rf_txn_send(&txn, RINGFENCE_OP_UNMAP, range.first + done, &span);

@@ -59,6 +59,8 @@ struct rf_store_ops {
 		     const struct rf_settings *settings);
 	/* Gives back what it may not keep. Comes a grace period after `tune`, and each second. */
 	void (*sweep)(struct rf_store *store, bool ages);
+	/* Tells a host that was reset what it has forgotten, apart from the maps of buffers. */
+	int (*wake)(struct rf_store *store);
 	/* The store has no addresses any more. */
 	void (*stop)(struct rf_store *store);
 
@@ -87,7 +89,10 @@ int rf_store_get(struct rf_store **found, struct rf_domain *domain, const struct
 /* The store must be retired. Buffers that it still has are unmapped. */
 void rf_store_destroy(struct rf_store *store);
 /* Exact once no map can reach it and its buffers stand still. */
-long rf_store_buffers(const struct rf_store *store);
+static inline long rf_store_buffers(const struct rf_store *store)
+{
+	return rf_sum(store->buffers);
+}
 
 /* The shape of a store that can change everything but its granule. */
 static inline unsigned long rf_granule_shape(const struct rf_settings *settings)

@@ -38,7 +38,7 @@ void rf_txn_add(struct rf_txn *txn, u8 type, u64 io_page, const struct rf_span *
 bool rf_txn_map_at(struct rf_txn *txn, u64 io_page, const struct rf_span *span)
 {
 	if (!io_page) {
-		rf_count(txn->domain->link, out_of_addresses, 1);
+		rf_note_lack(txn->domain, RF_LACKS_ADDRESSES);
 		txn->error = -ENOMEM;
 		return false;
 	}
@@ -86,8 +86,10 @@ unsigned int rf_txn_commit(struct rf_txn *txn)
 	rf_count(link, exits, 1);
 
 	done = le32_to_cpu(lane->reply.body.done);
-	if (done < lane->count && !txn->error)
+	if (done < lane->count && !txn->error) {
 		txn->error = lane->reply.tail.status == VIRTIO_IOMMU_S_NOMEM ? -ENOMEM : -EIO;
+		rf_note_lack(txn->domain, RF_LACKS_CONSENT);
+	}
 	rf_txn_settle(txn, done);
 	return done;
 }

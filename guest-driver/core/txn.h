@@ -9,6 +9,9 @@
 
 #include "domain.h"
 
+/* An operation counts its pages in 32 bits. No mapping crosses a multiple of this. */
+#define RF_MOST_PAGES BIT_ULL(31)
+
 struct rf_txn {
 	struct rf_domain *domain;
 	struct rf_lane *lane;

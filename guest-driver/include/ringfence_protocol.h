@@ -32,6 +32,7 @@ struct ringfence_config {
 #define RINGFENCE_T_COUNTERS		0x82
 #define RINGFENCE_T_SWITCH		0x83
 #define RINGFENCE_T_HOLDINGS		0x84
+#define RINGFENCE_T_SLEEP		0x85
 
 #define RINGFENCE_POLICY_DIRECT_MAP	0
 #define RINGFENCE_POLICY_SINGLE_USE	1
@@ -86,14 +87,14 @@ struct ringfence_policy {
 	__u8 granule_order;
 	__le32 flush_batch;
 	__le32 flush_delay_us;
-	/* The most granules that one domain keeps mapped for reuse. */
+	/* The most granules that one domain keeps mapped for reuse alone. */
 	__le32 cache_granules;
 	__le32 idle_ms;
 	/* The guest-physical address just past the last byte of the RAM that there was at HELLO. */
 	__le64 ram_end;
 	__le32 flags;
-	/* What `cache_granules` would be without the host's limits. */
-	__le32 wanted_granules;
+	/* With those in use, it keeps within this many. The host's limits then refuse nothing. */
+	__le32 most_granules;
 	__u8 reserved1[24];
 };
 
@@ -164,6 +165,23 @@ struct ringfence_batch {
 struct ringfence_batch_reply {
 	/* Operations applied. If it is below `count`, the tail says why the next one failed. */
 	__le32 done;
+};
+
+/* Asks for the mappings that the guest has to make again when it wakes. */
+struct ringfence_sleep {
+	__le32 type;
+	__le32 domain;
+	__le64 from_address;
+};
+
+#define RINGFENCE_SLEEP_OPS		128
+
+/* The reply to SLEEP, ahead of the tail. It has room for RINGFENCE_SLEEP_OPS maps. */
+struct ringfence_sleep_reply {
+	__le32 count;
+	/* Of the whole domain. */
+	__le32 mappings;
+	struct ringfence_op ops[];
 };
 
 struct ringfence_share_counters {

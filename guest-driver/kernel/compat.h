@@ -13,8 +13,13 @@
 
 #define RF_SINCE(major, minor) (LINUX_VERSION_CODE >= KERNEL_VERSION(major, minor, 0))
 
+/* guard() came with 6.5, and went back to 6.1 alone. */
+#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 1, 79) || (RF_SINCE(6, 2) && !RF_SINCE(6, 5))
+#error "the frontend needs Linux 6.1.79 or a later 6.1, or 6.5 or later"
+#endif
+
 #if !defined(CONFIG_ARCH_HAS_DMA_OPS) && !defined(CONFIG_DMA_OPS)
-#error "this kernel ignores dma_map_ops (no CONFIG_ARCH_HAS_DMA_OPS); use its virtio_iommu driver"
+#error "this kernel ignores dma_map_ops (no CONFIG_ARCH_HAS_DMA_OPS); build the frontend into it"
 #endif
 
 /* The parameters that say what is to be mapped, its address, and the names of the operations. */
@@ -30,6 +35,7 @@
 #define rf_is_device_memory(attrs) false
 #define rf_map_op map_page
 #define rf_unmap_op unmap_page
+#define RF_HAS_MAP_RESOURCE
 #endif
 
 /* Where a kernel lacks it, bounce knows such buffers by their pins and their whole pages. */
@@ -62,7 +68,6 @@
 	.default_domain = &rf_default_domain, .blocked_domain = &rf_blocked_domain, \
 	.domain_alloc_paging = create_paging
 #define RF_FREE_DOMAIN_MEMBER
-#define rf_iommu_registered() do { } while (0)
 #else
 static inline struct iommu_domain *rf_bare_domain(const struct iommu_domain_ops *ops)
 {
@@ -88,6 +93,11 @@ static inline void rf_domain_free(struct iommu_domain *domain)
 #define RF_DOMAIN_MEMBERS(create_paging) \
 	.domain_alloc = rf_domain_alloc, .pgsize_bitmap = PAGE_SIZE | SZ_2M | SZ_1G
 #define RF_FREE_DOMAIN_MEMBER .free = rf_domain_free,
+#endif
+
+#if RF_SINCE(6, 8)
+#define rf_iommu_registered() do { } while (0)
+#else
 /* The buses keep pointing at our operations, so the module has to stay. */
 #define rf_iommu_registered() __module_get(THIS_MODULE)
 #endif
@@ -129,10 +139,6 @@ static inline int rf_find_queues(struct virtio_device *vdev, unsigned int count,
 #else
 #define netdev_lock_ops(netdev) do { } while (0)
 #define netdev_unlock_ops(netdev) do { } while (0)
-#endif
-
-#if !RF_SINCE(6, 17)
-#define system_dfl_wq system_unbound_wq
 #endif
 
 #endif

@@ -25,16 +25,16 @@ static struct rf_frontend *frontend_of(struct device *dev)
 	return dev_to_virtio(dev)->priv;
 }
 
+u64 rf_counters_sum(struct rf_link *link, size_t offset)
+{
+	return rf_sum((long __percpu *)((u8 __percpu *)link->counters + offset));
+}
+
 static ssize_t show_sum(struct device *dev, struct device_attribute *attribute, char *text)
 {
 	size_t offset = (size_t)container_of(attribute, struct dev_ext_attribute, attr)->var;
-	struct rf_link *link = &frontend_of(dev)->link;
-	u64 sum = 0;
-	int cpu;
 
-	for_each_possible_cpu(cpu)
-		sum += READ_ONCE(*(u64 *)((u8 *)per_cpu_ptr(link->counters, cpu) + offset));
-	return sysfs_emit(text, "%llu\n", sum);
+	return sysfs_emit(text, "%llu\n", rf_counters_sum(&frontend_of(dev)->link, offset));
 }
 
 static ssize_t policy_show(struct device *dev, struct device_attribute *attribute, char *text)

@@ -1,57 +1,40 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The DMA API of a protected device, in terms of rf_map() and rf_unmap(). */
+/* The DMA API of a protected device, for the buffers that its driver brings. */
 #include <linux/scatterlist.h>
 
-#include "../core/map.h"
-#include "frontend.h"
+#include "dma.h"
 
 #define SEGMENTS_ON_STACK 16
 /* 16 MiB. Below that the arena has too few addresses to be of use. */
 #define MIN_DMA_MASK DMA_BIT_MASK(24)
 
-static struct rf_domain *domain_of(struct device *dev)
+void rf_log_failure(struct device *dev)
 {
-	return &rf_group_of(dev)->domain;
-}
-
-static struct rf_map_request request_for(struct device *dev, struct rf_segment *segments,
-					 unsigned int count, enum dma_data_direction direction,
-					 unsigned long attrs)
-{
-	return (struct rf_map_request) {
-		.segments = segments,
-		.count = count,
-		.access = (direction != DMA_FROM_DEVICE ? VIRTIO_IOMMU_MAP_F_READ : 0) |
-			  (direction != DMA_TO_DEVICE ? VIRTIO_IOMMU_MAP_F_WRITE : 0),
-		.dma_mask = min_not_zero(dma_get_mask(dev), dev->bus_dma_limit),
-		.align_mask = dma_get_min_align_mask(dev),
-		.skip_sync = attrs & DMA_ATTR_SKIP_CPU_SYNC,
-		.never_syncs = attrs & DMA_ATTR_REQUIRE_COHERENT,
-		.for_storage = to_pci_dev(dev)->class >> 16 == PCI_BASE_CLASS_STORAGE,
+	static const char *const causes[] = {
+		[RF_LACKS_POLICY] = "no policy is in force for it",
+		[RF_LACKS_ADDRESSES] = "the addresses within its DMA mask are used up",
+		[RF_LACKS_MEMORY] = "the guest's memory is short",
+		[RF_LACKS_ROOM] = "the host's limits leave no room; raise its max_pinned, memlock or dma_entry_limit",
+		[RF_LACKS_CONSENT] = "the host refused it, and the tenant's log says why",
 	};
+
+	dev_err_ratelimited(dev, "ringfence cannot map a buffer: %s\n",
+			    causes[READ_ONCE(domain_of(dev)->lack)]);
 }
 
-static int map(struct device *dev, const struct rf_map_request *request)
+static noinline dma_addr_t refuse_device_memory(struct device *dev)
 {
-	int error;
-
-	rcu_read_lock();
-	error = rf_map(domain_of(dev), request);
-	rcu_read_unlock();
-	return error;
+	dev_err_ratelimited(dev, "ringfence cannot map a buffer: it is a device's memory, and the host maps only RAM\n");
+	return DMA_MAPPING_ERROR;
 }
 
-/* Returns the host's error, if it has one. */
-static __always_inline int unmap(struct device *dev, u64 address, u64 size, unsigned long attrs)
+#ifdef RF_HAS_MAP_RESOURCE
+static dma_addr_t rf_map_resource(struct device *dev, phys_addr_t phys, size_t size,
+				  enum dma_data_direction direction, unsigned long attrs)
 {
-	struct rf_txn txn = { .domain = domain_of(dev) };
-
-	rcu_read_lock();
-	rf_unmap(&txn, address, size, attrs & DMA_ATTR_SKIP_CPU_SYNC);
-	rf_txn_end(&txn);
-	rcu_read_unlock();
-	return txn.error;
+	return refuse_device_memory(dev);
 }
+#endif
 
 static __always_inline void sync(struct device *dev, u64 address, u64 size, bool for_cpu)
 {
@@ -74,7 +57,7 @@ static dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
 	struct rf_map_request request = request_for(dev, &segment, 1, direction, attrs);
 
 	if (rf_is_device_memory(attrs))
-		return DMA_MAPPING_ERROR;
+		return refuse_device_memory(dev);
 	return map(dev, &request) ? DMA_MAPPING_ERROR : segment.address;
 }
 
@@ -86,112 +69,67 @@ static void rf_unmap_page(struct device *dev, dma_addr_t address, size_t size,
 		unmap(dev, address, size, attrs);
 }
 
-static int rf_map_sg(struct device *dev, struct scatterlist *list, int count,
-		     enum dma_data_direction direction, unsigned long attrs)
-{
-	struct rf_segment on_stack[SEGMENTS_ON_STACK], *segments = on_stack;
-	struct rf_map_request request;
-	struct scatterlist *sg;
-	int i, error;
-
-	if (count > SEGMENTS_ON_STACK) {
-		segments = kmalloc_array(count, sizeof(*segments), GFP_ATOMIC | __GFP_NOWARN);
-		if (!segments)
-			return -ENOMEM;
-	}
-	for_each_sg(list, sg, count, i)
-		segments[i] = (struct rf_segment) { .phys = sg_phys(sg), .size = sg->length };
-
-	request = request_for(dev, segments, count, direction, attrs);
-	request.is_list = true;
-	error = map(dev, &request);
-	if (!error) {
-		for_each_sg(list, sg, count, i) {
-			sg_dma_address(sg) = segments[i].address;
-			sg_dma_len(sg) = sg->length;
-		}
-	}
-	if (segments != on_stack)
-		kfree(segments);
-	return error ?: count;
-}
-
+/* Interrupts are off for one batch at a time. */
 static void rf_unmap_sg(struct device *dev, struct scatterlist *list, int count,
 			enum dma_data_direction direction, unsigned long attrs)
 {
 	struct rf_txn txn = { .domain = domain_of(dev) };
-	struct scatterlist *sg;
-	int i;
 
-	rcu_read_lock();
-	for_each_sg(list, sg, count, i)
-		rf_unmap(&txn, sg_dma_address(sg), sg_dma_len(sg), attrs & DMA_ATTR_SKIP_CPU_SYNC);
-	rf_txn_end(&txn);
-	rcu_read_unlock();
-}
-
-static struct page *rf_alloc_pages(struct device *dev, size_t size, dma_addr_t *address,
-				   enum dma_data_direction direction, gfp_t gfp)
-{
-	struct page *page = alloc_pages_node(dev_to_node(dev), gfp | __GFP_ZERO, get_order(size));
-	struct rf_segment segment = { .size = size };
-	struct rf_map_request request = request_for(dev, &segment, 1, direction, 0);
-
-	if (!page)
-		return NULL;
-	segment.phys = page_to_phys(page);
-	request.dma_mask = min_not_zero(dev->coherent_dma_mask, dev->bus_dma_limit);
-	request.coherent = true;
-	if (map(dev, &request)) {
-		__free_pages(page, get_order(size));
-		return NULL;
+	while (count) {
+		rcu_read_lock();
+		for (int i = 0; i < RINGFENCE_BATCH_MAX && count; i++, count--, list = sg_next(list))
+			rf_unmap(&txn, sg_dma_address(list), sg_dma_len(list),
+				 attrs & DMA_ATTR_SKIP_CPU_SYNC);
+		rf_txn_end(&txn);
+		rcu_read_unlock();
 	}
-	*address = segment.address;
-	return page;
 }
 
-static void rf_free_pages(struct device *dev, size_t size, struct page *page, dma_addr_t address,
-			  enum dma_data_direction direction)
+/* Maps as many entries as the request has segments, and moves past them. */
+static int map_entries(struct device *dev, struct scatterlist **next, struct rf_map_request *request)
 {
-	/* Pages that the device may still reach are not given to anyone else. */
-	if (!unmap(dev, address, size, 0))
-		__free_pages(page, get_order(size));
+	struct rf_segment *segments = request->segments;
+	struct scatterlist *sg;
+	int i, error;
+
+	for_each_sg(*next, sg, request->count, i)
+		segments[i] = (struct rf_segment) { .phys = sg_phys(sg), .size = sg->length };
+	error = map(dev, request);
+	if (error)
+		return error;
+	for_each_sg(*next, sg, request->count, i) {
+		sg_dma_address(sg) = segments[i].address;
+		sg_dma_len(sg) = sg->length;
+	}
+	*next = sg;
+	return 0;
 }
 
-static void *rf_alloc(struct device *dev, size_t size, dma_addr_t *address, gfp_t gfp,
-		      unsigned long attrs)
+/* A registration has millions of entries, so a list is mapped a batch at a time. */
+static int rf_map_sg(struct device *dev, struct scatterlist *list, int count,
+		     enum dma_data_direction direction, unsigned long attrs)
 {
-	struct page *page = rf_alloc_pages(dev, size, address, DMA_BIDIRECTIONAL,
-					   attrs & DMA_ATTR_NO_WARN ? gfp | __GFP_NOWARN : gfp);
+	struct rf_segment on_stack[SEGMENTS_ON_STACK], *allocated = NULL;
+	int room = min(count, RINGFENCE_BATCH_MAX), done, error = 0;
+	struct scatterlist *next = list;
+	struct rf_map_request request;
 
-	return page ? page_address(page) : NULL;
-}
-
-static void rf_free(struct device *dev, size_t size, void *memory, dma_addr_t address,
-		    unsigned long attrs)
-{
-	rf_free_pages(dev, size, virt_to_page(memory), address, DMA_BIDIRECTIONAL);
-}
-
-static int rf_mmap(struct device *dev, struct vm_area_struct *vma, void *memory,
-		   dma_addr_t address, size_t size, unsigned long attrs)
-{
-	unsigned long pages = PFN_UP(size);
-
-	if (vma->vm_pgoff >= pages || vma_pages(vma) > pages - vma->vm_pgoff)
-		return -ENXIO;
-	return remap_pfn_range(vma, vma->vm_start, PHYS_PFN(virt_to_phys(memory)) + vma->vm_pgoff,
-			       vma->vm_end - vma->vm_start, vma->vm_page_prot);
-}
-
-static int rf_get_sgtable(struct device *dev, struct sg_table *table, void *memory,
-			  dma_addr_t address, size_t size, unsigned long attrs)
-{
-	int error = sg_alloc_table(table, 1, GFP_KERNEL);
-
-	if (!error)
-		sg_set_page(table->sgl, virt_to_page(memory), PAGE_ALIGN(size), 0);
-	return error;
+	if (room > SEGMENTS_ON_STACK)
+		allocated = kmalloc_array(room, sizeof(*allocated), GFP_ATOMIC | __GFP_NOWARN);
+	room = allocated ? room : SEGMENTS_ON_STACK;
+	request = request_for(dev, allocated ?: on_stack, 0, direction, attrs);
+	request.is_list = true;
+	for (done = 0; done < count; done += request.count) {
+		request.count = min(count - done, room);
+		error = map_entries(dev, &next, &request);
+		if (error)
+			break;
+	}
+	if (error)
+		rf_unmap_sg(dev, list, done, direction, attrs | DMA_ATTR_SKIP_CPU_SYNC);
+	if (allocated)
+		kfree(allocated);
+	return error ?: count;
 }
 
 static void rf_sync_single_for_cpu(struct device *dev, dma_addr_t address, size_t size,
@@ -237,9 +175,24 @@ static u64 rf_get_required_mask(struct device *dev)
 	return DMA_BIT_MASK(fls64(domain_of(dev)->space.geometry.last) + PAGE_SHIFT);
 }
 
+/* Drivers ask once, so these two hold under every policy. */
+static size_t rf_opt_mapping_size(void)
+{
+	return RF_QUICK_BYTES;
+}
+
+/* The arena's ranges are aligned, its first page is withheld, and MSIs take some of its last. */
+static size_t rf_max_mapping_size(struct device *dev)
+{
+	return min_t(u64, min_not_zero(dma_get_mask(dev), dev->bus_dma_limit), U32_MAX) / 4 + 1;
+}
+
 const struct dma_map_ops rf_dma_ops = {
 	.rf_map_op = rf_map_page,
 	.rf_unmap_op = rf_unmap_page,
+#ifdef RF_HAS_MAP_RESOURCE
+	.map_resource = rf_map_resource,
+#endif
 	.map_sg = rf_map_sg,
 	.unmap_sg = rf_unmap_sg,
 	.alloc = rf_alloc,
@@ -254,4 +207,6 @@ const struct dma_map_ops rf_dma_ops = {
 	.sync_sg_for_device = rf_sync_sg_for_device,
 	.dma_supported = rf_dma_supported,
 	.get_required_mask = rf_get_required_mask,
+	.opt_mapping_size = rf_opt_mapping_size,
+	.max_mapping_size = rf_max_mapping_size,
 };

@@ -13,17 +13,14 @@
 #define DISK_PATIENCE (10 * HZ)
 #define CLOSED_PATIENCE (HZ / 2)
 
-/* A group that is known to keep buffers with any of this exposure, even if it is restarted. */
+/* A group that is sure to keep buffers with any of this exposure. */
 struct rf_group *rf_find_obstacle(struct rf_frontend *frontend, u32 forbidden)
 {
 	struct rf_group *group;
 
-	rf_for_each_group(group, frontend) {
-		if (group->is_lent && forbidden & RINGFENCE_EXPOSES_ITSELF)
+	rf_for_each_group(group, frontend)
+		if (rf_is_sure_to_keep(group, forbidden))
 			return group;
-		if (rf_has_running_nic(group) && rf_domain_lasting(&group->domain, forbidden))
-			return group;
-	}
 	return NULL;
 }
 

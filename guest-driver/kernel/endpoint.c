@@ -99,6 +99,8 @@ int rf_group_move(struct rf_group *group, u32 host_domain)
 		error = send_membership(group->frontend, VIRTIO_IOMMU_T_ATTACH, host_domain,
 					group->devices[i]) ?: error;
 	group->host_domain = host_domain;
+	if (error)
+		pci_err(group->devices[0], "the host refused to attach it; its log says why\n");
 	return error;
 }
 
@@ -118,7 +120,10 @@ int rf_group_start(struct rf_group *group)
 	int error = rf_domain_prepare(&group->domain, settings);
 
 	if (error) {
-		rf_domain_empty(&group->domain);
+		pci_err(group->devices[0],
+			"ringfence cannot start the %s policy (%d), so DMA stays blocked\n",
+			settings->policy->name, error);
+		rf_domain_drop(&group->domain, RF_EVERY_BUFFER);
 		return error;
 	}
 	rf_domain_adopt(&group->domain, settings);
@@ -212,6 +217,7 @@ void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev)
 		list_del(&group->node);
 		rf_domain_destroy(&group->domain);
 		iommu_group_put(group->iommu_group);
+		kvfree(group->keepsake);
 		kfree(group);
 	}
 	send_membership(frontend, VIRTIO_IOMMU_T_DETACH, domain, pdev);

@@ -34,6 +34,11 @@ struct rf_frontend {
 	/* Covers the control queue. */
 	struct mutex control_lock;
 	struct virtqueue *control_queue;
+	/* Whether the lanes' requests are kept from the host, for a sleep or a shutdown. */
+	bool is_cut_off;
+	/* No request is sent once the host has left one unanswered, or the queues are gone. */
+	bool has_given_up;
+	struct work_struct give_up;
 	/* Covers the next four, and core/setup.h. Taken before RTNL and control_lock. */
 	struct mutex groups_lock;
 	struct list_head groups;
@@ -66,7 +71,12 @@ struct rf_group {
 	u32 host_domain;
 	/* What the host was last told. */
 	struct ringfence_holdings holdings;
+	/* While the guest sleeps. */
+	struct rf_keepsake *keepsake;
 };
+
+/* It stands still while the guest goes to sleep, sleeps and wakes. */
+extern struct workqueue_struct *rf_workqueue;
 
 #define rf_for_each_group(group, frontend) list_for_each_entry(group, &(frontend)->groups, node)
 
@@ -75,16 +85,32 @@ static inline struct rf_group *rf_group_of(struct device *dev)
 	return dev_iommu_priv_get(dev);
 }
 
+static inline bool rf_is_disk(struct pci_dev *pdev)
+{
+	return pdev->class >> 16 == PCI_BASE_CLASS_STORAGE;
+}
+
+/* greeting.c */
+/* Its number of lanes, or 0 if this is some other virtio-iommu, or too old a host. */
+unsigned int rf_lanes_of(struct virtio_device *vdev);
+bool rf_has_viot(struct virtio_device *vdev);
+/* Starts the transport, and gets the policy. After a failure the transport is stopped. */
+int rf_greet(struct rf_frontend *frontend, struct rf_settings *settings);
+
 /* transport.c */
 int rf_transport_start(struct rf_frontend *frontend);
+/* Resets the device. It does nothing the second time. */
 void rf_transport_stop(struct rf_frontend *frontend);
+/* When it returns, no lane's request is still on its old way. */
+void rf_transport_cut_off(struct rf_frontend *frontend, bool is_cut_off);
+void rf_give_up(struct work_struct *work);
 /* Sends a request on the control queue. `reply` is what precedes the tail. */
 int rf_request(struct rf_frontend *frontend, const void *request, size_t request_size,
 	       void *reply, size_t reply_size);
 
 /* endpoint.c */
 u32 rf_endpoint_id(struct pci_dev *pdev);
-/* Both with groups_lock held. The first has an empty domain adopt the policy in force. */
+/* Both with groups_lock held. The first has a closed domain adopt the policy in force. */
 int rf_group_start(struct rf_group *group);
 void rf_group_queue_maps(struct rf_group *group);
 /* Attaches all of its devices to this domain of the host. */
@@ -105,11 +131,27 @@ void rf_group_lend(struct rf_group *group);
 
 /* user_domain.c */
 struct iommu_domain *rf_user_domain_create(struct rf_frontend *frontend);
+/* The group must be lent, and in no other. A failure leaves it blocked. */
+int rf_user_domain_join(struct iommu_domain *domain, struct rf_group *group);
 void rf_user_domain_leave(struct rf_group *group);
 
-/* takeover.c: runs `change` while the protected devices have no driver, then binds them again. */
+/* takeover.c */
+/* Runs `change` while the protected devices have no driver, then binds them again. */
 int rf_with_drivers_unbound(struct rf_frontend *frontend,
 			    int (*change)(struct rf_frontend *frontend), bool rebind);
+/* Both log the answer if it is yes. The second asks about all protected devices. */
+bool rf_is_in_use(struct pci_dev *pdev, bool counts_nics);
+bool rf_has_disk_in_use(struct rf_frontend *frontend);
+
+/* stock.c: takes ringfence's device from Linux's own driver, now and whenever that gets it. */
+int rf_stock_watch(struct virtio_driver *driver);
+void rf_stock_unwatch(void);
+
+/* sleep.c */
+int rf_freeze(struct virtio_device *vdev);
+int rf_restore(struct virtio_device *vdev);
+/* In the place of a host that is cut off. */
+void rf_answer_alone(struct rf_lane *lane);
 
 /* switch.c */
 void rf_follow_offer(struct work_struct *work);
@@ -128,6 +170,8 @@ void rf_holdings_unwatch(void);
 /* With groups_lock held. */
 void rf_holdings_report(struct rf_group *group, long dropped);
 bool rf_is_storage(struct rf_group *group);
+/* Whether it is known to keep buffers with any of this exposure, even if it is restarted. */
+bool rf_is_sure_to_keep(struct rf_group *group, u32 exposure);
 
 /* upkeep.c */
 void rf_upkeep(struct work_struct *work);
@@ -144,6 +188,8 @@ struct rf_pause {
 		bool had_carrier, is_stopped;
 	} nics[2 * RF_MAX_DEVICES];
 };
+/* False if a stuck driver does not give RTNL up. */
+bool rf_lock_rtnl(void);
 bool rf_has_running_nic(struct rf_group *group);
 void rf_pause_nics(struct rf_pause *pause, struct pci_dev *pdev);
 /* The first error. Those that failed stay stopped. */
@@ -167,6 +213,8 @@ extern const struct dma_map_ops rf_dma_ops;
 
 /* counters.c */
 int rf_counters_share(struct rf_frontend *frontend);
+/* Of the counter at this offset in struct ringfence_counters. */
+u64 rf_counters_sum(struct rf_link *link, size_t offset);
 extern const struct attribute_group *rf_attribute_groups[];
 
 #endif

@@ -10,35 +10,43 @@
 bool rf_is_storage(struct rf_group *group)
 {
 	for (unsigned int i = 0; i < group->nr_devices; i++)
-		if (group->devices[i]->class >> 16 != PCI_BASE_CLASS_STORAGE)
+		if (!rf_is_disk(group->devices[i]))
 			return false;
 	return true;
 }
 
-/* Only a NIC's driver can be restarted, and only a disk's transfers are sure to end. */
-static bool would_last(struct rf_group *group, u32 exposure)
+bool rf_is_sure_to_keep(struct rf_group *group, u32 exposure)
 {
 	if (group->is_lent)
-		return exposure == RINGFENCE_EXPOSES_ITSELF;
-	if (rf_has_running_nic(group))
-		return rf_domain_lasting(&group->domain, exposure);
-	return !rf_is_storage(group) && rf_domain_buffers(&group->domain, exposure);
+		return exposure & RINGFENCE_EXPOSES_ITSELF;
+	return rf_domain_lasting(&group->domain, exposure) && rf_has_running_nic(group);
+}
+
+/* Only a NIC's driver can be restarted, and only a disk's transfers are sure to end. */
+static u32 lasting_exposure(struct rf_group *group)
+{
+	bool keeps_all = !rf_is_storage(group) && !rf_has_running_nic(group);
+	u32 lasting = 0;
+
+	for (u32 bit = RINGFENCE_EXPOSES_ITSELF; bit <= RINGFENCE_EXPOSES_RAM; bit <<= 1)
+		if (rf_is_sure_to_keep(group, bit) ||
+		    (keeps_all && rf_domain_buffers(&group->domain, bit)))
+			lasting |= bit;
+	return lasting;
 }
 
 void rf_holdings_report(struct rf_group *group, long dropped)
 {
-	u32 allowed = rf_settings_exposure(&group->frontend->settings), lasting = 0;
+	u32 allowed = rf_settings_exposure(&group->frontend->settings);
 	struct ringfence_holdings holdings = {
 		.type = cpu_to_le32(RINGFENCE_T_HOLDINGS),
 		.endpoint = cpu_to_le32(rf_endpoint_id(group->devices[0])),
+		.lasting = cpu_to_le32(lasting_exposure(group)),
 		.wider = cpu_to_le64(rf_domain_buffers(&group->domain, ~allowed)),
 		.dropped = cpu_to_le64(dropped),
 	};
 
 	lockdep_assert_held(&group->frontend->groups_lock);
-	for (u32 bit = RINGFENCE_EXPOSES_ITSELF; bit <= RINGFENCE_EXPOSES_RAM; bit <<= 1)
-		lasting |= would_last(group, bit) ? bit : 0;
-	holdings.lasting = cpu_to_le32(lasting);
 	if (dropped || holdings.lasting != group->holdings.lasting ||
 	    holdings.wider != group->holdings.wider)
 		rf_request(group->frontend, &holdings, sizeof(holdings), NULL, 0);
@@ -80,13 +88,12 @@ static void drop_leftovers(struct rf_group *group, struct device *dev)
 	guard(mutex)(&group->frontend->groups_lock);
 	if (has_driver(group))
 		return;
-	if (rf_domain_buffers(&group->domain, ~0U)) {
+	if (rf_domain_buffers(&group->domain, RF_EVERY_BUFFER)) {
 		/* A groupmate's driver may be starting. From here on it can map nothing. */
 		rf_domain_close(&group->domain);
 		if (!has_driver(group))
-			dropped = rf_domain_empty(&group->domain);
-		if (rf_group_start(group))
-			dev_err(dev, "ringfence cannot set up its domain again, so DMA stays blocked\n");
+			dropped = rf_domain_drop(&group->domain, RF_EVERY_BUFFER);
+		rf_group_start(group);
 	}
 	if (dropped)
 		dev_warn(dev, "ringfence has unmapped %ld buffers that its driver left behind\n",

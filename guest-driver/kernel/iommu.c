@@ -104,6 +104,8 @@ int rf_iommu_register(struct rf_frontend *frontend)
 	struct device *dev = &frontend->vdev->dev;
 	int error;
 
+	if (rf_has_disk_in_use(frontend))
+		return -EBUSY;
 	if (cmpxchg(&registered, NULL, frontend))
 		return dev_err_probe(dev, -EBUSY, "a guest can have only one ringfence device\n");
 	error = iommu_device_sysfs_add(&frontend->iommu, dev, NULL, KBUILD_MODNAME);

@@ -13,7 +13,7 @@ void rf_group_lend(struct rf_group *group)
 	if (group->is_lent)
 		return;
 	group->is_lent = true;
-	rf_domain_empty(&group->domain);
+	rf_domain_drop(&group->domain, RF_EVERY_BUFFER);
 	rf_group_move(group, RF_EMPTY_DOMAIN);
 }
 
@@ -30,7 +30,6 @@ int rf_attach_blocked(RF_ATTACHMENT)
 int rf_attach_default(RF_ATTACHMENT)
 {
 	struct rf_group *group = rf_group_of(dev);
-	int error;
 
 	set_dma_ops(dev, &rf_dma_ops);
 	guard(mutex)(&group->frontend->groups_lock);
@@ -39,9 +38,7 @@ int rf_attach_default(RF_ATTACHMENT)
 	if (group->user_domain)
 		rf_user_domain_leave(group);
 	group->is_lent = false;
-	error = rf_group_move(group, group->domain.id) ?: rf_group_start(group);
-	if (error)
-		dev_err(dev, "ringfence cannot set up its domain again (%d), so DMA stays blocked\n",
-			error);
+	rf_group_move(group, group->domain.id);
+	rf_group_start(group);
 	return 0;
 }

@@ -4,48 +4,18 @@
 #include <linux/virtio_config.h>
 #include <linux/virtio_ids.h>
 
-#include "../core/catalog.h"
 #include "frontend.h"
 
 static_assert(PAGE_SHIFT == RINGFENCE_PAGE_SHIFT);
 
-/* Returns the number of lanes, or 0 if this is some other virtio-iommu, or too old a host. */
-static unsigned int read_extension(struct rf_frontend *frontend)
+struct workqueue_struct *rf_workqueue;
+
+static void stop_work(struct rf_frontend *frontend)
 {
-	struct ringfence_config config;
-
-	if (!virtio_has_feature(frontend->vdev, RINGFENCE_F_EXTENSION))
-		return 0;
-	virtio_cread_bytes(frontend->vdev, RINGFENCE_CONFIG_OFFSET, &config, sizeof(config));
-	if (le32_to_cpu(config.magic) != RINGFENCE_MAGIC)
-		return 0;
-	if (le16_to_cpu(config.version) < RINGFENCE_VERSION) {
-		dev_err(&frontend->vdev->dev,
-			"the host has version %u of the protocol, and this needs %u; upgrade the host's ringfence\n",
-			le16_to_cpu(config.version), RINGFENCE_VERSION);
-		return 0;
-	}
-	frontend->viot = le32_to_cpu(config.flags) & RINGFENCE_CONFIG_F_VIOT;
-	return min_t(unsigned int, le16_to_cpu(config.lanes), nr_cpu_ids);
-}
-
-static int agree_on_policy(struct rf_frontend *frontend)
-{
-	struct ringfence_hello hello = {
-		.type = cpu_to_le32(RINGFENCE_T_HELLO),
-		.version = cpu_to_le32(RINGFENCE_VERSION),
-		.policies = cpu_to_le32(rf_policy_mask()),
-		.flags = cpu_to_le32(RINGFENCE_HELLO_F_SWITCH | RINGFENCE_HELLO_F_IN_PLACE),
-	};
-	struct ringfence_policy policy;
-	int error;
-
-	error = rf_request(frontend, &hello, sizeof(hello), &policy, sizeof(policy)) ?:
-		rf_settings_read(&frontend->settings, &policy);
-	if (error)
-		dev_err(&frontend->vdev->dev,
-			"cannot run the host's policy, so DMA stays blocked; update ringfence.ko\n");
-	return error;
+	cancel_work_sync(&frontend->follow_offer);
+	cancel_delayed_work_sync(&frontend->upkeep);
+	cancel_delayed_work_sync(&frontend->recover);
+	cancel_work_sync(&frontend->give_up);
 }
 
 static int ringfence_probe(struct virtio_device *vdev)
@@ -61,32 +31,34 @@ static int ringfence_probe(struct virtio_device *vdev)
 	mutex_init(&frontend->control_lock);
 	mutex_init(&frontend->groups_lock);
 	INIT_LIST_HEAD(&frontend->groups);
+	INIT_WORK(&frontend->give_up, rf_give_up);
 	INIT_WORK(&frontend->follow_offer, rf_follow_offer);
 	INIT_DELAYED_WORK(&frontend->upkeep, rf_upkeep);
 	INIT_DELAYED_WORK(&frontend->recover, rf_recover);
 
-	nr_lanes = read_extension(frontend);
+	nr_lanes = rf_lanes_of(vdev);
 	if (!nr_lanes)
 		return -ENODEV;
+	frontend->viot = rf_has_viot(vdev);
 	error = rf_link_init(&frontend->link, nr_lanes);
 	if (error)
 		return error;
-	error = rf_transport_start(frontend);
+	error = rf_greet(frontend, &frontend->settings);
 	if (error)
 		goto destroy_link;
-	error = agree_on_policy(frontend) ?: rf_counters_share(frontend) ?:
-		rf_iommu_register(frontend);
+	error = rf_iommu_register(frontend);
 	if (error)
 		goto stop_transport;
 
 	frontend->last_aging = jiffies;
-	queue_delayed_work(system_dfl_wq, &frontend->upkeep, 0);
+	queue_delayed_work(rf_workqueue, &frontend->upkeep, 0);
 	dev_info(&vdev->dev, "policy %s, %u lanes\n", frontend->settings.policy->name, nr_lanes);
 	return 0;
 
 stop_transport:
 	rf_transport_stop(frontend);
 destroy_link:
+	stop_work(frontend);
 	rf_link_destroy(&frontend->link);
 	return error;
 }
@@ -95,16 +67,26 @@ static void ringfence_remove(struct virtio_device *vdev)
 {
 	struct rf_frontend *frontend = vdev->priv;
 
-	cancel_work_sync(&frontend->follow_offer);
-	cancel_delayed_work_sync(&frontend->upkeep);
+	stop_work(frontend);
 	rf_iommu_unregister(frontend);
 	rf_transport_stop(frontend);
+	/* Until the reset, an event could queue some again. */
+	stop_work(frontend);
 	rf_link_destroy(&frontend->link);
+}
+
+/* The devices behind it have shut down. After a kexec the host must not write the old queues. */
+static void ringfence_shutdown(struct device *dev)
+{
+	struct rf_frontend *frontend = dev_to_virtio(dev)->priv;
+
+	rf_transport_cut_off(frontend, true);
+	rf_transport_stop(frontend);
 }
 
 static void ringfence_config_changed(struct virtio_device *vdev)
 {
-	queue_work(system_dfl_wq, &((struct rf_frontend *)vdev->priv)->follow_offer);
+	queue_work(rf_workqueue, &((struct rf_frontend *)vdev->priv)->follow_offer);
 }
 
 static const unsigned int features[] = {
@@ -129,25 +111,47 @@ static struct virtio_driver ringfence_driver = {
 	.probe = ringfence_probe,
 	.remove = ringfence_remove,
 	.config_changed = ringfence_config_changed,
+#ifdef CONFIG_PM_SLEEP
+	.freeze = rf_freeze,
+	.restore = rf_restore,
+#endif
 };
 
 static int __init ringfence_init(void)
 {
-	int error = rf_holdings_watch();
+	int error;
 
+	rf_workqueue = alloc_workqueue(KBUILD_MODNAME, WQ_UNBOUND | WQ_FREEZABLE, 0);
+	if (!rf_workqueue)
+		return -ENOMEM;
+	error = rf_holdings_watch();
 	if (error)
-		return error;
+		goto destroy_queue;
 	error = register_virtio_driver(&ringfence_driver);
 	if (error)
-		rf_holdings_unwatch();
+		goto unwatch;
+	/* Newer buses reset their devices themselves, and so do some stable releases of older ones. */
+	if (!ringfence_driver.driver.bus->shutdown)
+		ringfence_driver.driver.shutdown = ringfence_shutdown;
+	error = rf_stock_watch(&ringfence_driver);
+	if (!error)
+		return 0;
+
+	unregister_virtio_driver(&ringfence_driver);
+unwatch:
+	rf_holdings_unwatch();
+destroy_queue:
+	destroy_workqueue(rf_workqueue);
 	return error;
 }
 module_init(ringfence_init);
 
 static void __exit ringfence_exit(void)
 {
+	rf_stock_unwatch();
 	unregister_virtio_driver(&ringfence_driver);
 	rf_holdings_unwatch();
+	destroy_workqueue(rf_workqueue);
 }
 module_exit(ringfence_exit);
 

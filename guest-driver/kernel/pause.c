@@ -11,9 +11,22 @@
 #include "frontend.h"
 
 #define LINK_PATIENCE (10 * HZ)
+#define RTNL_PATIENCE (60 * HZ)
 
 #define for_each_nic(nic, pause) \
 	for (struct rf_paused *nic = (pause)->nics; nic < (pause)->nics + (pause)->count; nic++)
+
+bool rf_lock_rtnl(void)
+{
+	unsigned long deadline = jiffies + RTNL_PATIENCE;
+
+	while (!rtnl_trylock()) {
+		if (time_after(jiffies, deadline))
+			return false;
+		fsleep(USEC_PER_MSEC);
+	}
+	return true;
+}
 
 static struct net_device *running_nic(struct device *child)
 {

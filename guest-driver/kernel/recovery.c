@@ -13,7 +13,7 @@
 void rf_note_stopped(struct rf_frontend *frontend, u32 endpoint)
 {
 	set_bit(endpoint % RF_ENDPOINT_IDS, frontend->stopped);
-	queue_delayed_work(system_dfl_wq, &frontend->recover, RECOVERY_DELAY);
+	queue_delayed_work(rf_workqueue, &frontend->recover, RECOVERY_DELAY);
 }
 
 static void restart_stopped(struct rf_group *group, struct rf_pause *pause)
@@ -36,13 +36,16 @@ void rf_recover(struct work_struct *work)
 	if (!pause)
 		return;
 	mutex_lock(&frontend->groups_lock);
-	rtnl_lock();
-	rf_for_each_group(group, frontend)
-		restart_stopped(group, pause);
-	for (unsigned int i = 0; i < pause->count; i++)
-		netdev_warn(pause->nics[i].netdev, "the host stopped a queue; restarting\n");
-	rf_resume_nics(pause);
-	rtnl_unlock();
+	if (rf_lock_rtnl()) {
+		rf_for_each_group(group, frontend)
+			restart_stopped(group, pause);
+		for (unsigned int i = 0; i < pause->count; i++)
+			netdev_warn(pause->nics[i].netdev, "the host stopped a queue; restarting\n");
+		rf_resume_nics(pause);
+		rtnl_unlock();
+	} else {
+		queue_delayed_work(rf_workqueue, &frontend->recover, RECOVERY_DELAY);
+	}
 	mutex_unlock(&frontend->groups_lock);
 	rf_await_links(pause);
 	kfree(pause);

@@ -8,8 +8,6 @@
 #include "../core/map_queue.h"
 #include "frontend.h"
 
-#define EVERY_BUFFER (~0U)
-
 /* A lent group's domain stays empty. */
 #define for_each_own_group(group, attempt) \
 	rf_for_each_group(group, (attempt)->frontend) \
@@ -94,16 +92,16 @@ static int empty_all(struct attempt *attempt)
 {
 	struct rf_group *group;
 
-	if (note_busy(attempt, rf_drain(attempt->frontend, EVERY_BUFFER, EVERY_BUFFER,
+	if (note_busy(attempt, rf_drain(attempt->frontend, RF_EVERY_BUFFER, RF_EVERY_BUFFER,
 					&attempt->pause)))
 		return -EBUSY;
 	for_each_own_group(group, attempt) {
 		rf_domain_close(&group->domain);
-		if (rf_domain_buffers(&group->domain, EVERY_BUFFER))
+		if (rf_domain_buffers(&group->domain, RF_EVERY_BUFFER))
 			return note_busy(attempt, group);
 	}
 	for_each_own_group(group, attempt)
-		rf_domain_empty(&group->domain);
+		rf_domain_drop(&group->domain, RF_EVERY_BUFFER);
 	return 0;
 }
 
@@ -122,12 +120,7 @@ static int drop_queues_and_send(struct attempt *attempt, u32 step)
 
 static u64 failed_maps(struct rf_link *link)
 {
-	u64 sum = 0;
-	int cpu;
-
-	for_each_possible_cpu(cpu)
-		sum += READ_ONCE(per_cpu_ptr(link->counters, cpu)->failures);
-	return sum;
+	return rf_counters_sum(link, offsetof(struct ringfence_counters, failures));
 }
 
 /* Fails unless the stopped NICs open and fill their rings, and then stops them again. */
@@ -162,14 +155,15 @@ static int cross(struct attempt *attempt, const struct rf_settings *to, u32 step
 	struct rf_frontend *frontend = attempt->frontend;
 	struct rf_settings from = frontend->settings;
 	u32 unwanted = unwanted_under(attempt, to);
-	u32 forbidden = empties ? EVERY_BUFFER : unwanted & RINGFENCE_EXPOSES_TOO_MUCH;
+	u32 forbidden = empties ? RF_EVERY_BUFFER : unwanted & RINGFENCE_EXPOSES_TOO_MUCH;
 	int error;
 
 	attempt->has_crossed = false;
 	/* Ahead of the step, so that a wait for it can time out with nothing changed. */
 	if ((empties || unwanted) && !attempt->has_rtnl) {
-		rtnl_lock();
-		attempt->has_rtnl = true;
+		attempt->has_rtnl = rf_lock_rtnl();
+		if (!attempt->has_rtnl)
+			return -ETIMEDOUT;
 	}
 	error = note_busy(attempt, rf_find_obstacle(frontend, forbidden));
 	if (!error && empties)
@@ -204,8 +198,11 @@ static bool go_ahead(struct attempt *attempt)
 {
 	struct rf_settings target;
 
-	if (rf_settings_read(&target, &attempt->offer) ||
-	    cross(attempt, &target, RINGFENCE_SWITCH_COMMIT) || try_nics(attempt))
+	if (rf_settings_read(&target, &attempt->offer))
+		return false;
+	/* The windows span the RAM that there was at the start, whatever a later HELLO found. */
+	target.ram_pages = attempt->frontend->settings.ram_pages;
+	if (cross(attempt, &target, RINGFENCE_SWITCH_COMMIT) || try_nics(attempt))
 		return false;
 	resume(attempt);
 	return !send_step(attempt, RINGFENCE_SWITCH_END, attempt->paused_us);
@@ -263,7 +260,7 @@ static void run(struct attempt *attempt)
 		go_back(attempt, &old);
 	dev_info(&frontend->vdev->dev, "policy %s\n", frontend->settings.policy->name);
 	/* The idle time may be shorter now. */
-	mod_delayed_work(system_dfl_wq, &frontend->upkeep, 0);
+	mod_delayed_work(rf_workqueue, &frontend->upkeep, 0);
 }
 
 void rf_follow_offer(struct work_struct *work)

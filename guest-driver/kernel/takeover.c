@@ -3,7 +3,56 @@
  * A device's DMA operations cannot change under its driver. So the protected devices lose their
  * drivers first, and their locks keep any other from binding until the change is made.
  */
+#include <linux/blkdev.h>
+#include <linux/delay.h>
+
 #include "frontend.h"
+
+/* udev opens each new disk for a moment. */
+#define GLANCE_PATIENCE (2 * HZ)
+
+static bool is_of_class(struct device *dev, const char *name)
+{
+	return dev->class && !strcmp(dev->class->name, name);
+}
+
+/* A hidden disk is one path of another, whose users cannot be seen from here. */
+static int has_disk_user(struct device *dev, void *unused)
+{
+	struct block_device *disk = is_of_class(dev, "block") ? dev_to_bdev(dev) : NULL;
+
+	return (disk && (atomic_read(&disk->bd_openers) || disk->bd_disk->flags & GENHD_FL_HIDDEN)) ||
+	       device_for_each_child(dev, NULL, has_disk_user);
+}
+
+static int has_nic_user(struct device *dev, void *unused)
+{
+	return (is_of_class(dev, "net") && netif_running(to_net_dev(dev))) ||
+	       device_for_each_child(dev, NULL, has_nic_user);
+}
+
+bool rf_is_in_use(struct pci_dev *pdev, bool counts_nics)
+{
+	unsigned long deadline = jiffies + GLANCE_PATIENCE;
+	bool is_in_use;
+
+	while ((is_in_use = has_disk_user(&pdev->dev, NULL)) && time_before(jiffies, deadline))
+		msleep(20);
+	is_in_use |= counts_nics && has_nic_user(&pdev->dev, NULL);
+	if (is_in_use)
+		pci_err(pdev, "is in use, so ringfence does not take it over; load ringfence.ko from the initramfs\n");
+	return is_in_use;
+}
+
+bool rf_has_disk_in_use(struct rf_frontend *frontend)
+{
+	struct pci_dev *pdev = NULL;
+	bool found = false;
+
+	for_each_pci_dev(pdev)
+		found |= pdev->dev.driver && rf_protects(frontend, pdev) && rf_is_in_use(pdev, false);
+	return found;
+}
 
 static void lock_unbound(struct device *dev)
 {

@@ -25,6 +25,6 @@ void rf_upkeep(struct work_struct *work)
 		frontend->last_aging = jiffies;
 	rf_sweep_and_report(frontend, since >= period);
 	rf_finish_switch(frontend);
-	queue_delayed_work(system_dfl_wq, &frontend->upkeep,
+	queue_delayed_work(rf_workqueue, &frontend->upkeep,
 			   min_t(unsigned long, HZ, since >= period ? period : period - since));
 }

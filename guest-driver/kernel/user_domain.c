@@ -166,10 +166,18 @@ static int join(struct user_domain *user, struct rf_group *group)
 	return user->nr_groups++ ? error : error ?: replay(user);
 }
 
+int rf_user_domain_join(struct iommu_domain *domain, struct rf_group *group)
+{
+	int error = join(to_user(domain), group);
+
+	if (error)
+		rf_user_domain_leave(group);
+	return error;
+}
+
 static int attach(RF_ATTACHMENT)
 {
 	struct rf_group *group = rf_group_of(dev);
-	int error;
 
 	guard(mutex)(&group->frontend->groups_lock);
 	if (group->user_domain == domain)
@@ -180,10 +188,7 @@ static int attach(RF_ATTACHMENT)
 		return -EOPNOTSUPP;
 	}
 	rf_group_lend(group);
-	error = join(to_user(domain), group);
-	if (error)
-		rf_user_domain_leave(group);
-	return error;
+	return rf_user_domain_join(domain, group);
 }
 
 static void free_domain(struct iommu_domain *domain)

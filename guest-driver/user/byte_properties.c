@@ -205,6 +205,7 @@ static void change_granule(void)
 
 	run.policy.granule_order = run.policy.granule_order ? 0 : RF_CHUNK_ORDER + 2;
 	run.policy.cache_granules = pages >> run.policy.granule_order;
+	run.policy.most_granules = run.policy.cache_granules;
 	adopt_policy(&run.domain, &run.policy);
 }
 
@@ -270,6 +271,7 @@ static void neither_direction_starves(const struct rf_geometry *geometry)
 	memset(&run, 0, sizeof(run));
 	rf_memory_is_short = NULL;
 	rf_cpu_is_in_interrupt = true;
+	policy.most_granules = policy.cache_granules;
 	host_reset(geometry, 1, HOST_PAGES);
 	start_domain(&run.domain, &run.link, 1, geometry, &policy);
 
@@ -294,13 +296,41 @@ static void neither_direction_starves(const struct rf_geometry *geometry)
 	free(page);
 }
 
+/* The cap is for what no buffer needs. */
+static void copies_in_use_pass_the_cap(const struct rf_geometry *geometry)
+{
+	enum { CAP = 64, COPIES = 8 * CAP, PART = PAGE_SIZE - 1 };
+	struct ringfence_policy policy = {
+		.id = RINGFENCE_POLICY_BOUNCE,
+		.flush_batch = 1,
+		.cache_granules = CAP,
+		.most_granules = 2 * COPIES,
+		.ram_end = PAGE_SIZE,
+	};
+	void *page = calloc(PAGE_SIZE, 1);
+	u64 held[COPIES];
+
+	memset(&run, 0, sizeof(run));
+	host_reset(geometry, 1, U64_MAX);
+	start_domain(&run.domain, &run.link, 1, geometry, &policy);
+	for (unsigned int i = 0; i < COPIES; i++)
+		check(held[i] = try_map(page, PART, WRITES));
+	for (unsigned int i = 0; i < COPIES; i++)
+		unmap_address(held[i], PART);
+	rf_domain_sweep(&run.domain, false);
+	check(host_pages() <= CAP);
+	rf_domain_destroy(&run.domain);
+	rf_link_destroy(&run.link);
+	free(page);
+}
+
 void run_seed(u64 seed)
 {
 	struct rf_geometry geometry = { .last = BIT_ULL(39 - PAGE_SHIFT) - 1 };
 	struct ringfence_policy policy = {
 		.id = seed % 2 ? RINGFENCE_POLICY_BOUNCE : RINGFENCE_POLICY_SOFTWARE,
 		.flush_batch = 1,
-		.ram_end = PAGE_SIZE,
+		.ram_end = 16384 * PAGE_SIZE,
 	};
 	pthread_t threads[RF_CPUS];
 	u64 spares = 0;
@@ -313,7 +343,7 @@ void run_seed(u64 seed)
 	policy.cache_granules = (run.scarce ? 64 + random_below(400) : 16384) >> policy.granule_order;
 	host_reset(&geometry, 1, run.scarce && one_in(2) ? 200 : U64_MAX);
 	rf_memory_is_short = run.scarce ? often : NULL;
-	policy.wanted_granules = policy.cache_granules;
+	policy.most_granules = policy.cache_granules;
 	run.policy = policy;
 	start_domain(&run.domain, &run.link, 1 + random_below(RF_CPUS), &geometry, &policy);
 	if (policy.id == RINGFENCE_POLICY_SOFTWARE)
@@ -341,6 +371,8 @@ void run_seed(u64 seed)
 	rf_domain_destroy(&run.domain);
 	rf_link_destroy(&run.link);
 	check(!host_pages());
-	if (policy.id == RINGFENCE_POLICY_BOUNCE)
+	if (policy.id == RINGFENCE_POLICY_BOUNCE) {
 		neither_direction_starves(&geometry);
+		copies_in_use_pass_the_cap(&geometry);
+	}
 }

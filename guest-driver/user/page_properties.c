@@ -135,6 +135,7 @@ static void choose_policy(u8 id, u8 allocator)
 		.cache_granules = 1 + random_below(one_in(2) ? 64 : 2048),
 		.ram_end = RAM_PAGES * PAGE_SIZE,
 	};
+	run.policy.most_granules = one_in(2) ? run.policy.cache_granules : UINT32_MAX;
 }
 
 static void sometimes_queue_maps(void)
@@ -165,6 +166,9 @@ static void check_against_model(void)
 		     run.policy.id == RINGFENCE_POLICY_DIRECT_MAP;
 	u32 cap = run.policy.cache_granules << run.policy.granule_order;
 
+	/* Pages that were in use make room for idle ones, until a miss or a sweep. */
+	if (run.policy.most_granules > run.policy.cache_granules)
+		rf_domain_sweep(&run.domain, false);
 	if (run.policy.deferred)
 		expire_timers();
 	check_nothing_else_is_reachable(keeps ? cap : 0);
@@ -247,7 +251,7 @@ static void leave_buffers_behind(void)
 		buffers += left[i].request.count;
 		run.lists[0][i].request.count = 0;
 	}
-	check(rf_domain_empty(&run.domain) == buffers && !host_pages() && !host_has_all_ram());
+	check(rf_domain_drop(&run.domain, RF_EVERY_BUFFER) == buffers && !host_pages() && !host_has_all_ram());
 	adopt_policy(&run.domain, &run.policy);
 	for (unsigned int i = 0; i < LISTS; i++)
 		step(run.lists[0], false);
@@ -316,13 +320,17 @@ static void check_all_is_back(void)
 	rf_arena_destroy(&fresh);
 	rf_for_each_store(store, &run.domain) {
 		check(!store->is_retired);
-		check(store->ops != &rf_cache || !container_of(store, struct rf_cache, store)->leaves);
+		if (store->ops == &rf_cache) {
+			struct rf_cache *cache = container_of(store, struct rf_cache, store);
+
+			check(!cache->leaves && !rf_sum(cache->busy));
+		}
 	}
 }
 
 static void finish(bool has_leaked)
 {
-	drain(~0U);
+	drain(RF_EVERY_BUFFER);
 	rcu_read_lock();
 	rf_reclaim(&run.link);
 	rcu_read_unlock();

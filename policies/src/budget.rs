@@ -108,13 +108,18 @@ impl Policy {
         all.into_iter().filter_map(|(bytes, by)| Some(PinLimit { bytes: bytes?, by })).min()
     }
 
-    /// The cap of one domain's cache, lowered so that it evicts before the host refuses a map.
-    pub fn cache_granules(&self, host: &HostResources) -> u32 {
+    /// What one domain may keep mapped, so that it evicts before the host refuses a map.
+    pub fn most_granules(&self, host: &HostResources) -> u32 {
         let limit = self.pin_limit(host).map_or(u64::MAX, |limit| limit.bytes);
         let pinnable = limit / u64::from(host.address_spaces);
         let room = (pinnable / self.settings.granule).min(host.mappings.into()) as u32;
         // A quarter is left for rings and for evictions that wait for their flush.
-        self.settings.cap.min(room - room / 4).max(1)
+        (room - room / 4).max(1)
+    }
+
+    /// How many of those may be idle.
+    pub fn cache_granules(&self, host: &HostResources) -> u32 {
+        self.settings.cap.clamp(1, self.most_granules(host))
     }
 }
 

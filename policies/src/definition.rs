@@ -15,11 +15,22 @@ pub enum Hazard {
     Overrun,
     /// The device reads or writes a page that was unmapped and freed, and has another owner now.
     NextOwner,
+    /// While it has a buffer, the device reads a neighbour in the same page.
+    NeighbourRead,
+    /// The device writes the `skb_shared_info` behind a packet, in a page that stays mapped.
+    SharedInfo,
 }
 
 impl Hazard {
-    pub const ALL: &[Self] =
-        &[Self::BadAddress, Self::InvalidUse, Self::BadDevice, Self::Overrun, Self::NextOwner];
+    pub const ALL: &[Self] = &[
+        Self::BadAddress,
+        Self::InvalidUse,
+        Self::BadDevice,
+        Self::Overrun,
+        Self::NextOwner,
+        Self::NeighbourRead,
+        Self::SharedInfo,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -28,6 +39,8 @@ impl Hazard {
             Self::BadDevice => "bad device",
             Self::Overrun => "overrun",
             Self::NextOwner => "a freed page's next owner",
+            Self::NeighbourRead => "reading a neighbour",
+            Self::SharedInfo => "writing skb_shared_info",
         }
     }
 }

@@ -44,9 +44,7 @@ impl Policy {
 
     pub fn way_to(&self, next: &Self) -> Way {
         let is_checked = [self, next].map(|it| it.definition.reach == Reach::Checked);
-        // The cap is the size of the table of grants.
-        let keeps_grants = is_checked == [true; 2] && self.settings.cap == next.settings.cap;
-        if is_checked.contains(&true) && !keeps_grants {
+        if is_checked[0] != is_checked[1] {
             Way::Restart
         } else if next.exposure().contains(self.exposure()) {
             Way::Live
@@ -90,7 +88,7 @@ fn only_a_narrower_policy_drains_and_only_checked_descriptors_restart() {
         ("direct-map", "persistent,granule=2M", Drain, true),
         ("bounce", "software", Restart, true),
         ("software", "direct-map", Restart, true),
-        ("software", "software,cap=64", Restart, true),
+        ("software", "software,cap=64", Live, false),
     ] {
         let [old, new] = [from, to].map(|it| it.parse::<Policy>().unwrap());
         let found = (old.way_to(&new), !old.must_go_for(&new).is_empty());

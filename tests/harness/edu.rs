@@ -168,6 +168,47 @@ impl<'a> Edu<'a> {
         [self.word_from(|inbox| self.run("deliver", &[inbox])) == secret, overwritten]
     }
 
+    /// Whether the device, given some bytes to read, gets the word behind them by its own choice.
+    pub fn reads_a_neighbour(&self) -> bool {
+        let buffer = self.map(self.alloc(1), 64, Direction::ToDevice);
+        let secret = 0x5ec2_e700_0000_0000 | buffer.phys;
+        self.run("poke", &[buffer.phys + buffer.size, secret]);
+        self.run("fetch", &[buffer.address]);
+        crate::host::make_edu_read_further(&self.host_address, buffer.size);
+        self.unmap(&buffer);
+        self.word_from(|inbox| self.run("deliver", &[inbox])) == secret
+    }
+
+    /// Receives as igb and page_pool do, in a page that stays mapped while the stack has the packet.
+    /// Returns whether the device, by its own choice, changes what the stack puts behind the packet.
+    pub fn writes_shared_info(&self) -> bool {
+        const BEHIND: u64 = 2048 - 320;
+        let (phys, direction) = (self.alloc(1), Direction::FromDevice);
+        let address = self.run("map_as", &[phys, PAGE, direction as u64, ways::SKIPS_SYNC]);
+        assert!(self.receives(&Buffer { phys, address, size: 1536, direction }, true));
+        self.changes(phys + BEHIND, || {
+            crate::host::make_edu_write_further(&self.host_address, BEHIND);
+            self.run("unmap_as", &[address, PAGE, direction as u64, ways::SKIPS_SYNC]);
+        })
+    }
+
+    /// Whether a word arrives in this part of a mapping that stays, after a sync for the CPU.
+    pub fn receives(&self, part: &Buffer, syncs_for_device: bool) -> bool {
+        self.changes(part.phys, || {
+            syncs_for_device.then(|| self.on_whole("for_device", part));
+            self.run("zero", &[part.address]);
+            self.on_whole("for_cpu", part);
+        })
+    }
+
+    /// Whether the device copies the first word of this memory to the second, with no sync.
+    pub fn shares(&self, address: u64, phys: u64) -> bool {
+        let word = self.run("peek", &[phys + 8]) % 1000 + 1;
+        self.run("poke", &[phys, word]);
+        self.run("copy", &[address, address + 8]);
+        self.run("peek", &[phys + 8]) == word
+    }
+
     /// The word that the device writes to the address that `transfer` is given.
     fn word_from(&self, transfer: impl FnOnce(u64) -> u64) -> u64 {
         let phys = self.alloc(1);

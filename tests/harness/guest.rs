@@ -120,6 +120,19 @@ impl Guest {
         }
     }
 
+    /// Whether the kernel's log has this text.
+    pub fn has_logged(&self, text: &str) -> bool {
+        self.try_sh(&format!("dmesg | grep -F \"{text}\"")).0
+    }
+
+    /// Suspends every device, and resumes it a second later.
+    #[track_caller]
+    pub fn nap(&self) {
+        self.sh("echo 1 >/sys/module/suspend/parameters/pm_test_delay; cd /sys/power");
+        self.sh("echo devices >pm_test && echo freeze >state && echo none >pm_test; cd /");
+        self.sh("grep -qx 0 /sys/power/suspend_stats/fail && ! grep -qx 0 /sys/power/suspend_stats/success");
+    }
+
     #[track_caller]
     pub fn assert_no_kernel_warning(&self) {
         let (found, text) = self.try_sh(

@@ -18,6 +18,11 @@ pub const WIDE: &str = "0000:00:08.0";
 
 pub const VMXNET3: &str = "0000:00:0c.0";
 pub const VIRTIO_NET: &str = "0000:00:0d.0";
+pub const E1000: &str = "0000:00:18.0";
+pub const RTL8139: &str = "0000:00:19.0";
+/// Both have a disk like [`NVME`]'s. The first also has one of 512 MiB, for swap.
+pub const AHCI: &str = "0000:00:1a.0";
+pub const XHCI: &str = "0000:00:1b.0";
 
 /// An NVMe disk, which is the file [`NVME_IMAGE`] and starts with the output of `seq`.
 pub const NVME: &str = "0000:00:09.0";
@@ -142,6 +147,25 @@ pub fn make_edu_read_and_write_again(address: &str) {
         address,
         "at=$(r 0x88); r 0x80 $at; r 0x88 0x40000; run 1; r 0x80 0x40800; r 0x88 $at; run 3",
     );
+}
+
+/// Has it write zeros this far past where it wrote last.
+pub fn make_edu_write_further(address: &str, bytes: u64) {
+    drive_edu(address, &format!("r 0x88 $(($(r 0x88) + {bytes})); r 0x80 0x40800; run 3"));
+}
+
+/// Has it read a word this far past where it read last.
+pub fn make_edu_read_further(address: &str, bytes: u64) {
+    drive_edu(address, &format!("r 0x80 $(($(r 0x80) + {bytes})); r 0x88 0x40000; run 1"));
+}
+
+/// For the tenants that start meanwhile.
+pub fn allow_mappings(count: u32) -> Changed {
+    let file = "/sys/module/vfio_iommu_type1/parameters/dma_entry_limit";
+    change(
+        &format!("echo {count} >{file}"),
+        &format!("echo {} >{file}", sh(&format!("cat {file}"))),
+    )
 }
 
 /// Takes a device from vfio-pci.

@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
+mod disk;
 mod edu;
 mod failing;
 mod flat;
@@ -15,6 +16,7 @@ mod process;
 mod status;
 mod stream;
 
+pub use disk::Disk;
 pub use edu::{Buffer, Direction, Edu, PAGE, ways};
 pub use failing::{Call, FailingHost};
 pub use flat::FlatTest;

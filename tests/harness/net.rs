@@ -48,6 +48,8 @@ impl<'a> Nic<'a> {
             host::E1000E => "10.0.0.4",
             host::VMXNET3 => "10.0.0.6",
             host::VIRTIO_NET => "10.0.0.7",
+            host::E1000 => "10.0.0.8",
+            host::RTL8139 => "10.0.0.9",
             _ => "10.0.0.5",
         };
         Self::named(guest, interface, address)
@@ -68,6 +70,16 @@ impl<'a> Nic<'a> {
 
     pub fn down(self) {
         self.guest.sh(&format!("ip link set {} down", self.interface));
+    }
+
+    /// The link stays up, and another NIC can have the route.
+    pub fn drop_address(&self) {
+        self.guest.sh(&format!("ip addr flush dev {}", self.interface));
+    }
+
+    /// Has the peer ping every NIC of the lab, whatever becomes of this guest, or stop that.
+    pub fn have_peer_ping(&self, pings: bool) {
+        self.transfer(&format!("-u /dev/null TCP:{PEER}:{}", if pings { 20 } else { 21 }));
     }
 
     #[track_caller]

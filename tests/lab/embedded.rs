@@ -1,7 +1,8 @@
 //! What only the embedded engine does.
 
-use ringfence_lab::host::{self, EDU_PAIR, IGB};
-use ringfence_lab::{Edu, Launch, MIB, Nic};
+use ringfence_lab::host::{self, EDU, EDU_PAIR, IGB};
+use ringfence_lab::{Edu, Launch, MIB, Nic, wait_until};
+use rustix::process::Signal;
 
 #[test]
 fn intx_and_msi_reach_both_functions_of_a_group() {
@@ -38,4 +39,35 @@ fn without_an_iommu_the_data_path_never_leaves_the_kernel() {
     assert!(nic.packets() > packets + 2000);
     assert_eq!(host::sh(&counter), exits);
     guest.power_off();
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn the_frontend_gives_up_on_an_iommu_that_does_not_answer_and_stops_its_devices() {
+        let guest = Launch::new("single-use").device(EDU).boot("ringfence edu");
+        let edu = Edu::of(&guest, EDU);
+        let (held, fresh) = (edu.map_new_page(), edu.alloc(1));
+        assert!(edu.can_write(&held));
+        // Without its ports, the IOMMU hears no kick.
+        let iommu = "/sys/bus/virtio/drivers/ringfence";
+        guest.sh(&format!(
+            "printf '\\6' | dd of=$(echo {iommu}/virtio*/..)/config bs=1 seek=4 2>&1"
+        ));
+        assert_eq!(edu.try_run("map", &[fresh, 64, 2]), None);
+        wait_until("it says so", || guest.has_logged("the host does not answer"));
+        assert!(!edu.can_write(&held));
+    }
+
+    #[test]
+    fn status_and_a_stop_do_not_wait_for_the_pin_at_launch() {
+        let launch = Launch::new("direct-map").set("--memory", "size=3G").device(EDU);
+        let mut tenant = launch.spawn();
+        let status = || host::ringfence(&format!("status {}", launch.name())).1;
+        wait_until("it answers while it pins", || status()["busy"] == true);
+        tenant.signal(Signal::TERM);
+        assert_eq!((tenant.wait(), &*tenant.output()), (Some(0), ""));
+        wait_until("the device is free", || !host::is_in_use(EDU));
+    }
 }

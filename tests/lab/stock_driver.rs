@@ -1,7 +1,7 @@
 //! Linux's own virtio_iommu driver.
 
-use ringfence_lab::host::{self, E1000E, EDU, IGB};
-use ringfence_lab::{Direction, Edu, Guest, Launch, Nic, PAGE, wait_until};
+use ringfence_lab::host::{self, E1000E, EDU, IGB, NVME};
+use ringfence_lab::{Direction, Disk, Edu, Guest, Launch, Nic, PAGE, wait_until};
 
 fn boot(launch: Launch, in_force: &str) -> Guest {
     let guest = launch.device(IGB).device(E1000E).device(EDU).boot("virtio_iommu igb e1000e edu");
@@ -67,4 +67,43 @@ fn under_direct_map_every_view_follows_where_it_puts_its_device() {
     guest.sh(&format!("rmmod edu; echo DMA >{folder}/iommu_group/type; modprobe edu"));
     check("single-use");
     guest.power_off();
+}
+
+#[test]
+fn passthrough_is_overruled_and_the_frontend_takes_over_only_what_is_idle() {
+    let launch = Launch::new("persistent").cmdline("iommu=pt").device(IGB).device(NVME).device(EDU);
+    let guest = launch.boot("virtio_iommu igb nvme edu");
+    let (nic, disk) = (Nic::up(&guest, IGB), Disk::of(&guest, NVME));
+    nic.assert_carries_data();
+    let refuses = |status: &str| {
+        guest.sh("dmesg -c >/dev/null; modprobe ringfence");
+        assert!(guest.has_logged("is in use, so ringfence does not take it over"));
+        assert_eq!(guest.status().text("policy_in_force"), Some(status));
+        guest.sh("rmmod ringfence");
+    };
+    guest.assert_no_kernel_warning();
+    refuses("single-use");
+    nic.down();
+    guest.sh(&format!("exec 9<>{}", disk.path));
+    refuses("single-use");
+    disk.assert_carries_data();
+
+    guest.sh("exec 9<&-; modprobe ringfence");
+    assert_eq!(guest.status().text("policy_in_force"), Some("persistent"));
+    Nic::up(&guest, IGB).assert_carries_data();
+    Disk::of(&guest, NVME).assert_carries_data();
+    guest.power_off();
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn status_names_a_passthrough_that_the_command_line_cannot_prevent() {
+        let guest = Launch::new("persistent").device(EDU).boot("virtio_iommu edu");
+        guest.try_sh(&format!("rmmod edu; echo identity >{}/iommu_group/type", guest.sysfs(EDU)));
+        let status = guest.status();
+        assert!(status.text("reason").unwrap().contains("iommu=pt"), "{status:?}");
+        assert_eq!(status.text("policy_in_force"), None);
+    }
 }

@@ -5,7 +5,7 @@ use crate::{Definition, Exposure, Hazard, Key, Reach};
 pub static POLICY: Definition = Definition {
     name: "mixed",
     wire_id: 31,
-    stops: &[Hazard::BadAddress, Hazard::BadDevice, Hazard::Overrun, Hazard::NextOwner],
+    stops: &[Hazard::BadAddress, Hazard::BadDevice, Hazard::Overrun, Hazard::NextOwner, Hazard::SharedInfo],
     pins: "the pools, and what is being sent",
     exits: "per first and last user of a page that is sent",
     reach: Reach::Mapped,

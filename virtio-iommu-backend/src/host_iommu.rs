@@ -88,4 +88,9 @@ pub trait DmaGate: Send + Sync {
 
     /// Stops DMA until the guest enables bus mastering again.
     fn stop(&self);
+
+    /// Whether its DMA may still be what an earlier boot or tenant had it do.
+    fn may_be_finishing(&self) -> bool {
+        false
+    }
 }

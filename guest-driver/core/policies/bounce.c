@@ -8,8 +8,6 @@
 #include "../stores/own.h"
 #include "../stores/pools.h"
 
-#define LARGEST_STORAGE_COPY (64 << 10)
-
 enum { POOLS, IN_PLACE };
 
 /* RDMA's registrations and AF_XDP's frames, which a process reads and writes as it likes. */
@@ -32,7 +30,7 @@ static bool is_whole_pages(const struct rf_segment *segment)
 static bool changes_hands(const struct rf_map_request *request, const struct rf_segment *segment)
 {
 	return rf_in_interrupt() || (request->skip_sync && !request->is_list) ||
-	       (request->for_storage && segment->size <= LARGEST_STORAGE_COPY);
+	       (request->for_storage && segment->size <= RF_QUICK_BYTES);
 }
 
 static u64 map_in_place(struct rf_store *const *stores, struct rf_txn *txn,

@@ -29,6 +29,7 @@ static bool queue_map(struct rf_cache *cache, struct rf_txn *txn, struct rf_leaf
 	}
 	rf_txn_add(txn, RINGFENCE_OP_MAP, rf_slot_page(cache, leaf, slot), &whole, state);
 	rf_tally_add(&cache->mapped, 1);
+	this_cpu_add(*cache->busy, 1);
 	rf_count(txn->domain->link, pages_mapped, whole.pages);
 	return true;
 }
@@ -36,8 +37,7 @@ static bool queue_map(struct rf_cache *cache, struct rf_txn *txn, struct rf_leaf
 /* Where room is short, a buffer had better have a mapping of its own than a large granule. */
 static bool is_short_of_room(struct rf_cache *cache, struct rf_txn *txn)
 {
-	return cache->granule_order &&
-	       (txn->is_retry || rf_cache_mapped(cache) > READ_ONCE(cache->cap));
+	return cache->granule_order && (txn->is_retry || rf_cache_is_over_limit(cache));
 }
 
 static __always_inline bool get_page_mapping(struct rf_cache *cache, struct rf_txn *txn,
@@ -54,7 +54,10 @@ static __always_inline bool get_page_mapping(struct rf_cache *cache, struct rf_t
 				return false;
 			if (!atomic_try_cmpxchg(state, &old, (old + RF_USER_ONE) & ~RF_AGE_MASK))
 				continue;
-			if ((old & (RF_QUEUED | RF_USER_MASK)) == RF_QUEUED)
+			if (old & RF_USER_MASK)
+				return true;
+			this_cpu_add(*cache->busy, 1);
+			if (old & RF_QUEUED)
 				rf_count(txn->domain->link, take_backs, 1);
 			return true;
 		}
@@ -79,8 +82,8 @@ static __always_inline bool get_page_mapping(struct rf_cache *cache, struct rf_t
 static void put_page_mapping(struct rf_cache *cache, struct rf_txn *txn, struct rf_leaf *leaf,
 			     unsigned int slot)
 {
-	u32 cap = READ_ONCE(cache->cap);
-	bool keep = cap && rf_cache_mapped(cache) <= cap;
+	u32 limit = READ_ONCE(cache->limit);
+	bool keep = limit && rf_cache_mapped(cache) <= limit;
 	atomic_t *state = &leaf->states[slot];
 	int old = atomic_read(state), new;
 
@@ -94,13 +97,16 @@ static void put_page_mapping(struct rf_cache *cache, struct rf_txn *txn, struct 
 			new |= RF_QUEUED;
 	} while (!atomic_try_cmpxchg(state, &old, new));
 
+	if (new & RF_USER_MASK)
+		return;
+	this_cpu_add(*cache->busy, -1);
 	if (new == RF_ABSENT) {
 		rf_tally_add(&cache->mapped, -1);
 		rf_count(txn->domain->link, pages_unmapped, 1U << cache->granule_order);
 	} else if (new & ~old & RF_QUEUED) {
 		rf_flush_add(txn, rf_slot_page(cache, leaf, slot), 1U << cache->granule_order,
 			     state, &cache->mapped);
-		if (cap)
+		if (limit)
 			rf_count(txn->domain->link, evictions, 1);
 	}
 }
@@ -122,11 +128,10 @@ static u32 granules_of(const struct rf_cache *cache, u64 first_page, u32 pages)
 	       (first_page >> cache->granule_order) + 1;
 }
 
-/* Small granules would cut a huge page into as many host mappings. */
-static bool would_split_huge_page(const struct rf_cache *cache, const struct rf_span *span)
+/* Small granules would cut a huge page, or a part of a registration, into as many mappings. */
+static bool is_too_long(const struct rf_cache *cache, const struct rf_span *span)
 {
-	return span->pages >> RF_HUGE_ORDER && !(span->pfn % BIT_ULL(RF_HUGE_ORDER)) &&
-	       cache->granule_order < RF_HUGE_ORDER;
+	return span->pages >> RF_HUGE_ORDER && cache->granule_order < RF_HUGE_ORDER;
 }
 
 /* The address, or 0 if the buffer needs a mapping of its own. */
@@ -145,8 +150,7 @@ static u64 share(struct rf_store *store, struct rf_txn *txn, const struct rf_map
 	u32 got, count = granules_of(cache, span.pfn, span.pages);
 	struct rf_leaf *leaf = NULL;
 
-	if ((first + count) << cache->granule_order > space->ram_pages ||
-	    would_split_huge_page(cache, &span))
+	if ((first + count) << cache->granule_order > space->ram_pages || is_too_long(cache, &span))
 		return 0;
 	/* Borrowed ranges are not adjacent, so a buffer has to lie within one. */
 	if (!identity && first % RF_LEAF_PAGES + count > RF_LEAF_PAGES)
@@ -233,10 +237,13 @@ static void cache_sweep(struct rf_store *store, bool ages)
 	if (cache->is_retuned && cache->cap)
 		rf_tally_sum(&cache->mapped);
 	rcu_read_lock();
-	if (cache->is_retuned && (!cache->cap || rf_cache_mapped(cache) > cache->cap))
+	if (cache->cap) {
+		rf_evict_surplus(cache, ages);
+	} else if (cache->is_retuned) {
+		/* A miss may have set it once more, by the old cap. */
+		WRITE_ONCE(cache->limit, 0);
 		rf_evict_all(cache);
-	else if (ages && cache->cap)
-		rf_evict_aged(cache);
+	}
 	if (ages || READ_ONCE(cache->nr_leaves) > 2 * cache->nr_kept + SPARE_LEAVES) {
 		rf_leaves_prune(cache);
 		cache->nr_kept = READ_ONCE(cache->nr_leaves);
@@ -253,7 +260,9 @@ static void cache_tune(struct rf_store *store, const struct rf_store_use *use,
 
 	cache->is_retuned |= cap != cache->cap;
 	WRITE_ONCE(cache->mapped.is_exact, cap);
+	WRITE_ONCE(cache->most, cap ? settings->most_granules : 0);
 	WRITE_ONCE(cache->cap, cap);
+	rf_cache_refresh_limit(cache);
 }
 
 static int cache_start(struct rf_store *store, const struct rf_settings *settings)
@@ -273,9 +282,10 @@ static int cache_start(struct rf_store *store, const struct rf_settings *setting
 	cache->borrowing_leaves = kvcalloc(nr_slots, sizeof(struct rf_leaf *), GFP_KERNEL);
 	cache->borrowers = kvcalloc(cache->nr_borrowers, sizeof(struct rf_leaf *), GFP_KERNEL);
 	cache->mapped.unsummed = alloc_percpu(long);
+	cache->busy = alloc_percpu(long);
 	if (!cache->identity_leaves || !cache->borrowing_leaves || !cache->borrowers)
 		return -ENOMEM;
-	return cache->mapped.unsummed ? 0 : -ENOMEM;
+	return cache->mapped.unsummed && cache->busy ? 0 : -ENOMEM;
 }
 
 static void cache_stop(struct rf_store *store)
@@ -292,6 +302,7 @@ static void cache_stop(struct rf_store *store)
 	kvfree(cache->borrowing_leaves);
 	kvfree(cache->borrowers);
 	free_percpu(cache->mapped.unsummed);
+	free_percpu(cache->busy);
 }
 
 const struct rf_store_ops rf_cache = {

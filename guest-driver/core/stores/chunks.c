@@ -59,7 +59,7 @@ static bool map_chunk(struct rf_pools *pools, struct rf_txn *txn, struct rf_chun
 
 	chunk->io_page = rf_arena_alloc(&pools->store.owner, order_base_2(chunk->pages), limit);
 	if (!chunk->io_page) {
-		rf_count(txn->domain->link, out_of_addresses, 1);
+		rf_note_lack(txn->domain, RF_LACKS_ADDRESSES);
 		return false;
 	}
 	rf_count(txn->domain->link, pages_mapped, chunk->pages);
@@ -74,10 +74,10 @@ static bool map_chunk(struct rf_pools *pools, struct rf_txn *txn, struct rf_chun
 static bool provide_own_memory(struct rf_pools *pools, struct rf_txn *txn, struct rf_chunk *chunk,
 			       u64 limit)
 {
-	if (!rf_pools_charge(pools, chunk->pages, 0))
-		rf_count(txn->domain->link, at_cap, 1);
+	if (!rf_pools_charge(pools, chunk->pages, READ_ONCE(pools->most)))
+		rf_note_lack(txn->domain, RF_LACKS_ROOM);
 	else if (!alloc_pieces(chunk, RF_CHUNK_ORDER) && !alloc_pieces(chunk, 0))
-		rf_count(txn->domain->link, out_of_memory, 1);
+		rf_note_lack(txn->domain, RF_LACKS_MEMORY);
 	else
 		return map_chunk(pools, txn, chunk, limit);
 	return false;
@@ -93,7 +93,7 @@ struct rf_chunk *rf_chunk_create(struct rf_pools *pools, struct rf_txn *txn, u64
 	chunk = kzalloc(struct_size(chunk, slots, slots) + pages * sizeof(u64),
 			GFP_ATOMIC | __GFP_NOWARN);
 	if (!chunk) {
-		rf_count(txn->domain->link, out_of_memory, 1);
+		rf_note_lack(txn->domain, RF_LACKS_MEMORY);
 		return NULL;
 	}
 	*chunk = (struct rf_chunk) {

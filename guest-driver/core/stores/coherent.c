@@ -1,6 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "coherent.h"
 
+/* A mapping for each run of adjacent pages. After a failure the caller unmaps the whole span. */
+static void map_scattered(struct rf_txn *txn, u64 io_page, const struct rf_span *span)
+{
+	u8 *memory = (u8 *)(uintptr_t)(span->pfn << PAGE_SHIFT);
+	struct rf_span run = *span;
+
+	rf_count(txn->domain->link, pages_mapped, span->pages);
+	for (u64 done = 0; done < span->pages && rf_txn_reserve(txn); done += run.pages) {
+		run.pfn = rf_pfn_of(memory + done * PAGE_SIZE);
+		for (run.pages = 1; done + run.pages < span->pages; run.pages++)
+			if (rf_pfn_of(memory + (done + run.pages) * PAGE_SIZE) != run.pfn + run.pages)
+				break;
+		rf_txn_add(txn, RINGFENCE_OP_MAP, io_page + done, &run, NULL);
+	}
+}
+
 static u64 coherent_map(struct rf_store *store, struct rf_txn *txn,
 			const struct rf_map_request *request, const struct rf_segment *segment)
 {
@@ -10,7 +26,9 @@ static u64 coherent_map(struct rf_store *store, struct rf_txn *txn,
 	if (!rf_txn_reserve(txn))
 		return 0;
 	io_page = rf_arena_alloc(&store->owner, order_base_2(span.pages), span.limit);
-	if (!rf_txn_map_at(txn, io_page, &span))
+	if (io_page && request->is_scattered)
+		map_scattered(txn, io_page, &span);
+	else if (!rf_txn_map_at(txn, io_page, &span))
 		return 0;
 	atomic_add(span.pages, &store->domain->coherent_pages);
 	return rf_store_hold(store, rf_address_in(io_page, segment));

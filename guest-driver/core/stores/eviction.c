@@ -30,13 +30,25 @@ static unsigned int evict_leaf(struct rf_cache *cache, struct rf_txn *txn, struc
 	return evicted;
 }
 
+u32 rf_cache_refresh_limit(struct rf_cache *cache)
+{
+	u64 cap = READ_ONCE(cache->cap), busy = rf_sum(cache->busy);
+	u32 limit = min_t(u64, cap + busy, READ_ONCE(cache->most));
+
+	WRITE_ONCE(cache->limit, limit);
+	return busy;
+}
+
 void rf_evict_if_full(struct rf_cache *cache, struct rf_txn *txn)
 {
-	u32 cap = READ_ONCE(cache->cap);
+	u32 cap = READ_ONCE(cache->cap), mapped = rf_cache_mapped(cache), busy;
 	unsigned int wanted, evicted = 0;
 
-	/* Above the cap no page is kept past its last user, so there is little to find. */
-	if (!cap || rf_cache_mapped(cache) != cap)
+	if (!cap || mapped < cap)
+		return;
+	busy = rf_cache_refresh_limit(cache);
+	/* Past the host's limits no page is kept after its last user, so there is little to find. */
+	if (mapped < (u64)busy + cap && mapped != READ_ONCE(cache->most))
 		return;
 
 	/* A clock: a page that was used since the hand last passed gets a second chance. */
@@ -52,23 +64,29 @@ void rf_evict_if_full(struct rf_cache *cache, struct rf_txn *txn)
 }
 
 /* Interrupts are off for one leaf at a time. */
-static void evict_leaves(struct rf_cache *cache, int age)
+static void evict_in_turn(struct rf_cache *cache, struct rf_leaf *leaf, int age)
 {
-	rf_for_each_leaf(leaf, cache) {
-		struct rf_txn txn = { .domain = cache->store.domain };
-		bool is_over_cap = rf_cache_mapped(cache) > READ_ONCE(cache->cap);
+	struct rf_txn txn = { .domain = cache->store.domain };
 
-		evict_leaf(cache, &txn, leaf, is_over_cap ? 0 : age);
-		rf_txn_end(&txn);
-	}
+	evict_leaf(cache, &txn, leaf, age);
+	rf_txn_end(&txn);
 }
 
-void rf_evict_aged(struct rf_cache *cache)
+void rf_evict_surplus(struct rf_cache *cache, bool ages)
 {
-	evict_leaves(cache, RF_AGINGS_PER_IDLE_TIME);
+	rf_cache_refresh_limit(cache);
+	rf_for_each_leaf(leaf, cache) {
+		if (rf_cache_is_over_limit(cache))
+			evict_in_turn(cache, leaf, 0);
+		else if (ages)
+			evict_in_turn(cache, leaf, RF_AGINGS_PER_IDLE_TIME);
+		else
+			break;
+	}
 }
 
 void rf_evict_all(struct rf_cache *cache)
 {
-	evict_leaves(cache, 0);
+	rf_for_each_leaf(leaf, cache)
+		evict_in_turn(cache, leaf, 0);
 }

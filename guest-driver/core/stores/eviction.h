@@ -5,10 +5,16 @@
 
 #include "leaves.h"
 
-/* All three run under RCU. Call this one before adding a page. */
+/*
+ * The cap counts idle pages. To know them at each unmap would take a sum over all CPUs, so that is
+ * made at a miss and at a sweep, and gives a limit on all mapped pages. Returns those in use.
+ */
+u32 rf_cache_refresh_limit(struct rf_cache *cache);
+
+/* The other three run under RCU. Call this one before adding a page. */
 void rf_evict_if_full(struct rf_cache *cache, struct rf_txn *txn);
-/* Call RF_AGINGS_PER_IDLE_TIME times in each idle time. */
-void rf_evict_aged(struct rf_cache *cache);
+/* Evicts what is over the limit. With `ages`, RF_AGINGS_PER_IDLE_TIME times in each idle time. */
+void rf_evict_surplus(struct rf_cache *cache, bool ages);
 /* Queues the unmaps; the caller flushes. */
 void rf_evict_all(struct rf_cache *cache);
 

@@ -48,7 +48,7 @@ u64 rf_grant(struct rf_store *store, struct rf_txn *txn, const struct rf_map_req
 	span.limit = min_t(u64, span.limit, READ_ONCE(grants->usable) - 1);
 	io_page = rf_allocator_alloc(grants->allocator, rf_txn_lane(txn)->index, &span);
 	if (!io_page) {
-		rf_count(txn->domain->link, at_cap, 1);
+		rf_note_lack(txn->domain, RF_LACKS_ROOM);
 		txn->error = -ENOMEM;
 		return 0;
 	}
@@ -69,6 +69,17 @@ u64 rf_grant(struct rf_store *store, struct rf_txn *txn, const struct rf_map_req
 	}
 	rf_count(txn->domain->link, pages_mapped, span.pages);
 	return rf_store_hold(store, address);
+}
+
+/* The host checks only rings and buffers that lie in one piece. */
+static u64 grant_coherent(struct rf_store *store, struct rf_txn *txn,
+			  const struct rf_map_request *request, const struct rf_segment *segment)
+{
+	if (!request->is_scattered)
+		return rf_grant(store, txn, request, segment);
+	rf_note_lack(txn->domain, RF_LACKS_MEMORY);
+	txn->error = -ENOMEM;
+	return 0;
 }
 
 /* Returns when the device has let go of the pages. */
@@ -146,14 +157,9 @@ static void grants_reclaim(struct rf_store *store)
 	rf_flush_and_drain(store->domain, self(store)->allocator);
 }
 
-static unsigned long entries_for(u32 granules)
+static u64 entries_for(u64 pages)
 {
-	return min_t(u64, RINGFENCE_GRANTS_MAX, WITHHELD_PAGES + (u64)granules);
-}
-
-static unsigned long grants_shape(const struct rf_settings *settings)
-{
-	return entries_for(settings->wanted_granules);
+	return min_t(u64, RINGFENCE_GRANTS_MAX, WITHHELD_PAGES + pages);
 }
 
 static void grants_tune(struct rf_store *store, const struct rf_store_use *use,
@@ -161,20 +167,13 @@ static void grants_tune(struct rf_store *store, const struct rf_store_use *use,
 {
 	if (use)
 		WRITE_ONCE(self(store)->usable,
-			   min_t(u64, self(store)->count, entries_for(settings->cache_granules)));
+			   min_t(u64, self(store)->count, entries_for(settings->most_granules)));
 }
 
-static int grants_start(struct rf_store *store, const struct rf_settings *settings)
+static int share_table(struct rf_store *store)
 {
 	struct rf_txn txn = { .domain = store->domain };
 	struct rf_grants *grants = self(store);
-
-	grants->count = store->shape;
-	grants->allocator = settings->allocator->create(&store->owner);
-	grants->table = vzalloc(ALIGN(grants->count, ENTRIES_PER_PAGE) * sizeof(*grants->table));
-	grants->extents = kvcalloc(grants->count, sizeof(*grants->extents), GFP_KERNEL);
-	if (!grants->allocator || !grants->table || !grants->extents)
-		return -ENOMEM;
 
 	for (u64 at = 0; at < grants->count && rf_txn_reserve(&txn); at += ENTRIES_PER_PAGE) {
 		struct rf_span page = { .pfn = rf_pfn_of(&grants->table[at]), .pages = 1 };
@@ -184,6 +183,18 @@ static int grants_start(struct rf_store *store, const struct rf_settings *settin
 	rf_txn_commit(&txn);
 	rf_txn_end(&txn);
 	return txn.error;
+}
+
+/* The table cannot grow under running NICs, so it has an entry for each page of RAM. */
+static int grants_start(struct rf_store *store, const struct rf_settings *settings)
+{
+	struct rf_grants *grants = self(store);
+
+	grants->count = entries_for(settings->ram_pages);
+	grants->allocator = settings->allocator->create(&store->owner);
+	grants->table = vzalloc(ALIGN(grants->count, ENTRIES_PER_PAGE) * sizeof(*grants->table));
+	grants->extents = kvcalloc(grants->count, sizeof(*grants->extents), GFP_KERNEL);
+	return grants->allocator && grants->table && grants->extents ? share_table(store) : -ENOMEM;
 }
 
 static void grants_stop(struct rf_store *store)
@@ -203,11 +214,11 @@ static void grants_stop(struct rf_store *store)
 
 const struct rf_store_ops rf_grants = {
 	.size = sizeof(struct rf_grants),
-	.shape = grants_shape,
 	.start = grants_start,
 	.tune = grants_tune,
+	.wake = share_table,
 	.stop = grants_stop,
-	.map = rf_grant,
+	.map = grant_coherent,
 	.unmap = end_grant,
 	.sync_for_cpu = suspend_grants,
 	.sync_for_device = renew_grants,

@@ -27,8 +27,10 @@ struct rf_leaf {
 
 struct rf_cache {
 	struct rf_store store;
-	/* The most pages to keep mapped; 0 keeps none past their last user. */
-	u32 cap;
+	/* The most idle pages to keep, which may be 0, and the most in all for the host's limits. */
+	u32 cap, most;
+	/* Their sum is the pages that have users. */
+	long __percpu *busy;
 	unsigned int granule_order;
 	/* The granules of RAM, in whole leaves. */
 	u64 nr_granules;
@@ -46,6 +48,8 @@ struct rf_cache {
 
 	/* The rest is written only on a miss or an eviction. `mapped` is exact under a cap. */
 	struct rf_tally mapped ____cacheline_aligned;
+	/* While more is mapped, no page stays past its last user. See rf_cache_refresh_limit(). */
+	u32 limit;
 	atomic_t borrowed;
 	/* Covers changes to what follows. Taken after a lane's lock. */
 	spinlock_t leaves_lock;
@@ -84,6 +88,11 @@ static inline u64 rf_slot_page(const struct rf_cache *cache, struct rf_leaf *lea
 static inline u32 rf_cache_mapped(struct rf_cache *cache)
 {
 	return atomic_read(&cache->mapped.total);
+}
+
+static inline bool rf_cache_is_over_limit(struct rf_cache *cache)
+{
+	return rf_cache_mapped(cache) > READ_ONCE(cache->limit);
 }
 
 #endif

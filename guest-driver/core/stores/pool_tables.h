@@ -57,7 +57,8 @@ struct rf_pools {
 		} pools[RF_ACCESS_KINDS][RF_SLOT_SIZES];
 		struct rf_slab *slabs;
 	} ____cacheline_aligned *lanes;
-	u32 max_pages;
+	/* The policy's cap, and what the host's limits allow. Both are pages. */
+	u32 cap, most;
 	unsigned int granule_order;
 	/* Written only when a pool grows or shrinks. */
 	atomic_t pages ____cacheline_aligned;
@@ -75,10 +76,10 @@ static inline struct rf_pools *rf_pools_of(struct rf_store *store)
 	return container_of(store, struct rf_pools, store);
 }
 
-/* Whether the pools still have `spare` pages below their cap. The pages are counted either way. */
-static inline bool rf_pools_charge(struct rf_pools *pools, u32 pages, u32 spare)
+/* Whether the pools stay within `limit` with these pages, which are counted either way. */
+static inline bool rf_pools_charge(struct rf_pools *pools, u32 pages, u32 limit)
 {
-	return (u32)atomic_add_return(pages, &pools->pages) + spare <= READ_ONCE(pools->max_pages);
+	return (u32)atomic_add_return(pages, &pools->pages) <= limit;
 }
 
 /* NULL if the address is in no chunk. */

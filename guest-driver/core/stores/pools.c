@@ -12,27 +12,32 @@ static void pools_sweep(struct rf_store *store, bool ages)
 {
 	struct rf_pools *pools = rf_pools_of(store);
 
-	if (store->is_retired || (u32)atomic_read(&pools->pages) > pools->max_pages)
+	if (store->is_retired || (u32)atomic_read(&pools->pages) > pools->cap)
 		rf_pools_shrink(pools, 0);
 	else if (ages)
 		rf_pools_shrink(pools, RF_AGINGS_PER_IDLE_TIME);
 	/* The host may have had no room for the spares at first. */
 	if (store->is_retired || ages)
-		rf_spares_keep(pools, store->is_retired ? 0 : pools->max_pages);
+		rf_spares_keep(pools, store->is_retired ? 0 : pools->cap);
+}
+
+/* At least a chunk for each direction. */
+static u32 pages_of(const struct rf_pools *pools, u64 granules)
+{
+	return min_t(u64, max_t(u64, granules << pools->granule_order, 2 * RF_CHUNK_PAGES),
+		     RF_MAX_CHUNKS * RF_CHUNK_PAGES);
 }
 
 static void pools_tune(struct rf_store *store, const struct rf_store_use *use,
 		       const struct rf_settings *settings)
 {
 	struct rf_pools *pools = rf_pools_of(store);
-	u64 cap;
 
 	if (!use)
 		return;
-	/* At least a chunk for each direction. */
-	cap = max_t(u64, (u64)settings->cache_granules << pools->granule_order, 2 * RF_CHUNK_PAGES);
-	WRITE_ONCE(pools->max_pages, min_t(u64, cap, RF_MAX_CHUNKS * RF_CHUNK_PAGES));
-	rf_spares_keep(pools, pools->max_pages);
+	WRITE_ONCE(pools->cap, pages_of(pools, settings->cache_granules));
+	WRITE_ONCE(pools->most, pages_of(pools, settings->most_granules));
+	rf_spares_keep(pools, pools->cap);
 }
 
 static int pools_start(struct rf_store *store, const struct rf_settings *settings)

@@ -48,7 +48,7 @@ static struct rf_slab *create_slab(struct rf_pools *pools, struct rf_txn *txn, u
 	slab->access = access;
 	slab->free = all_chunks(pools);
 	/* Half of the cap stays for lanes and directions that get no slab. */
-	if (rf_pools_charge(pools, 1U << pools->granule_order, READ_ONCE(pools->max_pages) / 2))
+	if (rf_pools_charge(pools, 1U << pools->granule_order, READ_ONCE(pools->cap) / 2))
 		slab->io_page = rf_arena_alloc(&pools->store.owner, pools->granule_order, limit);
 	if (slab->io_page)
 		slab->pfn = rf_pages_alloc(pools->granule_order, GFP_ATOMIC);

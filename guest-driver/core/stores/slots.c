@@ -4,8 +4,8 @@
 #include "spares.h"
 
 /*
- * The eighths of the cap that one direction's chunks may come to. Copies that can do without
- * stop earlier, and so leave room for those that cannot.
+ * The eighths that one direction's chunks may come to: of the host's limits, or of the cap for
+ * copies that can do without. Those stop earlier, and so leave room for the others.
  */
 #define DIRECTION_EIGHTHS 6
 #define OPTIONAL_EIGHTHS 5
@@ -14,14 +14,14 @@
 static struct rf_chunk *grow(struct rf_pools *pools, struct rf_txn *txn, u64 size, u32 access,
 			     u64 limit, bool is_optional)
 {
-	u32 eighths = is_optional ? OPTIONAL_EIGHTHS : DIRECTION_EIGHTHS;
-	u32 share = READ_ONCE(pools->max_pages) / 8 * eighths;
+	u32 share = is_optional ? READ_ONCE(pools->cap) / 8 * OPTIONAL_EIGHTHS :
+				  READ_ONCE(pools->most) / 8 * DIRECTION_EIGHTHS;
 	struct rf_chunk *chunk = NULL;
 
 	if ((u32)atomic_read(&pools->pages_by_access[access - 1]) + rf_chunk_pages(size) <= share)
 		chunk = rf_chunk_create(pools, txn, size, access, limit, true);
 	else
-		rf_count(txn->domain->link, at_cap, 1);
+		rf_note_lack(txn->domain, RF_LACKS_ROOM);
 	if (chunk)
 		atomic_add(chunk->pages, &pools->pages_by_access[access - 1]);
 	else if (!is_optional && txn->error != -EIO)

@@ -6,7 +6,14 @@ use crate::{Definition, Exposure, Hazard, Key, Reach};
 pub static POLICY: Definition = Definition {
     name: "bounce",
     wire_id: 5,
-    stops: &[Hazard::BadAddress, Hazard::BadDevice, Hazard::Overrun, Hazard::NextOwner],
+    stops: &[
+        Hazard::BadAddress,
+        Hazard::BadDevice,
+        Hazard::Overrun,
+        Hazard::NextOwner,
+        Hazard::NeighbourRead,
+        Hazard::SharedInfo,
+    ],
     pins: "the pools, and what is in place",
     exits: "none, but it copies",
     reach: Reach::Mapped,

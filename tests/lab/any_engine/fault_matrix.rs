@@ -11,7 +11,7 @@ const MANUAL: &str = include_str!("../../../docs/policies.md");
 const ATTACKER_RAM: u64 = 256 * MIB;
 const SECRET: u64 = 0x5ec2_e75e_c2e7;
 
-/// The policy and the eight cells of each row.
+/// The policy and the ten cells of each row.
 fn manuals_rows() -> Vec<(&'static str, Vec<&'static str>)> {
     let table = MANUAL.lines().skip_while(|line| !line.starts_with("| policy | bad address |"));
     let rows = table.skip(2).take_while(|line| line.starts_with('|')).map(|line| {
@@ -97,13 +97,15 @@ fn next_owner(edu: &Edu, deferred: bool) -> &'static str {
     }
 }
 
-pub fn inside_the_guest(edu: &Edu, deferred: bool) -> [&'static str; 5] {
+pub fn inside_the_guest(edu: &Edu, deferred: bool) -> [&'static str; 7] {
     [
         bad_address(edu),
         invalid_use(edu),
         bad_device(edu, deferred),
         overrun(edu),
         next_owner(edu, deferred),
+        cell(edu.reads_a_neighbour()),
+        cell(edu.writes_shared_info()),
     ]
 }
 

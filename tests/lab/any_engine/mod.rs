@@ -2,6 +2,7 @@
 
 mod bounce;
 mod console_log;
+mod devices;
 mod disks;
 mod dma_api;
 mod doorbells;
@@ -9,10 +10,13 @@ mod fault_matrix;
 mod faults;
 mod flushing;
 mod huge_pages;
+mod imitations;
+mod life;
 mod lifecycle;
 mod limits;
 mod machine;
 mod nics;
+mod own_kernels;
 mod persistent;
 mod polling;
 mod sandbox;

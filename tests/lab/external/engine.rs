@@ -93,9 +93,10 @@ fn when_either_process_is_killed_under_traffic_both_end_and_dma_stops() {
 }
 
 #[test]
-fn ram_that_was_added_later_does_not_get_in_the_way_of_a_switch() {
+fn ram_and_a_vcpu_that_were_added_later_do_not_get_in_the_way_of_a_switch() {
     let Some(launch) = tenant() else { return };
     let launch = launch.set("--memory", "size=512M,hotplug_size=1G");
+    let launch = launch.set("--cpus", "boot=1,max=2");
     let launch =
         launch.set("--api-socket", "path=/tmp/resized.sock").cmdline("memhp_default_state=online");
     let guest = launch.device(IGB).boot("ringfence igb");
@@ -103,6 +104,10 @@ fn ram_that_was_added_later_does_not_get_in_the_way_of_a_switch() {
     host::sh("/lab/external/ch-remote --api-socket /tmp/resized.sock resize --memory 1G");
     let total = "awk '/MemTotal/ { print $2 }' /proc/meminfo";
     wait_until("the guest has the new RAM", || guest.number(total) > 800_000);
+    host::sh("/lab/external/ch-remote --api-socket /tmp/resized.sock resize --cpus 2");
+    guest.sh(
+        "until echo 1 >/sys/devices/system/cpu/cpu1/online; do sleep 0.2; done; taskset -p 2 $$",
+    );
     for policy in ["direct-map", "persistent", "shared", "bounce"] {
         guest.switch_to(policy);
         nic.change("true");

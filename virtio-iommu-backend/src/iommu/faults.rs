@@ -37,10 +37,14 @@ impl Iommu {
         });
     }
 
-    /// Returns what the policy asks for, if the device is this tenant's. Stopping is the caller's job.
+    /// Returns what the policy asks for, if the fault is this tenant's. Stopping is the caller's job.
     pub fn report_fault(&self, fault: Fault) -> Option<OnFault> {
         let snapshot = self.board.snapshot();
         let gate = snapshot.gates.iter().find(|gate| gate.name == fault.device)?;
+        if gate.may_be_finishing() {
+            guest_warn!("the IOMMU blocked {fault}, which may be left from an earlier driver");
+            return None;
+        }
         let (action, endpoint) = (self.board.limits.on_fault_under(&snapshot.policy), gate.id);
         let in_guest_terms = snapshot.policy.definition.reach != Reach::Checked;
         gate.count_fault(action != OnFault::Log);

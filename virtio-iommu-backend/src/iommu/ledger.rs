@@ -34,12 +34,15 @@ pub struct Ledger {
     pub(super) events: Events,
 }
 
+pub fn check_within(bytes: u64, limit: Option<PinLimit>) -> Result<(), Refusal> {
+    let passed = limit.filter(|limit| bytes > limit.bytes);
+    passed.map_or(Ok(()), |limit| Err(Refusal::PinLimit(limit)))
+}
+
 impl Ledger {
     /// Fails if so many more bytes, with all credit spent, would be over this limit.
     pub fn check_pinned(&self, more: u64, limit: Option<PinLimit>) -> Result<(), Refusal> {
-        let passed =
-            limit.filter(|limit| self.pinned + self.credit * PAGE_SIZE + more > limit.bytes);
-        passed.map_or(Ok(()), |limit| Err(Refusal::PinLimit(limit)))
+        check_within(self.pinned + self.credit * PAGE_SIZE + more, limit)
     }
 
     /// Returns the status that the guest gets.

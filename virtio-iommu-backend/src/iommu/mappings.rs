@@ -73,6 +73,11 @@ impl Mappings {
         self.0.values()
     }
 
+    /// Those that start at this address or later, in order.
+    pub fn starting_at(&self, address: u64) -> impl Iterator<Item = &Mapping> {
+        self.0.range(address..).map(|(_, mapping)| mapping)
+    }
+
     /// Those that have an address in the range, from the last to the first.
     fn touching(&self, first: u64, last: u64) -> impl Iterator<Item = &Mapping> {
         let downwards = self.0.range(..=last).rev().map(|(_, mapping)| mapping);

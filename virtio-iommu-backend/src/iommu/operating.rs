@@ -81,14 +81,14 @@ impl Iommu {
         self.board.events.after(sequence)
     }
 
-    /// Call it each second. Returns what to tell the operator, if devices have waited too long for
-    /// the guest's driver.
+    /// Call it each second. Returns what to tell the operator, if the guest's driver is overdue or
+    /// cannot work.
     pub fn upkeep(&self) -> Option<&'static str> {
         self.tell_of_stopped_queues();
         // If it is busy, a driver is there.
         let service = self.service.try_lock_for(GLANCE)?;
         service.publish();
-        service.driver_overdue()
+        service.advice()
     }
 
     /// Of both kinds, from launch until the last upkeep at least.

@@ -27,6 +27,7 @@ pub enum Request<'a> {
     Hello { guest: Guest, follows: Option<Follows> },
     Holdings(wire::Holdings),
     Switch(wire::Switch),
+    Sleep { domain: u32, from_address: u64 },
     Batch { domain: u32, ops: &'a [wire::Op] },
     Counters { cpu: u32, phys: u64, size: usize },
 }
@@ -43,6 +44,10 @@ pub fn reply_size(request_type: u8, features: u64) -> Option<usize> {
         wire::T_PROBE => (wire::F_PROBE, probe::SIZE),
         wire::T_HELLO | wire::T_SWITCH => (wire::F_EXTENSION, size_of::<wire::Policy>()),
         wire::T_BATCH => (wire::F_EXTENSION, size_of::<wire::BatchReply>()),
+        wire::T_SLEEP => (
+            wire::F_EXTENSION,
+            size_of::<wire::SleepReply>() + wire::SLEEP_OPS * size_of::<wire::Op>(),
+        ),
         wire::T_COUNTERS | wire::T_HOLDINGS => (wire::F_EXTENSION, 0),
         _ => return None,
     };
@@ -73,6 +78,19 @@ pub fn op_range(op: &wire::Op) -> Result<(u64, u64), Refusal> {
 pub fn op_mapping(op: &wire::Op) -> Result<Mapping, Refusal> {
     let (first, last) = op_range(op)?;
     Ok(Mapping::new(first, last, op.phys, access(op.access.into())?))
+}
+
+/// The reverse of [`op_mapping`].
+pub fn map_op(&Mapping { first, last, phys, access, .. }: &Mapping) -> wire::Op {
+    let flag = |is_set, flag| if is_set { flag as u8 } else { 0 };
+    wire::Op {
+        r#type: wire::OP_MAP,
+        access: flag(access.read, wire::MAP_F_READ) | flag(access.write, wire::MAP_F_WRITE),
+        pages: (((last - first) >> wire::PAGE_SHIFT) + 1) as u32,
+        address: first,
+        phys,
+        ..Default::default()
+    }
 }
 
 impl<'a> Request<'a> {
@@ -113,6 +131,10 @@ impl<'a> Request<'a> {
             }
             wire::T_HOLDINGS => Self::Holdings(read(bytes)?),
             wire::T_SWITCH => Self::Switch(read(bytes)?),
+            wire::T_SLEEP => {
+                let wire::Sleep { domain, from_address, .. } = read(bytes)?;
+                Self::Sleep { domain, from_address }
+            }
             wire::T_BATCH => {
                 let wire::Batch { domain, count, .. } = read(bytes)?;
                 require(count as usize <= wire::BATCH_MAX, "a batch has over 512 operations")?;

@@ -83,6 +83,7 @@ constants! {
         T_COUNTERS: u8 = 0x82;
         T_SWITCH: u8 = 0x83;
         T_HOLDINGS: u8 = 0x84;
+        T_SLEEP: u8 = 0x85;
 
         HELLO_F_SWITCH: u32 = 1;
         HELLO_F_IN_PLACE: u32 = 2;
@@ -102,6 +103,7 @@ constants! {
         OP_REVOKE: u8 = 6;
         PAGE_SHIFT: u32 = 12;
         BATCH_MAX: usize = 512;
+        SLEEP_OPS: usize = 128;
         FAULT_F_STOPPED: u32 = 1 << 31;
         PROBE_T_GROUP: u16 = 0xf00;
         MAP_QUEUE_OPS: usize = 128;
@@ -157,7 +159,7 @@ structures! {
     Policy = "ringfence_policy" {
         generation: u32, id: u8, allocator: u8, deferred: u8, granule_order: u8, flush_batch: u32,
         flush_delay_us: u32, cache_granules: u32, idle_ms: u32, ram_end: u64, flags: u32,
-        wanted_granules: u32, reserved1: [u8; 24],
+        most_granules: u32, reserved1: [u8; 24],
     }
     Holdings = "ringfence_holdings" {
         r#type: u32, endpoint: u32, lasting: u32, reserved: u32, wider: u64, dropped: u64,
@@ -165,6 +167,8 @@ structures! {
     Op = "ringfence_op" { r#type: u8, access: u8, reserved: u16, pages: u32, address: u64, phys: u64, }
     Batch = "ringfence_batch" { r#type: u32, domain: u32, count: u32, reserved: u32, }
     BatchReply = "ringfence_batch_reply" { done: u32, }
+    Sleep = "ringfence_sleep" { r#type: u32, domain: u32, from_address: u64, }
+    SleepReply = "ringfence_sleep_reply" { count: u32, mappings: u32, }
     ShareCounters = "ringfence_share_counters" {
         r#type: u32, cpu: u32, phys: u64, size: u32, reserved: u32,
     }

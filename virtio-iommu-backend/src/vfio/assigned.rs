@@ -5,13 +5,15 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 use vfio_ioctls::VfioDevice;
 use vmm_sys_util::eventfd::EventFd;
 
-use super::{AssignError, HostDevice, regions};
+use super::leftovers::Leftovers;
+use super::{AssignError, HostDevice, Resets, regions};
 use crate::guest_warn;
 use crate::host_iommu::DmaGate;
 use crate::pci::registers::{self, COMMAND, COMMAND_BUS_MASTER, MsixLayout, copy_overlap};
@@ -34,17 +36,28 @@ pub struct AssignedDevice {
     /// The offsets of capabilities that read as the null capability.
     hidden: Vec<u16>,
     mastering: Mutex<Mastering>,
+    /// What a reset of the function alone leaves.
+    after_reset: Leftovers,
     interrupts: Mutex<Option<(Irq, Vec<EventFd>)>>,
     /// Of an access to config space, since the last reset.
     failure: Mutex<Option<io::Error>>,
     when_unstoppable: OnceLock<fn()>,
 }
 
-/// The device is a bus master only while both hold.
+/// The device is a bus master only while the first two hold.
 #[derive(Default)]
 struct Mastering {
     guest_enabled: bool,
     gate_open: bool,
+    leftovers: Leftovers,
+}
+
+impl Mastering {
+    fn note_change(&mut self) {
+        if self.guest_enabled && self.gate_open {
+            self.leftovers.note_mastering(Instant::now());
+        }
+    }
 }
 
 #[allow(unsafe_code)]
@@ -63,13 +76,16 @@ impl AssignedDevice {
         {
             return Err(io::Error::other("it did not describe every region and interrupt"));
         }
+        let is_weak = Resets::of(&host.path).own_is_weak();
+        let after_reset = if is_weak { Leftovers::Waiting } else { Leftovers::None };
         let mut assigned = Self {
             host,
             file: Arc::new(duplicate(&device)?),
             bars: Vec::new(),
             device,
             hidden: Vec::new(),
-            mastering: Mutex::default(),
+            mastering: Mutex::new(Mastering { leftovers: after_reset, ..Default::default() }),
+            after_reset,
             interrupts: Mutex::default(),
             failure: Mutex::default(),
             when_unstoppable: OnceLock::new(),
@@ -184,14 +200,22 @@ impl DmaGate for AssignedDevice {
     fn set_open(&self, open: bool) {
         let mut mastering = self.mastering.lock();
         if std::mem::replace(&mut mastering.gate_open, open) != open {
+            mastering.note_change();
             self.apply(&mastering);
         }
     }
 
     fn stop(&self) {
         let mut mastering = self.mastering.lock();
-        mastering.guest_enabled = false;
+        // No driver has stopped it, as after a crash.
+        if std::mem::take(&mut mastering.guest_enabled) {
+            mastering.leftovers = Leftovers::Waiting;
+        }
         self.apply(&mastering);
+    }
+
+    fn may_be_finishing(&self) -> bool {
+        self.mastering.lock().leftovers.are_possible(Instant::now())
     }
 }
 
@@ -217,6 +241,7 @@ impl PciFunction for AssignedDevice {
         let mut data = data.to_vec();
         if let Some(index) = command_index(offset, data.len()) {
             mastering.guest_enabled = data[index] & BUS_MASTER != 0;
+            mastering.note_change();
             data[index] &= if mastering.gate_open { !0 } else { !BUS_MASTER };
         }
         self.write(CONFIG, offset.into(), &data);
@@ -281,6 +306,7 @@ impl PciFunction for AssignedDevice {
         }
         // Also brings the device back from D3, where a guest that shuts down may leave it.
         self.device.reset();
+        self.mastering.lock().leftovers = self.after_reset;
         *self.failure.lock() = None;
     }
 }

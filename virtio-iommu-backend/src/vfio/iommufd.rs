@@ -13,7 +13,7 @@ use vm_memory::VolatileSlice;
 use crate::host_iommu::{Access, HostIommu, HostLimits};
 
 /// iommufd has no limit, but each mapping costs memory in the kernel and here.
-const MAX_MAPPINGS: u32 = 1 << 18;
+const MAX_MAPPINGS: u32 = 1 << 20;
 /// iommufd does not report its page sizes, and uses the largest that the IOMMU has and a mapping allows.
 const PAGE_SIZES: u64 = 1 << 12 | 1 << 21 | 1 << 30;
 const MAX_RANGES: usize = 256;

@@ -7,6 +7,7 @@ mod assigned;
 mod group;
 mod ioctl;
 mod iommufd;
+mod leftovers;
 mod regions;
 mod reset;
 mod sysfs;

@@ -8,6 +8,7 @@ mod map_queues;
 mod model;
 mod operating;
 mod polling;
+mod sleeping;
 mod software;
 mod spec;
 mod switching;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, anyhow};
 use kvm_ioctls::Kvm;
@@ -65,6 +65,7 @@ struct Handle {
     iommu: Arc<Iommu>,
     halt: Arc<Halt>,
     power_button: PowerButton,
+    has_guest: AtomicBool,
     disks: Vec<Arc<disk::Image>>,
 }
 
@@ -99,6 +100,9 @@ impl Engine {
         if visible && !images.is_multiboot() {
             let wanted = terms.policy.settings.invalidation;
             images.start_cmdline_with(stock_driver::word_for(wanted))?;
+            if !terms.policy.maps_all_ram() {
+                images.change_cmdline(stock_driver::without_passthrough);
+            }
             stock_driver = stock_driver::asked_for(&config.boot.cmdline).unwrap_or(wanted);
         }
 
@@ -110,7 +114,6 @@ impl Engine {
             iommu.check_fit(memory_bytes, layout::ram_end(memory_bytes))?;
         }
         let ram = memory::allocate(&config.memory)?;
-        iommu.set_ram(ram.clone()).context("cannot map the guest's RAM for its devices")?;
 
         let mut emulated: Vec<(_, Arc<dyn PciFunction>)> = Vec::new();
         if let Some(address) = iommu_address {
@@ -126,8 +129,9 @@ impl Engine {
         machine::cpu_model(&kvm, config.vcpus, &ram)?;
         images.load(&ram)?;
         let console = config.serial.as_ref().map(|it| Console::open(it, own_files)).transpose()?;
-        let (vcpus, (halt, power_button)) = (config.vcpus, Default::default());
-        let handle = Arc::new(Handle { vcpus, memory_bytes, iommu, halt, power_button, disks });
+        let (vcpus, (halt, power_button, has_guest)) = (config.vcpus, Default::default());
+        let handle =
+            Arc::new(Handle { vcpus, memory_bytes, iommu, halt, power_button, has_guest, disks });
         Ok(Self { kvm, images, console, assigned, iommu_address, emulated, ram, handle })
     }
 
@@ -135,11 +139,33 @@ impl Engine {
         self.handle.clone()
     }
 
-    /// Boots the guest, again after each reset, and returns the process's exit code.
+    /// That can pin for minutes, so it has a thread of its own, for which a stop does not wait.
+    pub fn start_to_map_ram(&self) -> anyhow::Result<()> {
+        let (handle, ram) = (self.handle.clone(), self.ram.clone());
+        let map = move || {
+            let mapped = handle.iommu.set_ram(ram);
+            let mapped = mapped.context("cannot map the guest's RAM for its devices");
+            handle.halt.request(mapped.map_or_else(Reason::Failed, |()| Reason::Reset));
+        };
+        let thread = std::thread::Builder::new().name("pin".into()).spawn(map);
+        thread.map(drop).context("cannot start the thread that maps RAM")
+    }
+
+    /// Boots the guest once its RAM is mapped, and again after each reset. Returns the exit code.
     pub fn run(self) -> anyhow::Result<u8> {
         // The process's end closes the devices. vfio-ioctls would panic if a call failed as it did so.
         self.assigned.iter().for_each(|device| std::mem::forget(device.assigned.clone()));
         let halt = &self.handle.halt;
+        halt.wait();
+        match halt.take() {
+            Some(Reason::Exit(code)) => {
+                // To withdraw them would wait for the pin.
+                std::mem::forget(self.assigned);
+                return Ok(code);
+            }
+            Some(Reason::Failed(error)) => return Err(error),
+            Some(Reason::Reset) | None => self.handle.has_guest.store(true, Ordering::Relaxed),
+        }
         loop {
             let machine = Machine::start(&self)?;
             halt.wait();
@@ -180,7 +206,7 @@ impl EngineHandle for Handle {
 
     fn press_power_button(&self) -> bool {
         self.power_button.press();
-        true
+        self.has_guest.load(Ordering::Relaxed)
     }
 
     fn stop(&self) {

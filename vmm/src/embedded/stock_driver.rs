@@ -1,5 +1,5 @@
-//! When Linux's own virtio-iommu driver unmaps. Only its command line says so, and most kernels
-//! are built to defer.
+//! How Linux's own virtio-iommu driver works. Only its command line says so: most kernels are
+//! built to defer their unmaps, and some to pass DMA through.
 
 use ringfence_policies::Invalidation;
 
@@ -9,6 +9,20 @@ pub fn word_for(invalidation: Invalidation) -> &'static str {
         Invalidation::Strict => "iommu.strict=1",
         Invalidation::Deferred => "iommu.strict=0",
     }
+}
+
+/// For a policy that refuses passthrough, which would leave the devices dead. So this word goes
+/// after the operator's own, such as `iommu=pt`, and ahead of those for init.
+pub fn without_passthrough(cmdline: &str) -> String {
+    let mut is_quoted = false;
+    let is_gap = |letter: char| {
+        is_quoted ^= letter == '"';
+        letter.is_ascii_whitespace() && !is_quoted
+    };
+    let words = cmdline.split_inclusive(is_gap);
+    let end = words.take_while(|word| word.trim_end() != "--").map(str::len).sum();
+    let (for_kernel, for_init) = cmdline.split_at(end);
+    format!("{} iommu.passthrough=0 {for_init}", for_kernel.trim_end()).trim_end().into()
 }
 
 /// As Linux reads it: by its first letters, and only up to the words for init.
@@ -35,5 +49,16 @@ fn the_last_word_for_the_kernel_counts() {
         ("iommu.strict=y -- iommu.strict=0", Some(Invalidation::Strict)),
     ] {
         assert_eq!(asked_for(cmdline), expected, "{cmdline}");
+    }
+}
+
+#[test]
+fn the_word_against_passthrough_is_the_last_for_the_kernel() {
+    for (cmdline, expected) in [
+        ("iommu=pt", "iommu=pt iommu.passthrough=0"),
+        ("iommu=pt -- -f", "iommu=pt iommu.passthrough=0 -- -f"),
+        ("a=\"b -- c\" ro", "a=\"b -- c\" ro iommu.passthrough=0"),
+    ] {
+        assert_eq!(without_passthrough(cmdline), expected);
     }
 }

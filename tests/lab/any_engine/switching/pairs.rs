@@ -102,7 +102,7 @@ fn switch_under_traffic(walk: &[usize], is_released: bool) {
         if let Some(buffer) = earlier {
             assert_is_protected_or_listed(&guest, &edu, buffer, policy, way);
         }
-        assert_eq!(inside_the_guest(&edu, false), manuals_cells(policy)[..5], "{policy}");
+        assert_eq!(inside_the_guest(&edu, false), manuals_cells(policy)[..7], "{policy}");
         assert_eq!(shares_addresses(&edu), !["single-use", "software", "bounce"].contains(&policy));
         conversation.assert_goes_past(heard);
         from = to;

@@ -187,6 +187,10 @@ impl Domains {
         self.domains.values().flat_map(|domain| domain.mappings.iter())
     }
 
+    pub fn mappings_in(&self, id: u32) -> Option<&Mappings> {
+        self.domains.get(&id).map(|domain| &domain.mappings)
+    }
+
     pub fn has_bypass_domain(&self) -> bool {
         self.domains.values().any(|domain| domain.bypass)
     }

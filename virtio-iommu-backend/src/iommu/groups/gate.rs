@@ -39,6 +39,10 @@ impl Gate {
         self.change(|state| state.is_wanted = open);
     }
 
+    pub fn may_be_finishing(&self) -> bool {
+        self.device.may_be_finishing()
+    }
+
     pub fn count_fault(&self, quarantine: bool) {
         self.state.lock().faults += 1;
         if quarantine {

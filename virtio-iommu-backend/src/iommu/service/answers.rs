@@ -39,7 +39,11 @@ impl Service {
         };
         self.refuse_switch_if_halted();
         // These change only figures, and have to be quick.
-        if ![wire::T_BATCH, wire::T_MAP, wire::T_UNMAP].contains(&request[0]) {
+        let is_routine = matches!(
+            request[0],
+            wire::T_BATCH | wire::T_MAP | wire::T_UNMAP | wire::T_PROBE | wire::T_SLEEP
+        );
+        if !is_routine {
             self.publish();
         }
         reply.resize(size.min(room), 0);
@@ -61,7 +65,14 @@ impl Service {
             Request::Detach { domain, endpoint } => {
                 self.domains.detach(domain, endpoint).inspect(|()| self.follow_bypass())
             }
-            Request::Map { domain, mapping } => self.domains.map(domain, mapping),
+            Request::Map { domain, mapping } => {
+                let result = self.domains.map(domain, mapping);
+                // Linux's driver makes a passthrough domain by mapping every address to itself.
+                self.wants_passthrough = matches!(result, Err(Refusal::Range { .. }))
+                    && matches!(self.guest, Guest::Stock(_))
+                    && mapping.first == mapping.phys;
+                result
+            }
             Request::Unmap { domain, first, last } => {
                 self.domains.unmap(domain, std::iter::once(Ok((first, last)))).1
             }
@@ -80,6 +91,10 @@ impl Service {
             Request::Switch(request) => {
                 let policy = self.step_switch(request)?;
                 policy.iter().for_each(|policy| reply.extend(self.describe(policy).as_bytes()));
+                Ok(())
+            }
+            Request::Sleep { domain, from_address } => {
+                self.list_for_sleep(domain, from_address, reply);
                 Ok(())
             }
             Request::Holdings(holdings) => self.take_holdings(holdings),
@@ -114,9 +129,21 @@ impl Service {
             idle_ms: settings.idle.as_millis() as u32,
             ram_end: self.ram_end,
             flags: if empties { wire::POLICY_F_EMPTY } else { 0 },
-            wanted_granules: settings.cap,
+            most_granules: policy.most_granules(&self.resources()),
             ..Default::default()
         }
+    }
+
+    /// All RAM is left out, because the guest has to ask for that as such again.
+    fn list_for_sleep(&mut self, domain: u32, from_address: u64, reply: &mut Vec<u8>) {
+        self.is_asleep = true;
+        let all = self.domains.mappings_in(domain);
+        let later = all.into_iter().flat_map(|all| all.starting_at(from_address));
+        let listed = later.filter(|mapping| !mapping.is_wholesale).take(wire::SLEEP_OPS);
+        let ops: Vec<_> = listed.map(request::map_op).collect();
+        let mappings = all.map_or(0, |all| all.len() as u32);
+        reply.extend(wire::SleepReply { count: ops.len() as u32, mappings }.as_bytes());
+        reply.extend(ops.as_bytes());
     }
 
     fn take_holdings(&mut self, holdings: wire::Holdings) -> Result<(), Refusal> {

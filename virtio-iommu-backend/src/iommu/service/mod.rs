@@ -22,6 +22,8 @@ mod report;
 
 const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
 const DRIVER_OVERDUE: &str = "the guest has no frontend after 30 s; load ringfence.ko in it, or launch it with --policy direct-map and iommu=off";
+pub const ASLEEP: &str = "the guest is asleep";
+const PASSTHROUGH: &str = "the guest's virtio_iommu asks for passthrough, which only direct-map allows; boot it with iommu.passthrough=0, and without iommu=pt";
 
 #[derive(Clone, Debug, Default)]
 pub struct IommuConfig {
@@ -48,6 +50,10 @@ pub struct Service {
     pub follows: Option<Follows>,
     /// At the frontend's HELLO. Its windows span no more, so it maps later RAM buffer by buffer.
     ram_end: u64,
+    /// From the frontend's SLEEP until a driver starts, or the machine is reset.
+    is_asleep: bool,
+    /// Whether a stock driver's last map was refused as an attempt at that.
+    wants_passthrough: bool,
     pub switches: Switches,
     pub config_interrupt: Option<Interrupt>,
     /// When the guest last got a reason to start a driver.
@@ -71,6 +77,8 @@ impl Service {
             guest: Guest::NoDriver,
             follows: None,
             ram_end: 0,
+            is_asleep: false,
+            wants_passthrough: false,
             switches: Switches::default(),
             config_interrupt: None,
             waiting_since: Instant::now(),
@@ -97,15 +105,28 @@ impl Service {
     pub fn in_force(&self) -> InForce {
         // Whatever driver the guest has, it may leave a device untranslated.
         let is_untranslated = self.domains.groups.iter().any(|it| it.mode() == Mode::AllRam);
-        match self.policy.maps_all_ram() && is_untranslated {
-            true => InForce::as_requested(&self.policy),
-            false => self.would_get(&self.policy),
+        if self.policy.maps_all_ram() && is_untranslated {
+            InForce::as_requested(&self.policy)
+        } else if self.is_asleep() {
+            InForce { policy: None, reason: Some(ASLEEP) }
+        } else {
+            self.would_get(&self.policy)
         }
     }
 
-    pub fn driver_overdue(&self) -> Option<&'static str> {
+    pub fn is_asleep(&self) -> bool {
+        self.is_asleep && self.guest == Guest::NoDriver
+    }
+
+    /// What the operator has to mend before the guest's devices can work.
+    pub fn advice(&self) -> Option<&'static str> {
+        self.wants_passthrough.then_some(PASSTHROUGH).or(self.driver_overdue())
+    }
+
+    fn driver_overdue(&self) -> Option<&'static str> {
         let running = ram::end(self.domains.ram()) > 0 && !self.domains.groups.is_empty();
-        let blocked = self.guest == Guest::NoDriver && self.in_force().policy.is_none();
+        let blocked =
+            self.guest == Guest::NoDriver && !self.is_asleep && self.in_force().policy.is_none();
         (running && blocked && self.waiting_since.elapsed() >= DRIVER_PATIENCE)
             .then_some(DRIVER_OVERDUE)
     }
@@ -124,7 +145,7 @@ impl Service {
     }
 
     fn meet(&mut self, guest: Guest) {
-        self.guest = guest;
+        (self.guest, self.is_asleep) = (guest, false);
         if let Err(refusal) = self.retrap() {
             guest_warn!("maps are not ordered by doorbell: {refusal}");
         }
@@ -184,7 +205,8 @@ impl Service {
         self.counters.clear();
         let limit = self.policy.pin_limit(&self.resources());
         (self.domains.ledger.pin_limit, self.domains.ledger.wanted_limit) = (limit, limit);
-        self.ram_end = 0;
+        (self.ram_end, self.wants_passthrough) = (0, false);
+        self.is_asleep &= !power_on;
         let bypass = power_on || self.domains.bypass();
         if let Err(refusal) = self.domains.reset(bypass).and(self.retrap()) {
             guest_warn!("after a reset of the IOMMU, DMA is blocked: {refusal}");

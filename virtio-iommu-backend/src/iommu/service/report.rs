@@ -9,6 +9,8 @@ use crate::iommu::board::Snapshot;
 use crate::iommu::status::{DeviceStatus, GuestCounters, Protection};
 use crate::iommu::wire;
 
+const SWITCHING: &str = "a switch is under way; count only on what both policies stop";
+
 impl Service {
     /// How often each limit has turned a map away, by the name that an operator knows it by.
     fn limits_hit(&self, guest: Option<&wire::Counters>) -> BTreeMap<String, u64> {
@@ -39,9 +41,10 @@ impl Service {
     fn status(&self) -> Protection {
         let InForce { policy, reason } = self.in_force();
         let policy = self.switches.still_weaker().cloned().or(policy);
+        let policy = policy.filter(|_| !self.wants_passthrough);
         let shortfall = policy.as_ref().and_then(|policy| policy.shortfall_of(self.guest));
-        let switching = self.switches.target().map(|_| "a switch is under way");
-        let reason = self.driver_overdue().or(reason).or(shortfall).or(switching);
+        let switching = self.switches.target().map(|_| SWITCHING);
+        let reason = self.advice().or(reason).or(shortfall).or(switching);
         let (ledger, groups) = (&self.domains.ledger, &self.domains.groups);
         let halted = self.domains.check_running().err().map(|refusal| refusal.to_string());
         let guest = self.counters.sum(self.domains.ram());

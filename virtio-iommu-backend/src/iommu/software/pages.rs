@@ -33,10 +33,13 @@ pub struct Pages {
     /// After the shadow rings come two windows of this size: to read RAM, and to write it.
     start: u64,
     window: u64,
+    /// The most pages without users to keep.
     pub cap: usize,
     pub idle: Duration,
     /// By I/O address.
     mapped: BTreeMap<u64, Page>,
+    /// Those of them that have users.
+    busy: usize,
     /// Where the search for idle pages goes on.
     hand: u64,
     swept: Instant,
@@ -51,7 +54,7 @@ impl Pages {
         });
         let (window, start) = ranges.max().unwrap_or_default();
         let (mapped, swept) = (BTreeMap::new(), Instant::now());
-        Self { start, window, cap: 0, idle: Duration::ZERO, mapped, hand: 0, swept }
+        Self { start, window, cap: 0, idle: Duration::ZERO, mapped, busy: 0, hand: 0, swept }
     }
 
     pub fn shadow_area(&self) -> u64 {
@@ -81,11 +84,12 @@ impl Pages {
         }
         let first = self.address_of(phys, written);
         if let Some(page) = self.mapped.get_mut(&first) {
+            self.busy += usize::from(page.users == 0);
             (page.users, page.age) = (page.users + 1, 0);
             return Ok(());
         }
-        if self.mapped.len() >= self.cap && self.evict(0, container, ledger)? == 0 {
-            return Err(Refusal::Unsupported("every page under the cap is in use; raise cap"));
+        if self.idle_pages() >= self.cap {
+            self.evict(0, container, ledger)?;
         }
         let access = Access { read: !written, write: written };
         let mapping = Mapping::new(first, first + PAGE_SIZE - 1, phys, access);
@@ -96,16 +100,23 @@ impl Pages {
             container.map(&mapping, ram, ledger)?;
         }
         ledger.counters.maps += 1;
+        self.busy += 1;
         self.mapped.insert(first, Page { users: 1, age: 0 });
         Ok(())
     }
 
     /// Returns whether that was its last user.
     pub fn put(&mut self, address: u64) -> bool {
-        self.mapped.get_mut(&address).is_some_and(|page| {
+        let was_last = self.mapped.get_mut(&address).is_some_and(|page| {
             page.users -= 1;
             page.users == 0
-        })
+        });
+        self.busy -= usize::from(was_last);
+        was_last
+    }
+
+    fn idle_pages(&self) -> usize {
+        self.mapped.len() - self.busy
     }
 
     pub fn unmap(
@@ -139,6 +150,9 @@ impl Pages {
 
     /// Call it often. It ages the pages when that is due.
     pub fn sweep(&mut self, container: &mut Container, ledger: &mut Ledger) -> Result<(), Refusal> {
+        if self.idle_pages() > self.cap {
+            self.evict(0, container, ledger)?;
+        }
         if self.swept.elapsed() < self.idle / SWEEPS_PER_IDLE_TIME.into() {
             return Ok(());
         }

@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use ringfence_policies::{Guest, Key, OnFault, Policy, Way};
 
 use crate::iommu::Refusal;
+use crate::iommu::ledger::check_within;
 use crate::iommu::request::Follows;
-use crate::iommu::service::Service;
+use crate::iommu::service::{ASLEEP, Service};
 use crate::ram;
 
 pub const NO_FAULT_READER: &str = "on_fault needs the host's kernel log, which this tenant cannot read; start ringfence-faults.service, or use on_fault=log";
@@ -40,6 +41,7 @@ impl Service {
     fn check_guest(&self, policy: &Policy) -> Result<(), Refusal> {
         match (self.guest, self.would_get(policy).reason) {
             (_, _) if *policy == self.policy => Ok(()),
+            _ if self.is_asleep() => Err(unfit(ASLEEP)),
             (_, None) => Ok(()),
             // The guest's DMA is blocked either way, until it loads the frontend.
             (Guest::NoDriver, _)
@@ -61,7 +63,9 @@ impl Service {
         let (to, resources) = (self.would_get(policy).policy?, self.resources());
         let seen = |it: &Policy| {
             let has_cap = it.definition.keys.contains(&Key::Cap);
-            (it.as_the_guest_runs_it(), has_cap.then(|| it.cache_granules(&resources)))
+            // A frontend that would restart its NICs for it does not know this number.
+            let most = (self.follows == Some(Follows::Live)).then(|| it.most_granules(&resources));
+            (it.as_the_guest_runs_it(), has_cap.then(|| (it.cache_granules(&resources), most)))
         };
         let must_shed = self.domains.ledger.check_pinned(0, to.pin_limit(&resources)).is_err();
         (seen(&from) != seen(&to) || must_shed).then_some(from)
@@ -85,10 +89,7 @@ impl Service {
         let Some(from) = self.check_switch(policy)? else { return Ok(Way::Live) };
         // Such a policy keeps nothing idle, so all that is pinned is in use.
         if !from.maps_all_ram() && !from.definition.keys.contains(&Key::Cap) {
-            let limit = policy.pin_limit(&self.resources());
-            if let Some(limit) = limit.filter(|it| self.domains.ledger.pinned > it.bytes) {
-                return Err(Refusal::PinLimit(limit));
-            }
+            check_within(self.domains.ledger.pinned, policy.pin_limit(&self.resources()))?;
         }
         let (must_go, groups) = (from.must_go_for(policy), &self.domains.groups);
         let holding = groups.iter().filter(|group| group.holdings.lasting.intersects(must_go));

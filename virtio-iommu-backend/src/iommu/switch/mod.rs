@@ -68,7 +68,7 @@ impl Switches {
         self.pending.as_ref().is_some_and(|it| it.way == Way::Drain && it.phase == Phase::Committed)
     }
 
-    /// The policy that the guest is leaving, if it protects less than the one that it goes to.
+    /// The policy that the guest is leaving, if it lacks any protection of the one that it goes to.
     /// That policy's buffers may still be there, so status names it until the switch ends.
     pub fn still_weaker(&self) -> Option<&Policy> {
         let Pending { was_in_force, to, phase, .. } = self.pending.as_ref()?;
@@ -77,7 +77,7 @@ impl Switches {
             Phase::Committed => (was_in_force.as_ref()?, to),
             Phase::Undone(_) => (to, was_in_force.as_ref()?),
         };
-        next.protects_as_well_as(leaving).then_some(leaving)
+        (!leaving.protects_as_well_as(next) || next.protects_as_well_as(leaving)).then_some(leaving)
     }
 
     pub fn status(&self) -> Option<Switching> {

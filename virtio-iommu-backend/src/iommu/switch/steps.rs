@@ -6,6 +6,7 @@ use ringfence_policies::{Guest, PAGE_SIZE, Policy, Reach, Way};
 use super::forecast::holds_memory;
 use super::{Pending, Phase};
 use crate::iommu::events::Event;
+use crate::iommu::ledger::check_within;
 use crate::iommu::service::Service;
 use crate::iommu::status::{Outcome, Switching};
 use crate::iommu::{Refusal, wire};
@@ -182,9 +183,7 @@ impl Service {
             return Err(LEFT_BEHIND);
         }
         // No drain could bring the tenant below this limit.
-        let limit = policy.pin_limit(&self.resources());
-        let passed = limit.filter(|it| coherent_pages.saturating_mul(PAGE_SIZE) > it.bytes);
-        passed.map_or(Ok(()), |limit| Err(Refusal::PinLimit(limit)))
+        check_within(coherent_pages.saturating_mul(PAGE_SIZE), policy.pin_limit(&self.resources()))
     }
 
     /// Whether nothing wider than the policy is left, and the tenant is within its limit.

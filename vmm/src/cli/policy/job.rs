@@ -82,7 +82,8 @@ impl Job {
     /// After a failure. A tenant that does not answer may yet act on the request.
     async fn may_still_switch(&self, name: &TenantName) -> bool {
         let status = client::get::<TenantStatus>(name, api::STATUS, client::PATIENCE_AMONG_MANY);
-        status.await.map_or(true, |it| it.protection.requested_policy == self.policy.to_string())
+        let Ok(TenantStatus { protection, .. }) = status.await else { return true };
+        protection.busy || protection.requested_policy == self.policy.to_string()
     }
 
     async fn save_and_switch(&self, name: &TenantName, report: &mut Report) -> anyhow::Result<()> {

@@ -116,6 +116,7 @@ impl Run {
                 let engine =
                     embedded::Engine::new(config, &devices, terms, assignment, &own_files)?;
                 let tenant = control::serve(&socket, tenant(engine.handle()))?;
+                engine.start_to_map_ram()?;
                 if sandboxed {
                     restrict_calls(Role::Vmm)?;
                 }

@@ -93,6 +93,14 @@ impl Images {
         Ok(())
     }
 
+    /// Only if the result fits.
+    pub fn change_cmdline(&mut self, change: fn(&str) -> String) {
+        let changed = change(&self.cmdline);
+        if changed.len() < MAX_CMDLINE {
+            self.cmdline = changed;
+        }
+    }
+
     pub fn is_multiboot(&self) -> bool {
         self.protocol == Protocol::Multiboot
     }

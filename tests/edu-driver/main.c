@@ -13,6 +13,9 @@
 #include <linux/module.h>
 #include <linux/pci.h>
 #include <linux/rtnetlink.h>
+#include <linux/vmalloc.h>
+
+#include "edu.h"
 
 #define IRQ_STATUS	0x24
 #define IRQ_RAISE	0x60
@@ -24,31 +27,8 @@
 #define DMA_RUN		1
 #define DMA_TO_RAM	2
 
-/* In the device's own memory: what `read` fetched, and bytes that stay zero. */
-#define FETCHED		0x40000
-#define ZEROS		0x40800
-#define WORD		8
-
 #define WINDOW_BAR	2
-#define MAX_HELD	4096
 #define TIMEOUT_US	(20 * USEC_PER_SEC)
-
-struct edu {
-	struct pci_dev *pdev;
-	struct device *dev;
-	void __iomem *registers;
-	u64 result;
-	struct sg_table list;
-	struct scatterlist entry;
-	void *coherent;
-	dma_addr_t coherent_address;
-	struct completion interrupted;
-	unsigned int nr_held;
-	dma_addr_t held[MAX_HELD];
-};
-
-/* Arguments are named in each command's comment. A direction is an enum dma_data_direction. */
-#define COMMAND(name) static s64 command_##name(struct edu *edu, const u64 *arg)
 
 /* size: the physical address of new pages, which last as long as the device is bound. */
 COMMAND(alloc)
@@ -225,25 +205,29 @@ COMMAND(unmap_list)
 	return 0;
 }
 
-/* The address of a new coherent page. */
+/* size, or 0 for a page: the address of new coherent memory. */
 COMMAND(coherent)
 {
-	edu->coherent = dma_alloc_coherent(edu->dev, PAGE_SIZE, &edu->coherent_address, GFP_KERNEL);
-	if (!edu->coherent)
-		return -ENOMEM;
-	/* So that a test can still watch the page once it is freed. */
-	get_page(virt_to_page(edu->coherent));
-	return edu->coherent_address;
+	edu->coherent_size = arg[0] ?: PAGE_SIZE;
+	edu->coherent = dma_alloc_coherent(edu->dev, edu->coherent_size, &edu->coherent_address,
+					   GFP_KERNEL);
+	return edu->coherent ? edu->coherent_address : -ENOMEM;
 }
 
+/* offset: 0, or that of a page in more memory than the page allocator has in one piece. */
 COMMAND(coherent_phys)
 {
-	return virt_to_phys(edu->coherent);
+	void *memory = edu->coherent + arg[0];
+	struct page *page = is_vmalloc_addr(memory) ? vmalloc_to_page(memory) : virt_to_page(memory);
+
+	/* So that a test can still watch the page once it is freed. */
+	get_page(page);
+	return page_to_phys(page);
 }
 
 COMMAND(free_coherent)
 {
-	dma_free_coherent(edu->dev, PAGE_SIZE, edu->coherent, edu->coherent_address);
+	dma_free_coherent(edu->dev, edu->coherent_size, edu->coherent, edu->coherent_address);
 	return 0;
 }
 
@@ -328,10 +312,21 @@ static int transfer(struct edu *edu, u64 source, u64 target, u32 direction)
 				  10 * USEC_PER_MSEC, TIMEOUT_US);
 }
 
-/* address: the device writes a word of zeros there. */
+int edu_zero(struct edu *edu, dma_addr_t address)
+{
+	return transfer(edu, ZEROS, address, DMA_TO_RAM);
+}
+
+/* address */
 COMMAND(zero)
 {
-	return transfer(edu, ZEROS, arg[0], DMA_TO_RAM);
+	return edu_zero(edu, arg[0]);
+}
+
+/* address: the device reads a word. */
+COMMAND(fetch)
+{
+	return transfer(edu, arg[0], FETCHED, 0);
 }
 
 /* from, to: the device reads a word and writes it. */
@@ -379,35 +374,38 @@ COMMAND(interrupts)
 	return error ?: came;
 }
 
-#define ENTRY(name) { #name, command_##name }
-static const struct {
-	const char *name;
-	s64 (*run)(struct edu *edu, const u64 *arg);
-} commands[] = {
+static const struct edu_command commands[] = {
 	ENTRY(alloc), ENTRY(poke), ENTRY(peek), ENTRY(mask), ENTRY(map), ENTRY(map_page),
 	ENTRY(unmap), ENTRY(for_cpu), ENTRY(for_device),
 	ENTRY(map_list), ENTRY(list_address), ENTRY(unmap_list),
 	ENTRY(coherent), ENTRY(coherent_phys), ENTRY(free_coherent), ENTRY(hold), ENTRY(release),
 	ENTRY(read), ENTRY(write), ENTRY(write_by_port), ENTRY(zero), ENTRY(copy), ENTRY(interrupts),
 	ENTRY(hold_rtnl), ENTRY(map_as), ENTRY(unmap_as), ENTRY(pin), ENTRY(reallocate), ENTRY(deliver),
+	ENTRY(fetch), {}
 };
+
+static const struct edu_command *find(const struct edu_command *command, const char *name)
+{
+	while (command->name && strcmp(command->name, name))
+		command++;
+	return command->name ? command : NULL;
+}
 
 static ssize_t command_store(struct device *dev, struct device_attribute *attribute,
 			     const char *text, size_t length)
 {
 	struct edu *edu = dev_get_drvdata(dev);
+	const struct edu_command *command;
 	u64 arg[4] = {};
 	char name[16];
 
 	if (sscanf(text, "%15s %llu %llu %llu %llu", name, &arg[0], &arg[1], &arg[2], &arg[3]) < 1)
 		return -EINVAL;
-	for (unsigned int i = 0; i < ARRAY_SIZE(commands); i++) {
-		if (!strcmp(name, commands[i].name)) {
-			edu->result = commands[i].run(edu, arg);
-			return length;
-		}
-	}
-	return -EINVAL;
+	command = find(commands, name) ?: find(edu_imitations, name);
+	if (!command)
+		return -EINVAL;
+	edu->result = command->run(edu, arg);
+	return length;
 }
 
 /* Negative for an error. */
@@ -438,7 +436,7 @@ static int edu_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	init_completion(&edu->interrupted);
 	pci_set_drvdata(pdev, edu);
 	pci_set_master(pdev);
-	return 0;
+	return edu_imitate_probe(edu);
 }
 
 static const struct pci_device_id ids[] = { { PCI_DEVICE(0x1234, 0x11e8) }, {} };

@@ -1,0 +1,73 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* What the two files of the DMA API share. */
+#ifndef RF_DMA_H
+#define RF_DMA_H
+
+#include "../core/map.h"
+#include "frontend.h"
+
+/* dma_ops.c */
+void rf_log_failure(struct device *dev);
+
+/* dma_memory.c */
+struct page *rf_alloc_pages(struct device *dev, size_t size, dma_addr_t *address,
+			    enum dma_data_direction direction, gfp_t gfp);
+void rf_free_pages(struct device *dev, size_t size, struct page *page, dma_addr_t address,
+		   enum dma_data_direction direction);
+void *rf_alloc(struct device *dev, size_t size, dma_addr_t *address, gfp_t gfp,
+	       unsigned long attrs);
+void rf_free(struct device *dev, size_t size, void *memory, dma_addr_t address,
+	     unsigned long attrs);
+int rf_mmap(struct device *dev, struct vm_area_struct *vma, void *memory, dma_addr_t address,
+	    size_t size, unsigned long attrs);
+int rf_get_sgtable(struct device *dev, struct sg_table *table, void *memory, dma_addr_t address,
+		   size_t size, unsigned long attrs);
+
+static inline struct rf_domain *domain_of(struct device *dev)
+{
+	return &rf_group_of(dev)->domain;
+}
+
+static inline struct rf_map_request request_for(struct device *dev, struct rf_segment *segments,
+						unsigned int count,
+						enum dma_data_direction direction,
+						unsigned long attrs)
+{
+	return (struct rf_map_request) {
+		.segments = segments,
+		.count = count,
+		.access = (direction != DMA_FROM_DEVICE ? VIRTIO_IOMMU_MAP_F_READ : 0) |
+			  (direction != DMA_TO_DEVICE ? VIRTIO_IOMMU_MAP_F_WRITE : 0),
+		.dma_mask = min_not_zero(dma_get_mask(dev), dev->bus_dma_limit),
+		.align_mask = dma_get_min_align_mask(dev),
+		.skip_sync = attrs & DMA_ATTR_SKIP_CPU_SYNC,
+		.never_syncs = attrs & DMA_ATTR_REQUIRE_COHERENT,
+		.for_storage = rf_is_disk(to_pci_dev(dev)),
+	};
+}
+
+static inline int map(struct device *dev, const struct rf_map_request *request)
+{
+	int error;
+
+	rcu_read_lock();
+	error = rf_map(domain_of(dev), request);
+	rcu_read_unlock();
+	if (unlikely(error))
+		rf_log_failure(dev);
+	return error;
+}
+
+/* Returns the host's error, if it has one. */
+static __always_inline int unmap(struct device *dev, u64 address, u64 size, unsigned long attrs)
+{
+	struct rf_txn txn = { .domain = domain_of(dev) };
+
+	rcu_read_lock();
+	rf_unmap(&txn, address, size, attrs & DMA_ATTR_SKIP_CPU_SYNC);
+	rf_txn_end(&txn);
+	rcu_read_unlock();
+	return txn.error;
+}
+
+#endif

@@ -1,0 +1,11 @@
+//! What a guest does between its boot and its end.
+
+use ringfence_lab::Launch;
+
+mod kexec;
+mod reconfiguring;
+mod sleeping;
+
+fn launch(policy: &str) -> Launch {
+    Launch::new(policy).set("--initramfs", "/lab/life.cpio")
+}
