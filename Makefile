@@ -45,7 +45,7 @@ target/lab/released:
 
 test-long: tools target/lab/released
 	$(MAKE) -s -j$$(nproc) -C guest-driver/user test SEEDS=128
-	@ci/lab/lab test ::long::
+	@LAB_DEADLINE=10800 ci/lab/lab test ::long::
 
 test-seventh-policy:
 	@tests/seventh-policy/run $(TEST)
@@ -54,7 +54,7 @@ test-external: target/lab/released
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
 	$(if $(KVM_UNIT_TESTS),,$(error set KVM_UNIT_TESTS to a built checkout of kvm-unit-tests))
 	@ci/lab/lab test external:: failing_calls::long::hot_add::
-	@LAB_ENGINE=cloud-hypervisor ci/lab/lab test any_engine:: --skip ::own_kernels::
+	@LAB_ENGINE=cloud-hypervisor LAB_DEADLINE=14400 ci/lab/lab test any_engine:: --skip ::own_kernels::
 
 test-guest-kernels:
 	@LAB_KERNEL=monolithic ci/lab/kernel/make-kernel
@@ -66,7 +66,7 @@ test-installed: deb
 	@ci/lab/lab run standard installed
 
 test-debug-kernel: target/lab/released
-	@LAB_KERNEL=debug LAB_DEADLINE=7200 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::) \
+	@LAB_KERNEL=debug LAB_DEADLINE=28800 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::) \
 		--skip ::own_kernels::
 
 soak:

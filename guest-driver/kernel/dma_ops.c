@@ -127,8 +127,7 @@ static int rf_map_sg(struct device *dev, struct scatterlist *list, int count,
 	}
 	if (error)
 		rf_unmap_sg(dev, list, done, direction, attrs | DMA_ATTR_SKIP_CPU_SYNC);
-	if (allocated)
-		kfree(allocated);
+	kfree(allocated);
 	return error ?: count;
 }
 

@@ -139,8 +139,8 @@ void rf_user_domain_leave(struct rf_group *group);
 /* Runs `change` while the protected devices have no driver, then binds them again. */
 int rf_with_drivers_unbound(struct rf_frontend *frontend,
 			    int (*change)(struct rf_frontend *frontend), bool rebind);
-/* Both log the answer if it is yes. The second asks about all protected devices. */
-bool rf_is_in_use(struct pci_dev *pdev, bool counts_nics);
+/* Without `counts_all`, only an open disk counts. If the answer is yes, it is logged. */
+bool rf_is_in_use(struct pci_dev *pdev, bool counts_all);
 bool rf_has_disk_in_use(struct rf_frontend *frontend);
 
 /* stock.c: takes ringfence's device from Linux's own driver, now and whenever that gets it. */

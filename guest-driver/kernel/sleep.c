@@ -4,13 +4,14 @@
  * drivers keep buffers mapped. To record those would cost every map, so the host lists them
  * before the reset, and they are sent again afterwards.
  */
+#include "../core/map.h"
 #include "../core/map_queue.h"
 #include "frontend.h"
 
 /* What a group's devices have to find again. */
 struct rf_keepsake {
 	struct iommu_domain *user_domain;
-	/* The reset takes bus mastering away, and not every driver asks for it again. */
+	/* Unmaps lag meanwhile, so no device stays one. Not every driver asks for it again. */
 	DECLARE_BITMAP(masters, RF_MAX_DEVICES);
 	/* Whether the host has not taken the maps again. */
 	bool is_lost;
@@ -82,6 +83,10 @@ static int make_keepsake(struct rf_group *group, struct listing *listing)
 
 	rf_map_queues_destroy(&group->domain);
 	rf_domain_close(&group->domain);
+	/* What is idle could be too much for the tenant that the guest wakes in. */
+	rcu_read_lock();
+	rf_reclaim(&group->frontend->link);
+	rcu_read_unlock();
 	error = list(group, 0, listing);
 	if (error)
 		return error;
@@ -94,7 +99,11 @@ static int make_keepsake(struct rf_group *group, struct listing *listing)
 		u16 command;
 
 		pci_read_config_word(group->devices[i], PCI_COMMAND, &command);
-		__assign_bit(i, keepsake->masters, command & PCI_COMMAND_MASTER);
+		/* For any other, the PCI core would forget that it is to be one again. */
+		if (command & PCI_COMMAND_MASTER) {
+			__set_bit(i, keepsake->masters);
+			pci_clear_master(group->devices[i]);
+		}
 	}
 	group->keepsake = keepsake;
 	return 0;

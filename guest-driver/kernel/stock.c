@@ -60,6 +60,9 @@ static bool release(struct pci_bus *bus, struct device *iommu)
 	pci_lock_rescan_remove();
 	are_free = find_neighbours(found, bus, iommu);
 	for (unsigned int function = RF_ENDPOINT_IDS; function--;) {
+		/* Once more, because the search may have taken seconds. */
+		if (are_free && found->behind[function])
+			are_free = !rf_is_in_use(found->behind[function], true);
 		if (are_free && found->behind[function])
 			pci_stop_and_remove_bus_device(found->behind[function]);
 		pci_dev_put(found->behind[function]);
@@ -94,10 +97,7 @@ static int take_if_ours(struct device *dev, void *unused)
 	if (!is_wanted)
 		return 0;
 	bus = to_pci_dev(dev->parent)->bus;
-	if (!release(bus, dev))
-		return 0;
-
-	if (device_driver_attach(&ours->driver, dev)) {
+	if (release(bus, dev) && device_driver_attach(&ours->driver, dev)) {
 		WRITE_ONCE(is_giving_back, true);
 		if (device_attach(dev) <= 0)
 			dev_err(dev, "has no driver now, so DMA stays blocked\n");

@@ -31,14 +31,22 @@ static int has_nic_user(struct device *dev, void *unused)
 	       device_for_each_child(dev, NULL, has_nic_user);
 }
 
-bool rf_is_in_use(struct pci_dev *pdev, bool counts_nics)
+/* vfio-pci lets go only when its process does. */
+static bool is_for_a_process(struct pci_dev *pdev)
+{
+	struct pci_driver *driver = READ_ONCE(pdev->driver);
+
+	return driver && driver->driver_managed_dma;
+}
+
+bool rf_is_in_use(struct pci_dev *pdev, bool counts_all)
 {
 	unsigned long deadline = jiffies + GLANCE_PATIENCE;
 	bool is_in_use;
 
 	while ((is_in_use = has_disk_user(&pdev->dev, NULL)) && time_before(jiffies, deadline))
 		msleep(20);
-	is_in_use |= counts_nics && has_nic_user(&pdev->dev, NULL);
+	is_in_use |= counts_all && (has_nic_user(&pdev->dev, NULL) || is_for_a_process(pdev));
 	if (is_in_use)
 		pci_err(pdev, "is in use, so ringfence does not take it over; load ringfence.ko from the initramfs\n");
 	return is_in_use;
@@ -73,7 +81,9 @@ int rf_with_drivers_unbound(struct rf_frontend *frontend,
 	int error;
 
 	for_each_pci_dev(pdev) {
-		if (count < RF_MAX_DEVICES && rf_protects(frontend, pdev)) {
+		/* A host that has stopped answering cannot say which devices are ours. */
+		if (count < RF_MAX_DEVICES &&
+		    (get_dma_ops(&pdev->dev) == &rf_dma_ops || rf_protects(frontend, pdev))) {
 			devices[count++] = pci_dev_get(pdev);
 			lock_unbound(&pdev->dev);
 		}

@@ -63,13 +63,19 @@ static bool exchange(struct rf_frontend *frontend, struct virtqueue *queue, void
 void rf_give_up(struct work_struct *work)
 {
 	struct rf_frontend *frontend = container_of(work, struct rf_frontend, give_up);
-	struct rf_group *group;
+	struct virtio_device *vdev = frontend->vdev;
+	struct pci_dev *pdev = NULL;
 
-	guard(mutex)(&frontend->groups_lock);
-	rf_for_each_group(group, frontend)
-		for (unsigned int i = 0; i < group->nr_devices; i++)
-			pci_clear_master(group->devices[i]);
-	dev_err(&frontend->vdev->dev,
+	for_each_pci_dev(pdev)
+		if (get_dma_ops(&pdev->dev) == &rf_dma_ops)
+			pci_clear_master(pdev);
+	/* A driver may undo that, but not the host's reset. A device that is gone never ends one. */
+	if (vdev->config->get_status(vdev) != U8_MAX) {
+		guard(mutex)(&frontend->groups_lock);
+		rf_transport_cut_off(frontend, true);
+		rf_transport_stop(frontend);
+	}
+	dev_err(&vdev->dev,
 		"the host does not answer, so DMA is stopped; bind this driver again, or reboot\n");
 }
 

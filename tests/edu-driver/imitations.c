@@ -72,14 +72,21 @@ COMMAND(pool_destroy)
 }
 #endif
 
-/* pages: maps them as receive rings do, until one fails, and says how many it has. */
-COMMAND(fill_rings)
+/* pages: makes room for rings of so many. */
+COMMAND(make_rings)
 {
+	kvfree(edu->pages);
+	kvfree(edu->addresses);
+	edu->nr_pages = 0;
 	edu->pages = kvcalloc(arg[0], sizeof(*edu->pages), GFP_KERNEL);
 	edu->addresses = kvcalloc(arg[0], sizeof(*edu->addresses), GFP_KERNEL);
-	if (!edu->pages || !edu->addresses)
-		return -ENOMEM;
-	for (edu->nr_pages = 0; edu->nr_pages < arg[0]; edu->nr_pages++) {
+	return edu->pages && edu->addresses ? 0 : -ENOMEM;
+}
+
+/* pages: maps new ones until the rings have so many or one fails, and says how many they have. */
+COMMAND(fill_rings)
+{
+	for (; edu->nr_pages < arg[0]; edu->nr_pages++) {
 		struct page *page = alloc_page(GFP_KERNEL);
 		dma_addr_t address;
 
@@ -104,17 +111,16 @@ COMMAND(ring_address)
 	return edu->addresses[arg[0]];
 }
 
+/* pages: unmaps and frees up to so many, and says how many are left. */
 COMMAND(empty_rings)
 {
-	for (unsigned long i = 0; i < edu->nr_pages; i++) {
-		dma_unmap_page_attrs(edu->dev, edu->addresses[i], PAGE_SIZE, DMA_FROM_DEVICE,
-				     DMA_ATTR_SKIP_CPU_SYNC);
-		__free_page(edu->pages[i]);
+	for (u64 i = 0; i < arg[0] && edu->nr_pages; i++) {
+		dma_unmap_page_attrs(edu->dev, edu->addresses[--edu->nr_pages], PAGE_SIZE,
+				     DMA_FROM_DEVICE, DMA_ATTR_SKIP_CPU_SYNC);
+		__free_page(edu->pages[edu->nr_pages]);
 		cond_resched();
 	}
-	kvfree(edu->pages);
-	kvfree(edu->addresses);
-	return 0;
+	return edu->nr_pages;
 }
 
 /* bytes: pins new memory of the calling process, for good. */
@@ -129,7 +135,8 @@ COMMAND(pin_region)
 	    pin_user_pages_fast(address, edu->nr_pages, FOLL_WRITE | FOLL_LONGTERM, edu->pages) !=
 	    edu->nr_pages)
 		return -ENOMEM;
-	return 0;
+	/* Or the caller's next fork would copy it all. */
+	return vm_munmap(address, arg[0]);
 }
 
 /* index: of a page of the rings, or of the region. */
@@ -150,7 +157,7 @@ COMMAND(register)
 	error = dma_map_sgtable(edu->dev, &edu->list, DMA_BIDIRECTIONAL, 0);
 	if (error)
 		sg_free_table(&edu->list);
-	return error ?: edu->list.nents;
+	return error ?: (s64)edu->list.nents;
 }
 
 COMMAND(deregister)
@@ -184,7 +191,8 @@ const struct edu_command edu_imitations[] = {
 	ENTRY(pool_create), ENTRY(pool_get), ENTRY(pool_address), ENTRY(pool_recycle),
 	ENTRY(pool_destroy),
 #endif
-	ENTRY(fill_rings), ENTRY(ring_address), ENTRY(empty_rings), ENTRY(pin_region), ENTRY(page_phys),
+	ENTRY(make_rings), ENTRY(fill_rings), ENTRY(ring_address), ENTRY(empty_rings),
+	ENTRY(pin_region), ENTRY(page_phys),
 	ENTRY(register), ENTRY(deregister), ENTRY(map_resource), ENTRY(best_size), ENTRY(largest_size),
 	{}
 };

@@ -57,7 +57,15 @@ mod long {
         ));
         assert_eq!(edu.try_run("map", &[fresh, 64, 2]), None);
         wait_until("it says so", || guest.has_logged("the host does not answer"));
-        assert!(!edu.can_write(&held));
+        assert!(!edu.can_write(&held) && guest.status().count("reachable_bytes") == 0);
+
+        guest.sh(&format!(
+            "printf '\\7' | dd of=$(echo {iommu}/virtio*/..)/config bs=1 seek=4 2>&1"
+        ));
+        guest.excusing_dma_misuse(|| guest.unload_frontend());
+        guest.sh(&format!("[ ! -e {}/driver ] && modprobe ringfence", guest.sysfs(EDU)));
+        assert!(edu.can_write(&edu.map_new_page()));
+        guest.power_off();
     }
 
     #[test]

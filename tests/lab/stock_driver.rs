@@ -76,8 +76,9 @@ fn passthrough_is_overruled_and_the_frontend_takes_over_only_what_is_idle() {
     let (nic, disk) = (Nic::up(&guest, IGB), Disk::of(&guest, NVME));
     nic.assert_carries_data();
     let refuses = |status: &str| {
-        guest.sh("dmesg -c >/dev/null; modprobe ringfence");
-        assert!(guest.has_logged("is in use, so ringfence does not take it over"));
+        guest.sh(
+            "modprobe ringfence && dmesg | tail -n 3 | grep 'is in use, so ringfence does not'",
+        );
         assert_eq!(guest.status().text("policy_in_force"), Some(status));
         guest.sh("rmmod ringfence");
     };

@@ -8,6 +8,8 @@ use ringfence_policies::{POLICIES, Policy, Reach};
 
 /// 64 queues of 8,192 buffers, two to a page.
 const RING_PAGES: u64 = 64 * 8192 / 2;
+/// Where each page costs an exit, this many fit into one step's deadline.
+const STEP_PAGES: u64 = RING_PAGES / 8;
 /// As the host's package sets it.
 const HOST_MAPPINGS: u32 = 1 << 20;
 
@@ -23,7 +25,7 @@ impl<'a> Imitator<'a> {
     /// The driver starts anew, and has its device answer by DMA before its probe ends.
     fn under(guest: &'a Guest, policy: &'a str) -> Self {
         guest.switch_to(policy);
-        guest.sh("echo 1 >/sys/module/edu/parameters/dma_in_probe; dmesg -c >/dev/null");
+        guest.sh("echo 1 >/sys/module/edu/parameters/dma_in_probe");
         let edu = Edu::in_place_of_its_driver(guest, EDU);
         let checks_descriptors =
             policy.parse::<Policy>().unwrap().definition.reach == Reach::Checked;
@@ -38,6 +40,12 @@ impl<'a> Imitator<'a> {
         let rejections = after.rejections_since(&before);
         assert_eq!(worked, !self.checks_descriptors, "{who}, under {}", self.policy);
         assert_eq!(worked, rejections.is_empty(), "{who}: {rejections:?}");
+    }
+
+    #[track_caller]
+    fn assert_map_was_refused(&self) {
+        assert!(self.checks_descriptors, "under {}", self.policy);
+        self.guest.sh("dmesg | tail -n 1 | grep 'ringfence cannot map a buffer'");
     }
 
     /// Two packets in each half of a recycled page, as mlx5, ice and bnxt get them.
@@ -76,16 +84,14 @@ impl<'a> Imitator<'a> {
 
     fn peer_to_peer(&self) {
         assert_eq!(self.edu.try_run("map_resource", &[]), None);
-        assert!(self.guest.has_logged("cannot map a buffer: it is a device's memory"));
+        self.guest.sh("dmesg | tail -n 1 | grep 'cannot map a buffer: it is a device.s memory'");
     }
 
     /// More than the page allocator has in one piece.
     fn large_coherent_memory(&self) {
         let (edu, last) = (&self.edu, 9 * MIB - PAGE);
         let Some(address) = edu.try_run("coherent", &[last + PAGE]) else {
-            return assert!(
-                self.checks_descriptors && self.guest.has_logged("cannot map a buffer")
-            );
+            return self.assert_map_was_refused();
         };
         let pages = [0, last].map(|at| (address + at, edu.run("coherent_phys", &[at])));
         assert!(pages.iter().all(|(address, phys)| edu.shares(*address, *phys)));
@@ -123,7 +129,11 @@ impl<'a> Imitator<'a> {
 
     /// Returns how many pages the rings got. Those that they got work.
     fn fill_rings(&self) -> u64 {
-        let (edu, pages) = (&self.edu, self.edu.run("fill_rings", &[RING_PAGES]));
+        let edu = &self.edu;
+        edu.run("make_rings", &[RING_PAGES]);
+        let steps =
+            (1..=RING_PAGES / STEP_PAGES).map(|it| edu.run("fill_rings", &[it * STEP_PAGES]));
+        let pages = steps.max().unwrap();
         for index in [0, pages / 2, pages - 1] {
             let [phys, address] =
                 ["page_phys", "ring_address"].map(|it| edu.run(it, &[index]) + 2048);
@@ -133,10 +143,17 @@ impl<'a> Imitator<'a> {
         pages
     }
 
+    fn empty_rings(&self) {
+        while self.edu.run("empty_rings", &[STEP_PAGES]) > 0 {}
+    }
+
     /// The start of the pinned region, in entries of at most this size.
     fn register(&self, bytes: u64, entry: u64) {
         let (edu, pages) = (&self.edu, bytes / PAGE);
-        assert!(edu.run("register", &[pages, entry]) >= bytes / entry);
+        let Some(entries) = edu.try_run("register", &[pages, entry]) else {
+            return self.assert_map_was_refused();
+        };
+        assert!(entries >= bytes / entry);
         let ends =
             [0, pages - 1].map(|at| ["list_address", "page_phys"].map(|it| edu.run(it, &[at])));
         self.assert_works_or_is_rejected("a registration", || {
@@ -193,7 +210,7 @@ mod long {
         for policy in POLICIES {
             let imitator = Imitator::under(&guest, policy.name);
             assert_eq!(imitator.fill_rings(), RING_PAGES, "{}", policy.name);
-            imitator.edu.run("empty_rings", &[]);
+            imitator.empty_rings();
             guest.assert_no_kernel_warning();
         }
         guest.power_off();
@@ -209,7 +226,7 @@ mod long {
             let policy = format!("{policy}{limit}");
             let imitator = Imitator::under(&guest, &policy);
             assert!(imitator.fill_rings() < RING_PAGES && guest.has_logged(cause), "{policy}");
-            imitator.edu.run("empty_rings", &[]);
+            imitator.empty_rings();
         }
         let advice =
             if is_type1 { "raise vfio_iommu_type1.dma_entry_limit" } else { "raise max_pinned" };

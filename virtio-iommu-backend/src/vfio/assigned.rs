@@ -76,8 +76,7 @@ impl AssignedDevice {
         {
             return Err(io::Error::other("it did not describe every region and interrupt"));
         }
-        let is_weak = Resets::of(&host.path).own_is_weak();
-        let after_reset = if is_weak { Leftovers::Waiting } else { Leftovers::None };
+        let after_reset = Leftovers::after_reset(Resets::of(&host.path).own_is_weak());
         let mut assigned = Self {
             host,
             file: Arc::new(duplicate(&device)?),
@@ -209,7 +208,7 @@ impl DmaGate for AssignedDevice {
         let mut mastering = self.mastering.lock();
         // No driver has stopped it, as after a crash.
         if std::mem::take(&mut mastering.guest_enabled) {
-            mastering.leftovers = Leftovers::Waiting;
+            mastering.leftovers.note_left_running();
         }
         self.apply(&mastering);
     }

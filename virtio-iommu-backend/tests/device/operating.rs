@@ -74,3 +74,16 @@ fn the_notice_of_a_stopped_queue_waits_for_a_buffer() {
     rig.driver.iommu.upkeep();
     assert_eq!({ event().flags }, wire::FAULT_F_STOPPED);
 }
+
+#[test]
+fn a_stock_driver_that_cannot_run_the_policy_attaches_and_gets_no_dma() {
+    let driver = Driver::with("bounce", 64);
+    assert_eq!(driver.attach(1, ENDPOINTS[0]), wire::S_OK);
+    assert_eq!(driver.map(1, 0, PAGE, 0, BOTH), wire::S_UNSUPP);
+    assert_eq!(driver.iommu.status().devices[0].dma, Dma::Blocked);
+    assert!(!driver.hosts[0].state.lock().gate_open);
+
+    driver.iommu.switch("single-use".parse().unwrap(), std::time::Duration::from_secs(60));
+    assert_eq!(driver.map(1, 0, PAGE, 0, BOTH), wire::S_OK);
+    assert_eq!(driver.hosts[0].translate(0), driver.expected(0, BOTH));
+}

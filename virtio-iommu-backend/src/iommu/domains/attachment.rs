@@ -62,6 +62,7 @@ impl Domains {
 
     pub fn mode_for(&self, member: &Member) -> Mode {
         match member.domain {
+            Some(_) if self.barred.is_some() => Mode::Blocked,
             Some(id) if self.domains.get(&id).is_some_and(|domain| domain.bypass) => Mode::AllRam,
             Some(id) if self.reach == Reach::Checked => Mode::Checked(id),
             Some(id) => Mode::Mapped(id),

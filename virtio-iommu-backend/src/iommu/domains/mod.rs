@@ -36,6 +36,8 @@ pub struct Domains {
     reach: Reach,
     /// Whether an endpoint that is attached to no domain reaches all RAM.
     bypass: bool,
+    /// Why no domain gets DMA, if the guest's driver cannot run the policy.
+    pub barred: Option<&'static str>,
     halted: Option<String>,
     pub ledger: Ledger,
 }

@@ -23,7 +23,9 @@ impl Domains {
     }
 
     fn admit(&mut self, id: u32, mapping: &Mapping) -> Result<(), Refusal> {
-        if self.reach == Reach::Checked {
+        if let Some(reason) = self.barred {
+            return Err(Refusal::Unsupported(reason));
+        } else if self.reach == Reach::Checked {
             return Err(Refusal::Unsupported("this policy takes grants, not maps"));
         }
         let Mapping { first, last, phys, .. } = *mapping;

@@ -59,7 +59,10 @@ impl Service {
         }
         match request {
             Request::Attach { domain, endpoint, bypass } => {
-                self.policy_in_force()?;
+                // Linux warns if an attach fails, and `ringfence.ko` may be about to take over.
+                if self.domains.barred.is_none() {
+                    self.policy_in_force()?;
+                }
                 self.domains.attach(domain, endpoint, bypass).inspect(|()| self.follow_bypass())
             }
             Request::Detach { domain, endpoint } => {
@@ -70,13 +73,16 @@ impl Service {
                 // Linux's driver makes a passthrough domain by mapping every address to itself.
                 self.wants_passthrough = matches!(result, Err(Refusal::Range { .. }))
                     && matches!(self.guest, Guest::Stock(_))
-                    && mapping.first == mapping.phys;
+                    && mapping.first == mapping.phys
+                    && !self.policy.maps_all_ram();
                 result
             }
             Request::Unmap { domain, first, last } => {
                 self.domains.unmap(domain, std::iter::once(Ok((first, last)))).1
             }
             Request::Probe { endpoint } => {
+                // A frontend that does not go to sleep after all asks about its groups again.
+                self.is_asleep = false;
                 let extension = has(self.features, wire::F_EXTENSION);
                 self.domains.probe(endpoint, extension).map(|properties| reply.extend(properties))
             }
@@ -136,7 +142,7 @@ impl Service {
 
     /// All RAM is left out, because the guest has to ask for that as such again.
     fn list_for_sleep(&mut self, domain: u32, from_address: u64, reply: &mut Vec<u8>) {
-        self.is_asleep = true;
+        self.is_asleep = matches!(self.guest, Guest::Frontend { .. });
         let all = self.domains.mappings_in(domain);
         let later = all.into_iter().flat_map(|all| all.starting_at(from_address));
         let listed = later.filter(|mapping| !mapping.is_wholesale).take(wire::SLEEP_OPS);

@@ -140,7 +140,11 @@ impl Service {
         }
     }
 
+    /// Call it when the policy or the guest's driver has changed, and before the groups settle.
     pub fn retrap(&mut self) -> Result<(), Refusal> {
+        let InForce { policy, reason } = self.in_force();
+        let is_barred = matches!(self.guest, Guest::Stock(_)) && policy.is_none();
+        self.domains.barred = reason.filter(|_| is_barred);
         self.domains.retrap(&self.policy, matches!(self.guest, Guest::Frontend { .. }))
     }
 

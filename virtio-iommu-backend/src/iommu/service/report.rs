@@ -41,7 +41,8 @@ impl Service {
     fn status(&self) -> Protection {
         let InForce { policy, reason } = self.in_force();
         let policy = self.switches.still_weaker().cloned().or(policy);
-        let policy = policy.filter(|_| !self.wants_passthrough);
+        let is_dead = self.wants_passthrough && self.domains.mappings().next().is_none();
+        let policy = policy.filter(|_| !is_dead);
         let shortfall = policy.as_ref().and_then(|policy| policy.shortfall_of(self.guest));
         let switching = self.switches.target().map(|_| SWITCHING);
         let reason = self.advice().or(reason).or(shortfall).or(switching);
