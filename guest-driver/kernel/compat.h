@@ -129,6 +129,19 @@ static inline int rf_find_queues(struct virtio_device *vdev, unsigned int count,
 #define rf_find_queues(vdev, count, queues, infos) virtio_find_vqs(vdev, count, queues, infos, NULL)
 #endif
 
+/* The first 64 that the device offers. Where there can be more, a transport may lack get_features. */
+static inline u64 rf_offered_features(struct virtio_device *vdev)
+{
+#ifdef VIRTIO_DECLARE_FEATURES
+	u64 features[ARRAY_SIZE(vdev->features_array)];
+
+	virtio_get_features(vdev, features);
+	return features[0];
+#else
+	return vdev->config->get_features(vdev);
+#endif
+}
+
 #if !RF_SINCE(6, 13)
 #define hrtimer_setup(timer, expired, clock, mode) \
 	do { hrtimer_init(timer, clock, mode); (timer)->function = (expired); } while (0)

@@ -10,7 +10,7 @@ static struct ringfence_config config_of(struct virtio_device *vdev)
 	struct ringfence_config config = {};
 
 	/* Not virtio_has_feature(), because another driver may have the device. */
-	if (vdev->config->get_features(vdev) & BIT_ULL(RINGFENCE_F_EXTENSION))
+	if (rf_offered_features(vdev) & BIT_ULL(RINGFENCE_F_EXTENSION))
 		virtio_cread_bytes(vdev, RINGFENCE_CONFIG_OFFSET, &config, sizeof(config));
 	return config;
 }

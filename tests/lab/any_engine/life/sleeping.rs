@@ -34,9 +34,13 @@ impl<'a> Kept<'a> {
 
 #[test]
 fn a_guest_wakes_with_its_traffic_its_disk_and_its_buffers() {
-    let launch = Launch::new("persistent").vcpus(2).device(IGB).device(NVME).device(EDU);
-    let guest = launch.boot("ringfence igb nvme edu");
-    let (nic, disk, kept) = (Nic::up(&guest, IGB), Disk::of(&guest, NVME), Kept::by(&guest));
+    let launch = Launch::new("persistent").set("--initramfs", "/lab/devices.cpio").vcpus(2);
+    let guest = launch.device(IGB).device(NVME).device(AHCI).device(EDU).boot("ringfence igb edu");
+    // Linux's NVMe driver keeps its queues frozen through a suspend, which lockdep reports.
+    let has_lockdep = guest.try_sh("[ -e /proc/lockdep ]").0;
+    let (disk, drivers) = if has_lockdep { (AHCI, "ahci sd_mod") } else { (NVME, "nvme") };
+    guest.sh(&format!("modprobe -a {drivers}"));
+    let (nic, disk, kept) = (Nic::up(&guest, IGB), Disk::of(&guest, disk), Kept::by(&guest));
     // More than the host lists in one reply.
     kept.edu.run("hold", &[kept.edu.alloc(300), 300]);
     let conversation = nic.start_conversation();
