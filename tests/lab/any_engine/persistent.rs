@@ -26,10 +26,19 @@ fn a_hit_costs_no_exit_and_the_cap_evicts_only_idle_pages() {
         edu.run("release", &[]);
     }
     wait_until("the cache is within its cap", || {
-        guest.status().count("pinned_bytes") <= CAP * PAGE
+        guest.status().count("pinned_bytes") <= (1 + CAP) * PAGE
     });
     assert!(guest.status().count("guest/evictions") >= 7 * CAP);
     assert!(edu.can_write(&busy) && !edu.can_write(&idle));
+
+    // More pages than the cap are in use, and one that is sent again and again still stays.
+    edu.run("hold", &[pages, 4 * CAP]);
+    let send = || edu.unmap(&edu.map(idle.phys, PAGE, Direction::ToDevice));
+    send();
+    let before = guest.status();
+    (0..3).for_each(|_| send());
+    assert_eq!(guest.status().since(&before, "guest/reuses/to_device"), 3);
+    assert_eq!(guest.status().requests_since(&before), 0);
     guest.power_off();
 }
 

@@ -10,7 +10,11 @@ fn grants_cost_no_exit_and_pages_are_pinned_from_their_first_use_until_they_are_
     let guest = launch.device(EDU).boot("ringfence edu");
     let edu = Edu::of(&guest, EDU);
     let (before, buffer) = (guest.status(), edu.map_new_page());
-    assert_eq!(edu.run("hold", &[edu.alloc(2 * CAP), 2 * CAP]), CAP - 1);
+    assert_eq!(
+        edu.run("hold", &[edu.alloc(2 * CAP), 2 * CAP]),
+        2 * CAP,
+        "the cap is for idle pages"
+    );
     edu.run("release", &[]);
     assert_eq!(guest.status().count("host/maps"), 0);
 
