@@ -25,7 +25,7 @@ struct rf_map_request {
 	u32 align_mask;
 	/* Coherent memory, which the device can reach exactly while it is allocated. */
 	bool coherent;
-	/* The coherent segment's `phys` is an address from vzalloc(), with pages all over RAM. */
+	/* The coherent segment's `phys` is an address from vmalloc(), with pages all over RAM. */
 	bool is_scattered;
 	/* The buffer stays the CPU's until a sync for the device. */
 	bool skip_sync;

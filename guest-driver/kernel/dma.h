@@ -28,6 +28,11 @@ static inline struct rf_domain *domain_of(struct device *dev)
 	return &rf_group_of(dev)->domain;
 }
 
+static inline u64 mask_of(struct device *dev)
+{
+	return min_not_zero(dma_get_mask(dev), dev->bus_dma_limit);
+}
+
 static inline struct rf_map_request request_for(struct device *dev, struct rf_segment *segments,
 						unsigned int count,
 						enum dma_data_direction direction,
@@ -38,7 +43,7 @@ static inline struct rf_map_request request_for(struct device *dev, struct rf_se
 		.count = count,
 		.access = (direction != DMA_FROM_DEVICE ? VIRTIO_IOMMU_MAP_F_READ : 0) |
 			  (direction != DMA_TO_DEVICE ? VIRTIO_IOMMU_MAP_F_WRITE : 0),
-		.dma_mask = min_not_zero(dma_get_mask(dev), dev->bus_dma_limit),
+		.dma_mask = mask_of(dev),
 		.align_mask = dma_get_min_align_mask(dev),
 		.skip_sync = attrs & DMA_ATTR_SKIP_CPU_SYNC,
 		.never_syncs = attrs & DMA_ATTR_REQUIRE_COHERENT,

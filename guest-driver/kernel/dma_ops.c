@@ -183,7 +183,7 @@ static size_t rf_opt_mapping_size(void)
 /* The arena's ranges are aligned, its first page is withheld, and MSIs take some of its last. */
 static size_t rf_max_mapping_size(struct device *dev)
 {
-	return min_t(u64, min_not_zero(dma_get_mask(dev), dev->bus_dma_limit), U32_MAX) / 4 + 1;
+	return min_t(u64, mask_of(dev), U32_MAX) / 4 + 1;
 }
 
 const struct dma_map_ops rf_dma_ops = {

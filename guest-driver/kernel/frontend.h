@@ -90,6 +90,11 @@ static inline bool rf_is_disk(struct pci_dev *pdev)
 	return pdev->class >> 16 == PCI_BASE_CLASS_STORAGE;
 }
 
+static inline bool rf_is_of_class(struct device *dev, const char *name)
+{
+	return dev->class && !strcmp(dev->class->name, name);
+}
+
 /* greeting.c */
 /* Its number of lanes, or 0 if this is some other virtio-iommu, or too old a host. */
 unsigned int rf_lanes_of(struct virtio_device *vdev);
@@ -210,6 +215,11 @@ void rf_events_arrived(struct virtqueue *queue);
 
 /* dma_ops.c */
 extern const struct dma_map_ops rf_dma_ops;
+
+static inline bool rf_serves(struct device *dev)
+{
+	return get_dma_ops(dev) == &rf_dma_ops;
+}
 
 /* counters.c */
 int rf_counters_share(struct rf_frontend *frontend);

@@ -56,7 +56,7 @@ void rf_holdings_report(struct rf_group *group, long dropped)
 /* NULL unless the device is behind ringfence. */
 static struct rf_group *group_behind(struct device *dev)
 {
-	return dev && get_dma_ops(dev) == &rf_dma_ops ? rf_group_of(dev) : NULL;
+	return dev && rf_serves(dev) ? rf_group_of(dev) : NULL;
 }
 
 /* What is mapped before an interface opens will outlast its close. */

@@ -32,7 +32,7 @@ static struct net_device *running_nic(struct device *child)
 {
 	struct net_device *netdev = to_net_dev(child);
 
-	return child->class && !strcmp(child->class->name, "net") && netif_running(netdev) &&
+	return rf_is_of_class(child, "net") && netif_running(netdev) &&
 	       netif_device_present(netdev) && netdev->netdev_ops->ndo_stop &&
 	       netdev->netdev_ops->ndo_open ? netdev : NULL;
 }

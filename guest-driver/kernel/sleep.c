@@ -31,11 +31,14 @@ static_assert(offsetof(struct listing, ops) == sizeof(struct ringfence_sleep_rep
 /* Each unmap ends a mapping, so there is room for all. */
 static bool keep_unmap(struct rf_keepsake *keepsake, const struct ringfence_op *op)
 {
-	int at = keepsake ? atomic_fetch_add_unless(&keepsake->nr_unmaps, 1, keepsake->room) : 0;
+	int at;
 
-	if (keepsake && at < keepsake->room)
+	if (!keepsake)
+		return true;
+	at = atomic_fetch_add_unless(&keepsake->nr_unmaps, 1, keepsake->room);
+	if (at < keepsake->room)
 		keepsake->ops[keepsake->room + at] = *op;
-	return !keepsake || at < keepsake->room;
+	return at < keepsake->room;
 }
 
 static struct rf_keepsake *keepsake_of(struct rf_link *link, u32 id)

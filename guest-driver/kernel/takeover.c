@@ -11,15 +11,10 @@
 /* udev opens each new disk for a moment. */
 #define GLANCE_PATIENCE (2 * HZ)
 
-static bool is_of_class(struct device *dev, const char *name)
-{
-	return dev->class && !strcmp(dev->class->name, name);
-}
-
 /* A hidden disk is one path of another, whose users cannot be seen from here. */
 static int has_disk_user(struct device *dev, void *unused)
 {
-	struct block_device *disk = is_of_class(dev, "block") ? dev_to_bdev(dev) : NULL;
+	struct block_device *disk = rf_is_of_class(dev, "block") ? dev_to_bdev(dev) : NULL;
 
 	return (disk && (atomic_read(&disk->bd_openers) || disk->bd_disk->flags & GENHD_FL_HIDDEN)) ||
 	       device_for_each_child(dev, NULL, has_disk_user);
@@ -27,7 +22,7 @@ static int has_disk_user(struct device *dev, void *unused)
 
 static int has_nic_user(struct device *dev, void *unused)
 {
-	return (is_of_class(dev, "net") && netif_running(to_net_dev(dev))) ||
+	return (rf_is_of_class(dev, "net") && netif_running(to_net_dev(dev))) ||
 	       device_for_each_child(dev, NULL, has_nic_user);
 }
 
@@ -82,8 +77,7 @@ int rf_with_drivers_unbound(struct rf_frontend *frontend,
 
 	for_each_pci_dev(pdev) {
 		/* A host that has stopped answering cannot say which devices are ours. */
-		if (count < RF_MAX_DEVICES &&
-		    (get_dma_ops(&pdev->dev) == &rf_dma_ops || rf_protects(frontend, pdev))) {
+		if (count < RF_MAX_DEVICES && (rf_serves(&pdev->dev) || rf_protects(frontend, pdev))) {
 			devices[count++] = pci_dev_get(pdev);
 			lock_unbound(&pdev->dev);
 		}

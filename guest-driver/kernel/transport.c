@@ -67,7 +67,7 @@ void rf_give_up(struct work_struct *work)
 	struct pci_dev *pdev = NULL;
 
 	for_each_pci_dev(pdev)
-		if (get_dma_ops(&pdev->dev) == &rf_dma_ops)
+		if (rf_serves(&pdev->dev))
 			pci_clear_master(pdev);
 	/* A driver may undo that, but not the host's reset. A device that is gone never ends one. */
 	if (vdev->config->get_status(vdev) != U8_MAX) {

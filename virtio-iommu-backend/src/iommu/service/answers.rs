@@ -82,7 +82,7 @@ impl Service {
             }
             Request::Probe { endpoint } => {
                 // A frontend that does not go to sleep after all asks about its groups again.
-                self.is_asleep = false;
+                self.has_gone_to_sleep = false;
                 let extension = has(self.features, wire::F_EXTENSION);
                 self.domains.probe(endpoint, extension).map(|properties| reply.extend(properties))
             }
@@ -142,7 +142,7 @@ impl Service {
 
     /// All RAM is left out, because the guest has to ask for that as such again.
     fn list_for_sleep(&mut self, domain: u32, from_address: u64, reply: &mut Vec<u8>) {
-        self.is_asleep = matches!(self.guest, Guest::Frontend { .. });
+        self.has_gone_to_sleep = matches!(self.guest, Guest::Frontend { .. });
         let all = self.domains.mappings_in(domain);
         let later = all.into_iter().flat_map(|all| all.starting_at(from_address));
         let listed = later.filter(|mapping| !mapping.is_wholesale).take(wire::SLEEP_OPS);

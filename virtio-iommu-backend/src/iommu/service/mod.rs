@@ -51,7 +51,7 @@ pub struct Service {
     /// At the frontend's HELLO. Its windows span no more, so it maps later RAM buffer by buffer.
     ram_end: u64,
     /// From the frontend's SLEEP until a driver starts, or the machine is reset.
-    is_asleep: bool,
+    has_gone_to_sleep: bool,
     /// Whether a stock driver's last map was refused as an attempt at that.
     wants_passthrough: bool,
     pub switches: Switches,
@@ -77,7 +77,7 @@ impl Service {
             guest: Guest::NoDriver,
             follows: None,
             ram_end: 0,
-            is_asleep: false,
+            has_gone_to_sleep: false,
             wants_passthrough: false,
             switches: Switches::default(),
             config_interrupt: None,
@@ -115,7 +115,7 @@ impl Service {
     }
 
     pub fn is_asleep(&self) -> bool {
-        self.is_asleep && self.guest == Guest::NoDriver
+        self.has_gone_to_sleep && self.guest == Guest::NoDriver
     }
 
     /// What the operator has to mend before the guest's devices can work.
@@ -125,8 +125,9 @@ impl Service {
 
     fn driver_overdue(&self) -> Option<&'static str> {
         let running = ram::end(self.domains.ram()) > 0 && !self.domains.groups.is_empty();
-        let blocked =
-            self.guest == Guest::NoDriver && !self.is_asleep && self.in_force().policy.is_none();
+        let blocked = self.guest == Guest::NoDriver
+            && !self.has_gone_to_sleep
+            && self.in_force().policy.is_none();
         (running && blocked && self.waiting_since.elapsed() >= DRIVER_PATIENCE)
             .then_some(DRIVER_OVERDUE)
     }
@@ -149,7 +150,7 @@ impl Service {
     }
 
     fn meet(&mut self, guest: Guest) {
-        (self.guest, self.is_asleep) = (guest, false);
+        (self.guest, self.has_gone_to_sleep) = (guest, false);
         if let Err(refusal) = self.retrap() {
             guest_warn!("maps are not ordered by doorbell: {refusal}");
         }
@@ -210,7 +211,7 @@ impl Service {
         let limit = self.policy.pin_limit(&self.resources());
         (self.domains.ledger.pin_limit, self.domains.ledger.wanted_limit) = (limit, limit);
         (self.ram_end, self.wants_passthrough) = (0, false);
-        self.is_asleep &= !power_on;
+        self.has_gone_to_sleep &= !power_on;
         let bypass = power_on || self.domains.bypass();
         if let Err(refusal) = self.domains.reset(bypass).and(self.retrap()) {
             guest_warn!("after a reset of the IOMMU, DMA is blocked: {refusal}");
