@@ -11,21 +11,24 @@ pub fn word_for(invalidation: Invalidation) -> &'static str {
     }
 }
 
-/// For a policy that refuses passthrough, which would leave the devices dead. So this word goes
-/// after the operator's own, such as `iommu=pt`, and ahead of those for init.
-pub fn without_passthrough(cmdline: &str) -> String {
+/// The words before those for init, each with the gap after it. Quotes keep a word together.
+fn kernel_words(cmdline: &str) -> impl Iterator<Item = &str> {
     let mut is_quoted = false;
-    let is_gap = |letter: char| {
+    let is_gap = move |letter: char| {
         is_quoted ^= letter == '"';
         letter.is_ascii_whitespace() && !is_quoted
     };
-    let words = cmdline.split_inclusive(is_gap);
-    let end = words.take_while(|word| word.trim_end() != "--").map(str::len).sum();
-    let (for_kernel, for_init) = cmdline.split_at(end);
+    cmdline.split_inclusive(is_gap).take_while(|word| word.trim_end() != "--")
+}
+
+/// For a policy that refuses passthrough, which would leave the devices dead. So this word goes
+/// after the operator's own, such as `iommu=pt`, and ahead of those for init.
+pub fn without_passthrough(cmdline: &str) -> String {
+    let (for_kernel, for_init) = cmdline.split_at(kernel_words(cmdline).map(str::len).sum());
     format!("{} iommu.passthrough=0 {for_init}", for_kernel.trim_end()).trim_end().into()
 }
 
-/// As Linux reads it: by its first letters, and only up to the words for init.
+/// As Linux reads it: by its first letters.
 pub fn asked_for(cmdline: &str) -> Option<Invalidation> {
     let read = |word: &str| match word
         .replace('"', "")
@@ -37,7 +40,7 @@ pub fn asked_for(cmdline: &str) -> Option<Invalidation> {
         [b'0' | b'n' | b'f', ..] | [b'o', b'f', ..] => Some(Invalidation::Deferred),
         _ => None,
     };
-    cmdline.split_whitespace().take_while(|word| *word != "--").filter_map(read).last()
+    kernel_words(cmdline).filter_map(read).last()
 }
 
 #[test]
@@ -46,6 +49,8 @@ fn the_last_word_for_the_kernel_counts() {
         ("quiet", None),
         ("iommu.strict=1 ro iommu.strict=Off", Some(Invalidation::Deferred)),
         ("iommu.strict=\"0\" iommu.strict=maybe", Some(Invalidation::Deferred)),
+        ("iommu.strict=1 a=\"b -- c\" iommu.strict=0", Some(Invalidation::Deferred)),
+        ("iommu.strict=0 a=\"b iommu.strict=1\"", Some(Invalidation::Deferred)),
         ("iommu.strict=y -- iommu.strict=0", Some(Invalidation::Strict)),
     ] {
         assert_eq!(asked_for(cmdline), expected, "{cmdline}");
