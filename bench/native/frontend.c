@@ -45,12 +45,9 @@ void rf_note_lock(const void *lock)
 
 static void unmap(struct rf_segment *segment)
 {
-	struct rf_txn txn = { .domain = &domain };
-
 	if (segment->address)
-		rf_unmap(&txn, segment->address, segment->size, false);
+		rf_unmap_one(&domain, segment->address, segment->size, false);
 	segment->address = 0;
-	rf_txn_end(&txn);
 }
 
 /* The CPUs take turns, each with a ring of its own pages. A page's last user has gone when it is mapped again. */
@@ -70,7 +67,7 @@ static double nanoseconds_per_turn(void)
 		};
 
 		unmap(&ring[(turn / CPUS + RING - 16) % RING]);
-		check(!rf_map(&domain, &request));
+		check(!map_as_kernel(&domain, &request));
 	}
 	clock_gettime(CLOCK_MONOTONIC, &end);
 	return ((end.tv_sec - start.tv_sec) * 1e9 + end.tv_nsec - start.tv_nsec) / TURNS;

@@ -18,11 +18,21 @@ enum rf_lack {
 	RF_LACKS_CONSENT,
 };
 
+struct rf_store;
+
+/*
+ * Maps a plain buffer: one from dma_map_page(), which its driver syncs, for a device that is no disk
+ * and asks for no alignment. `stores` are a setup's. The address, or 0.
+ */
+typedef u64 rf_plain_map(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
+			 u64 dma_mask, bool skip_sync);
+
 /* A policy, and the stores that it has in one domain. */
 struct rf_setup {
-	const struct rf_policy *policy;
-	struct rf_store *coherent;
 	struct rf_store *stores[RF_POLICY_STORES];
+	struct rf_store *coherent;
+	const struct rf_policy *policy;
+	rf_plain_map *map_plain;
 };
 
 struct rf_domain {

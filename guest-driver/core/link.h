@@ -38,6 +38,14 @@ struct rf_link {
 
 #define rf_count(link, counter, n) this_cpu_add((link)->counters->counter, (n))
 
+/* vCPUs share lanes only where there are more of them. */
+static inline unsigned int rf_own_lane(const struct rf_link *link)
+{
+	unsigned int cpu = raw_smp_processor_id();
+
+	return likely(cpu < link->nr_lanes) ? cpu : cpu % link->nr_lanes;
+}
+
 /* Of a counter for each CPU. Exact only while nobody changes it. */
 static inline long rf_sum(long __percpu *counter)
 {

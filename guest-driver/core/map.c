@@ -90,3 +90,12 @@ int rf_map(struct rf_domain *domain, const struct rf_map_request *request)
 		rf_count(domain->link, failures, 1);
 	return error;
 }
+
+u64 rf_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access, u64 dma_mask,
+		 bool skip_sync)
+{
+	struct rf_segment segment = { phys, size };
+	struct rf_map_request request = { &segment, 1, access, dma_mask, .skip_sync = skip_sync };
+
+	return rf_map(stores[0]->domain, &request) ? 0 : segment.address;
+}

@@ -18,6 +18,8 @@ struct rf_policy {
 	/* The buffer's address, or 0 with txn->error set. `stores` are in the order above. */
 	u64 (*map)(struct rf_store *const *stores, struct rf_txn *txn,
 		   const struct rf_map_request *request, const struct rf_segment *segment);
+	/* Optional: a short way to what rf_map_plain() gives, which ends there if it finds none. */
+	rf_plain_map *map_plain;
 };
 
 #endif

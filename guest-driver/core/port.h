@@ -11,10 +11,14 @@
 
 #include "../include/ringfence_protocol.h"
 
+struct rf_domain;
 struct rf_lane;
 
 /* Sends the lane's batch to the host, and waits until lane->reply is written. */
 void rf_host_submit(struct rf_lane *lane);
+
+/* Called when `needs_sync` is set, and before a store that needs syncs gets a buffer. */
+void rf_tell_of_syncs(struct rf_domain *domain);
 
 void rf_timer_init(struct rf_timer *timer, void (*expired)(struct rf_timer *timer));
 void rf_timer_arm(struct rf_timer *timer, u32 delay_us);

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "setup.h"
+#include "map.h"
 #include "map_queue.h"
 
 #define for_each_use(i, policy) \
@@ -53,7 +54,7 @@ int rf_domain_prepare(struct rf_domain *domain, const struct rf_settings *settin
 	struct rf_setup *setup = next_setup(domain);
 	int error;
 
-	*setup = (struct rf_setup) { .policy = policy };
+	*setup = (struct rf_setup) { .policy = policy, .map_plain = policy->map_plain ?: rf_map_plain };
 	error = rf_store_get(&setup->coherent, domain, &policy->coherent, settings);
 	for_each_use(i, policy)
 		if (!error)

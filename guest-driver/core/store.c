@@ -8,6 +8,14 @@ u32 rf_exposure_of(const struct rf_store_use *use, const struct rf_settings *set
 	return RINGFENCE_EXPOSES_ITSELF | use->exposure | (is_wide ? RINGFENCE_EXPOSES_GRANULE : 0);
 }
 
+void rf_store_unmap_in_txn(struct rf_store *store, u64 address, u64 size, bool skip_sync)
+{
+	struct rf_txn txn = { .domain = store->domain };
+
+	store->ops->unmap(store, &txn, address, size, skip_sync);
+	rf_txn_end(&txn);
+}
+
 static void unmap_range(struct rf_domain *domain, struct rf_range range)
 {
 	for (u64 done = 0; done < range.pages; done += RF_MOST_PAGES) {
@@ -52,6 +60,7 @@ static void note_syncs(struct rf_domain *domain)
 	rf_for_each_store(store, domain)
 		needs_sync |= !!store->ops->sync_for_cpu;
 	WRITE_ONCE(domain->needs_sync, needs_sync);
+	rf_tell_of_syncs(domain);
 }
 
 static void reclaim(struct rf_store *store)
@@ -116,6 +125,8 @@ int rf_store_get(struct rf_store **found, struct rf_domain *domain, const struct
 	struct rf_store pattern = {
 		.ops = use->ops,
 		.domain = domain,
+		.counters = domain->link->counters,
+		.unmap_one = use->ops->unmap_one ?: use->ops->unmap ? rf_store_unmap_in_txn : NULL,
 		.exposure = rf_exposure_of(use, settings),
 		.shape = use->ops->shape ? use->ops->shape(settings) : 0,
 		.is_retired = true,

@@ -27,10 +27,15 @@ struct rf_store_use {
 };
 
 struct rf_store {
-	const struct rf_store_ops *ops;
+	struct rf_owner owner;
+	/* What follows is seldom written. */
+	const struct rf_store_ops *ops ____cacheline_aligned;
 	struct rf_domain *domain;
 	/* Their sum is the buffers that it holds. */
 	long __percpu *buffers;
+	/* The link's, and what `ops` has for the unmap of one buffer. Each saves the short way a load. */
+	struct ringfence_counters __percpu *counters;
+	void (*unmap_one)(struct rf_store *store, u64 address, u64 size, bool skip_sync);
 	struct rf_store *next;
 	/* With `ops`, these say which uses it can serve. */
 	u32 exposure;
@@ -38,7 +43,6 @@ struct rf_store {
 	bool is_retired;
 	/* Buffers that it held when the domain's NICs were last seen closed. */
 	long lasting;
-	struct rf_owner owner ____cacheline_aligned;
 };
 
 /* Every operation is optional. */
@@ -71,6 +75,8 @@ struct rf_store_ops {
 		   const struct rf_segment *segment);
 	void (*unmap)(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,
 		      bool skip_sync);
+	/* The same for a buffer that is unmapped by itself, and mostly needs no transaction. */
+	void (*unmap_one)(struct rf_store *store, u64 address, u64 size, bool skip_sync);
 	/* Both take any part of a buffer. A store has both or neither. */
 	void (*sync_for_cpu)(struct rf_store *store, u64 address, u64 size);
 	void (*sync_for_device)(struct rf_store *store, u64 address, u64 size);
@@ -88,6 +94,9 @@ int rf_store_get(struct rf_store **found, struct rf_domain *domain, const struct
 		 const struct rf_settings *settings);
 /* The store must be retired. Buffers that it still has are unmapped. */
 void rf_store_destroy(struct rf_store *store);
+/* The store's `unmap`, in a transaction of its own. */
+void rf_store_unmap_in_txn(struct rf_store *store, u64 address, u64 size, bool skip_sync);
+
 /* Exact once no map can reach it and its buffers stand still. */
 static inline long rf_store_buffers(const struct rf_store *store)
 {
@@ -105,6 +114,16 @@ static inline u64 rf_store_hold(struct rf_store *store, u64 address)
 {
 	this_cpu_add(*store->buffers, 1);
 	return address;
+}
+
+/* A map that has gone the short way ends with this. */
+static inline u64 rf_store_hold_plain(struct rf_store *store, u64 address, u32 access)
+{
+	struct ringfence_counters __percpu *counters = store->counters;
+
+	this_cpu_add(counters->maps[access - 1ULL], 1);
+	this_cpu_add(counters->reuses[access - 1ULL], 1);
+	return rf_store_hold(store, address);
 }
 
 /* NULL for an address that nobody has, such as one that an unbound driver left. */

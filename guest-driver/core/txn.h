@@ -30,8 +30,7 @@ struct rf_lane *rf_txn_take_lane(struct rf_txn *txn, unsigned int index);
 
 static inline struct rf_lane *rf_txn_lane(struct rf_txn *txn)
 {
-	return txn->lane ?: rf_txn_take_lane(txn, raw_smp_processor_id() %
-						  txn->domain->link->nr_lanes);
+	return txn->lane ?: rf_txn_take_lane(txn, rf_own_lane(txn->domain->link));
 }
 
 /* Makes room for one operation. False if the transaction has failed. */

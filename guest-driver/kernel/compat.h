@@ -43,6 +43,18 @@
 #define DMA_ATTR_REQUIRE_COHERENT 0
 #endif
 
+/* Without the flag, Linux makes every sync. */
+static inline void rf_set_skips_syncs(struct device *dev, bool skips)
+{
+#if defined(CONFIG_DMA_NEED_SYNC) && defined(RF_HAS_SKIP_SYNC_FLAG)
+	dev_assign_dma_skip_sync(dev, skips);
+#elif defined(CONFIG_DMA_NEED_SYNC)
+	/* Other flags share its byte. */
+	if (dev->dma_skip_sync != skips)
+		dev->dma_skip_sync = skips;
+#endif
+}
+
 #if !RF_SINCE(6, 10)
 #define alloc_pages_op alloc_pages
 #endif

@@ -25,13 +25,23 @@ int rf_get_sgtable(struct device *dev, struct sg_table *table, void *memory, dma
 
 static inline struct rf_domain *domain_of(struct device *dev)
 {
-	return &rf_group_of(dev)->domain;
+	/* As rf_group_of(), without its test: a device that has our operations has an IOMMU. */
+	struct rf_group *group = dev->iommu->priv;
+
+	return &group->domain;
 }
 
 static inline u64 mask_of(struct device *dev)
 {
 	return min_not_zero(dma_get_mask(dev), dev->bus_dma_limit);
 }
+
+static inline u32 access_for(enum dma_data_direction direction)
+{
+	return direction == DMA_BIDIRECTIONAL ? RF_BOTH_WAYS : direction;
+}
+
+static_assert(DMA_TO_DEVICE == VIRTIO_IOMMU_MAP_F_READ && DMA_FROM_DEVICE == VIRTIO_IOMMU_MAP_F_WRITE);
 
 static inline struct rf_map_request request_for(struct device *dev, struct rf_segment *segments,
 						unsigned int count,
@@ -41,8 +51,7 @@ static inline struct rf_map_request request_for(struct device *dev, struct rf_se
 	return (struct rf_map_request) {
 		.segments = segments,
 		.count = count,
-		.access = (direction != DMA_FROM_DEVICE ? VIRTIO_IOMMU_MAP_F_READ : 0) |
-			  (direction != DMA_TO_DEVICE ? VIRTIO_IOMMU_MAP_F_WRITE : 0),
+		.access = access_for(direction),
 		.dma_mask = mask_of(dev),
 		.align_mask = dma_get_min_align_mask(dev),
 		.skip_sync = attrs & DMA_ATTR_SKIP_CPU_SYNC,
@@ -61,18 +70,6 @@ static inline int map(struct device *dev, const struct rf_map_request *request)
 	if (unlikely(error))
 		rf_log_failure(dev);
 	return error;
-}
-
-/* Returns the host's error, if it has one. */
-static __always_inline int unmap(struct device *dev, u64 address, u64 size, unsigned long attrs)
-{
-	struct rf_txn txn = { .domain = domain_of(dev) };
-
-	rcu_read_lock();
-	rf_unmap(&txn, address, size, attrs & DMA_ATTR_SKIP_CPU_SYNC);
-	rf_txn_end(&txn);
-	rcu_read_unlock();
-	return txn.error;
 }
 
 #endif

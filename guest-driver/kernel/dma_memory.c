@@ -17,6 +17,18 @@ static dma_addr_t map_coherent(struct device *dev, u64 phys, size_t size,
 	return map(dev, &request) ? 0 : segment.address;
 }
 
+/* False if the host failed, and the device may still reach the memory. */
+static bool unmap_coherent(struct device *dev, u64 address, size_t size)
+{
+	struct rf_txn txn = { .domain = domain_of(dev) };
+
+	rcu_read_lock();
+	rf_unmap(&txn, address, size, false);
+	rf_txn_end(&txn);
+	rcu_read_unlock();
+	return !txn.error;
+}
+
 static struct page *map_new_pages(struct device *dev, struct page *page, size_t size,
 				  dma_addr_t *address, enum dma_data_direction direction)
 {
@@ -39,7 +51,7 @@ void rf_free_pages(struct device *dev, size_t size, struct page *page, dma_addr_
 		   enum dma_data_direction direction)
 {
 	/* Pages that the device may still reach are not given to anyone else. */
-	if (!unmap(dev, address, size, 0))
+	if (unmap_coherent(dev, address, size))
 		__free_pages(page, get_order(size));
 }
 
@@ -72,7 +84,7 @@ void rf_free(struct device *dev, size_t size, void *memory, dma_addr_t address, 
 {
 	if (!is_vmalloc_addr(memory))
 		rf_free_pages(dev, size, virt_to_page(memory), address, DMA_BIDIRECTIONAL);
-	else if (!unmap(dev, address, size, 0))
+	else if (unmap_coherent(dev, address, size))
 		vfree(memory);
 }
 

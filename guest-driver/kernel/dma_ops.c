@@ -5,6 +5,7 @@
 #include "dma.h"
 
 #define SEGMENTS_ON_STACK 16
+#define PLAIN_ATTRIBUTES (DMA_ATTR_SKIP_CPU_SYNC | DMA_ATTR_WEAK_ORDERING | DMA_ATTR_NO_WARN)
 /* 16 MiB. Below that the arena has too few addresses to be of use. */
 #define MIN_DMA_MASK DMA_BIT_MASK(24)
 
@@ -36,24 +37,51 @@ static dma_addr_t rf_map_resource(struct device *dev, phys_addr_t phys, size_t s
 }
 #endif
 
+/* A section of RCU without the two calls of rcu_read_lock(), unless locks sleep on this kernel. */
+static __always_inline void begin_brief_read(void)
+{
+	if (IS_ENABLED(CONFIG_PREEMPT_RT))
+		rcu_read_lock();
+	else
+		rcu_read_lock_sched();
+}
+
+static __always_inline void end_brief_read(void)
+{
+	if (IS_ENABLED(CONFIG_PREEMPT_RT))
+		rcu_read_unlock();
+	else
+		rcu_read_unlock_sched();
+}
+
 static __always_inline void sync(struct device *dev, u64 address, u64 size, bool for_cpu)
 {
 	struct rf_domain *domain = domain_of(dev);
 
-	if (!READ_ONCE(domain->needs_sync))
+	/* A newer Linux has seen to that. */
+	if (!IS_ENABLED(CONFIG_DMA_NEED_SYNC) && !READ_ONCE(domain->needs_sync))
 		return;
-	rcu_read_lock();
+	begin_brief_read();
 	if (for_cpu)
 		rf_sync_for_cpu(domain, address, size);
 	else
 		rf_sync_for_device(domain, address, size);
-	rcu_read_unlock();
+	end_brief_read();
 }
 
-static dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
-			      enum dma_data_direction direction, unsigned long attrs)
+/* Under groups_lock. Linux allows for a device that comes to need syncs, as swiotlb's do. */
+void rf_tell_of_syncs(struct rf_domain *domain)
 {
-	struct rf_segment segment = { .phys = rf_buffer_phys(), .size = size };
+	struct rf_group *group = container_of(domain, struct rf_group, domain);
+
+	for (unsigned int i = 0; i < group->nr_devices; i++)
+		rf_set_skips_syncs(&group->devices[i]->dev, !domain->needs_sync);
+}
+
+static noinline dma_addr_t map_by_request(struct device *dev, u64 phys, size_t size,
+					  enum dma_data_direction direction, unsigned long attrs)
+{
+	struct rf_segment segment = { .phys = phys, .size = size };
 	struct rf_map_request request = request_for(dev, &segment, 1, direction, attrs);
 
 	if (rf_is_device_memory(attrs))
@@ -61,12 +89,42 @@ static dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
 	return map(dev, &request) ? DMA_MAPPING_ERROR : segment.address;
 }
 
+static bool is_plain(struct device *dev, unsigned long attrs)
+{
+	return !(attrs & ~PLAIN_ATTRIBUTES) && !rf_is_disk(to_pci_dev(dev)) &&
+	       !dma_get_min_align_mask(dev) && !dev->bus_dma_limit;
+}
+
+static dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
+			      enum dma_data_direction direction, unsigned long attrs)
+{
+	const struct rf_setup *setup;
+	u64 address;
+
+	begin_brief_read();
+	setup = smp_load_acquire(&domain_of(dev)->setup);
+	if (unlikely(!setup || !is_plain(dev, attrs))) {
+		end_brief_read();
+		return map_by_request(dev, rf_buffer_phys(), size, direction, attrs);
+	}
+	address = setup->map_plain(setup->stores, rf_buffer_phys(), size, access_for(direction),
+				   to_pci_dev(dev)->dma_mask, attrs & DMA_ATTR_SKIP_CPU_SYNC);
+	end_brief_read();
+	if (likely(address))
+		return address;
+	rf_log_failure(dev);
+	return DMA_MAPPING_ERROR;
+}
+
 static void rf_unmap_page(struct device *dev, dma_addr_t address, size_t size,
 			  enum dma_data_direction direction, unsigned long attrs)
 {
 	/* e1000e and igbvf unmap a receive buffer even if its map failed. */
-	if (address != DMA_MAPPING_ERROR)
-		unmap(dev, address, size, attrs);
+	if (unlikely(address == DMA_MAPPING_ERROR))
+		return;
+	begin_brief_read();
+	rf_unmap_one(domain_of(dev), address, size, attrs & DMA_ATTR_SKIP_CPU_SYNC);
+	end_brief_read();
 }
 
 /* Interrupts are off for one batch at a time. */

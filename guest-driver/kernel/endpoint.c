@@ -197,6 +197,7 @@ struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev
 		send_membership(frontend, VIRTIO_IOMMU_T_DETACH, description.group, pdev);
 	} else {
 		group->devices[group->nr_devices++] = pdev;
+		rf_tell_of_syncs(&group->domain);
 	}
 	return group;
 }
@@ -210,6 +211,7 @@ void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev)
 	if (group->nr_devices == 1 && group->user_domain)
 		rf_user_domain_leave(group);
 	domain = group->host_domain;
+	rf_set_skips_syncs(&pdev->dev, false);
 	for (unsigned int i = 0; i < group->nr_devices; i++)
 		if (group->devices[i] == pdev)
 			group->devices[i] = group->devices[group->nr_devices - 1];

@@ -129,7 +129,7 @@ static void map(struct buffer *buffer)
 	buffer->memory = is_whole ? aligned_alloc(PAGE_SIZE, size) : malloc(size);
 	memset(buffer->memory, 1 + random_below(255), size);
 	buffer->segment = (struct rf_segment) { (uintptr_t)buffer->memory, size };
-	if (rf_map(&run.domain, &request)) {
+	if (map_as_kernel(&run.domain, &request)) {
 		check(run.scarce);
 		free(buffer->memory);
 		buffer->memory = NULL;
@@ -190,7 +190,10 @@ static void unmap(struct buffer *buffer)
 		if (skip_sync && !buffer->is_in_place)
 			memcpy(buffer->expected, buffer->memory, size);
 	}
-	rf_unmap(&txn, buffer->segment.address, size, skip_sync);
+	if (one_in(2))
+		rf_unmap_one(&run.domain, buffer->segment.address, size, skip_sync);
+	else
+		rf_unmap(&txn, buffer->segment.address, size, skip_sync);
 	rf_txn_end(&txn);
 	check(host_recalls == recalls && !memcmp(buffer->memory, buffer->expected, size));
 	free(buffer->memory);

@@ -84,7 +84,7 @@ static void map(struct list *list)
 
 		list->segments[i] = (struct rf_segment) { random_below(room), size };
 	}
-	if (rf_map(&run.domain, &list->request)) {
+	if (map_as_kernel(&run.domain, &list->request)) {
 		check(run.scarce || cramped);
 		list->request.count = 0;
 		return;
@@ -100,6 +100,10 @@ static void unmap(struct list *list)
 	struct rf_txn txn = { .domain = &run.domain };
 
 	check_reachable(list, -1);
+	if (list->request.count == 1 && !one_in(4)) {
+		list->request.count = 0;
+		rf_unmap_one(&run.domain, list->segments->address, list->segments->size, false);
+	}
 	while (list->request.count) {
 		const struct rf_segment *segment = &list->segments[--list->request.count];
 

@@ -54,9 +54,10 @@ void rcu_read_unlock(void)
 
 void rf_free_after_readers(struct rcu_head *head, void *memory)
 {
-	check(read_depth);
+	rcu_read_lock();
 	head->memory = memory;
 	head->next = __atomic_exchange_n(&to_free, head, __ATOMIC_RELAXED);
+	rcu_read_unlock();
 }
 
 void synchronize_rcu_expedited(void)
@@ -91,4 +92,8 @@ void rf_timer_expire(struct rf_timer *timer)
 {
 	if (cmpxchg(&timer->armed, true, false))
 		timer->expired(timer);
+}
+
+void rf_tell_of_syncs(struct rf_domain *domain)
+{
 }

@@ -27,7 +27,8 @@ typedef __u64 u64;
 #define ____cacheline_aligned __attribute__((aligned(64)))
 
 #define noinline __attribute__((__noinline__))
-#define likely(holds) __builtin_expect(holds, 1)
+#define likely(holds) __builtin_expect(!!(holds), 1)
+#define unlikely(holds) __builtin_expect(!!(holds), 0)
 
 #define BIT_ULL(n) (1ULL << (n))
 #define ALIGN(value, to) (((value) + (to) - 1) / (to) * (to))
@@ -40,6 +41,7 @@ typedef __u64 u64;
 #define swap(a, b) do { typeof(a) swapped = (a); (a) = (b); (b) = swapped; } while (0)
 #define order_base_2(n) ((n) > 1 ? 64U - __builtin_clzll((n) - 1) : 0)
 #define roundup_pow_of_two(n) BIT_ULL(order_base_2(n))
+#define fls64(n) (64U - __builtin_clzll(n))
 #define __ffs64 __builtin_ctzll
 #define cpu_to_le32 htole32
 #define cpu_to_le64 htole64
@@ -133,6 +135,8 @@ void rf_note_lock(const void *lock);
 #define smp_load_acquire(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
 #define smp_store_release(pointer, value) __atomic_store_n(written(pointer), value, __ATOMIC_RELEASE)
 #define cmpxchg(pointer, old, new) __sync_val_compare_and_swap(written(pointer), old, new)
+#define try_cmpxchg(pointer, old, new) \
+	__atomic_compare_exchange_n(written(pointer), old, new, false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)
 #define xchg(pointer, value) __atomic_exchange_n(written(pointer), value, __ATOMIC_SEQ_CST)
 #define test_and_set_bit(bit, word) __atomic_fetch_or(written(word), 1UL << (bit), __ATOMIC_SEQ_CST)
 #define test_and_clear_bit(bit, word) __atomic_fetch_and(written(word), ~(1UL << (bit)), __ATOMIC_SEQ_CST)
@@ -140,9 +144,7 @@ void rf_note_lock(const void *lock);
 #define atomic_read(atomic) READ_ONCE((atomic)->counter)
 #define atomic_set_release(atomic, value) smp_store_release(&(atomic)->counter, value)
 #define atomic_add(n, atomic) __atomic_fetch_add(written(&(atomic)->counter), n, __ATOMIC_RELAXED)
-#define atomic_try_cmpxchg(atomic, old, new) \
-	__atomic_compare_exchange_n(written(&(atomic)->counter), old, new, false, \
-				    __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)
+#define atomic_try_cmpxchg(atomic, old, new) try_cmpxchg(&(atomic)->counter, old, new)
 
 static inline bool test_and_set_bit_lock(u64 bit, unsigned long *bits)
 {

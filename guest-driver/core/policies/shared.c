@@ -3,6 +3,7 @@
 #include "../catalog.h"
 #include "../stores/cache.h"
 #include "../stores/coherent.h"
+#include "../stores/hits.h"
 #include "../stores/own.h"
 
 const struct rf_policy rf_policy_shared = {
@@ -14,4 +15,5 @@ const struct rf_policy rf_policy_shared = {
 		{ &rf_own, RF_EXPOSES_PAGES },
 	},
 	.map = rf_cache_map,
+	.map_plain = rf_cache_map_plain,
 };

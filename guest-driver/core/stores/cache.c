@@ -1,15 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "cache.h"
 #include "eviction.h"
+#include "hits.h"
 #include "own.h"
 
 /* Empty leaves are freed at each aging, and sooner if there are this many more than expected. */
 #define SPARE_LEAVES 256
-
-static struct rf_cache *self(struct rf_store *store)
-{
-	return container_of(store, struct rf_cache, store);
-}
 
 /* The caller has moved the page to MAPPING. */
 static bool queue_map(struct rf_cache *cache, struct rf_txn *txn, struct rf_leaf *leaf, u64 granule,
@@ -82,8 +78,7 @@ static __always_inline bool get_page_mapping(struct rf_cache *cache, struct rf_t
 static void put_page_mapping(struct rf_cache *cache, struct rf_txn *txn, struct rf_leaf *leaf,
 			     unsigned int slot)
 {
-	u32 limit = READ_ONCE(cache->limit);
-	bool keep = limit && rf_cache_mapped(cache) <= limit;
+	bool keep = rf_cache_keeps_idle(cache);
 	atomic_t *state = &leaf->states[slot];
 	int old = atomic_read(state), new;
 
@@ -106,7 +101,7 @@ static void put_page_mapping(struct rf_cache *cache, struct rf_txn *txn, struct 
 	} else if (new & ~old & RF_QUEUED) {
 		rf_flush_add(txn, rf_slot_page(cache, leaf, slot), 1U << cache->granule_order,
 			     state, &cache->mapped);
-		if (limit)
+		if (READ_ONCE(cache->limit))
 			rf_count(txn->domain->link, evictions, 1);
 	}
 }
@@ -140,7 +135,7 @@ static u64 share(struct rf_store *store, struct rf_txn *txn, const struct rf_map
 {
 	const struct rf_space *space = &store->domain->space;
 	struct rf_span span = rf_span_of(request, segment);
-	struct rf_cache *cache = self(store);
+	struct rf_cache *cache = rf_cache_of(store);
 	u64 identity = rf_space_identity(space, smp_load_acquire(&cache->first_page),
 					 span.access - 1, &span);
 	struct rf_leaf **leaves = identity ? cache->identity_leaves : cache->borrowing_leaves;
@@ -192,7 +187,7 @@ static void cache_unmap(struct rf_store *store, struct rf_txn *txn, u64 address,
 			bool skip_sync)
 {
 	unsigned int shift = store->domain->space.window_shift;
-	struct rf_cache *cache = self(store);
+	struct rf_cache *cache = rf_cache_of(store);
 	u64 io_page = address >> PAGE_SHIFT;
 	u64 index = (io_page & (BIT_ULL(shift) - 1)) >> cache->granule_order;
 	struct rf_leaf **leaves = cache->identity_leaves;
@@ -209,7 +204,7 @@ static void cache_unmap(struct rf_store *store, struct rf_txn *txn, u64 address,
 
 static void cache_reclaim(struct rf_store *store)
 {
-	struct rf_cache *cache = self(store);
+	struct rf_cache *cache = rf_cache_of(store);
 
 	if (READ_ONCE(cache->cap))
 		rf_evict_all(cache);
@@ -230,7 +225,7 @@ static void claim_windows(struct rf_cache *cache)
 
 static void cache_sweep(struct rf_store *store, bool ages)
 {
-	struct rf_cache *cache = self(store);
+	struct rf_cache *cache = rf_cache_of(store);
 
 	if (!store->is_retired)
 		claim_windows(cache);
@@ -256,7 +251,7 @@ static void cache_tune(struct rf_store *store, const struct rf_store_use *use,
 		       const struct rf_settings *settings)
 {
 	u32 cap = use && use->keeps_idle ? settings->cache_granules : 0;
-	struct rf_cache *cache = self(store);
+	struct rf_cache *cache = rf_cache_of(store);
 
 	cache->is_retuned |= cap != cache->cap;
 	WRITE_ONCE(cache->mapped.is_exact, cap);
@@ -268,13 +263,14 @@ static void cache_tune(struct rf_store *store, const struct rf_store_use *use,
 static int cache_start(struct rf_store *store, const struct rf_settings *settings)
 {
 	const struct rf_space *space = &store->domain->space;
-	struct rf_cache *cache = self(store);
+	struct rf_cache *cache = rf_cache_of(store);
 	u64 nr_slots;
 
 	spin_lock_init(&cache->leaves_lock);
 	cache->granule_order = settings->granule_order;
 	cache->nr_granules = ALIGN(space->ram_pages, BIT_ULL(rf_leaf_order(cache))) >>
 			     cache->granule_order;
+	cache->nr_pages = cache->granule_order ? 0 : cache->nr_granules;
 	claim_windows(cache);
 	nr_slots = RF_ACCESS_KINDS * cache->nr_granules / RF_LEAF_PAGES;
 	cache->nr_borrowers = BIT_ULL(space->window_shift - rf_leaf_order(cache));
@@ -290,7 +286,7 @@ static int cache_start(struct rf_store *store, const struct rf_settings *setting
 
 static void cache_stop(struct rf_store *store)
 {
-	struct rf_cache *cache = self(store);
+	struct rf_cache *cache = rf_cache_of(store);
 
 	while (cache->leaves) {
 		struct rf_leaf *leaf = cache->leaves;
@@ -314,5 +310,6 @@ const struct rf_store_ops rf_cache = {
 	.sweep = cache_sweep,
 	.stop = cache_stop,
 	.unmap = cache_unmap,
+	.unmap_one = rf_cache_unmap_one,
 	.reclaim = cache_reclaim,
 };

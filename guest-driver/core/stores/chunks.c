@@ -38,7 +38,7 @@ void rf_chunk_destroy(struct rf_pools *pools, struct rf_txn *txn, struct rf_chun
 		publish(pools, chunk, NULL);
 	if (chunk->slab) {
 		rf_slab_rejoin(pools, txn, chunk);
-		kfree(chunk);
+		kfree_rcu(chunk, rcu);
 		return;
 	}
 	if (chunk->io_page) {
@@ -50,7 +50,7 @@ void rf_chunk_destroy(struct rf_pools *pools, struct rf_txn *txn, struct rf_chun
 	}
 	free_pieces(chunk);
 	atomic_add(-(int)chunk->pages, &pools->pages);
-	kfree(chunk);
+	kfree_rcu(chunk, rcu);
 }
 
 static bool map_chunk(struct rf_pools *pools, struct rf_txn *txn, struct rf_chunk *chunk, u64 limit)
@@ -105,6 +105,8 @@ struct rf_chunk *rf_chunk_create(struct rf_pools *pools, struct rf_txn *txn, u64
 	limit = min_t(u64, limit, RF_MAX_CHUNKS * RF_CHUNK_PAGES - 1);
 	if ((may_cut && rf_chunk_is_pooled(chunk) && rf_slab_cut(pools, txn, chunk, limit)) ||
 	    provide_own_memory(pools, txn, chunk, limit)) {
+		if (chunk->pages == 1U << chunk->piece_order)
+			chunk->memory = phys_to_virt(chunk->pieces[0] << PAGE_SHIFT);
 		publish(pools, chunk, chunk);
 		return chunk;
 	}

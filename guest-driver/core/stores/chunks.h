@@ -37,6 +37,7 @@ static inline unsigned long rf_chunk_all_slots(const struct rf_chunk *chunk)
 static inline void rf_chunk_divide(struct rf_chunk *chunk, u64 size)
 {
 	chunk->slot_shift = order_base_2(size);
+	chunk->age = 0;
 	WRITE_ONCE(chunk->free, rf_chunk_all_slots(chunk) & ~1UL);
 }
 

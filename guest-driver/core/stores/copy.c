@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "copy.h"
+#include "../map.h"
+#include "chunks.h"
 #include "slots.h"
 
 static struct rf_slot *slot_at(struct rf_chunk *chunk, u64 address)
@@ -8,13 +10,17 @@ static struct rf_slot *slot_at(struct rf_chunk *chunk, u64 address)
 }
 
 /* In words: as fast as bytes on a CPU with fast strings, and much faster on an emulated one. */
-static void move(void *to, const void *from, u64 length)
+static __always_inline void move(void *to, const void *from, u64 length)
 {
-	u64 words = RF_CHECKS_MEMORY ? 0 : length / 8;
+	u64 words = length / 8;
 
-	length -= 8 * words;
+	if (RF_CHECKS_MEMORY || unlikely(!words)) {
+		memcpy(to, from, length);
+		return;
+	}
+	/* The last word overlaps the one before, unless the length is a multiple of 8. */
+	__builtin_memcpy(to + length - 8, from + length - 8, 8);
 	asm volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(words) : : "memory");
-	memcpy(to, from, length);
 }
 
 static void zero(void *to, u64 length)
@@ -35,31 +41,59 @@ static void *pooled_at(const struct rf_chunk *chunk, u64 at)
 
 enum transfer { TO_DEVICE, TO_CPU, ZEROS_TO_DEVICE };
 
+static __always_inline void pass(void *pooled, void *buffer, u64 length, enum transfer transfer)
+{
+	if (transfer == TO_DEVICE)
+		move(pooled, buffer, length);
+	else if (transfer == TO_CPU)
+		move(buffer, pooled, length);
+	else
+		zero(pooled, length);
+}
+
+/* `at` is in the chunk, and `done` in the buffer. */
+static noinline void pass_in_pieces(struct rf_chunk *chunk, u64 at, u64 done, u64 size,
+				    enum transfer transfer)
+{
+	const struct rf_slot *slot = &chunk->slots[at >> chunk->slot_shift];
+	u64 unit = slot->has_base ? PAGE_SIZE : PAGE_SIZE << chunk->piece_order;
+
+	for (u64 length; size; size -= length, at += length, done += length) {
+		void *buffer = phys_to_virt(slot->phys + done);
+
+		length = min_t(u64, size, unit - (at & (unit - 1)));
+		pass(pooled_at(chunk, at), buffer, length, transfer);
+		if (slot->has_base)
+			move(pooled_at(chunk, at + slot->size), buffer, length);
+	}
+}
+
 /* Returns how many of the bytes are the buffer's. It leaves the others alone. */
 static __always_inline u64 copy(struct rf_chunk *chunk, u64 address, u64 size,
 				enum transfer transfer)
 {
-	u64 at = rf_chunk_offset(chunk, address), piece_size = PAGE_SIZE << chunk->piece_order;
+	u64 at = rf_chunk_offset(chunk, address);
 	const struct rf_slot *slot = slot_at(chunk, address);
 	/* The subtraction wraps for an address ahead of the buffer. */
 	u64 done = at % BIT_ULL(chunk->slot_shift) - slot->offset;
 
-	size = done < slot->size ? min_t(u64, size, slot->size - done) : 0;
-	for (u64 left = size, length; left; left -= length, at += length, done += length) {
-		void *pooled = pooled_at(chunk, at), *buffer = phys_to_virt(slot->phys + done);
-		u64 unit = slot->has_base ? PAGE_SIZE : piece_size;
-
-		length = min_t(u64, left, unit - (at & (unit - 1)));
-		if (transfer == TO_DEVICE)
-			move(pooled, buffer, length);
-		else if (transfer == TO_CPU)
-			move(buffer, pooled, length);
-		else
-			zero(pooled, length);
-		if (slot->has_base)
-			move(pooled_at(chunk, at + slot->size), buffer, length);
-	}
+	if (unlikely(done >= slot->size))
+		return 0;
+	size = min_t(u64, size, slot->size - done);
+	if (likely(chunk->memory && !slot->has_base))
+		pass(chunk->memory + at, phys_to_virt(slot->phys + done), size, transfer);
+	else
+		pass_in_pieces(chunk, at, done, size, transfer);
 	return size;
+}
+
+/*
+ * A fresh receive page still holds what its last owner left there. Any other buffer is copied in
+ * any direction, because what the device leaves alone is copied back.
+ */
+static enum transfer first_transfer(u32 access, bool skip_sync)
+{
+	return skip_sync && access & VIRTIO_IOMMU_MAP_F_WRITE ? ZEROS_TO_DEVICE : TO_DEVICE;
 }
 
 /*
@@ -102,15 +136,47 @@ u64 rf_copy_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_
 	chunk = rf_chunk_at(rf_pools_of(store), address);
 	*slot_at(chunk, address) =
 		(struct rf_slot) { segment->phys, segment->size, offset, has_base };
-	/*
-	 * A fresh receive page still holds what its last owner left there. Any other buffer is
-	 * copied in any direction, because what the device leaves alone is copied back.
-	 */
-	if (request->skip_sync && request->access & VIRTIO_IOMMU_MAP_F_WRITE)
-		copy(chunk, address + offset, segment->size, ZEROS_TO_DEVICE);
-	else
-		copy(chunk, address + offset, segment->size, TO_DEVICE);
+	copy(chunk, address + offset, segment->size,
+	     first_transfer(request->access, request->skip_sync));
 	return rf_store_hold(store, address + offset);
+}
+
+u64 rf_copy_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access, u64 dma_mask,
+		      bool skip_sync)
+{
+	unsigned int shift = rf_slot_shift_for(size), slot;
+	struct rf_store *store = stores[0];
+	struct rf_chunk *chunk = NULL;
+	u64 at;
+
+	if (likely(shift <= RF_CHUNK_SHIFT))
+		chunk = rf_slot_at_hand(rf_pool_of(rf_pools_of(store),
+						   rf_own_lane(store->domain->link), access, shift),
+					dma_mask >> PAGE_SHIFT, &slot);
+	if (unlikely(!chunk))
+		return rf_map_plain(stores, phys, size, access, dma_mask, skip_sync);
+	chunk->slots[slot] = (struct rf_slot) { phys, size };
+	at = (u64)slot << shift;
+	if (likely(chunk->memory))
+		pass(chunk->memory + at, phys_to_virt(phys), size, first_transfer(access, skip_sync));
+	else
+		pass_in_pieces(chunk, at, 0, size, first_transfer(access, skip_sync));
+	return rf_store_hold_plain(store, (chunk->io_page << PAGE_SHIFT) + at, access);
+}
+
+static noinline void bring_back(struct rf_chunk *chunk, u64 address)
+{
+	if (slot_at(chunk, address)->has_base)
+		merge_to_cpu(chunk, address);
+	else
+		copy(chunk, address, U64_MAX, TO_CPU);
+}
+
+static __always_inline void end_copy(struct rf_chunk *chunk, u64 address, bool skip_sync)
+{
+	if (chunk->access & VIRTIO_IOMMU_MAP_F_WRITE && !skip_sync)
+		bring_back(chunk, address);
+	slot_at(chunk, address)->size = 0;
 }
 
 void rf_copy_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,
@@ -120,18 +186,24 @@ void rf_copy_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 
 
 	if (!chunk)
 		return;
-	if (!skip_sync && slot_at(chunk, address)->has_base)
-		merge_to_cpu(chunk, address);
-	else if (!skip_sync && chunk->access & VIRTIO_IOMMU_MAP_F_WRITE)
-		copy(chunk, address, U64_MAX, TO_CPU);
-	slot_at(chunk, address)->size = 0;
+	end_copy(chunk, address, skip_sync);
 	rf_slot_give(rf_pools_of(store), txn, chunk, address);
+}
+
+void rf_copy_unmap_one(struct rf_store *store, u64 address, u64 size, bool skip_sync)
+{
+	struct rf_chunk *chunk = rf_chunk_at(rf_pools_of(store), address);
+
+	if (unlikely(!chunk || !rf_chunk_is_pooled(chunk)))
+		return rf_store_unmap_in_txn(store, address, size, skip_sync);
+	end_copy(chunk, address, skip_sync);
+	rf_slot_free(chunk, slot_at(chunk, address) - chunk->slots);
 }
 
 /* In place, the bytes beyond the buffer would have reached the other side. */
 static void check_whole(u64 copied, u64 size)
 {
-	if (copied < size)
+	if (unlikely(copied < size))
 		pr_warn_once("ringfence: a driver syncs bytes that it has not mapped, which bounce cannot copy; give it another policy\n");
 }
 

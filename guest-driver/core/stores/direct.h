@@ -13,16 +13,16 @@ struct rf_direct {
 
 extern const struct rf_store_ops rf_direct;
 
-/* 0 if the buffer is in RAM that came later, or the device cannot reach the window. */
-static inline u64 rf_direct_map(struct rf_store *store, const struct rf_map_request *request,
-				const struct rf_segment *segment)
+static inline u64 rf_direct_address(struct rf_store *store, u64 phys)
 {
-	const struct rf_direct *direct = container_of(store, struct rf_direct, store);
-	u64 last = segment->phys + (segment->size ?: 1) - 1;
+	return container_of(store, struct rf_direct, store)->base + phys;
+}
 
-	if (last >= direct->size || direct->base + last > request->dma_mask)
-		return 0;
-	return rf_store_hold(store, direct->base + segment->phys);
+/* False if this byte is in RAM that came later, or the device cannot reach it in the window. */
+static inline bool rf_direct_serves(struct rf_store *store, u64 phys, u64 dma_mask)
+{
+	return phys < container_of(store, struct rf_direct, store)->size &&
+	       rf_direct_address(store, phys) <= dma_mask;
 }
 
 #endif

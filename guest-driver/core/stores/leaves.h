@@ -34,6 +34,8 @@ struct rf_cache {
 	unsigned int granule_order;
 	/* The granules of RAM, in whole leaves. */
 	u64 nr_granules;
+	/* The same if they are the CPU's pages, and else 0. */
+	u64 nr_pages;
 	/* The identity windows, or 0. */
 	u64 first_page;
 	/* Both by access, and then by the leaf's place in RAM. */
@@ -73,6 +75,11 @@ struct rf_leaf *rf_leaf_at_hand(struct rf_cache *cache);
 /* Frees the leaves that have nothing mapped, and the addresses that they borrowed. Under RCU. */
 void rf_leaves_prune(struct rf_cache *cache);
 
+static inline struct rf_cache *rf_cache_of(struct rf_store *store)
+{
+	return container_of(store, struct rf_cache, store);
+}
+
 /* Of the I/O pages that a leaf spans. */
 static inline unsigned int rf_leaf_order(const struct rf_cache *cache)
 {
@@ -88,6 +95,14 @@ static inline u64 rf_slot_page(const struct rf_cache *cache, struct rf_leaf *lea
 static inline u32 rf_cache_mapped(struct rf_cache *cache)
 {
 	return atomic_read(&cache->mapped.total);
+}
+
+/* Whether a page stays mapped when its last user goes. */
+static inline bool rf_cache_keeps_idle(struct rf_cache *cache)
+{
+	u32 limit = READ_ONCE(cache->limit);
+
+	return limit && rf_cache_mapped(cache) <= limit;
 }
 
 static inline bool rf_cache_is_over_limit(struct rf_cache *cache)

@@ -2,9 +2,9 @@
 /*
  * What the pools consist of.
  *
- * Each lane has a pool for each access and slot size. A pool is a list of chunks. Only its lane
- * takes slots from it, and any vCPU gives one back with one atomic operation. A buffer that is
- * larger than a chunk gets a chunk of its own, which goes with it.
+ * Each lane has a pool for each access and slot size. A pool is a list of chunks, which is changed
+ * under the lane's lock and read under RCU. A slot is taken, and given back by any vCPU, with one
+ * atomic operation. A buffer that is larger than a chunk gets a chunk of its own, which goes with it.
  */
 #ifndef RF_POOL_TABLES_H
 #define RF_POOL_TABLES_H
@@ -31,19 +31,23 @@ struct rf_slot {
 
 struct rf_chunk {
 	struct rf_chunk *next;
-	/* A bit for each slot. */
+	/* A bit for each slot. Who takes them all may take the chunk away. */
 	unsigned long free;
 	u64 io_page;
+	/* NULL unless it is in one piece. */
+	void *memory;
 	u32 pages, access;
 	u8 slot_shift;
 	/* Agings that have found it empty. */
 	u8 age;
 	/* The chunk's memory is in pieces of this order, or of 0 if none was to be had. */
 	u8 piece_order;
+	/* A spare moves between lists without a grace period, so it is used only under a lock. */
 	bool is_spare;
 	u64 *pieces;
 	/* What it was cut from, if its memory and its mapping are not its own. */
 	struct rf_slab *slab;
+	struct rcu_head rcu;
 	struct rf_slot slots[];
 };
 

@@ -69,6 +69,7 @@ const struct rf_store_ops rf_pools = {
 	.sweep = pools_sweep,
 	.stop = pools_stop,
 	.unmap = rf_copy_unmap,
+	.unmap_one = rf_copy_unmap_one,
 	.sync_for_cpu = rf_copy_for_cpu,
 	.sync_for_device = rf_copy_for_device,
 	.reclaim = pools_reclaim,

@@ -39,19 +39,12 @@ static void give_back(struct rf_pools *pools, struct rf_txn *txn, struct rf_chun
 	rf_chunk_destroy(pools, txn, chunk);
 }
 
-static bool can_serve(struct rf_chunk *chunk, u64 limit)
-{
-	return chunk && READ_ONCE(chunk->free) && chunk->io_page + chunk->pages - 1 <= limit;
-}
-
 u64 rf_slot_take(struct rf_pools *pools, struct rf_txn *txn, const struct rf_map_request *request,
 		 u64 size, bool is_optional)
 {
-	unsigned int shift = max_t(unsigned int, order_base_2(size), RF_SMALLEST_SLOT_SHIFT);
-	struct rf_lane_pools *lane = &pools->lanes[rf_txn_lane(txn)->index];
+	unsigned int shift = rf_slot_shift_for(size), lane = rf_txn_lane(txn)->index, slot = 0;
 	u64 limit = request->dma_mask >> PAGE_SHIFT;
 	struct rf_chunk **place, *chunk;
-	unsigned int slot = 0;
 	struct rf_pool *pool;
 
 	if (shift > RF_CHUNK_SHIFT) {
@@ -59,31 +52,27 @@ u64 rf_slot_take(struct rf_pools *pools, struct rf_txn *txn, const struct rf_map
 		return chunk ? chunk->io_page << PAGE_SHIFT : 0;
 	}
 
-	/* The oldest chunks are used first, so that the ones that a burst added go idle. */
-	pool = &lane->pools[request->access - 1][shift - RF_SMALLEST_SLOT_SHIFT];
-	place = can_serve(pool->latest, limit) ? &pool->latest : &pool->first;
-	while (*place && !can_serve(*place, limit))
-		place = &(*place)->next;
-	if (*place) {
-		slot = __ffs64(READ_ONCE((*place)->free));
-		test_and_clear_bit(slot, &(*place)->free);
-	} else {
-		*place = grow(pools, txn, BIT_ULL(shift), request->access, limit, is_optional);
+	pool = rf_pool_of(pools, lane, request->access, shift);
+	chunk = rf_slot_at_hand(pool, limit, &slot);
+	/* That has left out the spares, and what follows them. */
+	for (place = &pool->first; !chunk && *place; place = &(*place)->next)
+		if (rf_slot_claim(*place, limit, &slot))
+			chunk = *place;
+	if (!chunk) {
+		chunk = grow(pools, txn, BIT_ULL(shift), request->access, limit, is_optional);
+		if (!chunk)
+			return 0;
+		smp_store_release(place, chunk);
+		if (!chunk->is_spare)
+			smp_store_release(&pool->latest, chunk);
 	}
-	chunk = *place;
-	pool->latest = chunk;
-	if (!chunk)
-		return 0;
-	chunk->age = 0;
 	return (chunk->io_page << PAGE_SHIFT) + ((u64)slot << shift);
 }
 
 void rf_slot_give(struct rf_pools *pools, struct rf_txn *txn, struct rf_chunk *chunk, u64 address)
 {
-	/* With its last bit set a chunk may go, so nothing touches it afterwards. */
 	if (rf_chunk_is_pooled(chunk))
-		test_and_set_bit(rf_chunk_offset(chunk, address) >> chunk->slot_shift,
-				 &chunk->free);
+		rf_slot_free(chunk, rf_chunk_offset(chunk, address) >> chunk->slot_shift);
 	else
 		give_back(pools, txn, chunk);
 }
@@ -96,6 +85,14 @@ static bool is_empty(struct rf_chunk *chunk)
 	return smp_load_acquire(&chunk->free) == rf_chunk_all_slots(chunk);
 }
 
+/* Keeps every map away from a chunk, if it is empty. */
+static bool seal(struct rf_chunk *chunk)
+{
+	unsigned long all = rf_chunk_all_slots(chunk);
+
+	return try_cmpxchg(&chunk->free, &all, 0);
+}
+
 /* Returns whether it destroyed a chunk. One at a time, because interrupts are off. */
 static bool shrink_once(struct rf_pools *pools, struct rf_txn *txn, struct rf_pool *pool,
 			unsigned int age)
@@ -103,14 +100,19 @@ static bool shrink_once(struct rf_pools *pools, struct rf_txn *txn, struct rf_po
 	for (struct rf_chunk **place = &pool->first; *place; place = &(*place)->next) {
 		struct rf_chunk *chunk = *place;
 
-		if (age == IN_USE_TOO || (is_empty(chunk) && chunk->age >= age)) {
-			*place = chunk->next;
+		if (age == IN_USE_TOO ||
+		    (is_empty(chunk) && READ_ONCE(chunk->age) >= age && seal(chunk))) {
+			smp_store_release(place, chunk->next);
+			/* Only a map that holds one of its slots makes a chunk the latest. */
+			WRITE_ONCE(pool->latest, NULL);
 			give_back(pools, txn, chunk);
 			return true;
 		}
 	}
 	for (struct rf_chunk *chunk = pool->first; chunk; chunk = chunk->next)
-		chunk->age += is_empty(chunk);
+		if (is_empty(chunk))
+			WRITE_ONCE(chunk->age, READ_ONCE(chunk->age) + 1);
+	WRITE_ONCE(pool->latest, NULL);
 	return false;
 }
 
@@ -122,7 +124,6 @@ static void shrink_pool(struct rf_pools *pools, unsigned int lane, struct rf_poo
 
 	do {
 		rf_txn_take_lane(&txn, lane);
-		pool->latest = NULL;
 		shrank = shrink_once(pools, &txn, pool, age);
 		rf_txn_end(&txn);
 	} while (shrank);

@@ -5,6 +5,60 @@
 
 #include "pool_tables.h"
 
+static inline unsigned int rf_slot_shift_for(u64 size)
+{
+	return fls64((size - 1) | (BIT_ULL(RF_SMALLEST_SLOT_SHIFT) - 1));
+}
+
+static inline struct rf_pool *rf_pool_of(struct rf_pools *pools, unsigned int lane, u32 access,
+					 unsigned int slot_shift)
+{
+	return &pools->lanes[lane].pools[access - 1][slot_shift - RF_SMALLEST_SLOT_SHIFT];
+}
+
+/* False if the chunk has no free slot that ends within `limit`. */
+static __always_inline bool rf_slot_claim(struct rf_chunk *chunk, u64 limit, unsigned int *slot)
+{
+	unsigned long free = READ_ONCE(chunk->free);
+
+	if (unlikely(chunk->io_page + RF_CHUNK_PAGES - 1 > limit))
+		return false;
+	do {
+		if (!free)
+			return false;
+	} while (!try_cmpxchg(&chunk->free, &free, free & (free - 1)));
+	*slot = __ffs64(free);
+	WRITE_ONCE(chunk->age, 0);
+	return true;
+}
+
+/*
+ * Takes a slot without a lock, and returns its chunk or NULL. The oldest chunks are used first, so
+ * that the ones that a burst added go idle.
+ */
+static __always_inline struct rf_chunk *rf_slot_at_hand(struct rf_pool *pool, u64 limit,
+							unsigned int *slot)
+{
+	struct rf_chunk *chunk = smp_load_acquire(&pool->latest);
+
+	if (likely(chunk && rf_slot_claim(chunk, limit, slot)))
+		return chunk;
+	for (chunk = smp_load_acquire(&pool->first); chunk && !chunk->is_spare;
+	     chunk = smp_load_acquire(&chunk->next)) {
+		if (rf_slot_claim(chunk, limit, slot)) {
+			smp_store_release(&pool->latest, chunk);
+			return chunk;
+		}
+	}
+	return NULL;
+}
+
+/* Of a pooled chunk. With its last slot back it may go, so nothing touches it afterwards. */
+static inline void rf_slot_free(struct rf_chunk *chunk, unsigned int slot)
+{
+	test_and_set_bit(slot, &chunk->free);
+}
+
 /*
  * The address of a free slot of this size, or 0 with txn->error set. `is_optional` says that the
  * caller can do without one, and is to be refused first.

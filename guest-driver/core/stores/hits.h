@@ -1,0 +1,15 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * The cache's short way, for a buffer whose pages are mapped, stay mapped, and lie in one leaf at
+ * its identity address. It only counts users. All else, and larger granules, go the way of cache.c.
+ */
+#ifndef RF_HITS_H
+#define RF_HITS_H
+
+#include "../store.h"
+
+/* For a policy whose first store is a cache. */
+rf_plain_map rf_cache_map_plain;
+void rf_cache_unmap_one(struct rf_store *store, u64 address, u64 size, bool skip_sync);
+
+#endif
