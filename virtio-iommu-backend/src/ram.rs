@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
 use vm_memory::{
-    GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory,
+    GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, VolatileMemory,
+    VolatileSlice,
 };
 
 pub type GuestRam = GuestMemoryMmap<()>;
@@ -30,12 +31,20 @@ pub fn end(ram: &GuestRam) -> u64 {
     regions(ram).last().map_or(0, |region| region.end)
 }
 
+/// `None` unless one region has it all. A guest has few regions, so this beats vm-memory's search.
+#[inline]
+pub(crate) fn slice(ram: &GuestRam, phys: u64, length: usize) -> Option<VolatileSlice<'_>> {
+    let offset_in = |region: &GuestRegionMmap| phys.wrapping_sub(region.start_addr().0);
+    let region = ram.iter().find(|region| offset_in(region) < region.len())?;
+    VolatileMemory::get_slice(&**region, offset_in(region) as usize, length).ok()
+}
+
 /// Works on a word that the guest may change at the same time. `None` if it is not in RAM.
+#[inline]
 pub(crate) fn with_atomic<T>(
     ram: &GuestRam,
     phys: u64,
     work: impl FnOnce(&AtomicU64) -> T,
 ) -> Option<T> {
-    let slice = ram.get_slice(GuestAddress(phys), size_of::<AtomicU64>()).ok()?;
-    slice.get_atomic_ref(0).ok().map(work)
+    slice(ram, phys, size_of::<AtomicU64>())?.get_atomic_ref(0).ok().map(work)
 }

@@ -1,13 +1,13 @@
 //! One host address space, and the account of what it holds and pins.
 
 use ringfence_policies::PAGE_SIZE;
-use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
+use vm_memory::VolatileSlice;
 
 use super::Refusal;
 use super::ledger::Ledger;
 use super::mappings::Mapping;
 use crate::host_iommu::{Access, HostIommu, HostLimits};
-use crate::ram::GuestRam;
+use crate::ram::{self, GuestRam};
 
 /// Host mappings, and the bytes that they pin.
 #[derive(Clone, Copy, Default)]
@@ -99,9 +99,8 @@ impl Container {
         for piece in mapping.pieces(ram) {
             let size = piece.end - piece.start;
             let address = mapping.first + (piece.start - mapping.phys);
-            let result = ram
-                .get_slice(GuestAddress(piece.start), size as usize)
-                .map_err(std::io::Error::other)
+            let result = ram::slice(ram, piece.start, size as usize)
+                .ok_or_else(|| std::io::Error::other("the memory is no longer RAM"))
                 .and_then(|memory| self.pin(address, memory, mapping.access, ledger));
             if let Err(error) = result {
                 self.unmap(mapping.first, mapping.last, made, ledger)?;

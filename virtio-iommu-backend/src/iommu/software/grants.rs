@@ -141,7 +141,7 @@ impl Grants {
                 claim.phys = phys;
             }
             let adjacent = claim.phys.checked_add(before) == Some(phys);
-            match adjacent && ram.address_in_range(GuestAddress(phys)) {
+            match adjacent && ram::slice(ram, phys, 1).is_some() {
                 true => Ok(()),
                 false => Err(Reason::Malformed("its grant is not of adjacent pages of RAM")),
             }

@@ -133,7 +133,8 @@ impl Nic {
 
     /// Returns whether the NIC had completed anything.
     pub fn collect(&mut self, lender: &mut Lender) -> bool {
-        self.queues.iter_mut().fold(false, |found, queue| queue.collect(&self.trap, lender) | found)
+        let busy = self.queues.iter_mut().filter(|queue| queue.has_descriptors());
+        busy.fold(false, |found, queue| queue.collect(&self.trap, lender) | found)
     }
 
     pub fn revoke(&mut self, range: (u64, u64), lender: &mut Lender) {

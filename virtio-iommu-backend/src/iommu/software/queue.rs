@@ -214,6 +214,10 @@ impl Queue {
         Ok(())
     }
 
+    pub fn has_descriptors(&self) -> bool {
+        self.transfer.is_some() || self.ring.as_ref().is_some_and(|ring| !ring.is_empty())
+    }
+
     /// Returns whether the NIC had completed anything.
     pub fn collect(&mut self, trap: &Trap, lender: &mut Lender) -> bool {
         let doorbell = self.facts.doorbell();

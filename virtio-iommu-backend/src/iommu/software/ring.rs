@@ -1,11 +1,12 @@
 //! A ring of the guest, and the shadow of it that the NIC reads. A slot has the same index in both.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use ringfence_policies::PAGE_SIZE;
 use ringfence_policies::nic::{Descriptor, Format, Ring};
-use vm_memory::{Bytes, GuestAddress, MmapRegion, VolatileMemory};
+use vm_memory::{MmapRegion, VolatileMemory};
 
 use super::grants::Claim;
 use super::loans::{Lender, Return};
@@ -13,6 +14,7 @@ use super::posted::Posted;
 use super::reason::{Reason, Rejected};
 use crate::iommu::container::Load;
 use crate::iommu::{Refusal, wire};
+use crate::ram;
 
 /// 4096 descriptors of the largest format.
 pub const MAX_LENGTH: u32 = 128 << 10;
@@ -67,19 +69,26 @@ impl ShadowRing {
         8 * (slot * self.format.layout.words + word)
     }
 
-    fn guest_word(&self, slot: usize, word: usize) -> GuestAddress {
-        GuestAddress(self.guest.phys + self.offset(slot, word) as u64)
+    fn guest_word(&self, slot: usize, word: usize) -> u64 {
+        self.guest.phys + self.offset(slot, word) as u64
     }
 
     fn read_shadow(&self, slot: usize, word: usize) -> u64 {
-        self.shadow.as_volatile_slice().load(self.offset(slot, word), Acquire).unwrap_or(0)
+        let word = self.shadow.get_atomic_ref::<AtomicU64>(self.offset(slot, word));
+        word.map_or(0, |word| word.load(Acquire))
     }
 
     fn write_shadow(&self, slot: usize, descriptor: &Descriptor) {
         for (word, value) in descriptor[..self.format.layout.words].iter().enumerate() {
             // Slots lie within the shadow.
-            let _ = self.shadow.as_volatile_slice().store(*value, self.offset(slot, word), Release);
+            if let Ok(word) = self.shadow.get_atomic_ref::<AtomicU64>(self.offset(slot, word)) {
+                word.store(*value, Release);
+            }
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.posted.is_empty()
     }
 
     fn end_slot(&self) -> usize {
@@ -105,7 +114,8 @@ impl ShadowRing {
         for _ in 0..count {
             let (slot, mut descriptor) = (self.end_slot(), Descriptor::default());
             for (word, value) in descriptor[..self.format.layout.words].iter_mut().enumerate() {
-                *value = lender.ram.load(self.guest_word(slot, word), Relaxed).unwrap_or(0);
+                let place = self.guest_word(slot, word);
+                *value = ram::with_atomic(lender.ram, place, |it| it.load(Relaxed)).unwrap_or(0);
             }
             let posted = Posted::check(&mut descriptor, &self.format, lender)?;
             self.write_shadow(slot, &descriptor);
@@ -137,7 +147,8 @@ impl ShadowRing {
             let others = (0..layout.words).filter(|word| *word != layout.status_word);
             for word in others.filter(|_| layout.returns_all).chain([layout.status_word]) {
                 // The ring was in RAM when it was claimed, and is closed before RAM shrinks.
-                let _ = lender.ram.store(done[word], self.guest_word(slot, word), Release);
+                let place = self.guest_word(slot, word);
+                ram::with_atomic(lender.ram, place, |it| it.store(done[word], Release));
             }
         }
         self.posted.len() < before
