@@ -49,8 +49,7 @@ struct rf_domain {
 	/* Both for each lane. */
 	struct rf_flush_queue **flush_queues;
 	struct rf_map_queue *map_queues;
-	/* A map that has no access but this may wait in a map queue. */
-	u32 queued_access;
+	bool queues_maps;
 	bool defers_unmaps;
 	u32 flush_batch, flush_delay_us;
 

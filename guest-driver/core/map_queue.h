@@ -14,8 +14,8 @@ struct rf_map_queue {
 	u32 spent;
 } ____cacheline_aligned;
 
-/* For maps that have no access but this. If it fails, they are made at once. */
-void rf_map_queues_create(struct rf_domain *domain, u32 access);
+/* If it fails, all maps are made at once. */
+void rf_map_queues_create(struct rf_domain *domain);
 /* Maps may go on meanwhile. */
 void rf_map_queues_destroy(struct rf_domain *domain);
 /* Queues all of the transaction's maps in place of an exit. False if it queued none. */

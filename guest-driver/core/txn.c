@@ -65,14 +65,9 @@ void rf_txn_settle(struct rf_txn *txn, unsigned int done)
 	lane->count = 0;
 }
 
-unsigned int rf_txn_commit(struct rf_txn *txn)
+static void submit(struct rf_txn *txn)
 {
-	struct rf_link *link = txn->domain->link;
 	struct rf_lane *lane = txn->lane;
-	unsigned int done;
-
-	if (!lane || !lane->count)
-		return 0;
 
 	lane->request.head = (struct ringfence_batch) {
 		.type = cpu_to_le32(RINGFENCE_T_BATCH),
@@ -83,8 +78,26 @@ unsigned int rf_txn_commit(struct rf_txn *txn)
 	lane->reply.body.done = 0;
 	lane->reply.tail.status = VIRTIO_IOMMU_S_IOERR;
 	rf_host_submit(lane);
-	rf_count(link, exits, 1);
+	rf_count(txn->domain->link, exits, 1);
+}
 
+void rf_txn_nudge(struct rf_txn *txn)
+{
+	unsigned int count = txn->lane->count;
+
+	txn->lane->count = 0;
+	submit(txn);
+	txn->lane->count = count;
+}
+
+unsigned int rf_txn_commit(struct rf_txn *txn)
+{
+	struct rf_lane *lane = txn->lane;
+	unsigned int done;
+
+	if (!lane || !lane->count)
+		return 0;
+	submit(txn);
 	done = le32_to_cpu(lane->reply.body.done);
 	if (done < lane->count && !txn->error) {
 		txn->error = lane->reply.tail.status == VIRTIO_IOMMU_S_NOMEM ? -ENOMEM : -EIO;

@@ -44,6 +44,8 @@ bool rf_txn_awaits(const struct rf_txn *txn, const atomic_t *state);
 /* Sends what is queued. Returns how many operations the host applied. */
 unsigned int rf_txn_commit(struct rf_txn *txn);
 
+/* Sends an empty batch, which has the host apply the map queues. What is on the lane stays there. */
+void rf_txn_nudge(struct rf_txn *txn);
 /* Sends one operation, after whatever is queued. False if the host refused it. */
 bool rf_txn_send(struct rf_txn *txn, u8 type, u64 io_page, const struct rf_span *span);
 /* Empties the lane, and tells the pages that waited whether their maps were among the `done`. */

@@ -132,7 +132,10 @@ struct ringfence_holdings {
  * Without `pages`, that is all RAM below `ram_end`.
  */
 #define RINGFENCE_OP_MAP_RAM		3
-/* The page at `phys` is a struct ringfence_map_queue. Without `pages`, all queues are dropped. */
+/*
+ * The page at `phys` is a struct ringfence_map_queue. With any `access`, the driver follows the
+ * queue's own, so the host may change that. Without `pages`, all queues are dropped.
+ */
 #define RINGFENCE_OP_MAP_QUEUE		4
 /* These pages at `phys` continue the table of grants. Without `pages`, the table is dropped. */
 #define RINGFENCE_OP_GRANT_TABLE	5
@@ -238,11 +241,15 @@ struct ringfence_probe_group {
 struct ringfence_map_queue {
 	/* The guest writes this line, */
 	__le32 produced;
-	__le32 reserved0[15];
+	/* with the buffers that have needed a map, queued or not: to be read, and to be written; */
+	__le32 wanted[2];
+	__le32 reserved0[13];
 	/* and the host this one. `credit` is how many pages may have been queued, in all. */
 	__le32 consumed;
 	__le32 credit;
-	__le32 reserved1[14];
+	/* The group's `queued_access` at this moment. */
+	__le32 access;
+	__le32 reserved1[13];
 	struct ringfence_op ops[];
 };
 

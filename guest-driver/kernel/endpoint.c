@@ -110,8 +110,8 @@ void rf_group_queue_maps(struct rf_group *group)
 	struct description description;
 
 	if (!group->domain.map_queues &&
-	    !describe(group->frontend, group->devices[0], &description))
-		rf_map_queues_create(&group->domain, description.queued_access);
+	    !describe(group->frontend, group->devices[0], &description) && description.queued_access)
+		rf_map_queues_create(&group->domain);
 }
 
 int rf_group_start(struct rf_group *group)

@@ -20,6 +20,8 @@ static struct {
 	u32 (*aliases)[RF_ACCESS_KINDS];
 	struct entry *buckets[BUCKETS];
 	unsigned int nr_queues;
+	/* That of the maps whose doorbells trap. */
+	u32 queued_access;
 	struct ringfence_map_queue *queues[RF_CPUS];
 	/* For each queue, and in all: credit that no map has used yet. */
 	u64 unspent[RF_CPUS], promised;
@@ -111,6 +113,22 @@ static void apply_queued(void)
 	}
 }
 
+static void add_queue(struct ringfence_map_queue *queue)
+{
+	host.queues[host.nr_queues++] = queue;
+	queue->access = host.queued_access;
+}
+
+void host_trap(u32 access)
+{
+	pthread_mutex_lock(&lock);
+	for (unsigned int i = 0; i < host.nr_queues; i++)
+		xchg(&host.queues[i]->access, access);
+	apply_queued();
+	host.queued_access = access;
+	pthread_mutex_unlock(&lock);
+}
+
 static void drop_queues(void)
 {
 	host.nr_queues = host.promised = 0;
@@ -137,7 +155,7 @@ void rf_host_submit(struct rf_lane *lane)
 		else if (op->type == RINGFENCE_OP_UNMAP)
 			unmap(io_page, op->pages);
 		else if (op->type == RINGFENCE_OP_MAP_QUEUE && op->pages)
-			host.queues[host.nr_queues++] = phys_to_virt(op->phys);
+			add_queue(phys_to_virt(op->phys));
 		else if (op->type == RINGFENCE_OP_MAP_QUEUE)
 			drop_queues();
 		else if (op->type == RINGFENCE_OP_REVOKE)
@@ -170,7 +188,8 @@ bool host_translates(u64 io_page, u64 pfn, u32 access)
 	bool found;
 
 	pthread_mutex_lock(&lock);
-	apply_queued();
+	if (!(access & ~host.queued_access))
+		apply_queued();
 	entry = *find(io_page);
 	found = entry ? entry->pfn == pfn && entry->access == access :
 			host.all_ram_page && io_page == host.all_ram_page + pfn;

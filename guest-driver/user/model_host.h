@@ -15,6 +15,8 @@ u8 *host_memory(u64 address, u32 access);
 extern _Thread_local u64 host_recalls;
 /* How many I/O pages lead to this page with exactly this access. All RAM's window is left out. */
 u32 host_aliases(u64 pfn, u32 access);
+/* From now on, only the use of a map with no other access makes the host look at the map queues. */
+void host_trap(u32 access);
 u64 host_pages(void);
 bool host_has_all_ram(void);
 

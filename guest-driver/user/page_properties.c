@@ -84,6 +84,8 @@ static void map(struct list *list)
 
 		list->segments[i] = (struct rf_segment) { random_below(room), size };
 	}
+	if (one_in(8))
+		host_trap(random_below(RF_ACCESS_KINDS + 1));
 	if (map_as_kernel(&run.domain, &list->request)) {
 		check(run.scarce || cramped);
 		list->request.count = 0;
@@ -144,9 +146,10 @@ static void choose_policy(u8 id, u8 allocator)
 
 static void sometimes_queue_maps(void)
 {
-	if (run.policy.id == RINGFENCE_POLICY_SINGLE_USE ||
-	    run.policy.id == RINGFENCE_POLICY_SHARED)
-		rf_map_queues_create(&run.domain, random_below(RF_ACCESS_KINDS + 1));
+	host_trap(random_below(RF_ACCESS_KINDS + 1));
+	if (!one_in(4) && (run.policy.id == RINGFENCE_POLICY_SINGLE_USE ||
+			   run.policy.id == RINGFENCE_POLICY_SHARED))
+		rf_map_queues_create(&run.domain);
 }
 
 /* With no unmap queued, the host may hold no more than `spare` pages that nobody uses. */

@@ -137,7 +137,10 @@ void rf_note_lock(const void *lock);
 #define cmpxchg(pointer, old, new) __sync_val_compare_and_swap(written(pointer), old, new)
 #define try_cmpxchg(pointer, old, new) \
 	__atomic_compare_exchange_n(written(pointer), old, new, false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)
-#define xchg(pointer, value) __atomic_exchange_n(written(pointer), value, __ATOMIC_SEQ_CST)
+/* Under test, other CPUs get a turn at what this barrier is there to notice. */
+#define xchg(pointer, value) \
+	({ if (RF_CHECKS_MEMORY) sched_yield(); \
+	   __atomic_exchange_n(written(pointer), value, __ATOMIC_SEQ_CST); })
 #define test_and_set_bit(bit, word) __atomic_fetch_or(written(word), 1UL << (bit), __ATOMIC_SEQ_CST)
 #define test_and_clear_bit(bit, word) __atomic_fetch_and(written(word), ~(1UL << (bit)), __ATOMIC_SEQ_CST)
 #define atomic_add_return(n, atomic) __atomic_add_fetch(written(&(atomic)->counter), n, __ATOMIC_SEQ_CST)

@@ -9,6 +9,7 @@
 mod budget;
 mod catalog;
 mod definition;
+mod doorbell_choice;
 mod limits;
 mod negotiation;
 pub mod nic;
@@ -21,6 +22,7 @@ mod trapping;
 pub use budget::{FitError, HostResources, PinLimit, PinLimiter};
 pub use catalog::POLICIES;
 pub use definition::{Definition, Hazard, Reach};
+pub use doorbell_choice::DoorbellChoice;
 pub use limits::{Limits, NotAllowed};
 pub use negotiation::{Guest, InForce};
 pub use policy::Policy;

@@ -1,13 +1,14 @@
 //! How much of a device's registers a policy has to see.
 
-use crate::nic::{PROFILES, Profile, Queue, Role};
+use crate::nic::{PROFILES, Profile, Role};
 use crate::{Key, Maps, POLICIES, Policy, Reach};
 
-/// Each covers those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trapping {
     /// As `Doorbells`, without those of transmit queues.
     ReceiveDoorbells,
+    /// As `Doorbells`, with only those of transmit queues.
+    TransmitDoorbells,
     /// The pages of the doorbells, so that queued maps are applied first.
     Doorbells,
     /// All but the profile's direct pages, so that every descriptor is checked.
@@ -15,9 +16,21 @@ pub enum Trapping {
 }
 
 impl Trapping {
-    /// Whether maps for this queue may wait for its doorbell.
-    pub fn orders(self, queue: &Queue) -> bool {
-        self == Self::Doorbells || self == Self::ReceiveDoorbells && queue.role != Role::Transmit
+    /// Whether maps for such a queue may wait for its doorbell.
+    pub fn orders(self, role: Role) -> bool {
+        match self {
+            Self::ReceiveDoorbells => role != Role::Transmit,
+            Self::TransmitDoorbells => role == Role::Transmit,
+            Self::Doorbells => true,
+            Self::Registers => false,
+        }
+    }
+
+    /// Whether it traps all that the other does.
+    pub fn covers(self, other: Self) -> bool {
+        self == other
+            || self == Self::Registers
+            || self == Self::Doorbells && other != Self::Registers
     }
 }
 

@@ -15,7 +15,7 @@ use crate::driver::{Driver, op};
 use crate::fake_host::{FakeHost, count_call};
 
 pub const ENDPOINT: u32 = 0x90;
-const DOMAIN: u32 = 7;
+pub const DOMAIN: u32 = 7;
 
 #[derive(Default)]
 pub struct FakeNic {

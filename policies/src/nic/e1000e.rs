@@ -7,6 +7,7 @@ pub static PROFILE: Profile = Profile {
     vendor: 0x8086,
     devices: &[0x10d3, 0x10f6],
     orders_maps: true,
+    recycles_receive_pages: false,
     // Statistics. The interrupt registers share their page with aliases of the ring registers.
     direct_pages: &[0x4000],
     queues: &[

@@ -7,6 +7,7 @@ pub static PROFILE: Profile = Profile {
     vendor: 0x1234,
     devices: &[0x11e8],
     orders_maps: false,
+    recycles_receive_pages: false,
     direct_pages: &[],
     queues: &[Queue {
         role: Role::Copy,

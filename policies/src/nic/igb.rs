@@ -7,6 +7,7 @@ pub static PROFILE: Profile = Profile {
     vendor: 0x8086,
     devices: &[0x10c9, 0x10e6, 0x10e7, 0x10e8, 0x150a, 0x150d, 0x1518, 0x1526],
     orders_maps: true,
+    recycles_receive_pages: true,
     // Interrupts, and statistics.
     direct_pages: &[0x1000, 0x4000],
     queues: &QUEUES,

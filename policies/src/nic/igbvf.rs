@@ -8,6 +8,7 @@ pub static PROFILE: Profile = Profile {
     vendor: 0x8086,
     devices: &[0x10ca],
     orders_maps: true,
+    recycles_receive_pages: false,
     // Interrupts.
     direct_pages: &[0x1000],
     queues: &QUEUES,

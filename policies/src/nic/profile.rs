@@ -9,6 +9,8 @@ pub struct Profile {
     pub devices: &'static [u16],
     /// Whether `maps=auto` orders its maps by doorbell.
     pub orders_maps: bool,
+    /// Whether its driver posts a receive page again and again, so that few doorbells have a map.
+    pub recycles_receive_pages: bool,
     /// Pages in which no register can aim DMA. The guest reaches them without an exit.
     pub direct_pages: &'static [u32],
     pub queues: &'static [Queue],

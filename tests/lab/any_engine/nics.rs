@@ -113,6 +113,28 @@ mod long {
     }
 
     #[test]
+    fn doorbells_are_trapped_for_a_ring_that_fills_and_let_go_when_its_pages_are_recycled() {
+        let launch = Launch::new("shared,invalidation=deferred").vcpus(2).device(IGB);
+        let guest = launch.boot("ringfence igb");
+        let is_trapped = || !guest.status().device(IGB)["trapped"].is_null();
+        let is_fixed = is_trapped();
+        assert_eq!(is_fixed, guest.status().text("engine") != Some("embedded"));
+
+        let nic = Nic::up(&guest, IGB);
+        nic.change("ethtool -G $nic rx 4096");
+        assert!(guest.status().count("host/queued_maps") > 2048);
+        wait_until("the doorbells are let go", || {
+            nic.assert_carries_data();
+            is_trapped() == is_fixed
+        });
+        nic.assert_carries_data();
+        let status = guest.status();
+        assert_eq!(status.device(IGB)["faults"], 0, "{status:?}");
+        assert_eq!(status.count("host/refused") + status.count("guest/failures"), 0);
+        guest.power_off();
+    }
+
+    #[test]
     fn software_checks_every_descriptor_and_pins_little() {
         let status = carry_data_on("software", &[IGB, E1000E]);
         assert!(status.count("host/descriptors") > 4000 && status.count("pinned_bytes") < 32 * MIB);

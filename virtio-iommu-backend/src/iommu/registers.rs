@@ -33,9 +33,9 @@ impl Supervisor for Iommu {
             domains.with_nic(endpoint, |nic, lender| nic.write(bar, offset, data, lender));
             return self.report_stopped(service);
         }
-        let is_doorbell =
-            trap.profile.queues.iter().any(|queue| offset == u64::from(queue.doorbell()));
-        if trapping.is_none() || !is_doorbell || domains.prepare_doorbell(endpoint, offset, data) {
+        let queue = trap.profile.queues.iter().find(|queue| offset == u64::from(queue.doorbell()));
+        let queue = queue.filter(|_| trapping.is_some());
+        if queue.is_none_or(|queue| domains.prepare_doorbell(endpoint, queue, data)) {
             // Other vCPUs need not wait for the device.
             drop(service);
             trap.device.write_bar(bar, offset, data);

@@ -179,7 +179,8 @@ structures! {
     }
     Group = "ringfence_probe_group" { r#type: u16, length: u16, group: u32, queued_access: u32, }
     MapQueue = "ringfence_map_queue" {
-        produced: u32, reserved0: [u32; 15], consumed: u32, credit: u32, reserved1: [u32; 14],
+        produced: u32, wanted: [u32; 2], reserved0: [u32; 13], consumed: u32, credit: u32,
+        access: u32, reserved1: [u32; 13],
     }
     Grant = "ringfence_grant" { state: u64, phys: u64, }
 }

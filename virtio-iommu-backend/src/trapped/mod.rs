@@ -59,8 +59,12 @@ impl TrappedDevice {
     pub(crate) fn can_trap(&self, trapping: Trapping) -> bool {
         match self.traps {
             Traps::Changeable => true,
-            Traps::Fixed(most) => Some(trapping) <= most,
+            Traps::Fixed(most) => most.is_some_and(|most| most.covers(trapping)),
         }
+    }
+
+    pub(crate) fn can_change_traps(&self) -> bool {
+        self.traps == Traps::Changeable
     }
 
     /// When it returns, the guest's next access is trapped accordingly.
@@ -85,7 +89,7 @@ impl TrappedDevice {
             None => true,
             Some(Trapping::Registers) => profile.direct_pages.iter().copied().any(is_in_page),
             Some(some) => {
-                !profile.queues.iter().any(|it| some.orders(it) && is_in_page(it.doorbell()))
+                !profile.queues.iter().any(|it| some.orders(it.role) && is_in_page(it.doorbell()))
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The virtio-iommu device, driven through its queue, over a host IOMMU that is a table.
 
 mod bounds;
+mod choosing;
 mod fail_nth;
 mod hostile;
 mod limits;

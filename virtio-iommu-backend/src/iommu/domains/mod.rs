@@ -15,6 +15,7 @@ use crate::host_iommu::HostIommu;
 use crate::ram::{self, GuestRam};
 
 mod attachment;
+mod choosing;
 mod queued_maps;
 mod translation;
 mod validation;

@@ -2,8 +2,10 @@
 //! any request about their domain, so that no unmap overtakes one.
 
 use ringfence_policies::PAGE_SIZE;
+use ringfence_policies::nic::Queue;
 
 use super::Domains;
+use super::choosing::Choosing;
 use crate::guest_warn;
 use crate::iommu::map_queue::MapQueue;
 use crate::iommu::mappings::Mapping;
@@ -18,9 +20,11 @@ const CREDIT_SHARE: u64 = 4;
 
 #[derive(Default)]
 pub struct QueuedMaps {
-    queues: Vec<MapQueue>,
+    pub(super) queues: Vec<MapQueue>,
+    /// Unless the traps are just the policy's.
+    pub(super) choosing: Option<Choosing>,
     /// Maps that the host could not pin. While there is one, no credit is given.
-    unpinned: Vec<Mapping>,
+    pub(super) unpinned: Vec<Mapping>,
     /// The doorbells that wait for those: each one's device, offset and last value.
     withheld: Vec<(Trap, u64, Vec<u8>)>,
 }
@@ -44,20 +48,25 @@ impl Domains {
     /// `None` drops all of the domain's queues.
     pub fn add_map_queue(&mut self, id: u32, phys: Option<u64>) -> Result<(), Refusal> {
         let queue = phys.map(|phys| MapQueue::new(&self.ram, phys)).transpose()?;
-        if self
-            .groups
-            .members()
-            .any(|member| member.domain == Some(id) && member.endpoint.queued_access() == 0)
-        {
-            return Err(Refusal::Unsupported("a device of the domain has no trapped doorbell"));
-        }
-        let queues = &mut self.translating(id)?.queued.queues;
+        let members = self.groups.members().filter(|member| member.domain == Some(id));
+        let access = members.fold(!0, |all, member| all & member.endpoint.queued_access());
+        let ram = self.ram.clone();
+        let QueuedMaps { queues, choosing, .. } = &mut self.translating(id)?.queued;
         match queue {
+            _ if access == 0 && choosing.is_none() => {
+                return Err(Refusal::Unsupported("a device of the domain has no trapped doorbell"));
+            }
             Some(_) if queues.len() == MAX_QUEUES => {
                 return Err(Refusal::Invalid("a domain has over 256 map queues"));
             }
-            Some(queue) => queues.push(queue),
-            None => queues.clear(),
+            Some(queue) => {
+                queue.allow(&ram, access);
+                queues.push(queue);
+            }
+            None => {
+                queues.clear();
+                self.stop_choosing(id);
+            }
         }
         self.count_credit();
         self.apply_queued(id);
@@ -137,10 +146,11 @@ impl Domains {
     }
 
     /// Returns whether this write to a doorbell may go to the device now.
-    pub fn prepare_doorbell(&mut self, endpoint: u32, offset: u64, data: &[u8]) -> bool {
+    pub fn prepare_doorbell(&mut self, endpoint: u32, queue: &Queue, data: &[u8]) -> bool {
         self.ledger.counters.doorbells += 1;
         let member = self.groups.member(endpoint);
         let Some(id) = member.and_then(|member| member.domain) else { return true };
+        self.count_exit(id, Some(queue.role));
         self.apply_queued(id);
         let Ok(domain) = self.translating(id) else { return true };
         if domain.queued.unpinned.is_empty() {
@@ -153,7 +163,7 @@ impl Domains {
                 break;
             }
         }
-        self.ring_or_withhold(id, endpoint, offset, data)
+        self.ring_or_withhold(id, endpoint, queue.doorbell().into(), data)
     }
 
     fn ring_or_withhold(&mut self, id: u32, endpoint: u32, offset: u64, data: &[u8]) -> bool {

@@ -6,7 +6,7 @@ use ringfence_policies::{Policy, Trapping};
 
 use super::Domains;
 use crate::iommu::Refusal;
-use crate::iommu::groups::Mode;
+use crate::iommu::groups::{Member, Mode};
 use crate::iommu::software::{Lender, Nic};
 
 impl Domains {
@@ -30,11 +30,14 @@ impl Domains {
     pub fn retrap(&mut self, policy: &Policy, has_frontend: bool) -> Result<(), Refusal> {
         for group in 0..self.groups.len() {
             for member in 0..self.groups[group].members.len() {
-                let endpoint = &self.groups[group].members[member].endpoint;
+                let Member { endpoint, domain, .. } = &self.groups[group].members[member];
                 let wanted = endpoint.trapping_for(policy)?;
                 let wanted = wanted.filter(|it| has_frontend || *it == Trapping::Registers);
-                if endpoint.trapped.as_ref().is_some_and(|it| it.trapping() != wanted) {
-                    self.with_nic(endpoint.id, |nic, lender| nic.stop(lender));
+                let basis = domain.and_then(|id| self.basis_of_choice(id));
+                if endpoint.trapped.as_ref().is_some_and(|it| basis.or(it.trapping()) != wanted) {
+                    let (id, domain) = (endpoint.id, *domain);
+                    domain.into_iter().for_each(|domain| self.stop_choosing(domain));
+                    self.with_nic(id, |nic, lender| nic.stop(lender));
                     self.groups[group].set_trapping(member, wanted)?;
                 }
             }

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use ringfence_policies::Trapping;
-
 use crate::host_iommu::DmaGate;
-use crate::iommu::wire;
+use crate::iommu::map_queue::queued_access;
 use crate::trapped::TrappedDevice;
 
 #[derive(Clone)]
@@ -28,12 +26,7 @@ impl Endpoint {
         Self { id, name, model: String::new(), gate, hidden: false, trapped: None }
     }
 
-    /// The kinds of access that a map may have if it waits for a doorbell.
     pub(in crate::iommu) fn queued_access(&self) -> u32 {
-        match self.trapped.as_ref().and_then(|trapped| trapped.trapping()) {
-            Some(Trapping::Doorbells) => wire::MAP_F_READ | wire::MAP_F_WRITE,
-            Some(Trapping::ReceiveDoorbells) => wire::MAP_F_WRITE,
-            _ => 0,
-        }
+        queued_access(self.trapped.as_ref().and_then(|trapped| trapped.trapping()))
     }
 }

@@ -18,7 +18,7 @@ impl Group {
             profile: trap.map(|trapped| trapped.trap.profile.name.into()),
             trapped: trap.and_then(|it| it.trapping()).map(|trapping| match trapping {
                 Trapping::ReceiveDoorbells => Trapped::ReceiveDoorbells,
-                Trapping::Doorbells => Trapped::Doorbells,
+                Trapping::TransmitDoorbells | Trapping::Doorbells => Trapped::Doorbells,
                 Trapping::Registers => Trapped::Registers,
             }),
             stopped_queues: member.nic.iter().flat_map(Nic::stopped_queues).collect(),

@@ -1,6 +1,6 @@
 //! The answer to each request.
 
-use ringfence_policies::{Exposure, Guest, InForce, PAGE_SIZE, Policy, Way};
+use ringfence_policies::{Exposure, Guest, InForce, Maps, PAGE_SIZE, Policy, Way};
 use zerocopy::IntoBytes;
 
 use super::Service;
@@ -55,6 +55,7 @@ impl Service {
         | Request::Unmap { domain, .. }
         | Request::Batch { domain, .. } = request
         {
+            self.domains.count_exit(domain, None);
             self.domains.apply_queued(domain);
         }
         match request {
@@ -197,6 +198,9 @@ impl Service {
                 }
                 wire::OP_MAP_QUEUE => {
                     self.domains.add_map_queue(domain, (op.pages > 0).then_some(op.phys))?;
+                    if op.pages > 0 && op.access != 0 && self.policy.settings.maps == Maps::Auto {
+                        self.domains.start_choosing(domain);
+                    }
                 }
                 wire::OP_GRANT_TABLE => {
                     self.domains.extend_grants(domain, op.phys, op.pages)?;

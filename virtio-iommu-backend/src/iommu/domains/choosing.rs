@@ -1,0 +1,99 @@
+//! `maps=auto`: a domain's doorbells are trapped only while that saves exits.
+
+use std::sync::Arc;
+
+use ringfence_policies::nic::Role;
+use ringfence_policies::{DoorbellChoice, Trapping};
+
+use super::Domains;
+use crate::guest_warn;
+use crate::iommu::map_queue::queued_access;
+use crate::trapped::TrappedDevice;
+
+/// The guest's counts are read once in so many exits.
+const EXITS_PER_LOOK: u32 = 64;
+
+pub struct Choosing {
+    device: Arc<TrappedDevice>,
+    /// What the policy traps, which holds again when the domain's queues go.
+    basis: Trapping,
+    choice: DoorbellChoice,
+    exits: u32,
+}
+
+impl Domains {
+    /// For a driver that follows its queues' `access`. Several devices would each want their own.
+    pub fn start_choosing(&mut self, id: u32) {
+        let members = self.groups.iter().flat_map(|group| {
+            let within = group.members.iter().filter(|member| member.domain == Some(id));
+            within.flat_map(|_| &group.members)
+        });
+        let [member] = Vec::from_iter(members)[..] else { return };
+        let device = member.endpoint.trapped.clone().filter(|device| device.can_change_traps());
+        let Some((Some(basis), device)) = device.map(|it| (it.trapping(), it)) else { return };
+        let Ok(domain) = self.translating(id) else { return };
+        if domain.queued.choosing.is_none() {
+            let choice = DoorbellChoice::new(basis, device.trap.profile);
+            domain.queued.choosing = Some(Choosing { device, basis, choice, exits: 0 });
+            self.follow_choice(id);
+        }
+    }
+
+    pub(super) fn stop_choosing(&mut self, id: u32) {
+        let choosing = self.domains.get_mut(&id).and_then(|domain| domain.queued.choosing.take());
+        if let Some(Choosing { device, basis, .. }) = choosing {
+            set_trapping(&device, Some(basis));
+        }
+    }
+
+    /// What the policy has this domain's device trap, if the domain chooses for itself.
+    pub(super) fn basis_of_choice(&self, id: u32) -> Option<Trapping> {
+        Some(self.domains.get(&id)?.queued.choosing.as_ref()?.basis)
+    }
+
+    /// An exit for the doorbell of such a queue, or else for a request.
+    pub fn count_exit(&mut self, id: u32, doorbell: Option<Role>) {
+        let Some(queued) = self.domains.get_mut(&id).map(|it| &mut it.queued) else { return };
+        let Some(Choosing { choice, exits, .. }) = &mut queued.choosing else { return };
+        doorbell.into_iter().for_each(|role| choice.count_doorbell(role));
+        *exits = (*exits + 1) % EXITS_PER_LOOK;
+        if *exits == 0 {
+            let wanted = queued.queues.iter_mut().map(|queue| queue.take_wanted(&self.ram));
+            let [read, written] = wanted.fold([0; 2], |sum, it| [sum[0] + it[0], sum[1] + it[1]]);
+            choice.judge(read, written);
+            self.follow_choice(id);
+        }
+    }
+
+    /// No doorbell is let go while a map may wait for it, and none may wait before it is trapped.
+    fn follow_choice(&mut self, id: u32) {
+        let Some(choosing) = self.domains.get(&id).and_then(|it| it.queued.choosing.as_ref())
+        else {
+            return;
+        };
+        let (device, wanted) = (choosing.device.clone(), choosing.choice.trapping());
+        if device.trapping() == wanted {
+            return;
+        }
+        self.allow(id, queued_access(device.trapping()) & queued_access(wanted));
+        self.apply_queued(id);
+        // A withheld doorbell is rung only by a later one that traps.
+        if self.translating(id).is_ok_and(|domain| domain.queued.unpinned.is_empty()) {
+            set_trapping(&device, wanted);
+        }
+        self.allow(id, queued_access(device.trapping()));
+    }
+
+    fn allow(&self, id: u32, access: u32) {
+        let queues = self.domains.get(&id).into_iter().flat_map(|domain| &domain.queued.queues);
+        queues.for_each(|queue| queue.allow(&self.ram, access));
+    }
+}
+
+fn set_trapping(device: &TrappedDevice, wanted: Option<Trapping>) {
+    if device.trapping() != wanted
+        && let Err(error) = device.set_trapping(wanted)
+    {
+        guest_warn!("a device's doorbells stay as they are: {error}");
+    }
+}
