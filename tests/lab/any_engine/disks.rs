@@ -98,8 +98,9 @@ fn our_locks_and_qemus_exclude_each_other() {
 
 #[test]
 fn a_write_waits_while_the_hosts_file_system_is_full() {
+    // Left to the guest, the inode tables would take up room at a time of their own.
     let _small = host::change(
-        "mount -t tmpfs -o size=80M small /mnt; mke2fs -q -t ext4 /mnt/sparse.img 64M",
+        "mount -t tmpfs -o size=80M small /mnt; mke2fs -q -t ext4 -E lazy_itable_init=0 /mnt/sparse.img 64M",
         "umount -l /mnt",
     );
     let guest = with_disk("/mnt/sparse.img").boot("virtio_blk crc32c_generic ext4");
