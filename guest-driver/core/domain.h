@@ -45,6 +45,8 @@ struct rf_domain {
 	u32 id;
 	/* Whether any store has something to do at a sync. */
 	bool needs_sync;
+	/* Whether a store may have something to do when a receive buffer goes back to its device. */
+	bool syncs_reposts;
 
 	/* Both for each lane. */
 	struct rf_flush_queue **flush_queues;

@@ -198,7 +198,8 @@ static void rf_sync_single_for_cpu(struct device *dev, dma_addr_t address, size_
 static void rf_sync_single_for_device(struct device *dev, dma_addr_t address, size_t size,
 				      enum dma_data_direction direction)
 {
-	sync(dev, address, size, false);
+	if (direction != DMA_FROM_DEVICE || READ_ONCE(domain_of(dev)->syncs_reposts))
+		sync(dev, address, size, false);
 }
 
 static void rf_sync_sg_for_cpu(struct device *dev, struct scatterlist *list, int count,

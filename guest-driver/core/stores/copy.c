@@ -133,6 +133,8 @@ u64 rf_copy_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_
 	rf_txn_end(txn);
 	if (!address)
 		return 0;
+	if (request->access == RF_BOTH_WAYS && !READ_ONCE(store->domain->syncs_reposts))
+		WRITE_ONCE(store->domain->syncs_reposts, true);
 	chunk = rf_chunk_at(rf_pools_of(store), address);
 	*slot_at(chunk, address) =
 		(struct rf_slot) { segment->phys, segment->size, offset, has_base };
@@ -200,19 +202,30 @@ void rf_copy_unmap_one(struct rf_store *store, u64 address, u64 size, bool skip_
 	rf_slot_free(chunk, slot_at(chunk, address) - chunk->slots);
 }
 
-/* In place, the bytes beyond the buffer would have reached the other side. */
-static void check_whole(u64 copied, u64 size)
+static noinline void sync_any(struct rf_chunk *chunk, u64 address, u64 size, enum transfer transfer)
 {
-	if (unlikely(copied < size))
+	/* In place, the bytes beyond the buffer would have reached the other side. */
+	if (unlikely(copy(chunk, address, size, transfer) < size))
 		pr_warn_once("ringfence: a driver syncs bytes that it has not mapped, which bounce cannot copy; give it another policy\n");
 }
 
+/* Each received packet comes through here, so the usual case needs no stack. */
 void rf_copy_for_cpu(struct rf_store *store, u64 address, u64 size)
 {
 	struct rf_chunk *chunk = rf_chunk_at(rf_pools_of(store), address);
+	const struct rf_slot *slot;
+	u64 at, index, done;
 
-	if (chunk && chunk->access & VIRTIO_IOMMU_MAP_F_WRITE)
-		check_whole(copy(chunk, address, size, TO_CPU), size);
+	if (unlikely(!chunk || !(chunk->access & VIRTIO_IOMMU_MAP_F_WRITE)))
+		return;
+	at = rf_chunk_offset(chunk, address);
+	index = at >> chunk->slot_shift;
+	done = at - (index << chunk->slot_shift);
+	slot = &chunk->slots[index];
+	if (unlikely(slot->offset || slot->has_base || !chunk->memory || size < 8 ||
+		     size > slot->size || done > slot->size - size))
+		return sync_any(chunk, address, size, TO_CPU);
+	move(phys_to_virt(slot->phys + done), chunk->memory + at, size);
 }
 
 void rf_copy_for_device(struct rf_store *store, u64 address, u64 size)
@@ -220,5 +233,5 @@ void rf_copy_for_device(struct rf_store *store, u64 address, u64 size)
 	struct rf_chunk *chunk = rf_chunk_at(rf_pools_of(store), address);
 
 	if (chunk && chunk->access & VIRTIO_IOMMU_MAP_F_READ)
-		check_whole(copy(chunk, address, size, TO_DEVICE), size);
+		sync_any(chunk, address, size, TO_DEVICE);
 }

@@ -190,6 +190,7 @@ static int grants_start(struct rf_store *store, const struct rf_settings *settin
 {
 	struct rf_grants *grants = self(store);
 
+	WRITE_ONCE(store->domain->syncs_reposts, true);
 	grants->count = entries_for(settings->ram_pages);
 	grants->allocator = settings->allocator->create(&store->owner);
 	grants->table = vzalloc(ALIGN(grants->count, ENTRIES_PER_PAGE) * sizeof(*grants->table));
