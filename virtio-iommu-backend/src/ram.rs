@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
 use vm_memory::{
-    GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, VolatileMemory,
-    VolatileSlice,
+    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap, GuestMemoryRegion,
+    GuestRegionMmap, VolatileMemory, VolatileSlice,
 };
 
 pub type GuestRam = GuestMemoryMmap<()>;
@@ -47,4 +47,29 @@ pub(crate) fn with_atomic<T>(
     work: impl FnOnce(&AtomicU64) -> T,
 ) -> Option<T> {
     slice(ram, phys, size_of::<AtomicU64>())?.get_atomic_ref(0).ok().map(work)
+}
+
+/// As vm-memory's `read_slice`, and quicker within one region.
+#[inline]
+pub(crate) fn read(ram: &GuestRam, phys: u64, bytes: &mut [u8]) -> Result<(), GuestMemoryError> {
+    let Some(slice) = slice(ram, phys, bytes.len()) else {
+        return ram.read_slice(bytes, GuestAddress(phys));
+    };
+    slice.copy_to(bytes);
+    Ok(())
+}
+
+/// As vm-memory's `write_slice`, and quicker within one region.
+#[inline]
+pub(crate) fn write(ram: &GuestRam, phys: u64, bytes: &[u8]) -> Result<(), GuestMemoryError> {
+    let Some(slice) = slice(ram, phys, bytes.len()) else {
+        return ram.write_slice(bytes, GuestAddress(phys));
+    };
+    slice.copy_from(bytes);
+    Ok(())
+}
+
+#[inline]
+pub(crate) fn contains(ram: &GuestRam, phys: u64, length: usize) -> bool {
+    slice(ram, phys, length).is_some() || ram.check_range(GuestAddress(phys), length)
 }

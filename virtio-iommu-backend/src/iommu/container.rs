@@ -19,11 +19,18 @@ pub struct Load {
 impl Load {
     pub fn of(mappings: &[Mapping], ram: &GuestRam) -> Self {
         let mut load = Self::default();
-        for piece in mappings.iter().flat_map(|mapping| mapping.pieces(ram)) {
-            load.mappings += 1;
-            load.bytes += piece.end - piece.start;
+        for mapping in mappings {
+            match mapping.sole_piece(ram) {
+                Some(memory) => load.add(memory.len() as u64),
+                None => mapping.pieces(ram).for_each(|piece| load.add(piece.end - piece.start)),
+            }
         }
         load
+    }
+
+    fn add(&mut self, bytes: u64) {
+        self.mappings += 1;
+        self.bytes += bytes;
     }
 }
 
@@ -81,8 +88,7 @@ impl Container {
         ledger.counters.map_ioctls += 1;
         self.is_used = true;
         self.host.map(address, memory, access)?;
-        self.load.mappings += 1;
-        self.load.bytes += memory.len() as u64;
+        self.load.add(memory.len() as u64);
         ledger.pinned += memory.len() as u64;
         Ok(())
     }
@@ -94,6 +100,9 @@ impl Container {
         ram: &GuestRam,
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
+        if let Some(memory) = mapping.sole_piece(ram) {
+            return self.map_piece(mapping.first, memory, mapping.access, ledger);
+        }
         self.check_room(Load::of(&[*mapping], ram), ledger)?;
         let mut made = Load::default();
         for piece in mapping.pieces(ram) {
@@ -106,21 +115,21 @@ impl Container {
                 self.unmap(mapping.first, mapping.last, made, ledger)?;
                 return Err(Refusal::Host(error));
             }
-            made.mappings += 1;
-            made.bytes += size;
+            made.add(size);
         }
         Ok(())
     }
 
-    /// Maps memory of ours that the guest cannot reach.
-    pub fn map_own(
+    /// Makes one host mapping, of the guest's memory or of ours.
+    pub fn map_piece(
         &mut self,
         address: u64,
         memory: VolatileSlice,
+        access: Access,
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
         self.check_room(Load { mappings: 1, bytes: memory.len() as u64 }, ledger)?;
-        self.pin(address, memory, Access::READ_WRITE, ledger).map_err(Refusal::Host)
+        self.pin(address, memory, access, ledger).map_err(Refusal::Host)
     }
 
     /// One ioctl for a range that holds exactly `load`. Every error is [`Refusal::Halted`].

@@ -1,7 +1,10 @@
 //! A domain's mappings, as the guest made them.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
+
+use vm_memory::VolatileSlice;
 
 use super::Refusal;
 use crate::host_iommu::Access;
@@ -42,6 +45,15 @@ impl Mapping {
     /// The guest-physical range, cut short where it would wrap.
     pub fn target(&self) -> Range<u64> {
         self.phys..self.phys.saturating_add(self.last - self.first).saturating_add(1)
+    }
+
+    /// Its memory, if that is one of its [pieces](Self::pieces), as it is for nearly every buffer.
+    #[inline]
+    pub fn sole_piece<'a>(&self, ram: &'a GuestRam) -> Option<VolatileSlice<'a>> {
+        let extent = self.last - self.first;
+        let fits = extent < MAX_PIECE - self.phys % MAX_PIECE;
+        (fits && (self.access.read || self.access.write))
+            .then(|| ram::slice(ram, self.phys, extent as usize + 1))?
     }
 
     pub fn is_in(&self, ram: &GuestRam) -> bool {
@@ -99,6 +111,13 @@ impl Mappings {
         last: u64,
         removed: &mut Vec<Mapping>,
     ) -> Result<(), Refusal> {
+        // Most ranges are one mapping, which takes a single search.
+        if let Entry::Occupied(entry) = self.0.entry(first)
+            && entry.get().last == last
+        {
+            removed.push(entry.remove());
+            return Ok(());
+        }
         let already = removed.len();
         for mapping in self.touching(first, last) {
             if mapping.first < first || mapping.last > last {

@@ -4,12 +4,11 @@ use std::error::Error;
 
 use parking_lot::Mutex;
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use super::request;
 use super::service::Service;
 use crate::guest_warn;
-use crate::ram::GuestRam;
+use crate::ram::{self, GuestRam};
 use crate::virtio::ActiveQueue;
 
 const MAX_CHAIN: usize = 64;
@@ -18,7 +17,7 @@ pub struct RequestQueue {
     pub active: ActiveQueue,
     request: Vec<u8>,
     reply: Vec<u8>,
-    reply_buffers: Vec<(GuestAddress, usize)>,
+    reply_buffers: Vec<(u64, usize)>,
     wants_kicks: bool,
 }
 
@@ -61,17 +60,17 @@ impl RequestQueue {
         self.request.clear();
         self.reply_buffers.clear();
         for (index, descriptor) in chain.enumerate() {
-            let (address, length) = (descriptor.addr(), descriptor.len() as usize);
+            let (address, length) = (descriptor.addr().0, descriptor.len() as usize);
             if index == MAX_CHAIN {
                 return Err("its chain has over 64 descriptors, or is a loop".into());
-            } else if !ram.check_range(address, length) {
+            } else if !ram::contains(ram, address, length) {
                 return Err("a buffer is not in RAM".into());
             } else if descriptor.is_write_only() {
                 self.reply_buffers.push((address, length));
             } else {
                 let start = self.request.len();
                 self.request.resize((start + length).min(request::MAX_SIZE), 0);
-                ram.read_slice(&mut self.request[start..], address)?;
+                ram::read(ram, address, &mut self.request[start..])?;
             }
         }
         Ok(())
@@ -94,7 +93,7 @@ impl RequestQueue {
         let mut rest = &self.reply[..];
         for &(address, length) in &self.reply_buffers {
             let (part, later) = rest.split_at(length.min(rest.len()));
-            ram.write_slice(part, address)?;
+            ram::write(ram, address, part)?;
             rest = later;
         }
         Ok((self.reply.len() - rest.len()) as u32)

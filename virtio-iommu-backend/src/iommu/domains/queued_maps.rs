@@ -97,6 +97,9 @@ impl Domains {
                 self.ledger.count_refusal(&refusal);
                 Vec::new()
             });
+            if ops.is_empty() && u64::from(queue.unspent) == MAX_CREDIT {
+                continue;
+            }
             for op in &ops {
                 if let Err(refusal) = self.apply_on_credit(id, op, queue) {
                     self.ledger.count_refusal(&refusal);

@@ -12,6 +12,7 @@ use super::grants::Claim;
 use super::loans::{Lender, Return};
 use super::posted::Posted;
 use super::reason::{Reason, Rejected};
+use crate::host_iommu::Access;
 use crate::iommu::container::Load;
 use crate::iommu::{Refusal, wire};
 use crate::ram;
@@ -50,7 +51,8 @@ impl ShadowRing {
         let guest = lender.memory.grants.claim(lender.ram, base, length.into(), needs)?;
 
         let map = |lender: &mut Lender| {
-            lender.container.map_own(shadow_address, shadow.as_volatile_slice(), lender.ledger)
+            let memory = shadow.as_volatile_slice();
+            lender.container.map_piece(shadow_address, memory, Access::READ_WRITE, lender.ledger)
         };
         let result = map(lender).or_else(|_| {
             lender.memory.pages.evict(0, lender.container, lender.ledger)?;
