@@ -1,7 +1,7 @@
 //! How much of a device's registers a policy has to see.
 
 use crate::nic::{PROFILES, Profile, Role};
-use crate::{Key, Maps, POLICIES, Policy, Reach};
+use crate::{DoorbellChoice, Key, Maps, POLICIES, Policy, Reach};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trapping {
@@ -71,6 +71,14 @@ impl Policy {
             Maps::Immediate => None,
         })
     }
+
+    /// For an engine that cannot change a device's traps: `maps=auto` stays with its first choice.
+    pub fn lasting_trapping(&self, profile: &Profile) -> Option<Trapping> {
+        match self.trapping(Some(profile), "").ok()?? {
+            some if some == Trapping::Registers || self.settings.maps != Maps::Auto => Some(some),
+            some => DoorbellChoice::new(some, profile).trapping(),
+        }
+    }
 }
 
 #[test]
@@ -93,4 +101,22 @@ fn only_software_insists_on_a_profile() {
         refusal.contains("profile of X") && refusal.contains("persistent, bounce"),
         "{refusal}"
     );
+}
+
+#[test]
+fn a_nic_that_recycles_its_pages_gets_no_lasting_trap_for_receive_unless_asked() {
+    let [igb, e1000e] = [0x10c9, 0x10d3].map(|model| Profile::find(0x8086, model).unwrap());
+    for (policy, profile, expected) in [
+        ("single-use", igb, Some(Trapping::TransmitDoorbells)),
+        ("single-use", e1000e, Some(Trapping::Doorbells)),
+        ("shared,invalidation=deferred", igb, None),
+        ("shared,maps=receive", igb, Some(Trapping::ReceiveDoorbells)),
+        ("software", igb, Some(Trapping::Registers)),
+    ] {
+        assert_eq!(
+            policy.parse::<Policy>().unwrap().lasting_trapping(profile),
+            expected,
+            "{policy}"
+        );
+    }
 }

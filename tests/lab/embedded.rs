@@ -1,7 +1,7 @@
 //! What only the embedded engine does.
 
-use ringfence_lab::host::{self, EDU, EDU_PAIR, IGB};
-use ringfence_lab::{Edu, Launch, MIB, Nic, wait_until};
+use ringfence_lab::host::{self, E1000E, EDU, EDU_PAIR, IGB};
+use ringfence_lab::{Edu, Guest, Launch, MIB, Nic, wait_until};
 use rustix::process::Signal;
 
 #[test]
@@ -20,6 +20,13 @@ fn intx_and_msi_reach_both_functions_of_a_group() {
     guest.power_off();
 }
 
+/// Those that went to user space.
+fn register_exits(guest: &Guest) -> u64 {
+    host::sh(&format!("cat /sys/kernel/debug/kvm/{}-*/mmio_exits", guest.process.id()))
+        .parse()
+        .unwrap()
+}
+
 #[test]
 fn without_an_iommu_the_data_path_never_leaves_the_kernel() {
     let guest = Launch::new("direct-map").device(&format!("{IGB},iommu=off")).boot("igb");
@@ -32,17 +39,31 @@ fn without_an_iommu_the_data_path_never_leaves_the_kernel() {
     assert_eq!(guest.status().count("pinned_bytes"), 512 * MIB);
     assert!(guest.sh(&format!("grep {}- /proc/interrupts", nic.interface)).contains("MSIX"));
 
-    let counter = format!("cat /sys/kernel/debug/kvm/{}-*/mmio_exits", guest.process.id());
-    let (exits, packets) = (host::sh(&counter), nic.packets());
-    assert_ne!(exits, "0", "MSI-X set-up traps, so this counter can move");
+    let (exits, packets) = (register_exits(&guest), nic.packets());
+    assert_ne!(exits, 0, "MSI-X set-up traps, so this counter can move");
     nic.receive(4 * MIB);
     assert!(nic.packets() > packets + 2000);
-    assert_eq!(host::sh(&counter), exits);
+    assert_eq!(register_exits(&guest), exits);
     guest.power_off();
 }
 
 mod long {
     use super::*;
+
+    #[test]
+    fn under_software_only_the_transmit_doorbell_leaves_the_kernel() {
+        const PINGS: u64 = 1000;
+        let guest = Launch::new("software").device(IGB).device(E1000E).boot("ringfence igb e1000e");
+        for address in [IGB, E1000E] {
+            let nic = Nic::up(&guest, address);
+            let before = register_exits(&guest);
+            guest.sh(&format!("ping -q -A -c {PINGS} 10.0.0.1 | grep ' 0% packet loss'"));
+            let exits = register_exits(&guest) - before;
+            assert!((PINGS..PINGS * 3 / 2).contains(&exits), "{address}: {exits}");
+            nic.down();
+        }
+        guest.power_off();
+    }
 
     #[test]
     fn the_frontend_gives_up_on_an_iommu_that_does_not_answer_and_stops_its_devices() {

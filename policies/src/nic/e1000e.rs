@@ -10,6 +10,7 @@ pub static PROFILE: Profile = Profile {
     recycles_receive_pages: false,
     // Statistics. The interrupt registers share their page with aliases of the ring registers.
     direct_pages: &[0x4000],
+    rearming: &[(IMS, IMS_RXQ0), (IMS, IMS_TXQ0)],
     queues: &[
         queue(Role::Receive, 0, 0x2800, RCTL),
         queue(Role::Transmit, 0, 0x3800, TCTL),
@@ -22,6 +23,9 @@ pub static PROFILE: Profile = Profile {
 };
 
 const CTRL_RST: u32 = 1 << 26;
+const IMS: u32 = 0xd0;
+const IMS_RXQ0: u32 = 1 << 20;
+const IMS_TXQ0: u32 = 1 << 22;
 const RCTL: u32 = 0x100;
 const RCTL_SBP: u32 = 1 << 2;
 const RCTL_LPE: u32 = 1 << 5;

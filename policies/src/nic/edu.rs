@@ -9,6 +9,7 @@ pub static PROFILE: Profile = Profile {
     orders_maps: false,
     recycles_receive_pages: false,
     direct_pages: &[],
+    rearming: &[],
     queues: &[Queue {
         role: Role::Copy,
         number: 0,

@@ -10,6 +10,7 @@ pub static PROFILE: Profile = Profile {
     recycles_receive_pages: true,
     // Interrupts, and statistics.
     direct_pages: &[0x1000, 0x4000],
+    rearming: &[],
     queues: &QUEUES,
     register,
     format,

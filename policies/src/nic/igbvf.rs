@@ -11,6 +11,7 @@ pub static PROFILE: Profile = Profile {
     recycles_receive_pages: false,
     // Interrupts.
     direct_pages: &[0x1000],
+    rearming: &[],
     queues: &QUEUES,
     register,
     format: |queue, setup| {

@@ -29,6 +29,9 @@ fn no_profile_leaves_a_queue_open_to_the_guest() {
             let register = (profile.register)(offset);
             assert!(matches!(register, Register::Plain | Register::Closed), "{offset:#x}");
         }
+        for (offset, _) in profile.rearming {
+            assert_eq!((profile.register)(*offset), Register::Plain, "{offset:#x}");
+        }
         for queue in profile.queues {
             let registers = match queue.place {
                 Place::Ring(ring) => {

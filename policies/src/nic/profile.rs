@@ -13,6 +13,8 @@ pub struct Profile {
     pub recycles_receive_pages: bool,
     /// Pages in which no register can aim DMA. The guest reaches them without an exit.
     pub direct_pages: &'static [u32],
+    /// Writes to other pages with which a driver ends each interrupt: a plain register, and its value.
+    pub rearming: &'static [(u32, u32)],
     pub queues: &'static [Queue],
     /// The allow-list, for every register that no queue names.
     pub register: fn(offset: u32) -> Register,

@@ -117,15 +117,15 @@ mod long {
         let launch = Launch::new("shared,invalidation=deferred").vcpus(2).device(IGB);
         let guest = launch.boot("ringfence igb");
         let is_trapped = || !guest.status().device(IGB)["trapped"].is_null();
-        let is_fixed = is_trapped();
-        assert_eq!(is_fixed, guest.status().text("engine") != Some("embedded"));
+        assert!(!is_trapped());
 
         let nic = Nic::up(&guest, IGB);
         nic.change("ethtool -G $nic rx 4096");
-        assert!(guest.status().count("host/queued_maps") > 2048);
+        let can_change = guest.status().text("engine") == Some("embedded");
+        assert_eq!(guest.status().count("host/queued_maps") > 2048, can_change);
         wait_until("the doorbells are let go", || {
             nic.assert_carries_data();
-            is_trapped() == is_fixed
+            !is_trapped()
         });
         nic.assert_carries_data();
         let status = guest.status();

@@ -31,7 +31,8 @@ impl Supervisor for Iommu {
         let (trap, trapping) = (&trapped.trap, trapped.trapping());
         if trapping == Some(Trapping::Registers) {
             domains.with_nic(endpoint, |nic, lender| nic.write(bar, offset, data, lender));
-            return self.report_stopped(service);
+            self.report_stopped(service);
+            return trap.ring();
         }
         let queue = trap.profile.queues.iter().find(|queue| offset == u64::from(queue.doorbell()));
         let queue = queue.filter(|_| trapping.is_some());

@@ -38,7 +38,24 @@ pub enum Irq {
     MsiX,
 }
 
-pub type BarWatcher = Box<dyn Fn() + Send + Sync>;
+/// A trapped 32-bit register of BAR 0, whose writes need not leave the host's kernel.
+#[derive(Clone)]
+pub enum Shortcut {
+    /// A few writes may wait in the engine's backlog, but not past the guest's next exit.
+    Deferred { offset: u32 },
+    /// For a write of this value it is enough to signal `event`.
+    Forwarded { offset: u32, value: u32, event: Arc<EventFd> },
+}
+
+impl Shortcut {
+    pub fn offset(&self) -> u64 {
+        let (Self::Deferred { offset } | Self::Forwarded { offset, .. }) = self;
+        (*offset).into()
+    }
+}
+
+/// A call back into the engine.
+pub type Hook = Arc<dyn Fn() + Send + Sync>;
 
 /// Offsets and sizes come from the guest. An access that makes no sense is dropped, or reads ones.
 pub trait PciFunction: Send + Sync {
@@ -46,10 +63,20 @@ pub trait PciFunction: Send + Sync {
     fn write_config(&self, offset: u16, data: &[u8]);
 
     fn bars(&self) -> Vec<Bar>;
-    /// `watcher` is called whenever the direct ranges of `bars` have changed.
-    fn watch_bars(&self, _watcher: BarWatcher) {}
+    /// An engine is free to ignore them.
+    fn shortcuts(&self) -> Vec<Shortcut> {
+        Vec::new()
+    }
+    /// `watcher` is called whenever the direct ranges of `bars`, or the shortcuts, have changed.
+    fn watch_bars(&self, _watcher: Hook) {}
+    /// `deliver` passes the engine's deferred writes to `write_bar`.
+    fn use_backlog(&self, _deliver: Hook) {}
     fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]);
     fn write_bar(&self, bar: u8, offset: u64, data: &[u8]);
+    /// An eventfd at whose signal the host's kernel writes this value to BAR 0.
+    fn write_on_signal(&self, _offset: u32, _value: u32) -> io::Result<EventFd> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     fn irq_count(&self, irq: Irq) -> u32;
     /// Makes `irq` the kind in use, and signals `triggers` for its vectors from `first` on.

@@ -9,7 +9,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use super::Supervisor;
 use super::relay::Relay;
-use crate::pci::{Irq, PciFunction, splice_triggers};
+use crate::pci::{Hook, Irq, PciFunction, splice_triggers};
 
 /// The guest's eventfds, and their kind.
 pub type Targets = Mutex<(Option<Irq>, Vec<EventFd>)>;
@@ -18,6 +18,8 @@ pub type Targets = Mutex<(Option<Irq>, Vec<EventFd>)>;
 pub struct Interrupts {
     targets: Arc<Targets>,
     relay: Option<Relay>,
+    /// Delivers the doorbells that the engine has deferred.
+    pub backlog: Arc<Mutex<Option<Hook>>>,
 }
 
 impl Interrupts {
@@ -63,8 +65,15 @@ impl Interrupts {
         if endpoint.is_some() == self.relay.is_some() {
             return Ok(());
         }
-        let start = |(supervisor, id): (&Weak<_>, _)| {
-            Relay::start(supervisor.clone(), id, self.targets.clone(), device)
+        let start = |(supervisor, id): (&Weak<dyn Supervisor>, _)| {
+            let (supervisor, backlog) = (supervisor.clone(), self.backlog.clone());
+            let collect = move || {
+                let found = supervisor.upgrade()?.collect_completions(id);
+                let deliver = backlog.lock().clone();
+                deliver.into_iter().for_each(|deliver| deliver());
+                Some(found)
+            };
+            Relay::start(collect, self.targets.clone(), device)
         };
         let previous = mem::replace(&mut self.relay, endpoint.map(start).transpose()?);
         self.route_all(device).inspect_err(|_| {

@@ -4,11 +4,11 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
-use ringfence_policies::nic::Profile;
+use ringfence_policies::nic::{Profile, Role};
 use ringfence_policies::{PAGE_SIZE, Trapping};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::pci::{Bar, BarWatcher, Irq, PciFunction};
+use crate::pci::{Bar, Hook, Irq, PciFunction, Shortcut};
 
 mod interrupts;
 mod relay;
@@ -35,7 +35,9 @@ pub struct TrappedDevice {
     traps: Traps,
     trapping: RwLock<Option<Trapping>>,
     interrupts: Mutex<Interrupts>,
-    watcher: Mutex<Option<BarWatcher>>,
+    watcher: Mutex<Option<Hook>>,
+    /// The profile's `rearming` writes, as far as the host's kernel would make them.
+    forwarded: Vec<Shortcut>,
 }
 
 impl TrappedDevice {
@@ -47,19 +49,26 @@ impl TrappedDevice {
         profile: &'static Profile,
         traps: Traps,
     ) -> Self {
-        let (supervisor, trap) = (Arc::downgrade(supervisor) as _, Trap { device, profile });
+        let forward = |&(offset, value): &(u32, u32)| {
+            let event = device.write_on_signal(offset, value).ok()?.into();
+            Some(Shortcut::Forwarded { offset, value, event })
+        };
+        let rearming = profile.rearming.iter().filter(|_| traps == Traps::Changeable);
+        let forwarded = rearming.filter_map(forward).collect();
+        let (supervisor, trap) = (Arc::downgrade(supervisor) as _, Trap::new(device, profile));
         let (trapping, interrupts, watcher) = Default::default();
-        Self { supervisor, endpoint, trap, traps, trapping, interrupts, watcher }
+        Self { supervisor, endpoint, trap, traps, trapping, interrupts, watcher, forwarded }
     }
 
     pub(crate) fn trapping(&self) -> Option<Trapping> {
         *self.trapping.read()
     }
 
-    pub(crate) fn can_trap(&self, trapping: Trapping) -> bool {
+    /// As much of this as the engine can trap.
+    pub(crate) fn within_reach(&self, wanted: Trapping) -> Option<Trapping> {
         match self.traps {
-            Traps::Changeable => true,
-            Traps::Fixed(most) => most.is_some_and(|most| most.covers(trapping)),
+            Traps::Fixed(most) if !most?.covers(wanted) => most.filter(|it| wanted.covers(*it)),
+            _ => Some(wanted),
         }
     }
 
@@ -116,8 +125,22 @@ impl PciFunction for TrappedDevice {
         bars
     }
 
-    fn watch_bars(&self, watcher: BarWatcher) {
+    /// A NIC that still has buffers need not hear of more at once, and the relay will tell it.
+    fn shortcuts(&self) -> Vec<Shortcut> {
+        if self.trapping() != Some(Trapping::Registers) {
+            return Vec::new();
+        }
+        let receiving = self.trap.profile.queues.iter().filter(|it| it.role == Role::Receive);
+        let deferred = receiving.map(|queue| Shortcut::Deferred { offset: queue.doorbell() });
+        deferred.chain(self.forwarded.iter().cloned()).collect()
+    }
+
+    fn watch_bars(&self, watcher: Hook) {
         *self.watcher.lock() = Some(watcher);
+    }
+
+    fn use_backlog(&self, deliver: Hook) {
+        *self.interrupts.lock().backlog.lock() = Some(deliver);
     }
 
     fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]) {

@@ -3,12 +3,11 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::Supervisor;
 use super::interrupts::Targets;
 use crate::pci::{Irq, PciFunction, new_eventfd};
 
@@ -24,9 +23,9 @@ pub struct Relay {
 }
 
 impl Relay {
+    /// `collect` says whether it found anything, or that the relay is to end.
     pub fn start(
-        supervisor: Weak<dyn Supervisor>,
-        endpoint: u32,
+        collect: impl Fn() -> Option<bool> + Send + 'static,
         targets: Arc<Targets>,
         device: &dyn PciFunction,
     ) -> io::Result<Self> {
@@ -41,15 +40,13 @@ impl Relay {
         }
         let alive = Arc::new(());
         let wanted = Arc::downgrade(&alive);
-        let collect =
-            move || Some(wanted.upgrade().and(supervisor.upgrade())?.collect_completions(endpoint));
+        let collect = move || wanted.upgrade().and_then(|_| collect());
         let thread = std::thread::Builder::new().name("completions".into());
         thread.spawn(move || relay(&epoll, &targets, collect))?;
         Ok(Self { sources, _alive: alive })
     }
 }
 
-/// `collect` says whether it found anything, or that the relay is to end.
 fn relay(epoll: &Epoll, targets: &Targets, collect: impl Fn() -> Option<bool>) {
     let (mut events, mut pause) = ([EpollEvent::default(); 32], LONGEST_PAUSE);
     loop {

@@ -263,6 +263,10 @@ impl PciFunction for AssignedDevice {
         }
     }
 
+    fn write_on_signal(&self, offset: u32, value: u32) -> io::Result<EventFd> {
+        regions::write_on_signal(&self.device, offset, value)
+    }
+
     fn irq_count(&self, irq: Irq) -> u32 {
         self.device.get_irq_info(irq as u32).map_or(0, |info| info.count)
     }

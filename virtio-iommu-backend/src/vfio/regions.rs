@@ -1,15 +1,23 @@
-//! Which parts of an assigned device's BARs the guest may reach directly.
+//! Which parts of an assigned device's BARs the guest may reach without an exit to user space.
 
 use std::fs::File;
+use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use ringfence_policies::PAGE_SIZE;
-use vfio_bindings::bindings::vfio::VFIO_REGION_INFO_FLAG_MMAP;
+use vfio_bindings::bindings::vfio::{
+    VFIO_DEVICE_IOEVENTFD_32, VFIO_REGION_INFO_FLAG_MMAP, vfio_device_ioeventfd,
+};
 use vfio_ioctls::{VfioDevice, VfioRegionInfoCap};
+use vmm_sys_util::eventfd::EventFd;
 
+use super::ioctl::ioctl;
 use crate::pci::registers::MsixLayout;
-use crate::pci::{Bar, DirectRanges};
+use crate::pci::{Bar, DirectRanges, new_eventfd};
+
+const IOEVENTFD: u32 = 16;
 
 /// The whole pages of `ranges` that `trapped` does not touch.
 fn without(ranges: Vec<Range<u64>>, trapped: &Range<u64>) -> Vec<Range<u64>> {
@@ -56,6 +64,22 @@ pub fn bars(device: &VfioDevice, file: &Arc<File>, msix: Option<&MsixLayout>) ->
         }
     };
     (0..6).map(bar).filter(|bar| bar.size != 0).collect()
+}
+
+/// The write is to BAR 0. VFIO forgets it when the eventfd or the device is closed.
+#[allow(unsafe_code)]
+pub fn write_on_signal(device: &VfioDevice, offset: u32, value: u32) -> io::Result<EventFd> {
+    let event = new_eventfd()?;
+    let mut request = vfio_device_ioeventfd {
+        argsz: size_of::<vfio_device_ioeventfd>() as u32,
+        flags: VFIO_DEVICE_IOEVENTFD_32,
+        offset: device.get_region_offset(0) + u64::from(offset),
+        data: value.into(),
+        fd: event.as_raw_fd(),
+        ..Default::default()
+    };
+    // SAFETY: the request is IOEVENTFD's, and nothing follows it.
+    unsafe { ioctl(device, IOEVENTFD, &mut request) }.map(|()| event)
 }
 
 #[test]

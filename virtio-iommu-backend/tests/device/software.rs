@@ -1,15 +1,17 @@
 //! Descriptor validation, against a guest and a NIC that do anything.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use proptest::prelude::*;
 use ringfence_backend::iommu::status::Cause;
 use ringfence_backend::iommu::wire;
 use ringfence_backend::pci::{Irq, PciFunction, new_eventfd};
-use ringfence_policies::nic::{PROFILES, Place, Profile, Ring};
+use ringfence_policies::nic::{PROFILES, Place, Profile, Ring, Role};
 use vm_memory::{Bytes, GuestAddress};
 
 use ringfence_rig::driver::{PAGE, READ, wait_until};
+use ringfence_rig::fake_nic::Rig;
 use ringfence_rig::rings::*;
 
 fn transmit_ring(profile: &Profile) -> Ring {
@@ -44,6 +46,23 @@ fn a_completion_is_back_before_its_interrupt_and_also_without_one() {
         wait_until(|| if interrupts { interrupt.read().is_ok() } else { read(status) != 0 });
         assert_eq!([read(status), read(TABLE + 32) & wire::GRANT_F_POSTED], [DONE, 0]);
     }
+}
+
+#[test]
+fn only_receive_doorbells_may_wait_and_the_relay_fetches_them_without_an_exit() {
+    let rig = running(PROFILES[0]);
+    let receiving = PROFILES[0].queues.iter().filter(|queue| queue.role == Role::Receive);
+    let deferred = rig.trapped.shortcuts().into_iter().map(|shortcut| shortcut.offset());
+    assert!(deferred.eq(receiving.map(|queue| u64::from(queue.doorbell()))));
+    assert!(Rig::new("single-use", PROFILES[0]).trapped.shortcuts().is_empty());
+
+    let Place::Ring(ring) = PROFILES[0].queues[0].place else { unreachable!() };
+    let trapped = Arc::downgrade(&rig.trapped);
+    rig.trapped.use_backlog(Arc::new(move || {
+        trapped.upgrade().iter().for_each(|it| it.write_bar(0, ring.tail.into(), &[0; 4]));
+    }));
+    let before = rig.driver.iommu.status().host.doorbells;
+    wait_until(|| rig.driver.iommu.status().host.doorbells > before);
 }
 
 #[test]

@@ -4,7 +4,8 @@
 use std::io;
 
 use kvm_bindings::{KvmIrqRouting, kvm_irq_routing_entry, kvm_userspace_memory_region};
-use kvm_ioctls::VmFd;
+use kvm_ioctls::{IoEventAddress, VmFd};
+use ringfence_backend::pci::Shortcut;
 use vmm_sys_util::eventfd::EventFd;
 
 pub trait Hypervisor: Send + Sync {
@@ -17,6 +18,8 @@ pub trait Hypervisor: Send + Sync {
     fn watch(&self, trigger: &EventFd, acknowledged: Option<&EventFd>, line: u32)
     -> io::Result<()>;
     fn unwatch(&self, trigger: &EventFd, line: u32) -> io::Result<()>;
+    /// For the BAR at this address.
+    fn set_shortcut(&self, bar: u64, shortcut: &Shortcut, is_on: bool) -> io::Result<()>;
 }
 
 impl Hypervisor for VmFd {
@@ -43,5 +46,19 @@ impl Hypervisor for VmFd {
 
     fn unwatch(&self, trigger: &EventFd, line: u32) -> io::Result<()> {
         Ok(self.unregister_irqfd(trigger, line)?)
+    }
+
+    fn set_shortcut(&self, bar: u64, shortcut: &Shortcut, is_on: bool) -> io::Result<()> {
+        let address = IoEventAddress::Mmio(bar + shortcut.offset());
+        Ok(match (shortcut, is_on) {
+            (Shortcut::Deferred { .. }, true) => self.register_coalesced_mmio(address, 4),
+            (Shortcut::Deferred { .. }, false) => self.unregister_coalesced_mmio(address, 4),
+            (Shortcut::Forwarded { value, event, .. }, true) => {
+                self.register_ioevent(event, &address, *value)
+            }
+            (Shortcut::Forwarded { value, event, .. }, false) => {
+                self.unregister_ioevent(event, &address, *value)
+            }
+        }?)
     }
 }

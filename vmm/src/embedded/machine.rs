@@ -6,6 +6,7 @@ use ringfence_backend::ram::{self, GuestRam};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::acpi::{self, Platform};
+use super::backlog::OpenBacklog;
 use super::bus::Claim;
 use super::cpu::{self, CpuModel};
 use super::pci::PciRoot;
@@ -16,6 +17,7 @@ use super::{Engine, devices, layout};
 /// Fields are dropped in order: the vCPUs stop first.
 pub struct Machine {
     _vcpus: Vcpus,
+    _backlog: OpenBacklog,
     _devices: Vec<Claim>,
     _ram: Vec<MemorySlot>,
 }
@@ -79,7 +81,8 @@ impl Machine {
             vcpus.push(vcpu);
         }
         cpu::enter(&vcpus[0], &engine.ram, &entry).context("KVM refuses the kernel's entry")?;
+        let backlog = vm.backlog.open(&vcpus[0]).context("KVM has no ring of coalesced writes")?;
         let vcpus = Vcpus::start(vcpus, &vm, halt).context("cannot start the vCPU threads")?;
-        Ok(Self { _vcpus: vcpus, _devices: claims, _ram: ram })
+        Ok(Self { _vcpus: vcpus, _backlog: backlog, _devices: claims, _ram: ram })
     }
 }

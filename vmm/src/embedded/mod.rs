@@ -19,6 +19,7 @@ use crate::protected::{self, IOMMU_SLOT, ProtectedDevice};
 use crate::slots::{PciAddress, Slots};
 
 mod acpi;
+mod backlog;
 mod boot;
 mod bus;
 mod config;

@@ -52,7 +52,9 @@ fn read_port(vcpu: &mut VcpuFd, vm: &Vm, port: u16, data: *mut [u8]) {
 }
 
 fn run_to_exit(vcpu: &mut VcpuFd, vm: &Vm, halt: &Halt) -> anyhow::Result<()> {
-    match vcpu.run() {
+    let exit = vcpu.run();
+    vm.deliver_backlog();
+    match exit {
         Ok(VcpuExit::MmioRead(address, data)) => vm.mmio.read(address, data),
         Ok(VcpuExit::MmioWrite(address, data)) => vm.mmio.write(address, data),
         Ok(VcpuExit::IoIn(port, data)) => {

@@ -12,8 +12,10 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Kvm, VmFd};
 use parking_lot::Mutex;
+use ringfence_backend::pci::Shortcut;
 use vm_memory::MmapRegion;
 
+use super::backlog::Backlog;
 use super::bus::Bus;
 use super::halt::{Halt, Reason};
 use super::hypervisor::Hypervisor;
@@ -25,6 +27,7 @@ pub struct Vm {
     pub hypervisor: Arc<dyn Hypervisor>,
     pub mmio: Arc<Bus>,
     pub ports: Arc<Bus>,
+    pub backlog: Arc<Backlog>,
     halt: Arc<Halt>,
     /// Each slot's mapping, which KVM uses until the slot is deleted.
     slots: Mutex<BTreeMap<u32, Arc<MmapRegion>>>,
@@ -45,6 +48,13 @@ pub struct MemorySlot {
     slot: u32,
 }
 
+/// KVM takes the shortcut until this is dropped.
+pub struct TakenShortcut {
+    vm: Arc<Vm>,
+    bar: u64,
+    shortcut: Shortcut,
+}
+
 pub fn create(kvm: &Kvm) -> io::Result<Arc<VmFd>> {
     let fd = loop {
         match kvm.create_vm() {
@@ -59,8 +69,8 @@ pub fn create(kvm: &Kvm) -> io::Result<Arc<VmFd>> {
 
 impl Vm {
     pub fn new(hypervisor: Arc<dyn Hypervisor>, halt: Arc<Halt>) -> Arc<Self> {
-        let (mmio, ports, slots, lines) = Default::default();
-        Arc::new(Self { hypervisor, mmio, ports, halt, slots, lines })
+        let (mmio, ports, backlog, slots, lines) = Default::default();
+        Arc::new(Self { hypervisor, mmio, ports, backlog, halt, slots, lines })
     }
 
     #[allow(unsafe_code)]
@@ -78,6 +88,19 @@ impl Vm {
         unsafe { self.hypervisor.set_slot(region) }?;
         slots.insert(slot, memory);
         Ok(MemorySlot { vm: self.clone(), slot })
+    }
+
+    pub fn take_shortcut(
+        self: &Arc<Self>,
+        bar: u64,
+        shortcut: Shortcut,
+    ) -> io::Result<TakenShortcut> {
+        self.hypervisor.set_shortcut(bar, &shortcut, true)?;
+        Ok(TakenShortcut { vm: self.clone(), bar, shortcut })
+    }
+
+    pub fn deliver_backlog(&self) {
+        self.backlog.deliver(&self.mmio);
     }
 
     pub fn new_line(&self) -> u32 {
@@ -139,6 +162,15 @@ impl Drop for MemorySlot {
             Err(error) => {
                 self.vm.halt.request(Reason::Failed(anyhow!("KVM kept a memory slot: {error}")))
             }
+        }
+    }
+}
+
+impl Drop for TakenShortcut {
+    fn drop(&mut self) {
+        // It would take the writes of whatever comes to this address.
+        if let Err(error) = self.vm.hypervisor.set_shortcut(self.bar, &self.shortcut, false) {
+            self.vm.halt.request(Reason::Failed(anyhow!("KVM kept a register's shortcut: {error}")))
         }
     }
 }

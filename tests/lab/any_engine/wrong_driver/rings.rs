@@ -105,6 +105,8 @@ impl<'a> Rings<'a> {
         self.describe(self.rx, self.posted, words);
         self.posted += words.len() as u64 / 2;
         self.write(RX + TAIL, self.posted);
+        // As on a real bus, only a read shows that a write has arrived.
+        self.edu.run("read", &[RX + TAIL]);
     }
 
     pub fn post_inbox(&mut self) -> Buffer {

@@ -22,12 +22,12 @@ impl Endpoint {
         let wanted = policy.trapping(profile, &name).map_err(|error| unfit(error.to_string()))?;
         let is_optional =
             policy.definition.keys.contains(&Key::Maps) && policy.settings.maps == Maps::Auto;
-        match wanted.zip(self.trapped.as_ref()) {
-            Some((trapping, trapped)) if trapped.can_trap(trapping) => Ok(wanted),
-            Some(_) if !is_optional => Err(unfit(format!(
+        let Some((wanted, trapped)) = wanted.zip(self.trapped.as_ref()) else { return Ok(None) };
+        match trapped.within_reach(wanted) {
+            possible if is_optional || possible == Some(wanted) => Ok(possible),
+            _ => Err(unfit(format!(
                 "{policy} traps registers of {name}, which this engine cannot start to do now; launch the tenant with --may-trap"
             ))),
-            _ => Ok(None),
         }
     }
 }

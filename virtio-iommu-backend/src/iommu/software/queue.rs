@@ -191,7 +191,7 @@ impl Queue {
         }
         let Some(ring) = &mut self.ring else { return Ok(()) };
         let result = ring.post(tail as u32, lender);
-        trap.write(registers.tail, ring.tail());
+        trap.ring_later(registers.tail, ring.tail());
         result
     }
 

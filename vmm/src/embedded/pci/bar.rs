@@ -15,7 +15,7 @@ use vm_memory::{FileOffset, MmapRegion};
 use super::msix::Msix;
 use super::windows::{BarKind, Windows};
 use crate::embedded::bus::{BusDevice, Claim};
-use crate::embedded::vm::{MemorySlot, Vm};
+use crate::embedded::vm::{MemorySlot, TakenShortcut, Vm};
 
 pub type SharedMsix = (MsixLayout, Arc<Mutex<Msix>>);
 
@@ -32,6 +32,7 @@ pub struct PlacedBar {
 struct Decoded {
     address: u64,
     slots: Vec<MemorySlot>,
+    shortcuts: Vec<TakenShortcut>,
     _claim: Claim,
 }
 
@@ -120,15 +121,19 @@ impl PlacedBar {
                 "the guest put two BARs at {address:#x}; the second does not decode"
             );
         };
-        self.decoded = Some(Decoded { address, slots: self.slots_at(vm, address), _claim: claim });
+        let (slots, shortcuts) = (self.slots_at(vm, address), self.shortcuts_at(vm, address));
+        self.decoded = Some(Decoded { address, slots, shortcuts, _claim: claim });
     }
 
     /// For when the function has other direct ranges. What cannot be mapped traps.
     pub fn set_direct(&mut self, vm: &Arc<Vm>, bar: Bar) {
         let Some(mut decoded) = self.decoded.take() else { return self.replace_direct(bar) };
         decoded.slots.clear();
+        decoded.shortcuts.clear();
         self.replace_direct(bar);
-        self.decoded = Some(Decoded { slots: self.slots_at(vm, decoded.address), ..decoded });
+        decoded.slots = self.slots_at(vm, decoded.address);
+        decoded.shortcuts = self.shortcuts_at(vm, decoded.address);
+        self.decoded = Some(decoded);
     }
 
     fn replace_direct(&mut self, bar: Bar) {
@@ -144,6 +149,16 @@ impl PlacedBar {
             slot.inspect_err(|error| guest_warn!("the BAR at {address:#x} traps: {error}")).ok()
         });
         slots.collect()
+    }
+
+    /// A write that gets none exits, which is only slower.
+    fn shortcuts_at(&self, vm: &Arc<Vm>, address: u64) -> Vec<TakenShortcut> {
+        if self.trap.index != 0 || self.kind == BarKind::Ports {
+            return Vec::new();
+        }
+        let shortcuts =
+            self.trap.function.shortcuts().into_iter().filter(|it| it.offset() < self.size);
+        shortcuts.filter_map(|shortcut| vm.take_shortcut(address, shortcut).ok()).collect()
     }
 }
 

@@ -9,7 +9,7 @@ use arbitrary::{Arbitrary, Unstructured};
 use kvm_bindings::{kvm_irq_routing_entry, kvm_userspace_memory_region};
 use parking_lot::Mutex;
 use ringfence_backend::pci::registers::*;
-use ringfence_backend::pci::{Bar, ConfigSpace, DirectRanges, Irq, PciFunction};
+use ringfence_backend::pci::{Bar, ConfigSpace, DirectRanges, Irq, PciFunction, Shortcut};
 use rustix::fs::{MemfdFlags, memfd_create};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -58,6 +58,10 @@ impl Hypervisor for FakeKvm {
     fn set_routes(&self, routes: &[kvm_irq_routing_entry]) -> io::Result<()> {
         assert!(routes.len() <= usize::from(MAX_VECTORS) + 128, "the routes grow");
         Ok(())
+    }
+
+    fn set_shortcut(&self, _: u64, _: &Shortcut, _: bool) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 
     fn watch(&self, _: &EventFd, _: Option<&EventFd>, line: u32) -> io::Result<()> {

@@ -55,10 +55,14 @@ impl PciRoot {
         let root = Arc::new(root);
         for (address, function) in functions {
             let root = Arc::downgrade(&root);
-            function.watch_bars(Box::new(move || {
+            function.watch_bars(Arc::new(move || {
                 root.upgrade()
                     .iter()
                     .for_each(|root| root.functions[&address].lock().follow_direct_ranges());
+            }));
+            let vm = Arc::downgrade(vm);
+            function.use_backlog(Arc::new(move || {
+                vm.upgrade().iter().for_each(|vm| vm.deliver_backlog())
             }));
         }
         let ports = ConfigPorts { root: root.clone(), selected: 0.into(), halt: halt.clone() };
