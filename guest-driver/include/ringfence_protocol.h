@@ -247,7 +247,7 @@ struct ringfence_map_queue {
 	/* and the host this one. `credit` is how many pages may have been queued, in all. */
 	__le32 consumed;
 	__le32 credit;
-	/* The group's `queued_access` at this moment. */
+	/* What of the group's `queued_access` is allowed at this moment. */
 	__le32 access;
 	__le32 reserved1[13];
 	struct ringfence_op ops[];

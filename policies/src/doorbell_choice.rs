@@ -51,9 +51,10 @@ pub struct DoorbellChoice {
 
 impl DoorbellChoice {
     /// It starts from the policy's own traps, less those that seldom pay on this NIC.
-    pub fn new(trapping: Trapping, profile: &Profile) -> Self {
-        let receives = trapping.orders(Role::Receive) && !profile.recycles_receive_pages;
-        let transmit = Direction::new(trapping.orders(Role::Transmit));
+    pub fn new(trapping: Option<Trapping>, profile: &Profile) -> Self {
+        let orders = |role| trapping.is_some_and(|it| it.orders(role));
+        let receives = orders(Role::Receive) && !profile.recycles_receive_pages;
+        let transmit = Direction::new(orders(Role::Transmit));
         Self { transmit, receive: Direction::new(receives) }
     }
 

@@ -1,7 +1,7 @@
 //! How much of a device's registers a policy has to see.
 
 use crate::nic::{PROFILES, Profile, Role};
-use crate::{DoorbellChoice, Key, Maps, POLICIES, Policy, Reach};
+use crate::{DoorbellChoice, Key, Maps, POLICIES, Policy, Reach, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trapping {
@@ -63,8 +63,9 @@ impl Policy {
         // Transmit buffers then mostly find their pages mapped, so their doorbell would add exits.
         let takes_back = self.definition.takes_back_unmaps && self.defers_unmaps();
         Ok(match self.settings.maps {
-            // A polled map costs no exit, and a doorbell would.
-            Maps::Auto if !profile.orders_maps || self.settings.poll.is_some() => None,
+            Maps::Auto if !profile.orders_maps || !self.chooses_doorbells() => None,
+            // With pages kept for reuse, a map is rare until the load shows otherwise.
+            Maps::Auto if self.definition.keys.contains(&Key::Cap) => None,
             Maps::Auto if takes_back => Some(Trapping::ReceiveDoorbells),
             Maps::Auto | Maps::Doorbell => Some(Trapping::Doorbells),
             Maps::Receive => Some(Trapping::ReceiveDoorbells),
@@ -72,11 +73,17 @@ impl Policy {
         })
     }
 
+    /// Whether the load may decide which doorbells trap. A polled map costs no exit, and a doorbell would.
+    pub fn chooses_doorbells(&self) -> bool {
+        let Settings { maps, poll, .. } = self.settings;
+        self.definition.keys.contains(&Key::Maps) && maps == Maps::Auto && poll.is_none()
+    }
+
     /// For an engine that cannot change a device's traps: `maps=auto` stays with its first choice.
     pub fn lasting_trapping(&self, profile: &Profile) -> Option<Trapping> {
         match self.trapping(Some(profile), "").ok()?? {
             some if some == Trapping::Registers || self.settings.maps != Maps::Auto => Some(some),
-            some => DoorbellChoice::new(some, profile).trapping(),
+            some => DoorbellChoice::new(Some(some), profile).trapping(),
         }
     }
 }
@@ -92,6 +99,7 @@ fn only_software_insists_on_a_profile() {
         ("shared,maps=doorbell", None),
         ("shared,maps=immediate", igb),
         ("shared,poll=1ms", igb),
+        ("persistent", igb),
         ("bounce", igb),
     ] {
         assert_eq!(trapping(policy, profile), Ok(None), "{policy}");

@@ -114,8 +114,11 @@ mod long {
 
     #[test]
     fn doorbells_are_trapped_for_a_ring_that_fills_and_let_go_when_its_pages_are_recycled() {
-        let launch = Launch::new("shared,invalidation=deferred").vcpus(2).device(IGB);
-        let guest = launch.boot("ringfence igb");
+        ["shared,invalidation=deferred", "persistent"].into_iter().for_each(fill_a_ring);
+    }
+
+    fn fill_a_ring(policy: &str) {
+        let guest = Launch::new(policy).vcpus(2).device(IGB).boot("ringfence igb");
         let is_trapped = || !guest.status().device(IGB)["trapped"].is_null();
         assert!(!is_trapped());
 

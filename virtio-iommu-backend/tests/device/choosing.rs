@@ -75,6 +75,18 @@ fn each_direction_follows_its_load() {
 }
 
 #[test]
+fn persistent_traps_and_holds_credit_only_once_its_cache_misses() {
+    let guest = Guest::start("persistent", E1000E, 3);
+    guest.carry(Role::Transmit, 700, 0);
+    assert_eq!((guest.trapped(), guest.add(offset_of!(wire::MapQueue, credit), 0)), (None, 0));
+    guest.carry(Role::Transmit, 300, 16);
+    assert_eq!((guest.allowed(), guest.trapped()), (MAP_F_READ, Some(Trapped::Doorbells)));
+    assert!(guest.add(offset_of!(wire::MapQueue, credit), 0) > 0);
+    assert_eq!(guest.0.send(wire::OP_MAP_QUEUE, 0, 0, 0), wire::S_OK);
+    assert_eq!(guest.trapped(), None);
+}
+
+#[test]
 fn an_explicit_choice_stands_and_so_does_that_for_a_driver_that_cannot_follow() {
     for (policy, access) in [("single-use,maps=doorbell", 3), ("single-use", 0)] {
         let guest = Guest::start(policy, IGB, access);

@@ -4,7 +4,7 @@ use ringfence_policies::Reach;
 
 use super::{Domain, Domains};
 use crate::iommu::groups::{Member, Mode};
-use crate::iommu::{Refusal, probe};
+use crate::iommu::{Refusal, probe, wire};
 
 impl Domains {
     /// An endpoint that the guest can see.
@@ -17,7 +17,10 @@ impl Domains {
     pub fn probe(&self, endpoint: u32, extension: bool) -> Result<Vec<u8>, Refusal> {
         let group = &self.groups[self.find(endpoint)?.0];
         let holes = group.container.limits().holes(self.groups.input_range());
-        let queued = group.members.iter().fold(!0, |all, it| all & it.endpoint.queued_access());
+        let queued = match self.chooser_in(group) {
+            Some(_) => wire::MAP_F_READ | wire::MAP_F_WRITE,
+            None => group.members.iter().fold(!0, |all, it| all & it.endpoint.queued_access()),
+        };
         Ok(probe::properties(&holes, extension.then_some((group.number, queued))))
     }
 

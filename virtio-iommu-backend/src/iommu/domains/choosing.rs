@@ -7,6 +7,7 @@ use ringfence_policies::{DoorbellChoice, Trapping};
 
 use super::Domains;
 use crate::guest_warn;
+use crate::iommu::groups::Group;
 use crate::iommu::map_queue::queued_access;
 use crate::trapped::TrappedDevice;
 
@@ -16,21 +17,33 @@ const EXITS_PER_LOOK: u32 = 64;
 pub struct Choosing {
     device: Arc<TrappedDevice>,
     /// What the policy traps, which holds again when the domain's queues go.
-    basis: Trapping,
+    basis: Option<Trapping>,
     choice: DoorbellChoice,
     exits: u32,
 }
 
+impl Choosing {
+    pub fn traps_nothing(&self) -> bool {
+        self.choice.trapping().is_none()
+    }
+}
+
 impl Domains {
-    /// For a driver that follows its queues' `access`. Several devices would each want their own.
-    pub fn start_choosing(&mut self, id: u32) {
-        let members = self.groups.iter().flat_map(|group| {
-            let within = group.members.iter().filter(|member| member.domain == Some(id));
-            within.flat_map(|_| &group.members)
-        });
-        let [member] = Vec::from_iter(members)[..] else { return };
-        let device = member.endpoint.trapped.clone().filter(|device| device.can_change_traps());
-        let Some((Some(basis), device)) = device.map(|it| (it.trapping(), it)) else { return };
+    /// The group's device, if the load may decide its traps. Several devices would each want their own.
+    pub(super) fn chooser_in<'a>(&self, group: &'a Group) -> Option<&'a Arc<TrappedDevice>> {
+        let [member] = &group.members[..] else { return None };
+        let device = member.endpoint.trapped.as_ref()?;
+        (self.may_choose && device.can_change_traps() && device.trap.profile.orders_maps)
+            .then_some(device)
+    }
+
+    /// For a driver that follows its queues' `access`.
+    pub(super) fn start_choosing(&mut self, id: u32) {
+        let is_within =
+            |group: &&Group| group.members.iter().any(|member| member.domain == Some(id));
+        let [group] = Vec::from_iter(self.groups.iter().filter(is_within))[..] else { return };
+        let Some(device) = self.chooser_in(group).cloned() else { return };
+        let basis = device.trapping();
         let Ok(domain) = self.translating(id) else { return };
         if domain.queued.choosing.is_none() {
             let choice = DoorbellChoice::new(basis, device.trap.profile);
@@ -42,12 +55,12 @@ impl Domains {
     pub(super) fn stop_choosing(&mut self, id: u32) {
         let choosing = self.domains.get_mut(&id).and_then(|domain| domain.queued.choosing.take());
         if let Some(Choosing { device, basis, .. }) = choosing {
-            set_trapping(&device, Some(basis));
+            set_trapping(&device, basis);
         }
     }
 
     /// What the policy has this domain's device trap, if the domain chooses for itself.
-    pub(super) fn basis_of_choice(&self, id: u32) -> Option<Trapping> {
+    pub(super) fn basis_of_choice(&self, id: u32) -> Option<Option<Trapping>> {
         Some(self.domains.get(&id)?.queued.choosing.as_ref()?.basis)
     }
 

@@ -39,6 +39,8 @@ pub struct Domains {
     bypass: bool,
     /// Why no domain gets DMA, if the guest's driver cannot run the policy.
     pub barred: Option<&'static str>,
+    /// Whether the policy and the guest's driver let the load decide which doorbells trap.
+    pub may_choose: bool,
     halted: Option<String>,
     pub ledger: Ledger,
 }

@@ -46,8 +46,16 @@ impl Domains {
     }
 
     /// `None` drops all of the domain's queues.
-    pub fn add_map_queue(&mut self, id: u32, phys: Option<u64>) -> Result<(), Refusal> {
+    pub fn add_map_queue(
+        &mut self,
+        id: u32,
+        phys: Option<u64>,
+        follows_access: bool,
+    ) -> Result<(), Refusal> {
         let queue = phys.map(|phys| MapQueue::new(&self.ram, phys)).transpose()?;
+        if queue.is_some() && follows_access {
+            self.start_choosing(id);
+        }
         let members = self.groups.members().filter(|member| member.domain == Some(id));
         let access = members.fold(!0, |all, member| all & member.endpoint.queued_access());
         let ram = self.ram.clone();
@@ -90,6 +98,7 @@ impl Domains {
     pub fn apply_queued(&mut self, id: u32) {
         let Ok(domain) = self.translating(id) else { return };
         let mut queues = std::mem::take(&mut domain.queued.queues);
+        let needs_credit = !domain.queued.choosing.as_ref().is_some_and(Choosing::traps_nothing);
         let shares =
             CREDIT_SHARE * (queues.len().max(self.ledger.vcpus) * self.groups.len()) as u64;
         for queue in &mut queues {
@@ -97,7 +106,7 @@ impl Domains {
                 self.ledger.count_refusal(&refusal);
                 Vec::new()
             });
-            if ops.is_empty() && u64::from(queue.unspent) == MAX_CREDIT {
+            if ops.is_empty() && (!needs_credit || u64::from(queue.unspent) == MAX_CREDIT) {
                 continue;
             }
             for op in &ops {

@@ -34,7 +34,11 @@ impl Domains {
                 let wanted = endpoint.trapping_for(policy)?;
                 let wanted = wanted.filter(|it| has_frontend || *it == Trapping::Registers);
                 let basis = domain.and_then(|id| self.basis_of_choice(id));
-                if endpoint.trapped.as_ref().is_some_and(|it| basis.or(it.trapping()) != wanted) {
+                if endpoint
+                    .trapped
+                    .as_ref()
+                    .is_some_and(|it| basis.unwrap_or(it.trapping()) != wanted)
+                {
                     let (id, domain) = (endpoint.id, *domain);
                     domain.into_iter().for_each(|domain| self.stop_choosing(domain));
                     self.with_nic(id, |nic, lender| nic.stop(lender));

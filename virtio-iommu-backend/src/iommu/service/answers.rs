@@ -1,6 +1,6 @@
 //! The answer to each request.
 
-use ringfence_policies::{Exposure, Guest, InForce, Maps, PAGE_SIZE, Policy, Way};
+use ringfence_policies::{Exposure, Guest, InForce, PAGE_SIZE, Policy, Way};
 use zerocopy::IntoBytes;
 
 use super::Service;
@@ -197,10 +197,8 @@ impl Service {
                     self.domains.map_ram(domain, within, op.address)?;
                 }
                 wire::OP_MAP_QUEUE => {
-                    self.domains.add_map_queue(domain, (op.pages > 0).then_some(op.phys))?;
-                    if op.pages > 0 && op.access != 0 && self.policy.settings.maps == Maps::Auto {
-                        self.domains.start_choosing(domain);
-                    }
+                    let phys = (op.pages > 0).then_some(op.phys);
+                    self.domains.add_map_queue(domain, phys, op.access != 0)?;
                 }
                 wire::OP_GRANT_TABLE => {
                     self.domains.extend_grants(domain, op.phys, op.pages)?;

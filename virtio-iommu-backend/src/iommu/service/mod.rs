@@ -146,7 +146,10 @@ impl Service {
         let InForce { policy, reason } = self.in_force();
         let is_barred = matches!(self.guest, Guest::Stock(_)) && policy.is_none();
         self.domains.barred = reason.filter(|_| is_barred);
-        self.domains.retrap(&self.policy, matches!(self.guest, Guest::Frontend { .. }))
+        let has_frontend = matches!(self.guest, Guest::Frontend { .. });
+        self.domains.may_choose =
+            has_frontend && self.follows == Some(Follows::Live) && self.policy.chooses_doorbells();
+        self.domains.retrap(&self.policy, has_frontend)
     }
 
     fn meet(&mut self, guest: Guest) {
