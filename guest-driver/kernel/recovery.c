@@ -5,6 +5,7 @@
  */
 #include <linux/rtnetlink.h>
 
+#include "../core/map.h"
 #include "frontend.h"
 
 /* A driver that is always wrong is restarted no faster than this. */
@@ -41,6 +42,10 @@ void rf_recover(struct work_struct *work)
 			restart_stopped(group, pause);
 		for (unsigned int i = 0; i < pause->count; i++)
 			netdev_warn(pause->nics[i].netdev, "the host stopped a queue; restarting\n");
+		/* A page that the host could not pin may be idle in a cache now. */
+		rcu_read_lock();
+		rf_reclaim(&frontend->link);
+		rcu_read_unlock();
 		rf_resume_nics(pause);
 		rtnl_unlock();
 	} else {

@@ -1,7 +1,7 @@
 //! How much of a device's registers a policy has to see.
 
 use crate::nic::{PROFILES, Profile, Role};
-use crate::{DoorbellChoice, Key, Maps, POLICIES, Policy, Reach, Settings};
+use crate::{DoorbellChoice, Key, Maps, PAGE_SIZE, POLICIES, Policy, Reach, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trapping {
@@ -73,10 +73,12 @@ impl Policy {
         })
     }
 
-    /// Whether the load may decide which doorbells trap. A polled map costs no exit, and a doorbell would.
+    /// Whether the load may decide which doorbells trap.
     pub fn chooses_doorbells(&self) -> bool {
-        let Settings { maps, poll, .. } = self.settings;
-        self.definition.keys.contains(&Key::Maps) && maps == Maps::Auto && poll.is_none()
+        let Settings { maps, poll, granule, .. } = self.settings;
+        // A polled map costs no exit, and a large granule is more than a queue has credit for.
+        let can_save_exits = poll.is_none() && granule == PAGE_SIZE;
+        self.definition.keys.contains(&Key::Maps) && maps == Maps::Auto && can_save_exits
     }
 
     /// For an engine that cannot change a device's traps: `maps=auto` stays with its first choice.

@@ -45,6 +45,16 @@ impl Guest {
         self.0.write(self.1.queues.iter().find(|it| it.role == role).unwrap().doorbell(), 1);
     }
 
+    /// A map for the device to write, which the host will fail to pin.
+    fn queue_a_failing_map(&self) {
+        let map = wire::Op { access: MAP_F_WRITE as u8, ..op(wire::OP_MAP, PAGE, 1, 0) };
+        let slot = GuestAddress(QUEUE + size_of::<wire::MapQueue>() as u64);
+        self.0.driver.ram.write_slice(map.as_bytes(), slot).unwrap();
+        self.add(offset_of!(wire::MapQueue, produced), 1);
+        self.0.host.state.lock().fails_for_good = true;
+        self.0.host.state.lock().fail_call = Some(0);
+    }
+
     /// Each round has a doorbell for so many buffers, which exit unless they may wait for it.
     fn carry(&self, role: Role, rounds: u32, buffers: u32) {
         let index = usize::from(role == Role::Receive);
@@ -107,15 +117,29 @@ fn another_device_changes_nothing_and_the_policys_traps_are_back_when_the_queues
 #[test]
 fn a_doorbell_stays_trapped_until_the_maps_that_wait_for_it_are_in_place() {
     let guest = Guest::start("shared,invalidation=deferred", E1000E, 3);
-    let map = wire::Op { access: MAP_F_WRITE as u8, ..op(wire::OP_MAP, PAGE, 1, 0) };
-    let slot = GuestAddress(QUEUE + size_of::<wire::MapQueue>() as u64);
-    guest.0.driver.ram.write_slice(map.as_bytes(), slot).unwrap();
-    guest.add(offset_of!(wire::MapQueue, produced), 1);
-    guest.0.host.state.lock().fails_for_good = true;
-    guest.0.host.state.lock().fail_call = Some(0);
+    guest.queue_a_failing_map();
     guest.carry(Role::Receive, 700, 0);
     assert_eq!((guest.trapped(), guest.0.host.bytes()), (Some(Trapped::ReceiveDoorbells), 0));
     guest.0.host.state.lock().fail_call = None;
     guest.carry(Role::Receive, 100, 0);
     assert_eq!((guest.trapped(), guest.0.host.bytes()), (None, PAGE));
+}
+
+#[test]
+fn a_map_that_fails_just_after_its_doorbell_was_let_go_gets_it_back() {
+    let guest = Guest::start("shared,invalidation=deferred", E1000E, 3);
+    guest.carry(Role::Receive, 700, 0);
+    assert_eq!(guest.trapped(), None);
+    guest.queue_a_failing_map();
+    guest.0.driver.batch(DOMAIN, &[]);
+    guest.0.host.state.lock().fail_call = None;
+    guest.ring(Role::Receive);
+    assert_eq!(guest.0.host.bytes(), PAGE);
+}
+
+#[test]
+fn a_driver_that_cannot_follow_gets_no_queue_for_doorbells_that_do_not_trap() {
+    let rig = Rig::new("shared,invalidation=deferred", Profile::find(0x8086, IGB).unwrap());
+    let queue = wire::Op { access: 0, ..op(wire::OP_MAP_QUEUE, 0, 1, QUEUE) };
+    assert_eq!(rig.driver.batch(DOMAIN, &[queue]), (wire::S_UNSUPP, 0));
 }

@@ -20,9 +20,9 @@ use super::bus::Bus;
 
 const PAGE: usize = 4096;
 const ENTRIES: u32 = ((PAGE - size_of::<Head>()) / size_of::<Entry>()) as u32;
-/// Linux's drivers ring for every 16 receive buffers, and their smallest ring has 64. So a NIC
-/// always has buffers left, and its next interrupt delivers the backlog.
-const MOST_WAITING: u32 = 3;
+/// Linux's drivers ring for every 16 receive buffers, and give a NIC at least 48. So it always has
+/// some left, and its next interrupt delivers the backlog.
+const MOST_WAITING: u32 = 2;
 
 #[derive(Default)]
 pub struct Backlog(Mutex<Option<Ring>>);
@@ -67,7 +67,9 @@ impl Drop for OpenBacklog {
 
 /// KVM takes the ring for full one entry short of `first`, and then exits.
 fn make_room(page: &VolatileSlice, next: u32) -> Result<(), VolatileMemoryError> {
-    page.store((next + MOST_WAITING + 1) % ENTRIES, offset_of!(Head, first), Release)
+    let first = (next + MOST_WAITING + 1) % ENTRIES;
+    // Before Linux 6.12, it overlooks a `first` of 0.
+    page.store(if first == 0 { ENTRIES - 1 } else { first }, offset_of!(Head, first), Release)
 }
 
 /// It ends however fast the guest writes, because room is made only afterwards.
@@ -92,12 +94,12 @@ fn drain(
 }
 
 #[test]
-fn three_writes_wait_and_arrive_in_order_all_around_the_ring() {
+fn at_most_two_writes_wait_and_arrive_in_order_all_around_the_ring() {
     let page = MmapRegion::<()>::new(PAGE).unwrap();
     let (page, mut next) = (page.as_volatile_slice(), 0);
-    let as_kvm_does = |address: u64| {
+    let as_older_kvm_does = |address: u64| {
         let [first, last]: [u32; 2] = page.read_obj(0).unwrap();
-        let has_room = (last + 1) % ENTRIES != first;
+        let has_room = first.wrapping_sub(last + 1) % ENTRIES != 0;
         if has_room {
             page.write_obj([address, 4, !address], 8 + 24 * last as usize).unwrap();
             page.write_obj((last + 1) % ENTRIES, 4).unwrap();
@@ -106,13 +108,13 @@ fn three_writes_wait_and_arrive_in_order_all_around_the_ring() {
     };
     make_room(&page, 0).unwrap();
     for round in 0..2 * u64::from(ENTRIES) {
-        let noted: Vec<_> = (round..).take_while(|address| as_kvm_does(*address)).collect();
+        let noted: Vec<_> = (round..).take_while(|address| as_older_kvm_does(*address)).collect();
         let mut delivered = Vec::new();
         let check = |address: u64, data: &[u8]| {
             assert_eq!(data, (!address as u32).to_le_bytes());
             delivered.push(address);
         };
         drain(&page, &mut next, check).unwrap();
-        assert_eq!((noted.len(), &noted), (3, &delivered));
+        assert!(matches!(noted.len(), 1 | 2) && noted == delivered, "{noted:?} {delivered:?}");
     }
 }

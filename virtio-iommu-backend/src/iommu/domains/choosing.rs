@@ -9,6 +9,7 @@ use super::Domains;
 use crate::guest_warn;
 use crate::iommu::groups::Group;
 use crate::iommu::map_queue::queued_access;
+use crate::iommu::mappings::Mapping;
 use crate::trapped::TrappedDevice;
 
 /// The guest's counts are read once in so many exits.
@@ -37,12 +38,16 @@ impl Domains {
             .then_some(device)
     }
 
-    /// For a driver that follows its queues' `access`.
-    pub(super) fn start_choosing(&mut self, id: u32) {
+    pub(super) fn chooser_of(&self, id: u32) -> Option<&Arc<TrappedDevice>> {
         let is_within =
             |group: &&Group| group.members.iter().any(|member| member.domain == Some(id));
-        let [group] = Vec::from_iter(self.groups.iter().filter(is_within))[..] else { return };
-        let Some(device) = self.chooser_in(group).cloned() else { return };
+        let [group] = Vec::from_iter(self.groups.iter().filter(is_within))[..] else { return None };
+        self.chooser_in(group)
+    }
+
+    /// For a driver that follows its queues' `access`.
+    pub(super) fn start_choosing(&mut self, id: u32) {
+        let Some(device) = self.chooser_of(id).cloned() else { return };
         let basis = device.trapping();
         let Ok(domain) = self.translating(id) else { return };
         if domain.queued.choosing.is_none() {
@@ -95,6 +100,19 @@ impl Domains {
             set_trapping(&device, wanted);
         }
         self.allow(id, queued_access(device.trapping()));
+    }
+
+    /// A map that was queued just as its doorbell was let go may have failed, and needs it back.
+    pub(super) fn trap_for_unpinned(&self, id: u32) {
+        let Some(queued) = self.domains.get(&id).map(|domain| &domain.queued) else { return };
+        let Some(Choosing { device, .. }) = &queued.choosing else { return };
+        let waits_for = |role| device.trapping().is_some_and(|it| it.orders(role));
+        let is_stranded = |Mapping { access, .. }: &Mapping| {
+            access.read && !waits_for(Role::Transmit) || access.write && !waits_for(Role::Receive)
+        };
+        if queued.unpinned.iter().any(is_stranded) {
+            set_trapping(device, Some(Trapping::Doorbells));
+        }
     }
 
     fn allow(&self, id: u32, access: u32) {

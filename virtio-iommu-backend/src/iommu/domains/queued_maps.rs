@@ -58,11 +58,17 @@ impl Domains {
         }
         let members = self.groups.members().filter(|member| member.domain == Some(id));
         let access = members.fold(!0, |all, member| all & member.endpoint.queued_access());
+        // PROBE has offered both kinds, which only a driver that follows can be given.
+        let is_misled =
+            access != wire::MAP_F_READ | wire::MAP_F_WRITE && self.chooser_of(id).is_some();
         let ram = self.ram.clone();
         let QueuedMaps { queues, choosing, .. } = &mut self.translating(id)?.queued;
         match queue {
             _ if access == 0 && choosing.is_none() => {
                 return Err(Refusal::Unsupported("a device of the domain has no trapped doorbell"));
+            }
+            Some(_) if is_misled && !follows_access => {
+                return Err(Refusal::Unsupported("a map queue has to follow the host's traps"));
             }
             Some(_) if queues.len() == MAX_QUEUES => {
                 return Err(Refusal::Invalid("a domain has over 256 map queues"));
@@ -115,7 +121,10 @@ impl Domains {
                 }
             }
             let healthy = self.translating(id).is_ok_and(|it| it.queued.unpinned.is_empty());
-            let left = if healthy { self.pages_left() } else { 0 };
+            if !healthy {
+                self.trap_for_unpinned(id);
+            }
+            let left = if healthy && needs_credit { self.pages_left() } else { 0 };
             let wanted = (left / shares).min(MAX_CREDIT).saturating_sub(queue.unspent.into());
             let pages = wanted.min((left / CREDIT_SHARE).saturating_sub(self.ledger.credit));
             if pages > 0 || !ops.is_empty() {
