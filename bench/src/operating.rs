@@ -56,6 +56,25 @@ fn switching() {
     guest.power_off();
 }
 
+/// Until the guest has loaded the frontend and the NIC's driver, whether or not it has the NIC.
+fn launching() {
+    let cases = ["512M", "4G"].into_iter().flat_map(|size| [(size, false), (size, true)]);
+    let mut times = Vec::from_iter(cases.map(|case| (case, Vec::new())));
+    for _ in 0..ROUNDS {
+        for ((size, has_nic), seconds) in &mut times {
+            let launch = Launch::new("persistent").set("--memory", &format!("size={size}"));
+            let launch = if *has_nic { launch.device(IGB) } else { launch };
+            let (start, guest) = (Instant::now(), launch.boot("ringfence igb"));
+            seconds.push(start.elapsed().as_secs_f64());
+            guest.power_off();
+        }
+    }
+    for ((size, has_nic), seconds) in times {
+        let device = if has_nic { "igb under `persistent`" } else { "no device" };
+        print(&format!("launch of {size}, {device}"), "s", seconds);
+    }
+}
+
 fn listing() {
     let boot = |_| Launch::new("persistent").set("--memory", "size=192M").boot("");
     let tenants: Vec<_> = (0..TENANTS).map(boot).collect();
@@ -71,6 +90,7 @@ fn listing() {
 
 pub fn run() {
     println!("Emulated hardware. Medians, and ranges.\n\n| | |\n| --- | --- |");
+    launching();
     switching();
     listing();
 }
