@@ -11,5 +11,13 @@ pub static POLICY: Definition = Definition {
     reach: Reach::Mapped,
     exposes: Exposure::PAGES,
     takes_back_unmaps: true,
-    keys: &[Key::Granule, Key::Cap, Key::Idle, Key::Maps, Key::Allocator, Key::MaxPinned, Key::OnFault],
+    keys: &[
+        Key::Granule,
+        Key::Cap,
+        Key::Idle,
+        Key::Maps,
+        Key::Allocator,
+        Key::MaxPinned,
+        Key::OnFault,
+    ],
 };
