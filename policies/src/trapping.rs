@@ -1,7 +1,7 @@
 //! How much of a device's registers a policy has to see.
 
 use crate::nic::{PROFILES, Profile, Role};
-use crate::{DoorbellChoice, Key, Maps, PAGE_SIZE, POLICIES, Policy, Reach, Settings};
+use crate::{Key, Maps, PAGE_SIZE, POLICIES, Policy, Reach, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trapping {
@@ -80,14 +80,6 @@ impl Policy {
         let can_save_exits = poll.is_none() && granule == PAGE_SIZE;
         self.definition.keys.contains(&Key::Maps) && maps == Maps::Auto && can_save_exits
     }
-
-    /// For an engine that cannot change a device's traps: `maps=auto` stays with its first choice.
-    pub fn lasting_trapping(&self, profile: &Profile) -> Option<Trapping> {
-        match self.trapping(Some(profile), "").ok()?? {
-            some if some == Trapping::Registers || self.settings.maps != Maps::Auto => Some(some),
-            some => DoorbellChoice::new(Some(some), profile).trapping(),
-        }
-    }
 }
 
 #[test]
@@ -111,22 +103,4 @@ fn only_software_insists_on_a_profile() {
         refusal.contains("profile of X") && refusal.contains("persistent, bounce"),
         "{refusal}"
     );
-}
-
-#[test]
-fn a_nic_that_recycles_its_pages_gets_no_lasting_trap_for_receive_unless_asked() {
-    let [igb, e1000e] = [0x10c9, 0x10d3].map(|model| Profile::find(0x8086, model).unwrap());
-    for (policy, profile, expected) in [
-        ("single-use", igb, Some(Trapping::TransmitDoorbells)),
-        ("single-use", e1000e, Some(Trapping::Doorbells)),
-        ("shared,invalidation=deferred", igb, None),
-        ("shared,maps=receive", igb, Some(Trapping::ReceiveDoorbells)),
-        ("software", igb, Some(Trapping::Registers)),
-    ] {
-        assert_eq!(
-            policy.parse::<Policy>().unwrap().lasting_trapping(profile),
-            expected,
-            "{policy}"
-        );
-    }
 }

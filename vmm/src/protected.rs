@@ -98,7 +98,9 @@ fn endpoint_of(
     let traps = match engine {
         Engine::Embedded => Traps::Changeable,
         Engine::Foreign { may_trap: true } => Traps::Fixed(Some(Trapping::Registers)),
-        Engine::Foreign { .. } => Traps::Fixed(iommu.policy().lasting_trapping(profile)),
+        Engine::Foreign { .. } => {
+            Traps::Fixed(iommu.policy().trapping(Some(profile), "").ok().flatten())
+        }
     };
     let trapped = Arc::new(TrappedDevice::new(iommu, endpoint.id, device, profile, traps));
     endpoint.trapped = Some(trapped.clone());

@@ -120,15 +120,16 @@ mod long {
     fn fill_a_ring(policy: &str) {
         let guest = Launch::new(policy).vcpus(2).device(IGB).boot("ringfence igb");
         let is_trapped = || !guest.status().device(IGB)["trapped"].is_null();
-        assert!(!is_trapped());
+        let can_change = guest.status().text("engine") == Some("embedded");
+        let is_fixed = is_trapped();
+        assert_eq!(is_fixed, !can_change && policy != "persistent");
 
         let nic = Nic::up(&guest, IGB);
         nic.change("ethtool -G $nic rx 4096");
-        let can_change = guest.status().text("engine") == Some("embedded");
-        assert_eq!(guest.status().count("host/queued_maps") > 2048, can_change);
+        assert_eq!(guest.status().count("host/queued_maps") > 2048, can_change || is_fixed);
         wait_until("the doorbells are let go", || {
             nic.assert_carries_data();
-            !is_trapped()
+            is_trapped() == is_fixed
         });
         nic.assert_carries_data();
         let status = guest.status();
