@@ -83,6 +83,11 @@ impl Definition {
         self.reach == Reach::Mapped && !self.exposes.contains(Exposure::PAGES)
     }
 
+    /// Whether what it has mapped stays so for reuse, up to a cap.
+    pub fn keeps_pages(&self) -> bool {
+        self.keys.contains(&Key::Cap)
+    }
+
     pub fn stops_all_that(&self, other: &Self) -> bool {
         other.stops.iter().all(|fault| self.stops.contains(fault))
     }

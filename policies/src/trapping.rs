@@ -65,7 +65,7 @@ impl Policy {
         Ok(match self.settings.maps {
             Maps::Auto if !profile.orders_maps || !self.chooses_doorbells() => None,
             // With pages kept for reuse, a map is rare until the load shows otherwise.
-            Maps::Auto if self.definition.keys.contains(&Key::Cap) => None,
+            Maps::Auto if self.definition.keeps_pages() => None,
             Maps::Auto if takes_back => Some(Trapping::ReceiveDoorbells),
             Maps::Auto | Maps::Doorbell => Some(Trapping::Doorbells),
             Maps::Receive => Some(Trapping::ReceiveDoorbells),

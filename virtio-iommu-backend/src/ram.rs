@@ -1,10 +1,9 @@
 //! The guest's RAM.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
 
 use vm_memory::{
-    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap, GuestMemoryRegion,
+    AtomicInteger, Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap, GuestMemoryRegion,
     GuestRegionMmap, VolatileMemory, VolatileSlice,
 };
 
@@ -41,12 +40,12 @@ pub(crate) fn slice(ram: &GuestRam, phys: u64, length: usize) -> Option<Volatile
 
 /// Works on a word that the guest may change at the same time. `None` if it is not in RAM.
 #[inline]
-pub(crate) fn with_atomic<T>(
+pub(crate) fn with_atomic<A: AtomicInteger, T>(
     ram: &GuestRam,
     phys: u64,
-    work: impl FnOnce(&AtomicU64) -> T,
+    work: impl FnOnce(&A) -> T,
 ) -> Option<T> {
-    slice(ram, phys, size_of::<AtomicU64>())?.get_atomic_ref(0).ok().map(work)
+    slice(ram, phys, size_of::<A>())?.get_atomic_ref(0).ok().map(work)
 }
 
 /// As vm-memory's `read_slice`, and quicker within one region.

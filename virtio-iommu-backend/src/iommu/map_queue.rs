@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use ringfence_policies::nic::Role;
 use ringfence_policies::{PAGE_SIZE, Trapping};
-use vm_memory::VolatileMemory;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{Refusal, wire};
@@ -43,8 +42,7 @@ impl MapQueue {
         offset: usize,
         work: impl FnOnce(&AtomicU32) -> T,
     ) -> Option<T> {
-        let word = ram::slice(ram, self.phys + offset as u64, size_of::<AtomicU32>())?;
-        word.get_atomic_ref(0).ok().map(work)
+        ram::with_atomic(ram, self.phys + offset as u64, work)
     }
 
     /// Copies out what is queued, which is at most one queue's worth.

@@ -10,6 +10,7 @@ use crate::guest_warn;
 use crate::iommu::groups::Group;
 use crate::iommu::map_queue::queued_access;
 use crate::iommu::mappings::Mapping;
+use crate::iommu::wire::{MAP_F_READ, MAP_F_WRITE};
 use crate::trapped::TrappedDevice;
 
 /// The guest's counts are read once in so many exits.
@@ -106,9 +107,9 @@ impl Domains {
     pub(super) fn trap_for_unpinned(&self, id: u32) {
         let Some(queued) = self.domains.get(&id).map(|domain| &domain.queued) else { return };
         let Some(Choosing { device, .. }) = &queued.choosing else { return };
-        let waits_for = |role| device.trapping().is_some_and(|it| it.orders(role));
+        let untrapped = !queued_access(device.trapping());
         let is_stranded = |Mapping { access, .. }: &Mapping| {
-            access.read && !waits_for(Role::Transmit) || access.write && !waits_for(Role::Receive)
+            access.read && untrapped & MAP_F_READ != 0 || access.write && untrapped & MAP_F_WRITE != 0
         };
         if queued.unpinned.iter().any(is_stranded) {
             set_trapping(device, Some(Trapping::Doorbells));

@@ -2,6 +2,7 @@
 //! entry atomically, so a grant or its end needs no exit unless the NIC has the buffer.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use ringfence_policies::PAGE_SIZE;
@@ -102,7 +103,7 @@ impl Grants {
         page: u64,
         change: impl Fn(u64) -> Result<u64, Reason>,
     ) -> Result<(), Reason> {
-        let updated = ram::with_atomic(ram, self.entry(page)?, |state| {
+        let updated = ram::with_atomic(ram, self.entry(page)?, |state: &AtomicU64| {
             for _ in 0..ATTEMPTS {
                 let old = state.load(SeqCst);
                 if state.compare_exchange(old, change(old)?, SeqCst, SeqCst).is_ok() {
@@ -135,7 +136,7 @@ impl Grants {
             claim.length += bytes.end - bytes.start;
 
             // Read after the claim: until that ends, the guest leaves it alone.
-            let phys = ram::with_atomic(ram, self.entry(page)? + 8, |phys| phys.load(SeqCst));
+            let phys = ram::with_atomic(ram, self.entry(page)? + 8, |phys: &AtomicU64| phys.load(SeqCst));
             let phys = phys.ok_or(Reason::NotGranted)? & !(PAGE_SIZE - 1) | bytes.start;
             if before == 0 {
                 claim.phys = phys;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use ringfence_policies::PAGE_SIZE;
@@ -117,7 +118,7 @@ impl ShadowRing {
             let (slot, mut descriptor) = (self.end_slot(), Descriptor::default());
             for (word, value) in descriptor[..self.format.layout.words].iter_mut().enumerate() {
                 let place = self.guest_word(slot, word);
-                *value = ram::with_atomic(lender.ram, place, |it| it.load(Relaxed)).unwrap_or(0);
+                *value = ram::with_atomic(lender.ram, place, |it: &AtomicU64| it.load(Relaxed)).unwrap_or(0);
             }
             let posted = Posted::check(&mut descriptor, &self.format, lender)?;
             self.write_shadow(slot, &descriptor);
@@ -150,7 +151,7 @@ impl ShadowRing {
             for word in others.filter(|_| layout.returns_all).chain([layout.status_word]) {
                 // The ring was in RAM when it was claimed, and is closed before RAM shrinks.
                 let place = self.guest_word(slot, word);
-                ram::with_atomic(lender.ram, place, |it| it.store(done[word], Release));
+                ram::with_atomic(lender.ram, place, |it: &AtomicU64| it.store(done[word], Release));
             }
         }
         self.posted.len() < before

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use ringfence_policies::{Guest, Key, OnFault, Policy, Way};
+use ringfence_policies::{Guest, OnFault, Policy, Way};
 
 use crate::iommu::Refusal;
 use crate::iommu::ledger::check_within;
@@ -62,7 +62,7 @@ impl Service {
         let from = self.would_get(&self.policy).policy.filter(|_| has_frontend)?;
         let (to, resources) = (self.would_get(policy).policy?, self.resources());
         let seen = |it: &Policy| {
-            let has_cap = it.definition.keys.contains(&Key::Cap);
+            let has_cap = it.definition.keeps_pages();
             // A frontend that would restart its NICs for it does not know this number.
             let most = (self.follows == Some(Follows::Live)).then(|| it.most_granules(&resources));
             (it.as_the_guest_runs_it(), has_cap.then(|| (it.cache_granules(&resources), most)))
@@ -88,7 +88,7 @@ impl Service {
     pub(super) fn forecast(&self, policy: &Policy) -> Result<Way, Refusal> {
         let Some(from) = self.check_switch(policy)? else { return Ok(Way::Live) };
         // Such a policy keeps nothing idle, so all that is pinned is in use.
-        if !from.maps_all_ram() && !from.definition.keys.contains(&Key::Cap) {
+        if !from.maps_all_ram() && !from.definition.keeps_pages() {
             check_within(self.domains.ledger.pinned, policy.pin_limit(&self.resources()))?;
         }
         let (must_go, groups) = (from.must_go_for(policy), &self.domains.groups);
