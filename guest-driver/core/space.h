@@ -23,6 +23,8 @@ struct rf_span {
 	u32 access;
 	/* The last I/O page that the device can address. */
 	u64 limit;
+	/* Whether the host may have refused a first try, for the page tables of a stray address. */
+	bool is_retry;
 };
 
 /* What the host can do for a group. */

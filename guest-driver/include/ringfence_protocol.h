@@ -23,7 +23,16 @@ struct ringfence_config {
 	__le32 flags;
 	/* The generation of the switch that is on offer, or 0. */
 	__le32 offered;
+	/* The driver writes this byte: 0 when a kernel starts, or else why it has ended. */
+	__u8 crash;
+	__u8 reserved[3];
 };
+
+/* These two are pvpanic's: the kernel has panicked, and another one saves its dump. */
+#define RINGFENCE_CRASH_PANIC		1
+#define RINGFENCE_CRASH_DUMP		2
+/* With PANIC: the kernel will not reboot by itself. */
+#define RINGFENCE_CRASH_FOR_GOOD	0x80
 
 #define RINGFENCE_FIRST_LANE_QUEUE	2
 
@@ -219,6 +228,14 @@ struct ringfence_counters {
 	__u64 at_cap;
 	__u64 out_of_addresses;
 	__u64 out_of_memory;
+	/* Those of the evictions that came by the idle time. */
+	__u64 evictions_when_idle;
+	__u64 bytes_copied;
+	/* Of the NICs, sent and received, as of the last configuration interrupt. */
+	__u64 packets[2];
+	__u64 bytes[2];
+	/* How often those were read. */
+	__u64 traffic_readings;
 };
 
 /* In a virtio_iommu_fault: a queue of the endpoint stands still until its driver restarts. */

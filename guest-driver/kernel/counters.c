@@ -56,6 +56,8 @@ static DEVICE_ATTR_RO(policy);
 	X(flushes, flushes) \
 	X(flushed, flushed) \
 	X(evictions, evictions) \
+	X(evictions_when_idle, evictions_when_idle) \
+	X(bytes_copied, bytes_copied) \
 	X(take_backs, take_backs) \
 	X(pool_misses, pool_misses) \
 	X(pages_mapped, pages_mapped) \

@@ -54,6 +54,7 @@ struct rf_frontend {
 	struct delayed_work recover;
 	struct virtqueue *event_queue;
 	struct virtio_iommu_fault events[16];
+	struct notifier_block on_panic;
 };
 
 /* Devices that the host cannot isolate from each other, and their domain. */
@@ -220,6 +221,13 @@ static inline bool rf_serves(struct device *dev)
 {
 	return get_dma_ops(dev) == &rf_dma_ops;
 }
+
+/* crash.c */
+void rf_crash_watch(struct rf_frontend *frontend);
+void rf_crash_unwatch(struct rf_frontend *frontend);
+
+/* traffic.c */
+void rf_traffic_read(struct rf_frontend *frontend);
 
 /* counters.c */
 int rf_counters_share(struct rf_frontend *frontend);

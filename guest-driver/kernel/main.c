@@ -50,6 +50,7 @@ static int ringfence_probe(struct virtio_device *vdev)
 	if (error)
 		goto stop_transport;
 
+	rf_crash_watch(frontend);
 	frontend->last_aging = jiffies;
 	queue_delayed_work(rf_workqueue, &frontend->upkeep, 0);
 	dev_info(&vdev->dev, "policy %s, %u lanes\n", frontend->settings.policy->name, nr_lanes);
@@ -67,6 +68,7 @@ static void ringfence_remove(struct virtio_device *vdev)
 {
 	struct rf_frontend *frontend = vdev->priv;
 
+	rf_crash_unwatch(frontend);
 	stop_work(frontend);
 	rf_iommu_unregister(frontend);
 	rf_transport_stop(frontend);

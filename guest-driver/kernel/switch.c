@@ -277,5 +277,7 @@ void rf_follow_offer(struct work_struct *work)
 	attempt->generation = le32_to_cpu(offered);
 	if (attempt->generation)
 		run(attempt);
+	else
+		rf_traffic_read(attempt->frontend);
 	kfree(attempt);
 }

@@ -6,8 +6,10 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod advice;
 mod budget;
 mod catalog;
+mod cost;
 mod definition;
 mod doorbell_choice;
 mod limits;
@@ -21,6 +23,7 @@ mod trapping;
 
 pub use budget::{FitError, HostResources, PinLimit, PinLimiter};
 pub use catalog::POLICIES;
+pub use cost::{Cost, Load, Setting};
 pub use definition::{Definition, Hazard, Reach};
 pub use doorbell_choice::DoorbellChoice;
 pub use limits::{Limits, NotAllowed};

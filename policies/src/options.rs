@@ -1,5 +1,6 @@
 //! The `key=value,key=value` syntax that policies share with cloud-hypervisor's flags.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -59,11 +60,11 @@ pub struct Pair<'a> {
 }
 
 pub fn pairs(text: &str) -> Result<Vec<Pair<'_>>> {
-    let mut pairs: Vec<Pair> = Vec::new();
+    let (mut pairs, mut keys) = (Vec::new(), BTreeSet::new());
     for part in split(text)? {
         let (key, value) = part.split_once('=').unwrap_or((part, ""));
         let (key, value) = (key.trim(), value.trim().trim_matches('"'));
-        if pairs.iter().any(|earlier| earlier.key == key) {
+        if !keys.insert(key) {
             return Err(OptionError(format!("{key:?} is given twice; keep one")));
         }
         pairs.push(Pair { key, value });
@@ -75,6 +76,8 @@ const SIZE_UNITS: [(&str, u64); 5] =
     [("T", 1 << 40), ("G", 1 << 30), ("M", 1 << 20), ("K", 1 << 10), ("", 1)];
 const TIME_UNITS: [(&str, u64); 4] =
     [("min", 60_000_000), ("s", 1_000_000), ("ms", 1000), ("us", 1)];
+/// It is read, and shown as minutes.
+const HOUR: (&str, u64) = ("h", 3_600_000_000);
 
 /// Names are the same in any letter case, and with `_` for `-`.
 pub fn same_name(typed: &str, name: &str) -> bool {
@@ -110,27 +113,33 @@ impl Pair<'_> {
         })
     }
 
-    /// Bytes. Units are powers of two: `512M`, `512m` and `512 MiB` are the same.
+    /// Bytes. Units are powers of two: `512M`, `0.5g`, `512Mi` and `512 MiB` are the same.
     pub fn size(&self) -> Result<u64> {
         let upper = self.value.to_ascii_uppercase();
-        let bare = upper.strip_suffix("IB").or(upper.strip_suffix('B')).unwrap_or(&upper);
-        scaled(bare, &SIZE_UNITS).ok_or_else(|| self.invalid("a size such as 512M or 4G"))
+        let bare = upper.strip_suffix('B').unwrap_or(&upper);
+        scaled(bare.strip_suffix('I').unwrap_or(bare), &SIZE_UNITS)
+            .ok_or_else(|| self.invalid("a size such as 512M or 4G"))
     }
 
     pub fn duration(&self, range: RangeInclusive<Duration>) -> Result<Duration> {
-        let micros = scaled(&self.value.to_ascii_lowercase(), &TIME_UNITS);
+        let units = [&TIME_UNITS[..], &[HOUR]].concat();
+        let micros = scaled(&self.value.to_ascii_lowercase(), &units);
         micros.map(Duration::from_micros).filter(|time| range.contains(time)).ok_or_else(|| {
             let (low, high) = (format_duration(*range.start()), format_duration(*range.end()));
-            self.invalid(format!("a time with its unit (us, ms, s, min) from {low} to {high}"))
+            self.invalid(format!("a time with its unit (us, ms, s, min, h) from {low} to {high}"))
         })
     }
 }
 
+/// A fraction is rounded down. The smallest unit takes none.
 fn scaled(text: &str, units: &[(&str, u64)]) -> Option<u64> {
-    let digits = text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
-    let (number, unit) = text.split_at(digits);
-    let (_, scale) = units.iter().find(|(name, _)| *name == unit.trim())?;
-    number.parse::<u64>().ok()?.checked_mul(*scale)
+    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let (number, unit) = text.split_at(end);
+    let &(_, scale) = units.iter().find(|(name, _)| *name == unit.trim())?;
+    let (whole, fraction) = number.split_once('.').filter(|_| scale > 1).unwrap_or((number, ""));
+    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    let amount = digits.checked_mul(scale.into())? / 10u128.checked_pow(fraction.len() as u32)?;
+    amount.try_into().ok()
 }
 
 fn in_largest_unit(amount: u64, units: &[(&str, u64)]) -> String {
@@ -158,10 +167,12 @@ mod tests {
 
     #[test]
     fn sizes_are_read_as_people_write_them() {
-        for text in ["512M", "512m", "512 MiB", "512MB", "524288K", "536870912"] {
+        for text in
+            ["512M", "512m", "512 MiB", "512MB", "512Mi", "0.5G", ".5 GiB", "524288K", "536870912"]
+        {
             assert_eq!(size(text), Ok(512 << 20), "{text}");
         }
-        for text in ["", "M", "-1G", "1.5G", "1X", "99999999999T"] {
+        for text in ["", "M", "-1G", "1.5", "1.2.3G", ".G", "1X", "99999999999T"] {
             assert!(size(text).is_err(), "{text}");
         }
     }

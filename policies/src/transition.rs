@@ -61,7 +61,7 @@ impl Policy {
         }
     }
 
-    fn always_stops(&self, fault: Hazard) -> bool {
+    pub(crate) fn always_stops(&self, fault: Hazard) -> bool {
         let needs_flush = matches!(fault, Hazard::BadDevice | Hazard::NextOwner);
         self.definition.stops.contains(&fault) && !(needs_flush && self.defers_unmaps())
     }

@@ -186,6 +186,7 @@ impl Tenant {
                     address: 0,
                     direction: Direction::Read,
                 });
+                driver.iommu.enforce_quarantine();
             }
             Step::Reboot => {
                 self.devices.iter().flat_map(|it| &it.trapped).for_each(|it| it.reset());

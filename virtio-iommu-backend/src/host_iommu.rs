@@ -81,6 +81,15 @@ pub trait HostIommu: Send {
     fn clear(&mut self) -> io::Result<()>;
 }
 
+/// What the host's kernel has to say of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alarm {
+    /// A command on the host waits until the device is closed.
+    Recall,
+    /// One of PCIe, which cannot be corrected.
+    Error,
+}
+
 /// A device's bus mastering, which tells apart devices that share an address space.
 pub trait DmaGate: Send + Sync {
     /// While the gate is closed the device makes no DMA, whatever its driver asks for.
@@ -92,5 +101,9 @@ pub trait DmaGate: Send + Sync {
     /// Whether its DMA may still be what an earlier boot or tenant had it do.
     fn may_be_finishing(&self) -> bool {
         false
+    }
+
+    fn take_alarm(&self) -> Option<Alarm> {
+        None
     }
 }

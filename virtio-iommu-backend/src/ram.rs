@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use vm_memory::{
-    AtomicInteger, Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap, GuestMemoryRegion,
-    GuestRegionMmap, VolatileMemory, VolatileSlice,
+    AtomicInteger, Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap,
+    GuestMemoryRegion, GuestRegionMmap, VolatileMemory, VolatileSlice,
 };
 
 pub type GuestRam = GuestMemoryMmap<()>;

@@ -8,11 +8,13 @@ use anyhow::{Context, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
 use ringfence_backend::vfio::Backend;
 use ringfence_policies::Limits;
-use ringfence_policies::options::{self, Pair, same_name};
+use ringfence_policies::options::{self, OptionError, Pair, same_name};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 const MAX_SIZE: u64 = 1 << 20;
+/// Of both kinds of file.
+const VERSION: &str = "1";
 
 pub struct Text {
     pub content: String,
@@ -60,15 +62,68 @@ impl Text {
     }
 }
 
+/// The value at this place, if it has no quotes around it.
+fn bare_value(content: &str, at: usize) -> Option<&str> {
+    let is_end = |c: char| c.is_whitespace() || "=,[]{}#\"'".contains(c);
+    let before = content.get(..at)?.trim_end_matches(|c| !is_end(c));
+    let (word, after) = content[before.len()..]
+        .split_at(content[before.len()..].find(is_end).unwrap_or(content.len() - before.len()));
+    let is_heading = before.trim_end_matches('[').ends_with('\n');
+    let is_value = before.trim_end().ends_with(['=', ',', '['])
+        && !is_heading
+        && !after.trim_start().starts_with('=');
+    Some(word)
+        .filter(|word| is_value && !word.is_empty() && word.chars().all(|c| c.is_ascii_graphic()))
+}
+
 pub fn parse_toml(text: &Text) -> anyhow::Result<DeTable<'_>> {
     DeTable::parse(&text.content).map(Spanned::into_inner).map_err(|error| {
-        let line = text.line_of(error.span().map_or(0, |span| span.start));
+        let at = error.span().map_or(0, |span| span.start);
+        let line = text.line_of(at);
         // Such as a curly quote or a no-break space, which look right.
         let is_odd = |c: &char| !c.is_ascii() && !c.is_alphanumeric();
         let odd = text.content.lines().nth(line - 1).and_then(|it| it.chars().find(is_odd));
-        let hint = odd.map(|c| format!("; the line has U+{:04X}, so type it again", u32::from(c)));
-        anyhow!("line {line}: {}{}", error.message(), hint.unwrap_or_default())
+        match (odd.map(u32::from), bare_value(&text.content, at)) {
+            (Some(odd), _) => anyhow!(
+                "line {line}: {}; the line has U+{odd:04X}, so type it again",
+                error.message()
+            ),
+            (None, Some(word)) => anyhow!("line {line}: text needs quotes; write \"{word}\""),
+            (None, None) => anyhow!("line {line}: {}", error.message()),
+        }
     })
+}
+
+/// Checks the version, and gives `take` each other key, as `keys` spells it, with its line and its value.
+pub fn read_keys(
+    text: &Text,
+    keys: &[&'static str],
+    mut take: impl FnMut(&'static str, usize, &Spanned<DeValue>) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let (table, mut seen) = (parse_toml(text)?, Vec::new());
+    let mut entries: Vec<_> = table.iter().collect();
+    // The version goes first, because a later one may have other keys.
+    entries.sort_by_cached_key(|(key, _)| (!same_name(key.get_ref(), "version"), key.span().start));
+    let has_version = entries.first().is_some_and(|(key, _)| same_name(key.get_ref(), "version"));
+    ensure!(has_version, "line 1: start it with version = {VERSION}");
+    for (typed, value) in entries {
+        let (line, typed) = (text.line_of(typed.span().start), typed.get_ref());
+        let Some(&key) = keys.iter().find(|key| same_name(typed, key)) else {
+            bail!("line {line}: {}", OptionError::unknown("key", &typed.to_lowercase(), keys));
+        };
+        ensure!(!seen.contains(&key), "line {line}: {key} is given twice; keep one");
+        seen.push(key);
+        if key != "version" {
+            take(key, line, value)?;
+            continue;
+        }
+        let version = scalar(value.get_ref()).with_context(|| format!("line {line}: version"))?;
+        ensure!(
+            version.trim() == VERSION,
+            "line {line}: version: this ringfence reads version {VERSION}, not {version:?}"
+        );
+    }
+    Ok(())
 }
 
 /// A number or a truth value counts as the text that it is written as.

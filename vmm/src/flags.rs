@@ -1,18 +1,23 @@
 //! The flags that describe a tenant, in cloud-hypervisor's syntax.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::fs::File;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use ringfence_backend::vfio::Backend;
 use ringfence_policies::Policy;
 use ringfence_policies::options::{self, OptionError, Pair};
 
 use crate::config_text::host_iommu;
-use crate::control::Label;
+use crate::control::{Label, api};
 use crate::host::device::locate;
 use crate::host_config::HostConfig;
+use crate::life::Rules;
+use crate::spelling::spelt_out;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum EngineName {
@@ -34,6 +39,16 @@ impl EngineName {
 
 /// As in cloud-hypervisor.
 pub const DEFAULT_MEMORY: u64 = 512 << 20;
+/// Linux's own limit on x86, with the closing NUL.
+pub const MAX_CMDLINE: usize = 2048;
+
+pub fn open_boot_file(flag: &str, path: &Path) -> anyhow::Result<File> {
+    let unreadable = || format!("{flag}: cannot read {} (check the path)", path.display());
+    // To open a pipe would wait for its writer.
+    let is_file = path.metadata().with_context(unreadable)?.is_file();
+    ensure!(is_file, "{flag}: {} is not a regular file; give one", path.display());
+    File::open(path).with_context(unreadable)
+}
 
 /// Kept as typed: the engine decides which keys it has.
 #[derive(Args, Clone, Default)]
@@ -47,29 +62,62 @@ pub struct MachineFlags {
     /// The kernel's command line
     #[arg(long, allow_hyphen_values = true)]
     pub cmdline: Option<String>,
-    /// boot=<vCPUs> [default: boot=1]
+    /// [boot=]<vCPUs> [default: boot=1]
     #[arg(long)]
     pub cpus: Option<String>,
-    /// size=<bytes>[,shared=on][,hugepages=on][,hugepage_size=<bytes>][,prefault=on][,thp=off][,mergeable=on] [default: size=512M]
+    /// [size=]<bytes>[,shared=on][,hugepages=on][,hugepage_size=<bytes>][,prefault=on][,thp=off][,mergeable=on] [default: size=512M]
     #[arg(long)]
     pub memory: Option<String>,
-    /// tty, null, off or file=<path> [default: null]
+    /// tty, pty, null, off, file=<path> or socket=<path>. `ringfence logs` has its end in any mode but off [default: null]
     #[arg(long)]
     pub serial: Option<String>,
     /// The virtio console; the embedded engine has none, and takes only off or null
     #[arg(long)]
     pub console: Option<String>,
-    /// path=<raw image>[,readonly=on][,direct=on], or vhost_user=on,socket=<path>
+    /// [path=]<raw image>[,readonly=on][,direct=on], or vhost_user=on,socket=<path>
     #[arg(long, num_args = 1..)]
     pub disk: Vec<String>,
 }
 
 impl MachineFlags {
+    /// From the short forms that a tenant file takes too, to those of cloud-hypervisor.
+    pub fn spell_out(&mut self) -> anyhow::Result<()> {
+        let cpus = self.cpus.iter_mut().map(|text| ("--cpus", "boot", text));
+        let memory = self.memory.iter_mut().map(|text| ("--memory", "size", text));
+        let serial = self.serial.iter_mut().map(|text| ("--serial", "", text));
+        let disks = self.disk.iter_mut().map(|text| ("--disk", "path", text));
+        for (flag, first_key, text) in cpus.chain(memory).chain(serial).chain(disks) {
+            *text = spelt_out(text, first_key, "".as_ref()).context(flag)?;
+        }
+        Ok(())
+    }
+
     /// Those that the flags name for the guest to start from.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
         let pairs = self.disk.iter().flat_map(|disk| options::pairs(disk).unwrap_or_default());
         let disks = pairs.filter(|pair| pair.key == "path").map(|pair| pair.value.into());
         self.kernel.iter().chain(&self.initramfs).cloned().chain(disks)
+    }
+}
+
+/// The flags that say how a guest's run may end.
+#[derive(Args)]
+pub struct EndingFlags {
+    /// End the tenant when its guest resets or panics; with 1 for a panic
+    #[arg(long)]
+    pub no_reboot: bool,
+    /// Cut the guest off, and exit with 4, if it still runs after this time
+    #[arg(long, value_parser = run_timeout)]
+    pub timeout: Option<Duration>,
+    /// Exit with 1 if the guest ends without a line ringfence-exit=N on its serial console. With one, the exit code is always N
+    #[arg(long)]
+    pub require_exit_code: bool,
+}
+
+impl EndingFlags {
+    pub fn rules(&self) -> Rules {
+        let Self { no_reboot, timeout, require_exit_code } = *self;
+        Rules { no_reboot, timeout, require_exit_code }
     }
 }
 
@@ -91,6 +139,9 @@ pub struct ProtectionFlags {
     /// Run without seccomp and Landlock
     #[arg(long)]
     pub no_sandbox: bool,
+    /// Start as root, and run as a user of this tenant's own, which gets only its devices and files
+    #[arg(long)]
+    pub own_user: bool,
     /// How long the guest has to power off after SIGTERM. 0 cuts it off at once [default: 30s]
     #[arg(long, value_parser = stop_timeout)]
     pub stop_timeout: Option<Duration>,
@@ -117,11 +168,24 @@ impl ProtectionFlags {
     }
 }
 
+/// As for systemd, a bare number is seconds.
+fn time(key: &str, text: &str, range: RangeInclusive<Duration>) -> options::Result<Duration> {
+    let value = if text.parse::<u32>().is_ok() { &format!("{text}s") } else { text };
+    Pair { key, value }.duration(range)
+}
+
 /// The units give a stop two minutes more than the longest.
 pub fn stop_timeout(text: &str) -> options::Result<Duration> {
-    // As for systemd, a bare number is seconds.
-    let value = if text.parse::<u32>().is_ok() { &format!("{text}s") } else { text };
-    Pair { key: "stop_timeout", value }.duration(Duration::ZERO..=Duration::from_secs(3600))
+    time("stop_timeout", text, Duration::ZERO..=Duration::from_secs(3600))
+}
+
+pub fn run_timeout(text: &str) -> options::Result<Duration> {
+    time("timeout", text, Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 3600))
+}
+
+/// For how long something is watched or tried.
+pub fn span(text: &str) -> options::Result<Duration> {
+    time("for", text, Duration::from_secs(1)..=Duration::from_millis(api::MAX_TRIAL_MS))
 }
 
 /// One `--device`.

@@ -1,12 +1,11 @@
 //! The `ringfence` program. It is a library so that fuzzers and the benchmark can reach into it.
 
-use std::io::Write;
 use std::process::ExitCode;
 
 mod cli;
 mod cloud_hypervisor;
 mod config_text;
-mod console_log;
+mod console;
 mod control;
 mod disk_file;
 mod embedded;
@@ -18,29 +17,28 @@ mod flags;
 pub mod fuzz;
 mod host;
 mod host_config;
+mod life;
+mod line_queue;
+mod logging;
 mod metrics;
 mod outcome;
+mod own_user;
 mod policy_choice;
 pub mod probe;
 mod protected;
 mod rlimits;
 mod sandbox;
 mod slots;
+mod spelling;
+mod systemd;
 mod tenant_file;
 
 /// `end_process` is for when nothing less stops a guest or its DMA.
 pub fn main(end_process: fn(i32) -> !) -> ExitCode {
     outcome::END_PROCESS.get_or_init(|| end_process);
     let cli = cli::Cli::from_arguments(std::env::args_os().collect());
-    // Other crates log what a guest makes them do, without a rate limit.
-    env_logger::Builder::new()
-        .filter_module("ringfence", cli.log_level())
-        // The carriage return is for a terminal that the guest's console has made raw.
-        .format(|out, record| {
-            let end = if rustix::termios::isatty(std::io::stderr()) { "\r" } else { "" };
-            writeln!(out, "ringfence: {}{end}", record.args())
-        })
-        .init();
-
-    cli.execute()
+    logging::start(cli.log_level());
+    let code = cli.execute();
+    logging::flush();
+    code
 }

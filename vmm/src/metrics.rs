@@ -2,10 +2,12 @@
 
 use std::fmt::Write;
 
+use ringfence_backend::iommu::Figures;
 use ringfence_backend::iommu::status::{Dma, Protection};
 
 use crate::control::TenantName;
 use crate::control::api::TenantStatus;
+use crate::life::GuestState;
 
 /// Each value with its labels, apart from the tenant's name.
 type Samples = Vec<(Vec<(&'static str, String)>, u64)>;
@@ -43,6 +45,14 @@ const METRICS: &[Metric] = &[
             .map(|(key, value)| (vec![("key", key.clone()), ("value", value.clone())], 1))
             .collect()
     }),
+    ("guest_state", "Whether the guest is in this state.", |tenant, _| {
+        by(
+            "state",
+            &GuestState::ALL.map(|(name, it)| (name, u64::from(it == tenant.life.guest_state))),
+        )
+    }),
+    ("boots_total", "Boots of the guest.", |tenant, _| one(tenant.life.boots)),
+    ("crashes_total", "Panics of the guest's kernel.", |tenant, _| one(tenant.life.crashes)),
     ("policy_as_requested", "Whether the requested policy is in force.", |_, it| {
         one(u64::from(it.policy_in_force.as_ref() == Some(&it.requested_policy)))
     }),
@@ -67,6 +77,31 @@ const METRICS: &[Metric] = &[
     }),
     ("reachable_bytes", "Guest RAM that some device can reach.", |_, it| one(it.reachable_bytes)),
     ("host_mappings", "Mappings in the host IOMMU.", |_, it| one(it.host_mappings)),
+    (
+        "page_table_bytes",
+        "The most that the host IOMMU's page tables can have come to.",
+        |_, it| one(it.page_table_bytes),
+    ),
+    ("page_table_limit_bytes", "Their bound.", |_, it| one(it.page_table_limit_bytes)),
+    (
+        "evictions_total",
+        "Kept mappings that went to make room, and for their idle time.",
+        |_, it| {
+            let totals = Figures::totals(&it.host, it.guest.as_ref());
+            by("cause", &[("cap", totals.evictions_at_cap), ("idle", totals.evictions_when_idle)])
+        },
+    ),
+    ("copied_bytes_total", "Bytes that the frontend has copied to and from its pools.", |_, it| {
+        one(it.guest.as_ref().map(|guest| guest.bytes_copied))
+    }),
+    ("dropped_log_lines_total", "Lines that a stuck reader of the log has lost.", |tenant, _| {
+        one(tenant.dropped_log_lines)
+    }),
+    (
+        "dropped_console_bytes_total",
+        "Bytes that a stuck reader of a console has lost.",
+        |tenant, _| one(tenant.dropped_console_bytes),
+    ),
     ("exits_total", "Kicks of a request queue, and trapped register accesses.", |_, it| {
         by("kind", &[("request", it.host.exits), ("register", it.host.register_exits)])
     }),

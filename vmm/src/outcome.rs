@@ -46,6 +46,7 @@ impl Ending {
     /// The end of the process ends the guest and closes its devices, whatever is stuck.
     pub fn at_once(self) {
         if let Some(end_process) = END_PROCESS.get() {
+            crate::logging::flush();
             end_process(self as i32);
         }
     }

@@ -15,6 +15,7 @@ use ringfence_policies::{Invalidation, OnFault, Trapping};
 
 use crate::flags::{Assignment, DeviceFlag};
 use crate::host::faults;
+use crate::life::Life;
 use crate::outcome::Ending;
 use crate::policy_choice::Terms;
 use crate::rlimits;
@@ -48,8 +49,12 @@ pub fn new_iommu(
     Terms { policy, limits }: Terms,
     vcpus: u16,
     stock_driver: Option<Invalidation>,
+    life: &Arc<Life>,
 ) -> anyhow::Result<Arc<Iommu>> {
-    let config = IommuConfig { policy, limits, vcpus, stock_driver, memlock: rlimits::memlock() };
+    let (memlock, events, crash_watcher) =
+        (rlimits::memlock(), life.events.clone(), Some(life.crash_watcher()));
+    let config =
+        IommuConfig { policy, limits, vcpus, stock_driver, memlock, events, crash_watcher };
     let iommu = Arc::new(Iommu::new(config));
     iommu.start_poller().context("cannot start the poller's thread")?;
     Ok(iommu)

@@ -2,7 +2,8 @@
 /*
  * IOVA-kmalloc (Peleg et al., 2015): n bytes from kmalloc stand for n I/O pages, and their
  * physical address is the page number. That takes 13 more address bits than the RAM has: 12 for
- * the page, and one to stay clear of the windows. Falls back when the device's mask is too narrow.
+ * the page, and one to stay clear of the windows. Falls back when the device's mask is too narrow,
+ * or the host has no more page tables for such scattered addresses.
  */
 #include "derived.h"
 
@@ -16,7 +17,7 @@ static u64 kmalloc_alloc(struct rf_allocator *allocator, unsigned int lane,
 	void *token = NULL;
 
 	/* A power of two is aligned to its size, so the range crosses no DMA boundary. */
-	if (derived->first_page && 2 * derived->first_page - 1 <= span->limit)
+	if (derived->first_page && 2 * derived->first_page - 1 <= span->limit && !span->is_retry)
 		token = rf_token_alloc(roundup_pow_of_two(span->pages));
 	if (token)
 		return derived->first_page + rf_token_to_phys(token);

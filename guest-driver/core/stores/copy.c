@@ -138,6 +138,7 @@ u64 rf_copy_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_
 	chunk = rf_chunk_at(rf_pools_of(store), address);
 	*slot_at(chunk, address) =
 		(struct rf_slot) { segment->phys, segment->size, offset, has_base };
+	rf_count(store->domain->link, bytes_copied, segment->size);
 	copy(chunk, address + offset, segment->size,
 	     first_transfer(request->access, request->skip_sync));
 	return rf_store_hold(store, address + offset);
@@ -159,6 +160,7 @@ u64 rf_copy_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 ac
 		return rf_map_plain(stores, phys, size, access, dma_mask, skip_sync);
 	chunk->slots[slot] = (struct rf_slot) { phys, size };
 	at = (u64)slot << shift;
+	rf_count(store->domain->link, bytes_copied, size);
 	if (likely(chunk->memory))
 		pass(chunk->memory + at, phys_to_virt(phys), size, first_transfer(access, skip_sync));
 	else
@@ -166,18 +168,20 @@ u64 rf_copy_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 ac
 	return rf_store_hold_plain(store, (chunk->io_page << PAGE_SHIFT) + at, access);
 }
 
-static noinline void bring_back(struct rf_chunk *chunk, u64 address)
+static noinline void bring_back(struct rf_store *store, struct rf_chunk *chunk, u64 address)
 {
+	rf_count(store->domain->link, bytes_copied, slot_at(chunk, address)->size);
 	if (slot_at(chunk, address)->has_base)
 		merge_to_cpu(chunk, address);
 	else
 		copy(chunk, address, U64_MAX, TO_CPU);
 }
 
-static __always_inline void end_copy(struct rf_chunk *chunk, u64 address, bool skip_sync)
+static __always_inline void end_copy(struct rf_store *store, struct rf_chunk *chunk, u64 address,
+				     bool skip_sync)
 {
 	if (chunk->access & VIRTIO_IOMMU_MAP_F_WRITE && !skip_sync)
-		bring_back(chunk, address);
+		bring_back(store, chunk, address);
 	slot_at(chunk, address)->size = 0;
 }
 
@@ -188,7 +192,7 @@ void rf_copy_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 
 
 	if (!chunk)
 		return;
-	end_copy(chunk, address, skip_sync);
+	end_copy(store, chunk, address, skip_sync);
 	rf_slot_give(rf_pools_of(store), txn, chunk, address);
 }
 
@@ -198,7 +202,7 @@ void rf_copy_unmap_one(struct rf_store *store, u64 address, u64 size, bool skip_
 
 	if (unlikely(!chunk || !rf_chunk_is_pooled(chunk)))
 		return rf_store_unmap_in_txn(store, address, size, skip_sync);
-	end_copy(chunk, address, skip_sync);
+	end_copy(store, chunk, address, skip_sync);
 	rf_slot_free(chunk, slot_at(chunk, address) - chunk->slots);
 }
 
@@ -218,6 +222,7 @@ void rf_copy_for_cpu(struct rf_store *store, u64 address, u64 size)
 
 	if (unlikely(!chunk || !(chunk->access & VIRTIO_IOMMU_MAP_F_WRITE)))
 		return;
+	rf_count(store->domain->link, bytes_copied, size);
 	at = rf_chunk_offset(chunk, address);
 	index = at >> chunk->slot_shift;
 	done = at - (index << chunk->slot_shift);
@@ -232,6 +237,8 @@ void rf_copy_for_device(struct rf_store *store, u64 address, u64 size)
 {
 	struct rf_chunk *chunk = rf_chunk_at(rf_pools_of(store), address);
 
-	if (chunk && chunk->access & VIRTIO_IOMMU_MAP_F_READ)
-		sync_any(chunk, address, size, TO_DEVICE);
+	if (!chunk || !(chunk->access & VIRTIO_IOMMU_MAP_F_READ))
+		return;
+	rf_count(store->domain->link, bytes_copied, size);
+	sync_any(chunk, address, size, TO_DEVICE);
 }

@@ -27,6 +27,8 @@ static unsigned int evict_leaf(struct rf_cache *cache, struct rf_txn *txn, struc
 		}
 	}
 	rf_count(txn->domain->link, evictions, evicted);
+	if (age == RF_AGINGS_PER_IDLE_TIME)
+		rf_count(txn->domain->link, evictions_when_idle, evicted);
 	return evicted;
 }
 

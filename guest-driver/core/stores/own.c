@@ -19,6 +19,7 @@ u64 rf_own_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_r
 
 	if (!rf_txn_reserve(txn))
 		return 0;
+	span.is_retry = txn->is_retry;
 	io_page = rf_allocator_alloc(self(store)->allocator, txn->lane->index, &span);
 	if (!rf_txn_map_at(txn, io_page, &span))
 		return 0;

@@ -105,6 +105,8 @@ static bool shrink_once(struct rf_pools *pools, struct rf_txn *txn, struct rf_po
 			smp_store_release(place, chunk->next);
 			/* Only a map that holds one of its slots makes a chunk the latest. */
 			WRITE_ONCE(pool->latest, NULL);
+			if (age == RF_AGINGS_PER_IDLE_TIME && !chunk->is_spare)
+				rf_count(txn->domain->link, evictions_when_idle, chunk->pages);
 			give_back(pools, txn, chunk);
 			return true;
 		}

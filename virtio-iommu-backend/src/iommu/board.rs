@@ -27,7 +27,7 @@ pub struct Snapshot {
 #[derive(Default)]
 pub struct Board {
     pub limits: Limits,
-    pub(super) events: Events,
+    pub events: Events,
     pub hears_faults: AtomicBool,
     /// Whether the last status found a long request being served.
     pub was_busy: AtomicBool,

@@ -6,8 +6,12 @@ use vm_memory::VolatileSlice;
 use super::Refusal;
 use super::ledger::Ledger;
 use super::mappings::Mapping;
+use super::page_tables::PageTables;
 use crate::host_iommu::{Access, HostIommu, HostLimits};
 use crate::ram::{self, GuestRam};
+
+/// With fewer page tables left, a map on credit could fail.
+const TABLES_FOR_CREDIT: u64 = 256;
 
 /// Host mappings, and the bytes that they pin.
 #[derive(Clone, Copy, Default)]
@@ -39,11 +43,20 @@ pub struct Container {
     load: Load,
     /// Whether the host was asked for a mapping since it last was found empty.
     is_used: bool,
+    pub tables: PageTables,
+    /// While this holds, it takes no mapping.
+    pub is_sealed: bool,
 }
 
 impl Container {
     pub fn new(host: Box<dyn HostIommu>) -> Self {
-        Self { host, load: Load::default(), is_used: false }
+        Self {
+            host,
+            load: Load::default(),
+            is_used: false,
+            tables: PageTables::default(),
+            is_sealed: false,
+        }
     }
 
     pub fn host_name(&self) -> &'static str {
@@ -60,6 +73,9 @@ impl Container {
 
     /// Pages that the container could still map, one by one.
     pub fn pages_left(&self, ledger: &Ledger) -> u64 {
+        if self.tables.left(ledger.table_limit, true) < TABLES_FOR_CREDIT {
+            return 0;
+        }
         self.mappings_left().min(ledger.space_limit.saturating_sub(self.load.bytes) / PAGE_SIZE)
     }
 
@@ -68,6 +84,9 @@ impl Container {
     }
 
     fn check_room(&self, wanted: Load, ledger: &Ledger) -> Result<(), Refusal> {
+        if self.is_sealed {
+            return Err(Refusal::Unsupported("the device is quarantined"));
+        }
         if wanted.mappings > self.mappings_left().saturating_sub(ledger.credit) {
             return Err(Refusal::MappingLimit(self.limits().max_mappings));
         }
@@ -83,11 +102,14 @@ impl Container {
         address: u64,
         memory: VolatileSlice,
         access: Access,
+        may_stray: bool,
         ledger: &mut Ledger,
-    ) -> std::io::Result<()> {
+    ) -> Result<(), Refusal> {
+        let last = address + (memory.len() as u64 - 1);
+        self.tables.admit(address, last, ledger.table_limit, may_stray)?;
         ledger.counters.map_ioctls += 1;
         self.is_used = true;
-        self.host.map(address, memory, access)?;
+        self.host.map(address, memory, access).map_err(Refusal::Host)?;
         self.load.add(memory.len() as u64);
         ledger.pinned += memory.len() as u64;
         Ok(())
@@ -101,7 +123,8 @@ impl Container {
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
         if let Some(memory) = mapping.sole_piece(ram) {
-            return self.map_piece(mapping.first, memory, mapping.access, ledger);
+            self.check_room(Load { mappings: 1, bytes: memory.len() as u64 }, ledger)?;
+            return self.pin(mapping.first, memory, mapping.access, mapping.may_stray, ledger);
         }
         self.check_room(Load::of(&[*mapping], ram), ledger)?;
         let mut made = Load::default();
@@ -109,18 +132,20 @@ impl Container {
             let size = piece.end - piece.start;
             let address = mapping.first + (piece.start - mapping.phys);
             let result = ram::slice(ram, piece.start, size as usize)
-                .ok_or_else(|| std::io::Error::other("the memory is no longer RAM"))
-                .and_then(|memory| self.pin(address, memory, mapping.access, ledger));
-            if let Err(error) = result {
+                .ok_or_else(|| Refusal::Host(std::io::Error::other("the memory is no longer RAM")))
+                .and_then(|memory| {
+                    self.pin(address, memory, mapping.access, mapping.may_stray, ledger)
+                });
+            if let Err(refusal) = result {
                 self.unmap(mapping.first, mapping.last, made, ledger)?;
-                return Err(Refusal::Host(error));
+                return Err(refusal);
             }
             made.add(size);
         }
         Ok(())
     }
 
-    /// Makes one host mapping, of the guest's memory or of ours.
+    /// Makes one host mapping, of our own memory.
     pub fn map_piece(
         &mut self,
         address: u64,
@@ -129,7 +154,7 @@ impl Container {
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
         self.check_room(Load { mappings: 1, bytes: memory.len() as u64 }, ledger)?;
-        self.pin(address, memory, access, ledger).map_err(Refusal::Host)
+        self.pin(address, memory, access, false, ledger)
     }
 
     /// One ioctl for a range that holds exactly `load`. Every error is [`Refusal::Halted`].

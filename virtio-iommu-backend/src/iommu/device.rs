@@ -1,6 +1,7 @@
 //! The virtio side: features, configuration, and the queues' life.
 
 use std::io;
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -10,7 +11,7 @@ use super::board::Board;
 use super::poller::Poller;
 use super::queue::RequestQueue;
 use super::service::{IommuConfig, Service};
-use super::{probe, request, wire};
+use super::{Crash, CrashWatcher, probe, request, wire};
 use crate::guest_warn;
 use crate::ram::GuestRam;
 use crate::virtio::{ActiveQueue, F_VERSION_1, Interrupt, VirtioDevice};
@@ -28,6 +29,7 @@ pub struct Iommu {
     pub(super) service: Mutex<Service>,
     pub(super) board: Arc<Board>,
     pub(super) poller: Poller,
+    crash_watcher: Option<CrashWatcher>,
 }
 
 impl Iommu {
@@ -35,19 +37,20 @@ impl Iommu {
     pub fn new(config: IommuConfig) -> Self {
         let lanes = config.vcpus.clamp(1, MAX_LANES);
         let flags = if config.stock_driver.is_some() { wire::CONFIG_F_VIOT } else { 0 };
-        let service = Service::new(config);
+        let (crash_watcher, service) = (config.crash_watcher.clone(), Service::new(config));
         Self {
             extension: wire::ExtensionConfig {
                 magic: wire::MAGIC,
                 version: wire::VERSION,
                 lanes,
                 flags,
-                offered: 0,
+                ..Default::default()
             },
             queues: (0..wire::FIRST_LANE_QUEUE + lanes).map(|_| Mutex::new(None)).collect(),
             board: service.board.clone(),
             service: Mutex::new(service),
             poller: Poller::default(),
+            crash_watcher,
         }
     }
 
@@ -140,10 +143,12 @@ impl VirtioDevice for Iommu {
     }
 
     fn write_config(&self, offset: u64, data: &[u8]) {
-        if let (true, &[value]) =
-            (offset == std::mem::offset_of!(wire::Config, bypass) as u64, data)
-        {
-            self.change(|service| service.write_bypass(value & 1 == 1));
+        const BYPASS: usize = offset_of!(wire::Config, bypass);
+        const CRASH: usize = wire::CONFIG_OFFSET + offset_of!(wire::ExtensionConfig, crash);
+        match (offset as usize, data, &self.crash_watcher) {
+            (BYPASS, &[value], _) => self.change(|service| service.write_bypass(value & 1 == 1)),
+            (CRASH, &[bits], Some(watcher)) => watcher(Crash::of(bits)),
+            _ => {}
         }
     }
 

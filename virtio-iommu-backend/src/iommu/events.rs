@@ -49,6 +49,31 @@ pub enum Event {
     },
     /// The guest's power button has been pressed.
     Stopping,
+    Booted {
+        boots: u64,
+    },
+    Crashed {
+        reason: String,
+    },
+    /// The guest keeps rebooting, so its next boot has to wait.
+    RebootLoop {
+        delay_ms: u64,
+    },
+    Paused,
+    Resumed,
+    /// The host wants the device back, as when it is unbound or its virtual functions go.
+    DeviceRecalled {
+        device: String,
+    },
+    /// The device has had a PCIe error that cannot be corrected.
+    DeviceError {
+        device: String,
+    },
+    /// The tenant's last event.
+    Ended {
+        exit_code: u8,
+        reason: Option<String>,
+    },
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -63,7 +88,7 @@ pub struct Record {
 
 /// Clones are the same list, which has a lock of its own.
 #[derive(Clone, Default)]
-pub(super) struct Events(Arc<Mutex<VecDeque<Record>>>);
+pub struct Events(Arc<Mutex<VecDeque<Record>>>);
 
 impl Events {
     pub fn push(&self, event: Event) {

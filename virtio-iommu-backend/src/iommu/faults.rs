@@ -11,6 +11,7 @@ use super::service::Service;
 use super::status::{Direction, Fault};
 use super::{Iommu, wire};
 use crate::guest_warn;
+use crate::host_iommu::Alarm;
 
 impl Iommu {
     /// Until it is `true`, the number of faults is unknown.
@@ -37,7 +38,19 @@ impl Iommu {
         });
     }
 
-    /// Returns what the policy asks for, if the fault is this tenant's. Stopping is the caller's job.
+    /// Takes the mappings of quarantined devices away. It waits for the request that is being served.
+    pub fn enforce_quarantine(&self) {
+        self.change(|service| service.domains.follow_quarantine());
+    }
+
+    /// A device that the host has raised an alarm about, by its name.
+    pub fn take_alarm(&self) -> Option<(String, Alarm)> {
+        let gates = &self.board.snapshot().gates;
+        gates.iter().find_map(|gate| gate.take_alarm().map(|alarm| (gate.name.clone(), alarm)))
+    }
+
+    /// Returns what the policy asks for, if the fault is this tenant's. It only closes the device's
+    /// gate: to stop the tenant, or to [enforce a quarantine](Self::enforce_quarantine), is the caller's job.
     pub fn report_fault(&self, fault: Fault) -> Option<OnFault> {
         let snapshot = self.board.snapshot();
         let gate = snapshot.gates.iter().find(|gate| gate.name == fault.device)?;

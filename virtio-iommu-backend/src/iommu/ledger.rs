@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use ringfence_policies::{PAGE_SIZE, PinLimit, PinLimiter};
 
 use super::events::{Event, Events};
+use super::page_tables::TableLimit;
 use super::status::{HostCounters, Rejection};
 use super::{Refusal, wire};
 use crate::guest_warn;
@@ -18,9 +19,9 @@ pub struct Ledger {
     /// The policy's. It is lower than `pin_limit` while a switch has yet to get below it.
     pub wanted_limit: Option<PinLimit>,
     pub limits_hit: BTreeMap<&'static str, u64>,
-    /// Bytes for each container. A page that is mapped again costs the host page tables, even
-    /// where nothing limits what is pinned.
+    /// Bytes for each container, even where nothing limits what is pinned.
     pub space_limit: u64,
+    pub table_limit: TableLimit,
     /// Pages that are promised to maps which the guest may queue. Each may need a mapping.
     pub credit: u64,
     /// Each may come to have a queue of maps in each group.
@@ -31,7 +32,7 @@ pub struct Ledger {
     pub last_refusal: Option<String>,
     /// The devices with a stopped queue, of which the guest has yet to hear.
     pub stopped: BTreeSet<String>,
-    pub(super) events: Events,
+    pub events: Events,
 }
 
 pub fn check_within(bytes: u64, limit: Option<PinLimit>) -> Result<(), Refusal> {
@@ -63,6 +64,7 @@ impl Ledger {
             Refusal::PinLimit(_) => "max_pinned",
             Refusal::MappingLimit(_) => "host_mappings",
             Refusal::SpaceLimit(_) => "mapped_bytes",
+            Refusal::TableLimit => "page_tables",
             _ => "host_kernel",
         }
     }

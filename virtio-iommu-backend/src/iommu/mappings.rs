@@ -21,11 +21,13 @@ pub struct Mapping {
     pub access: Access,
     /// Whether it was made as a part of all RAM, and not for a buffer.
     pub is_wholesale: bool,
+    /// Whether its address could have been anywhere, as a process's in the guest can.
+    pub may_stray: bool,
 }
 
 impl Mapping {
     pub fn new(first: u64, last: u64, phys: u64, access: Access) -> Self {
-        Self { first, last, phys, access, is_wholesale: false }
+        Self { first, last, phys, access, is_wholesale: false, may_stray: false }
     }
 
     /// A mapping for each part of RAM in the range, at its physical address plus `base`.

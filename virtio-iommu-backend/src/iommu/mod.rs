@@ -8,15 +8,18 @@
 mod board;
 mod container;
 mod counters;
+mod crash;
 mod device;
 mod domains;
 pub mod events;
 mod faults;
+mod figures;
 mod groups;
 mod ledger;
 mod map_queue;
 mod mappings;
 mod operating;
+mod page_tables;
 mod poller;
 mod probe;
 mod queue;
@@ -29,7 +32,9 @@ pub mod status;
 mod switch;
 pub mod wire;
 
+pub use crash::{Crash, CrashWatcher};
 pub use device::Iommu;
+pub use figures::Figures;
 pub use groups::{Endpoint, MAX_ENDPOINTS};
 pub use refusal::Refusal;
 pub use service::IommuConfig;

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use ringfence_policies::{FitError, OnFault, Policy};
 
-use super::events::{Event, Record};
+use super::events::Record;
 use super::status::{self, Protection};
-use super::{Endpoint, Iommu, Refusal};
+use super::{Endpoint, Figures, Iommu, Refusal};
 use crate::host_iommu::HostIommu;
 use crate::ram::{self, GuestRam};
 
@@ -71,11 +71,6 @@ impl Iommu {
         ram::size(&self.board.snapshot().ram)
     }
 
-    /// For what happens to the tenant outside its IOMMU.
-    pub fn record(&self, event: Event) {
-        self.board.events.push(event);
-    }
-
     /// Those that are still kept.
     pub fn events_after(&self, sequence: u64) -> Vec<Record> {
         self.board.events.after(sequence)
@@ -91,10 +86,10 @@ impl Iommu {
         service.advice()
     }
 
-    /// Of both kinds, from launch until the last upkeep at least.
-    pub fn exits(&self) -> u64 {
-        let counters = &self.board.snapshot().status.host;
-        counters.exits + counters.register_exits
+    /// From launch until the last upkeep at least.
+    pub fn totals(&self) -> Figures {
+        let Protection { host, guest, .. } = &self.board.snapshot().status;
+        Figures::totals(host, guest.as_ref())
     }
 
     pub fn status(&self) -> Protection {

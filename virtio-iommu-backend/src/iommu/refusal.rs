@@ -30,6 +30,10 @@ pub enum Refusal {
     PinLimit(PinLimit),
     #[error("a group's mappings, or a batch's, may add up to no more than {}", format_size(*.0))]
     SpaceLimit(u64),
+    #[error(
+        "a group's addresses are so scattered that their page tables have reached the limit; only a restart of the tenant frees those"
+    )]
+    TableLimit,
     #[error("the host refused a map: {0}")]
     Host(io::Error),
     #[error("DMA is halted until the guest resets its IOMMU: {0}")]
@@ -43,7 +47,9 @@ impl Refusal {
             Self::Unsupported(_) | Self::Unfit(_) => wire::S_UNSUPP,
             Self::NoEndpoint(_) | Self::NoDomain(_) | Self::NoSwitch => wire::S_NOENT,
             Self::Range { .. } => wire::S_RANGE,
-            Self::MappingLimit(_) | Self::PinLimit(_) | Self::SpaceLimit(_) => wire::S_NOMEM,
+            Self::MappingLimit(_) | Self::PinLimit(_) | Self::SpaceLimit(_) | Self::TableLimit => {
+                wire::S_NOMEM
+            }
             Self::Host(error) => match error.kind() {
                 io::ErrorKind::OutOfMemory | io::ErrorKind::StorageFull => wire::S_NOMEM,
                 _ => wire::S_DEVERR,

@@ -75,9 +75,13 @@ pub fn op_range(op: &wire::Op) -> Result<(u64, u64), Refusal> {
     Ok((op.address, last.ok_or(Refusal::Invalid("an operation's range is empty or wraps"))?))
 }
 
+/// The frontend's `kmalloc` allocator scatters its addresses from here on.
+const STRAY_ADDRESSES: u64 = 1 << 40;
+
 pub fn op_mapping(op: &wire::Op) -> Result<Mapping, Refusal> {
     let (first, last) = op_range(op)?;
-    Ok(Mapping::new(first, last, op.phys, access(op.access.into())?))
+    let mapping = Mapping::new(first, last, op.phys, access(op.access.into())?);
+    Ok(Mapping { may_stray: first >= STRAY_ADDRESSES, ..mapping })
 }
 
 /// The reverse of [`op_mapping`].
@@ -113,7 +117,7 @@ impl<'a> Request<'a> {
                 let (first, last) = (map.virt_start, map.virt_end);
                 require(first <= last, "a map ends before it starts")?;
                 let mapping = Mapping::new(first, last, map.phys_start, access(map.flags)?);
-                Self::Map { domain: map.domain, mapping }
+                Self::Map { domain: map.domain, mapping: Mapping { may_stray: true, ..mapping } }
             }
             wire::T_UNMAP => {
                 let wire::Unmap { domain, virt_start: first, virt_end: last, .. } = read(bytes)?;

@@ -7,7 +7,7 @@ use std::ops::Range;
 use ringfence_policies::{Limits, PinLimiter};
 use serde::{Deserialize, Serialize};
 
-use super::wire;
+use super::{Figures, wire};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Protection {
@@ -41,6 +41,14 @@ pub struct Protection {
     /// The unit in which the policy in force maps.
     pub granule_bytes: u64,
     pub host_mappings: u64,
+    /// The most that the host IOMMU's page tables can have come to, and their bound.
+    #[serde(default)]
+    pub page_table_bytes: u64,
+    #[serde(default)]
+    pub page_table_limit_bytes: u64,
+    /// Or since the guest's driver started, if that is later.
+    #[serde(default)]
+    pub since_switch: Figures,
     /// How often a map has met each limit, by the limit's name.
     #[serde(default)]
     pub limits_hit: BTreeMap<String, u64>,
@@ -222,6 +230,11 @@ pub struct HostCounters {
     /// Buffers that unbound drivers left mapped, as the frontend reported them.
     #[serde(default)]
     pub leaked_buffers: u64,
+    /// Under `software`: pages that went to make room, and for their idle time.
+    #[serde(default)]
+    pub evictions_at_cap: u64,
+    #[serde(default)]
+    pub evictions_when_idle: u64,
 }
 
 impl HostCounters {
@@ -257,6 +270,10 @@ pub struct GuestCounters {
     pub flushes: u64,
     pub flushed: u64,
     pub evictions: u64,
+    #[serde(default)]
+    pub evictions_when_idle: u64,
+    #[serde(default)]
+    pub bytes_copied: u64,
     pub take_backs: u64,
     pub pool_misses: u64,
     pub mapped_bytes: u64,
@@ -281,6 +298,8 @@ impl From<wire::Counters> for GuestCounters {
             flushes: sum.flushes,
             flushed: sum.flushed,
             evictions: sum.evictions,
+            evictions_when_idle: sum.evictions_when_idle,
+            bytes_copied: sum.bytes_copied,
             take_backs: sum.take_backs,
             pool_misses: sum.pool_misses,
             in_place: sum.in_place,

@@ -76,6 +76,9 @@ constants! {
         VERSION: u16 = 2;
         CONFIG_OFFSET: usize = 64;
         CONFIG_F_VIOT: u32 = 1;
+        CRASH_PANIC: u8 = 1;
+        CRASH_DUMP: u8 = 2;
+        CRASH_FOR_GOOD: u8 = 0x80;
         FIRST_LANE_QUEUE: u16 = 2;
 
         T_HELLO: u8 = 0x80;
@@ -150,7 +153,7 @@ structures! {
     }
 
     ExtensionConfig = "ringfence_config" {
-        magic: u32, version: u16, lanes: u16, flags: u32, offered: u32,
+        magic: u32, version: u16, lanes: u16, flags: u32, offered: u32, crash: u8, reserved: [u8; 3],
     }
     Switch = "ringfence_switch" {
         r#type: u32, generation: u32, step: u32, reserved: u32, value: u64,
@@ -176,6 +179,8 @@ structures! {
         maps: [u64; 3], reuses: [u64; 3], unmaps: u64, failures: u64, exits: u64, flushes: u64,
         flushed: u64, evictions: u64, take_backs: u64, pool_misses: u64, pages_mapped: u64,
         pages_unmapped: u64, in_place: u64, at_cap: u64, out_of_addresses: u64, out_of_memory: u64,
+        evictions_when_idle: u64, bytes_copied: u64, packets: [u64; 2], bytes: [u64; 2],
+        traffic_readings: u64,
     }
     Group = "ringfence_probe_group" { r#type: u16, length: u16, group: u32, queued_access: u32, }
     MapQueue = "ringfence_map_queue" {

@@ -2,22 +2,23 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
-use vfio_ioctls::VfioDevice;
+use vfio_bindings::bindings::vfio::{
+    VFIO_PCI_CONFIG_REGION_INDEX as CONFIG, VFIO_PCI_ERR_IRQ_INDEX, VFIO_PCI_REQ_IRQ_INDEX,
+};
 use vmm_sys_util::eventfd::EventFd;
 
+use super::device_file::DeviceFile;
 use super::leftovers::Leftovers;
 use super::{AssignError, HostDevice, Resets, regions};
 use crate::guest_warn;
-use crate::host_iommu::DmaGate;
+use crate::host_iommu::{Alarm, DmaGate};
 use crate::pci::registers::{self, COMMAND, COMMAND_BUS_MASTER, MsixLayout, copy_overlap};
-use crate::pci::{Bar, Irq, PciFunction, splice_triggers};
+use crate::pci::{Bar, Irq, PciFunction, new_eventfd, splice_triggers};
 
 /// Extended capabilities that belong to the host: ACS, ARI, ATS, SR-IOV, PRI, resizable BARs, PASID.
 const HIDDEN_CAPABILITIES: [u16; 7] = [0x0d, 0x0e, 0x0f, 0x10, 0x13, 0x15, 0x1b];
@@ -26,13 +27,16 @@ const BUS_MASTER: u8 = COMMAND_BUS_MASTER as u8;
 const GONE: u8 = 0xff;
 const COMMAND_READS: usize = 4;
 const IRQS: [Irq; 3] = [Irq::Intx, Irq::Msi, Irq::MsiX];
+const ALARMS: [(Alarm, u32); 2] =
+    [(Alarm::Error, VFIO_PCI_ERR_IRQ_INDEX), (Alarm::Recall, VFIO_PCI_REQ_IRQ_INDEX)];
 
 pub struct AssignedDevice {
     host: HostDevice,
-    /// Declared before `device`, whose drop needs every descriptor of it closed.
-    file: Arc<File>,
+    pub(super) device: DeviceFile,
+    /// Unless the device was opened by its own file.
+    pub(super) group: Option<Arc<File>>,
     bars: Vec<Bar>,
-    device: VfioDevice,
+    alarms: Vec<(Alarm, EventFd)>,
     /// The offsets of capabilities that read as the null capability.
     hidden: Vec<u16>,
     mastering: Mutex<Mastering>,
@@ -60,26 +64,26 @@ impl Mastering {
     }
 }
 
-#[allow(unsafe_code)]
-fn duplicate(device: &VfioDevice) -> io::Result<File> {
-    // SAFETY: the device owns the descriptor, and outlives the borrow.
-    Ok(unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) }.try_clone_to_owned()?.into())
+fn connect_alarms(device: &DeviceFile) -> io::Result<Vec<(Alarm, EventFd)>> {
+    let connect = |(alarm, index)| {
+        let event = new_eventfd()?;
+        device.connect(index, 0, std::slice::from_ref(&event)).map(|()| (alarm, event))
+    };
+    ALARMS
+        .into_iter()
+        .filter(|(_, index)| device.irq_counts[*index as usize] > 0)
+        .map(connect)
+        .collect()
 }
 
 impl AssignedDevice {
-    pub(super) fn new(host: HostDevice, device: VfioDevice) -> io::Result<Self> {
-        // The crate leaves out what the kernel fails to describe, and later regions move up.
-        if ![registers::EXTENDED, registers::CONFIG_SIZE]
-            .map(u64::from)
-            .contains(&device.get_region_size(CONFIG))
-            || IRQS.iter().any(|irq| device.get_irq_info(*irq as u32).is_none())
-        {
-            return Err(io::Error::other("it did not describe every region and interrupt"));
-        }
+    pub(super) fn new(host: HostDevice, file: File, group: Option<Arc<File>>) -> io::Result<Self> {
+        let device = DeviceFile::new(file)?;
         let after_reset = Leftovers::after_reset(Resets::of(&host.path).own_is_weak());
         let mut assigned = Self {
             host,
-            file: Arc::new(duplicate(&device)?),
+            group,
+            alarms: connect_alarms(&device)?,
             bars: Vec::new(),
             device,
             hidden: Vec::new(),
@@ -91,7 +95,7 @@ impl AssignedDevice {
         };
         assigned.stop();
         let msix = MsixLayout::of(&assigned);
-        assigned.bars = regions::bars(&assigned.device, &assigned.file, msix.as_ref());
+        assigned.bars = regions::bars(&assigned.device, msix.as_ref());
         assigned.hidden = assigned.find_hidden();
         assigned.failure.get_mut().take().map_or(Ok(assigned), Err)
     }
@@ -112,8 +116,9 @@ impl AssignedDevice {
         &self.host
     }
 
-    pub(super) fn file(&self) -> &File {
-        &self.file
+    /// What KVM knows the device by.
+    pub fn file_for_kvm(&self) -> &File {
+        self.group.as_ref().unwrap_or(&self.device.file)
     }
 
     fn find_hidden(&self) -> Vec<u16> {
@@ -132,14 +137,14 @@ impl AssignedDevice {
 
     /// The place in the device file, if the access lies within the region.
     fn position(&self, region: u32, offset: u64, length: usize) -> Option<u64> {
-        (offset.checked_add(length as u64)? <= self.device.get_region_size(region))
-            .then(|| self.device.get_region_offset(region) + offset)
+        let region = &self.device.regions[region as usize];
+        (offset.checked_add(length as u64)? <= region.size).then(|| region.offset + offset)
     }
 
     /// Returns whether it could.
     fn read(&self, region: u32, offset: u64, data: &mut [u8]) -> bool {
         let position = self.position(region, offset, data.len());
-        match position.map(|position| self.file.read_exact_at(data, position)) {
+        match position.map(|position| self.device.file.read_exact_at(data, position)) {
             Some(Ok(())) => return true,
             Some(Err(error)) if region == CONFIG => {
                 guest_warn!("{}: a read of config space failed: {error}", self.host.address);
@@ -153,7 +158,9 @@ impl AssignedDevice {
 
     fn write(&self, region: u32, offset: u64, data: &[u8]) {
         let position = self.position(region, offset, data.len());
-        if let Some(Err(error)) = position.map(|position| self.file.write_all_at(data, position)) {
+        if let Some(Err(error)) =
+            position.map(|position| self.device.file.write_all_at(data, position))
+        {
             let address = &self.host.address;
             guest_warn!("{address}: a write to region {region} at {offset:#x} failed: {error}");
             if region == CONFIG {
@@ -184,7 +191,7 @@ impl AssignedDevice {
     }
 
     fn disable(&self, irq: Irq) {
-        if let Err(error) = self.device.disable_irq(irq as u32) {
+        if let Err(error) = self.device.disconnect(irq as u32) {
             guest_warn!("{}: cannot turn {irq:?} off: {error}", self.host.address);
         }
     }
@@ -216,12 +223,16 @@ impl DmaGate for AssignedDevice {
     fn may_be_finishing(&self) -> bool {
         self.mastering.lock().leftovers.are_possible(Instant::now())
     }
+
+    fn take_alarm(&self) -> Option<Alarm> {
+        self.alarms.iter().find(|(_, event)| event.read().is_ok()).map(|(alarm, _)| *alarm)
+    }
 }
 
 impl PciFunction for AssignedDevice {
     fn read_config(&self, offset: u16, data: &mut [u8]) {
         // A device without extended config space has an empty list of capabilities there.
-        let room = self.device.get_region_size(CONFIG).saturating_sub(offset.into());
+        let room = self.device.regions[CONFIG as usize].size.saturating_sub(offset.into());
         let (present, absent) = data.split_at_mut(data.len().min(room as usize));
         self.read(CONFIG, offset.into(), present);
         absent.fill(0);
@@ -268,23 +279,29 @@ impl PciFunction for AssignedDevice {
     }
 
     fn irq_count(&self, irq: Irq) -> u32 {
-        self.device.get_irq_info(irq as u32).map_or(0, |info| info.count)
+        self.device.irq_counts[irq as usize]
     }
 
     fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
         let mut interrupts = self.interrupts.lock();
-        let mut connected = Vec::new();
-        // VFIO changes neither the kind nor the number of vectors while interrupts are on.
-        if let Some((old, vectors)) = interrupts.take() {
-            if old != irq || first as usize + triggers.len() > vectors.len() {
-                self.disable(old);
+        let (mut connected, end) = (Vec::new(), first as usize + triggers.len());
+        // Each vector that VFIO is given again costs the host a free and a request of its interrupt.
+        let mut changed = 0;
+        match interrupts.take() {
+            Some((old, vectors)) if old == irq && end <= vectors.len() => {
+                (connected, changed) = (vectors, first)
             }
-            connected.extend(vectors.into_iter().filter(|_| old == irq));
+            // VFIO changes neither the kind nor the number of vectors while interrupts are on.
+            Some((old, vectors)) => {
+                self.disable(old);
+                connected.extend(vectors.into_iter().filter(|_| old == irq));
+            }
+            None => {}
         }
         let result = splice_triggers(&mut connected, self.irq_count(irq), first, triggers);
         let (_, connected) = interrupts.insert((irq, connected));
         result?;
-        self.device.enable_irq(irq as u32, connected.iter().collect()).map_err(io::Error::other)
+        self.device.connect(irq as u32, changed, &connected[changed as usize..end])
     }
 
     fn disconnect_irqs(&self, irq: Irq) {
@@ -295,11 +312,7 @@ impl PciFunction for AssignedDevice {
     }
 
     fn unmask_intx(&self, on: Option<&EventFd>) -> io::Result<()> {
-        let result = match on {
-            Some(event) => self.device.set_irq_resample_fd(Irq::Intx as u32, vec![event]),
-            None => self.device.unmask_irq(Irq::Intx as u32),
-        };
-        result.map_err(io::Error::other)
+        self.device.unmask_intx(on)
     }
 
     fn reset(&self) {
@@ -308,7 +321,9 @@ impl PciFunction for AssignedDevice {
             self.disconnect_irqs(irq);
         }
         // Also brings the device back from D3, where a guest that shuts down may leave it.
-        self.device.reset();
+        if let Err(error) = self.device.reset() {
+            guest_warn!("{}: its reset failed: {error}", self.host.address);
+        }
         self.mastering.lock().leftovers = self.after_reset;
         *self.failure.lock() = None;
     }

@@ -5,12 +5,9 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use iommufd_ioctls::IommuFd;
-use vfio_ioctls::{VfioContainer, VfioDevice, VfioError, VfioIommufd, VfioOps};
-
 use super::iommufd::Iommufd;
 use super::type1::Type1;
-use super::{AssignError, AssignedDevice, HostDevice, sysfs};
+use super::{AssignError, AssignedDevice, HostDevice, Obstacle, sysfs};
 use crate::host_iommu::HostIommu;
 
 pub const IOMMUFD_FILE: &str = "/dev/iommu";
@@ -45,32 +42,28 @@ fn open_file(path: &Path) -> Result<File, AssignError> {
     opened.map_err(|error| AssignError::Access { path: path.display().to_string(), error })
 }
 
-/// `/dev/iommu`, if every member can be opened for it too.
-fn open_iommufd(
+/// `/dev/iommu` and the members' own files, if all of them can be opened.
+fn open_for_iommufd(
     members: &[HostDevice],
-    shared: &mut Option<Arc<IommuFd>>,
-) -> Result<Arc<IommuFd>, AssignError> {
-    for member in members {
-        open_file(&sysfs::device_file(&member.path).ok_or(AssignError::NoIommufd)?)?;
-    }
+    shared: &mut Option<Arc<File>>,
+) -> Result<(Arc<File>, Vec<File>), AssignError> {
+    let open =
+        |it: &HostDevice| open_file(&sysfs::device_file(&it.path).ok_or(AssignError::NoIommufd)?);
+    let files = members.iter().map(open).collect::<Result<_, _>>()?;
     let iommufd = match shared.take() {
         Some(iommufd) => iommufd,
-        None => Arc::new(IommuFd::new_from_fd(open_file(Path::new(IOMMUFD_FILE))?)),
+        None => Arc::new(open_file(Path::new(IOMMUFD_FILE))?),
     };
-    Ok(shared.insert(iommufd).clone())
+    Ok((shared.insert(iommufd).clone(), files))
 }
 
-fn open_devices(
-    members: Vec<HostDevice>,
-    space: Arc<dyn VfioOps>,
-) -> Result<Vec<Arc<AssignedDevice>>, AssignError> {
-    let open = |member: HostDevice| {
-        let address = member.address.clone();
-        let device = VfioDevice::new(&member.path, space.clone(), true);
-        let device = device.map_err(|error| explain(&member, error))?;
-        AssignedDevice::new(member, device).map(Arc::new).map_err(|error| refused(&address, error))
-    };
-    members.into_iter().map(open).collect()
+fn open_group_file(first: &HostDevice) -> Result<File, AssignError> {
+    match open_file(format!("/dev/vfio/{}", first.group).as_ref()) {
+        Err(AssignError::Access { error, .. }) if error.kind() == io::ErrorKind::ResourceBusy => {
+            Err(AssignError::InUse(first.address.clone()))
+        }
+        result => result,
+    }
 }
 
 impl OpenGroup {
@@ -80,59 +73,71 @@ impl OpenGroup {
         backend: Backend,
     ) -> Result<Vec<Self>, AssignError> {
         let mut shared = None;
-        groups.into_iter().map(|members| Self::open(members, backend, &mut shared)).collect()
+        groups.into_iter().map(|members| Self::open(&members, backend, &mut shared)).collect()
     }
 
     fn open(
-        members: Vec<HostDevice>,
+        members: &[HostDevice],
         backend: Backend,
-        shared: &mut Option<Arc<IommuFd>>,
+        shared: &mut Option<Arc<File>>,
     ) -> Result<Self, AssignError> {
-        let first = members[0].clone();
-        let iommufd = match backend {
-            Backend::Auto => open_iommufd(&members, shared).ok(),
+        let first = &members[0];
+        let own_files = match backend {
+            Backend::Auto => open_for_iommufd(members, shared).ok(),
             Backend::Type1 => None,
-            Backend::Iommufd => Some(open_iommufd(&members, shared)?),
+            Backend::Iommufd => Some(open_for_iommufd(members, shared)?),
         };
-        let (explain, refused) =
-            (|error| explain(&first, error), |error| refused(&first.address, error));
-        if let Some(iommufd) = iommufd {
-            let space = Arc::new(VfioIommufd::new(iommufd, None, None).map_err(explain)?);
-            let devices = open_devices(members, space.clone())?;
-            return Ok(Self { iommu: Box::new(Iommufd::new(space).map_err(refused)?), devices });
+        if let Some((iommufd, files)) = own_files {
+            let iommu =
+                Iommufd::new(iommufd, &files).map_err(|error| match error.raw_os_error() {
+                    // The device is open through its group or its own file, or a groupmate is.
+                    Some(libc::EBUSY | libc::EINVAL | libc::EPERM)
+                        if sysfs::interrupts_are_remapped() =>
+                    {
+                        obstacle_in(members).unwrap_or(AssignError::InUse(first.address.clone()))
+                    }
+                    _ => explain(members, error),
+                })?;
+            return Self::of(Box::new(iommu), members, files, None);
         }
-        let container = Arc::new(VfioContainer::new(None).map_err(explain)?);
-        let devices = open_devices(members, container.clone())?;
-        Ok(Self { iommu: Box::new(Type1::new(container).map_err(refused)?), devices })
+        let (container, group) = (open_file("/dev/vfio/vfio".as_ref())?, open_group_file(first)?);
+        let open = || {
+            let iommu = Type1::new(container, group.try_clone()?)?;
+            let files = members.iter().map(|member| iommu.open_device(&member.address));
+            io::Result::Ok((files.collect::<Result<_, _>>()?, iommu))
+        };
+        let (files, iommu) = open().map_err(|error| explain(members, error))?;
+        Self::of(Box::new(iommu), members, files, Some(Arc::new(group)))
+    }
+
+    fn of(
+        iommu: Box<dyn HostIommu>,
+        members: &[HostDevice],
+        files: Vec<File>,
+        group: Option<Arc<File>>,
+    ) -> Result<Self, AssignError> {
+        let assign = |(member, file): (&HostDevice, File)| {
+            let device = AssignedDevice::new(member.clone(), file, group.clone());
+            device
+                .map(Arc::new)
+                .map_err(|error| AssignError::Vfio(member.address.clone(), error.to_string()))
+        };
+        Ok(Self {
+            iommu,
+            devices: members.iter().zip(files).map(assign).collect::<Result<_, _>>()?,
+        })
     }
 }
 
-fn refused(address: &str, error: impl ToString) -> AssignError {
-    AssignError::Vfio(address.into(), error.to_string())
+fn obstacle_in(members: &[HostDevice]) -> Option<AssignError> {
+    members
+        .iter()
+        .find_map(|it| Some(AssignError::Obstacle(it.address.clone(), Obstacle::of(&it.path)?)))
 }
 
-fn explain(device: &HostDevice, error: VfioError) -> AssignError {
-    let in_use = AssignError::InUse(device.address.clone());
-    match error {
-        VfioError::OpenContainer(error) => {
-            AssignError::Access { path: "/dev/vfio/vfio".into(), error }
-        }
-        VfioError::OpenGroup(error, _) if error.kind() == io::ErrorKind::ResourceBusy => in_use,
-        VfioError::OpenGroup(error, group) => {
-            AssignError::Access { path: format!("/dev/vfio/{group}"), error }
-        }
-        // The device is open through its group or its own file, or a groupmate is.
-        VfioError::VfioDeviceBindIommufd(error)
-            if [libc::EBUSY, libc::EINVAL].contains(&error.errno())
-                || error.errno() == libc::EPERM && sysfs::interrupts_are_remapped() =>
-        {
-            in_use
-        }
-        VfioError::ContainerSetIOMMU(error) | VfioError::VfioDeviceBindIommufd(error)
-            if error.errno() == libc::EPERM =>
-        {
-            AssignError::NoInterruptRemapping
-        }
-        other => refused(&device.address, other),
-    }
+fn explain(members: &[HostDevice], error: io::Error) -> AssignError {
+    obstacle_in(members).unwrap_or_else(|| match error.raw_os_error() {
+        Some(libc::EPERM) if !sysfs::interrupts_are_remapped() => AssignError::NoInterruptRemapping,
+        _ => AssignError::Vfio(members[0].address.clone(), error.to_string()),
+    })
 }

@@ -4,10 +4,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 mod assigned;
+mod device_file;
 mod group;
 mod ioctl;
 mod iommufd;
 mod leftovers;
+mod obstacle;
 mod regions;
 mod reset;
 mod sysfs;
@@ -15,9 +17,11 @@ mod type1;
 
 pub use assigned::AssignedDevice;
 pub use group::{Backend, IOMMUFD_FILE, OpenGroup};
+pub use obstacle::Obstacle;
 pub use reset::Resets;
 pub use sysfs::{
     HostDevice, device_file, interrupts_are_remapped, is_bridge, is_vfio_driver, link_name,
+    whole_groups,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -55,6 +59,8 @@ pub enum AssignError {
     InUse(String),
     #[error("cannot open {path}: {error}; load vfio-pci, and give this user access to that file")]
     Access { path: String, error: io::Error },
+    #[error("{0} cannot be assigned: {1}; {fix}", fix = .1.fix())]
+    Obstacle(String, Obstacle),
     #[error("VFIO refused {0}: {1}; the host's kernel log may say why")]
     Vfio(String, String),
 }

@@ -1,18 +1,14 @@
 //! Which parts of an assigned device's BARs the guest may reach without an exit to user space.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
 
 use ringfence_policies::PAGE_SIZE;
-use vfio_bindings::bindings::vfio::{
-    VFIO_DEVICE_IOEVENTFD_32, VFIO_REGION_INFO_FLAG_MMAP, vfio_device_ioeventfd,
-};
-use vfio_ioctls::{VfioDevice, VfioRegionInfoCap};
+use vfio_bindings::bindings::vfio::{VFIO_DEVICE_IOEVENTFD_32, vfio_device_ioeventfd};
 use vmm_sys_util::eventfd::EventFd;
 
+use super::device_file::DeviceFile;
 use super::ioctl::ioctl;
 use crate::pci::registers::MsixLayout;
 use crate::pci::{Bar, DirectRanges, new_eventfd};
@@ -30,56 +26,36 @@ fn without(ranges: Vec<Range<u64>>, trapped: &Range<u64>) -> Vec<Range<u64>> {
         .collect()
 }
 
-fn mappable(device: &VfioDevice, region: u32) -> Vec<Range<u64>> {
-    if device.get_region_flags(region) & VFIO_REGION_INFO_FLAG_MMAP == 0 {
-        return Vec::new();
-    }
-    let sparse = device.get_region_caps(region).into_iter().find_map(|cap| match cap {
-        VfioRegionInfoCap::SparseMmap(sparse) => Some(sparse.areas),
-        _ => None,
-    });
-    let ranges = match sparse {
-        Some(areas) => areas.iter().map(|area| area.offset..area.offset + area.size).collect(),
-        None => std::iter::once(0..device.get_region_size(region)).collect(),
-    };
-    without(ranges, &(0..0))
-}
-
 /// Everything that VFIO can map, except the MSI-X structures, which the engine emulates.
-pub fn bars(device: &VfioDevice, file: &Arc<File>, msix: Option<&MsixLayout>) -> Vec<Bar> {
+pub fn bars(device: &DeviceFile, msix: Option<&MsixLayout>) -> Vec<Bar> {
     let bar = |index: u8| {
+        let region = &device.regions[usize::from(index)];
         let structures = msix.into_iter().flat_map(|msix| [&msix.table, &msix.pending]);
         let ranges = structures
             .filter(|(bar, _)| *bar == index)
-            .fold(mappable(device, index.into()), |ranges, (_, range)| without(ranges, range));
-        let offset = device.get_region_offset(index.into());
-        Bar {
-            index,
-            size: device.get_region_size(index.into()),
-            direct: (!ranges.is_empty()).then(|| DirectRanges {
-                file: file.clone(),
-                offset,
-                ranges,
-            }),
-        }
+            .fold(without(region.mappable.clone(), &(0..0)), |ranges, (_, range)| {
+                without(ranges, range)
+            });
+        let direct = DirectRanges { file: device.file.clone(), offset: region.offset, ranges };
+        Bar { index, size: region.size, direct: Some(direct).filter(|it| !it.ranges.is_empty()) }
     };
     (0..6).map(bar).filter(|bar| bar.size != 0).collect()
 }
 
 /// The write is to BAR 0. VFIO forgets it when the eventfd or the device is closed.
 #[allow(unsafe_code)]
-pub fn write_on_signal(device: &VfioDevice, offset: u32, value: u32) -> io::Result<EventFd> {
+pub fn write_on_signal(device: &DeviceFile, offset: u32, value: u32) -> io::Result<EventFd> {
     let event = new_eventfd()?;
     let mut request = vfio_device_ioeventfd {
         argsz: size_of::<vfio_device_ioeventfd>() as u32,
         flags: VFIO_DEVICE_IOEVENTFD_32,
-        offset: device.get_region_offset(0) + u64::from(offset),
+        offset: device.regions[0].offset + u64::from(offset),
         data: value.into(),
         fd: event.as_raw_fd(),
         ..Default::default()
     };
     // SAFETY: the request is IOEVENTFD's, and nothing follows it.
-    unsafe { ioctl(device, IOEVENTFD, &mut request) }.map(|()| event)
+    unsafe { ioctl(&*device.file, IOEVENTFD, &mut request) }.map(|()| event)
 }
 
 #[test]

@@ -1,16 +1,14 @@
 //! Resetting devices, so that a tenant finds nothing of the last one in them.
 #![allow(unsafe_code)]
 
-use std::os::fd::RawFd;
+use std::collections::BTreeSet;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
-
-use vfio_bindings::bindings::vfio::*;
 
 use super::ioctl::ioctl;
 use super::{AssignError, AssignedDevice, link_name};
 
-const GET_INFO: u32 = 7;
 const PCI_HOT_RESET: u32 = 13;
 
 /// The ways in which a device can be reset, as sysfs has them.
@@ -72,38 +70,14 @@ impl fmt::Display for Resets {
     }
 }
 
-/// vfio-pci resets a device as it is opened, and offers a reset only if that one worked.
-fn was_reset_at_open(device: &AssignedDevice) -> io::Result<bool> {
-    let argsz = size_of::<vfio_device_info>() as u32;
-    let mut info = vfio_device_info { argsz, ..Default::default() };
-    // SAFETY: the request is GET_INFO's.
-    unsafe { ioctl(device.file(), GET_INFO, &mut info) }?;
-    Ok(info.flags & VFIO_DEVICE_FLAGS_RESET != 0)
-}
-
-/// The descriptors of these devices' groups, which `vfio-ioctls` keeps to itself. Under iommufd
-/// there are none, and none is wanted.
-fn group_descriptors(devices: &[&AssignedDevice]) -> io::Result<Vec<RawFd>> {
-    let is_wanted = |target: PathBuf| {
-        devices.iter().any(|it| target == Path::new(&format!("/dev/vfio/{}", it.host().group)))
-    };
-    let mut found = Vec::new();
-    for entry in fs::read_dir("/proc/self/fd")? {
-        let entry = entry?;
-        if fs::read_link(entry.path()).is_ok_and(is_wanted) {
-            found.extend(entry.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok()));
-        }
-    }
-    Ok(found)
-}
-
-/// The kernel refuses unless the groups cover the whole bus.
+/// The kernel refuses unless the groups cover the whole bus. Under iommufd it wants none.
 fn reset_bus(devices: &[&AssignedDevice]) -> io::Result<()> {
-    let groups = group_descriptors(devices)?;
+    let groups =
+        BTreeSet::from_iter(devices.iter().filter_map(|it| Some(it.group.as_ref()?.as_raw_fd())));
     let mut request = vec![4 * (3 + groups.len() as u32), 0, groups.len() as u32];
     request.extend(groups.iter().map(|group| *group as u32));
     // SAFETY: the words are a `vfio_pci_hot_reset`: its size, no flags, a count, and the groups.
-    unsafe { ioctl(devices[0].file(), PCI_HOT_RESET, &mut request[..]) }
+    unsafe { ioctl(&*devices[0].device.file, PCI_HOT_RESET, &mut request[..]) }
 }
 
 /// Gives each of these newly opened devices the best reset that reaches no others.
@@ -131,10 +105,7 @@ pub fn reset_all(devices: &[&AssignedDevice], allow_unresettable: bool) -> Resul
                 Err(error) => return Err(refused(error)),
             }
         }
-        if !(reset_by_bus.contains(address)
-            || allow_unresettable
-            || was_reset_at_open(device).map_err(refused)?)
-        {
+        if !(reset_by_bus.contains(address) || allow_unresettable || device.device.can_reset) {
             let mut others = resets.bus;
             others.retain(|name| ours(name).is_none());
             return Err(AssignError::NoReset { address: address.clone(), others });

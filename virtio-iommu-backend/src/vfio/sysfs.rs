@@ -29,8 +29,11 @@ pub fn is_vfio_driver(name: &str) -> bool {
     name.replace('_', "-").ends_with("vfio-pci")
 }
 
+/// One of PCI, or a host bridge without a driver, such as those that fill AMD's groups.
 pub fn is_bridge(device: &Path) -> bool {
-    fs::read_to_string(device.join("class")).is_ok_and(|class| class.starts_with("0x0604"))
+    let class = fs::read_to_string(device.join("class")).unwrap_or_default();
+    let is_unused = link_name(device.join("driver")).is_none_or(|driver| driver == "pci-stub");
+    class.starts_with("0x0604") || class.starts_with("0x0600") && is_unused
 }
 
 impl HostDevice {

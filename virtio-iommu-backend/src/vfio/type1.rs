@@ -1,56 +1,44 @@
-//! The host IOMMU as a VFIO type1 container. `vfio-ioctls` maps everything writable, so the
-//! ioctls are made here.
+//! The host IOMMU as a VFIO type1 container.
 #![allow(unsafe_code)]
 
+use std::ffi::CString;
+use std::fs::File;
 use std::io;
-use std::sync::Arc;
+use std::os::fd::{AsRawFd, FromRawFd};
 
 use vfio_bindings::bindings::vfio::*;
-use vfio_ioctls::VfioContainer;
 use vm_memory::VolatileSlice;
-use zerocopy::FromBytes;
 
-use super::ioctl::ioctl;
+use super::ioctl::{INFO_SIZE, capabilities, field, ioctl, pairs_in, raw_ioctl};
 use crate::host_iommu::{Access, HostIommu, HostLimits};
 
+const SET_IOMMU: u32 = 2;
+const GROUP_SET_CONTAINER: u32 = 4;
+const GROUP_GET_DEVICE_FD: u32 = 6;
 const GET_INFO: u32 = 12;
 const MAP_DMA: u32 = 13;
 const UNMAP_DMA: u32 = 14;
 
 pub struct Type1 {
-    container: Arc<VfioContainer>,
+    container: File,
+    /// A container whose last group is closed forgets its mappings.
+    group: File,
     limits: HostLimits,
-}
-
-fn field<T: FromBytes>(info: &[u8], offset: usize) -> Option<T> {
-    T::read_from_prefix(info.get(offset..)?).ok().map(|(value, _)| value)
 }
 
 /// Reads a `vfio_iommu_type1_info` and its chain of capabilities.
 fn parse_limits(info: &[u8]) -> Option<HostLimits> {
-    let (mut usable, mut max_mappings) = (Vec::new(), None);
-    let mut at = field::<u32>(info, 16)? as usize;
-    while at != 0 {
-        let count = field::<u32>(info, at + 8)?;
-        match field::<u16>(info, at)?.into() {
-            VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE => {
-                for index in 0..count as usize {
-                    let [first, last] = field::<[u64; 2]>(info, at + 16 + 16 * index)?;
-                    usable.push(first..=last);
-                }
-            }
-            VFIO_IOMMU_TYPE1_INFO_DMA_AVAIL => max_mappings = Some(count),
-            _ => {}
-        }
-        at = field::<u32>(info, at + 4)? as usize;
-    }
-    Some(HostLimits::new(field(info, 8)?, usable, max_mappings?)).filter(|it| !it.usable.is_empty())
+    let find = |wanted| capabilities(info, 16).find(|(id, _)| *id == wanted).map(|(_, at)| at);
+    let usable = pairs_in(info, find(VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE)?)?;
+    let usable = usable.into_iter().map(|[first, last]| first..=last).collect();
+    let max_mappings = field(info, find(VFIO_IOMMU_TYPE1_INFO_DMA_AVAIL)? + 8)?;
+    Some(HostLimits::new(field(info, 8)?, usable, max_mappings)).filter(|it| !it.usable.is_empty())
 }
 
 /// `max_mappings` is how many are left.
-fn read_limits(container: &VfioContainer) -> io::Result<HostLimits> {
-    let mut info = [0u8; 4096];
-    info[..4].copy_from_slice(&4096u32.to_ne_bytes());
+fn read_limits(container: &File) -> io::Result<HostLimits> {
+    let mut info = [0u8; INFO_SIZE];
+    info[..4].copy_from_slice(&(INFO_SIZE as u32).to_ne_bytes());
     // SAFETY: GET_INFO writes at most `argsz` bytes, which is the buffer's size.
     unsafe { ioctl(container, GET_INFO, &mut info) }?;
     parse_limits(&info).ok_or_else(|| {
@@ -59,9 +47,23 @@ fn read_limits(container: &VfioContainer) -> io::Result<HostLimits> {
 }
 
 impl Type1 {
-    /// The container must hold its group already.
-    pub(super) fn new(container: Arc<VfioContainer>) -> io::Result<Self> {
-        Ok(Self { limits: read_limits(&container)?, container })
+    /// Puts the group in the container.
+    pub(super) fn new(container: File, group: File) -> io::Result<Self> {
+        // SAFETY: the first takes a pointer to a descriptor, and the second a number.
+        unsafe {
+            ioctl(&group, GROUP_SET_CONTAINER, &mut container.as_raw_fd())?;
+            raw_ioctl(&container, VFIO_BASE + SET_IOMMU, VFIO_TYPE1v2_IOMMU as usize)?;
+        }
+        Ok(Self { limits: read_limits(&container)?, container, group })
+    }
+
+    pub(super) fn open_device(&self, address: &str) -> io::Result<File> {
+        let name = CString::new(address)?;
+        let name = name.as_ptr().expose_provenance();
+        // SAFETY: the request takes a string, and returns a descriptor that nothing else owns.
+        Ok(unsafe {
+            File::from_raw_fd(raw_ioctl(&self.group, VFIO_BASE + GROUP_GET_DEVICE_FD, name)?)
+        })
     }
 }
 
@@ -85,7 +87,7 @@ impl HostIommu for Type1 {
         };
         // SAFETY: the request is MAP_DMA's. The memory is volatile, so a device may change it at
         // any time, and the kernel pins its pages, so they cannot come to hold anything else.
-        unsafe { ioctl(&*self.container, MAP_DMA, &mut request) }
+        unsafe { ioctl(&self.container, MAP_DMA, &mut request) }
     }
 
     fn unmap(&mut self, address: u64, size: u64) -> io::Result<u64> {
@@ -96,7 +98,7 @@ impl HostIommu for Type1 {
             ..Default::default()
         };
         // SAFETY: the request is UNMAP_DMA's, and without flags nothing follows it.
-        unsafe { ioctl(&*self.container, UNMAP_DMA, &mut request) }?;
+        unsafe { ioctl(&self.container, UNMAP_DMA, &mut request) }?;
         Ok(request.size)
     }
 

@@ -23,8 +23,7 @@ fn status_events_and_faults_do_not_wait_for_a_pin() {
         let (device, direction) = (ENDPOINTS[0].to_string(), Direction::Read);
         let action = iommu.report_fault(Fault { device, address: 0, direction });
         assert_eq!((action, host.state.lock().gate_open), (Some(OnFault::Quarantine), false));
-        iommu.record(Event::Stopping);
-        assert!(matches!(iommu.events_after(0).last().unwrap().event, Event::Stopping));
+        assert!(matches!(iommu.events_after(0).last().unwrap().event, Event::Quarantine { .. }));
         assert_eq!((iommu.upkeep(), iommu.policy().name()), (None, "single-use"));
         let status = iommu.status();
         assert_eq!((status.devices[0].dma, status.faults), (Dma::Quarantined, Some(1)));
@@ -33,6 +32,25 @@ fn status_events_and_faults_do_not_wait_for_a_pin() {
         assert_eq!(guest.join().unwrap(), wire::S_OK);
     });
     assert_eq!((iommu.status().reachable_bytes, host.translate(0)), (PAGE, None));
+}
+
+#[test]
+fn a_quarantine_takes_the_mappings_away_until_it_is_lifted() {
+    let driver = Driver::with("single-use,on_fault=quarantine", 64);
+    let (iommu, host) = (&driver.iommu, &driver.hosts[0]);
+    iommu.set_hears_faults(true);
+    driver.attach(1, ENDPOINTS[0]);
+    driver.map(1, 0, PAGE, 0, BOTH);
+    iommu.report_fault(Fault {
+        device: ENDPOINTS[0].to_string(),
+        address: 0,
+        direction: Direction::Read,
+    });
+    iommu.enforce_quarantine();
+    driver.map(1, PAGE, PAGE, PAGE, BOTH);
+    assert_eq!((host.bytes(), iommu.status().pinned_bytes), (0, 0));
+    iommu.switch(iommu.policy(), std::time::Duration::from_secs(60));
+    assert_eq!(host.translate(0), driver.expected(0, BOTH));
 }
 
 fn with_half_its_ram(policy: &str) -> Driver {

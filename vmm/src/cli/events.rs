@@ -5,15 +5,13 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use clap::Args;
-use http_body_util::BodyExt;
-use hyper::Method;
 use tokio::task::{JoinHandle, JoinSet};
 
-use crate::control::{self, TenantName, api, client};
+use crate::control::client::Stream;
+use crate::control::{self, TenantName, api};
 use crate::outcome::Ending;
 
 const SEARCH_PAUSE: Duration = Duration::from_millis(500);
-const MAX_LINE: usize = 64 << 10;
 
 /// Print the recent and the coming events, as lines of JSON
 ///
@@ -26,14 +24,10 @@ pub struct Events {
 
 /// Until the tenant ends.
 async fn follow(name: TenantName) -> anyhow::Result<()> {
-    let mut body = client::send(&name, Method::GET, api::EVENTS, Vec::new()).await?;
-    let mut pending = Vec::new();
-    while let Some(Ok(frame)) = body.frame().await {
-        pending.extend(frame.into_data().unwrap_or_default());
-        // Whole lines only, so that tenants' lines do not mix.
-        let whole = pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-        io::stdout().write_all(pending.drain(..whole).as_slice())?;
-        anyhow::ensure!(pending.len() < MAX_LINE, "{name} sent a line without an end");
+    let mut events = Stream::open(&name, api::EVENTS).await?;
+    // Whole lines only, so that tenants' lines do not mix.
+    while let Some(lines) = events.next_lines().await? {
+        io::stdout().write_all(&lines)?;
     }
     Ok(())
 }

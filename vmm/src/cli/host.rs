@@ -1,16 +1,19 @@
 //! `ringfence host`.
 
+use std::ffi::OsString;
+
 use clap::{Args, Subcommand};
 
 use super::output::{Output, table};
 use super::probe::Probe;
-use super::systemd;
-use crate::control;
+use crate::control::{self, TenantName};
 use crate::host::checks::{self, Check, Verdict};
 use crate::host::device::Device;
 use crate::host::fault_reader;
 use crate::host_config::HostConfig;
+use crate::line_queue::LineQueue;
 use crate::outcome::Ending;
+use crate::{logging, own_user, systemd};
 
 /// Check or measure the host, or read its faults for its tenants
 #[derive(Args)]
@@ -36,6 +39,16 @@ enum Command {
         /// The group whose tenants may listen [default: this process's]
         #[arg(long, value_parser = group_id)]
         group: Option<u32>,
+    },
+    /// Run cloud-hypervisor as the user of a `ringfence serve --own-user`, with that tenant's devices
+    #[command(
+        after_help = "Example:\n  ringfence host run-vmm t1 -- --kernel vmlinux --memory size=1G,shared=on"
+    )]
+    RunVmm {
+        name: TenantName,
+        /// cloud-hypervisor's. The user gets access to the files that they name
+        #[arg(last = true)]
+        flags: Vec<OsString>,
     },
 }
 
@@ -74,10 +87,17 @@ impl Host {
         match self.command {
             Command::Check { devices } => check(&devices, output),
             Command::Probe(probe) => probe.execute(output),
+            Command::RunVmm { name, flags } => {
+                own_user::become_vmm(&name, flags).map(|never| match never {})
+            }
             Command::Faults { group } => {
                 // Tenants need it more than whoever reads this output.
-                let show =
-                    |fault: &_| _ = output.line(fault, || format!("the IOMMU blocked {fault}"));
+                logging::stop_waiting()?;
+                let lines = LineQueue::start(std::io::stdout())?;
+                let show = |fault: &_| {
+                    let line = output.as_line(fault, || format!("the IOMMU blocked {fault}"));
+                    line.into_iter().for_each(|line| lines.push(line.into()));
+                };
                 control::runtime()?.block_on(fault_reader::run(group, systemd::say_ready, show))?;
                 Ok(Ending::Done)
             }

@@ -10,7 +10,7 @@ use crate::outcome::Ending;
 
 pub type Answers = Vec<(TenantName, anyhow::Result<TenantStatus>)>;
 
-/// List the running tenants
+/// List the running tenants. Reuse and rates are those of the last second
 #[derive(Args)]
 #[command(after_help = "Example:\n  ringfence list --label tier=web")]
 pub struct List {
@@ -36,20 +36,23 @@ pub fn as_json(answers: &Answers) -> Value {
 }
 
 fn row(status: &TenantStatus) -> Vec<String> {
-    let protection = &status.protection;
-    let reuse = protection.guest.as_ref().map(|it| percent(it.reuses.total(), it.maps.total()));
+    let (protection, now) = (&status.protection, &status.per_second);
     let labels: Vec<_> =
         status.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     vec![
         status.name.clone(),
+        if status.stopping { "stopping" } else { status.life.guest_state.name() }.into(),
+        status.life.boots.to_string(),
         match (&protection.switching, &protection.policy_in_force) {
             (Some(switching), _) => format!("{} -> {}", switching.from, switching.to),
             (None, policy) => policy.clone().unwrap_or("(DMA is blocked)".into()),
         },
         mebibytes(protection.pinned_bytes),
         mebibytes(protection.reachable_bytes),
-        reuse.unwrap_or("-".into()),
+        percent(now.reuses, now.maps),
         status.exits_per_second.to_string(),
+        now.evictions_at_cap.saturating_add(now.evictions_when_idle).to_string(),
+        mebibytes(now.bytes_copied),
         count_or_unknown(protection.faults),
         labels.join(" "),
     ]
@@ -58,11 +61,15 @@ fn row(status: &TenantStatus) -> Vec<String> {
 pub fn as_table(answers: &Answers) -> String {
     let head = heading(&[
         "tenant",
+        "state",
+        "boots",
         "policy",
         "pinned",
         "reachable",
         "reuse",
         "exits/s",
+        "evictions/s",
+        "copied/s",
         "faults",
         "labels",
     ]);

@@ -23,7 +23,7 @@ impl Manual {
             let folder = self.share.join(name);
             fs::create_dir_all(&folder).map(|()| folder)
         };
-        clap_mangen::generate_to(Cli::command(), folder("man/man1")?)?;
+        clap_mangen::generate_to(Cli::with_keys(), folder("man/man1")?)?;
         for (shell, name) in [
             (Shell::Bash, "bash-completion/completions"),
             (Shell::Zsh, "zsh/vendor-completions"),

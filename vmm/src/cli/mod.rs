@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use log::LevelFilter;
 
 use crate::outcome::Ending;
 
 mod arguments;
+mod console;
 mod device;
 mod events;
 mod exporter;
@@ -18,12 +19,11 @@ mod list;
 mod manual;
 mod output;
 mod policy;
+mod power;
 mod probe;
 mod run;
 mod serve;
 mod status;
-mod stop;
-mod systemd;
 mod top;
 
 use output::Output;
@@ -37,7 +37,8 @@ use output::Output;
 Example:
   ringfence host check && ringfence run --config t1.toml
 
-Exit codes: 0 done, 1 failed, 2 bad usage, 3 refused and nothing changed, 4 timed out."
+Exit codes: 0 done, 1 failed, 2 bad usage, 3 refused and nothing changed, 4 timed out.
+`run` and `wait` also pass on a code that the guest gives."
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -56,7 +57,13 @@ enum Command {
     Serve(serve::Serve),
     List(list::List),
     Status(status::Status),
-    Stop(stop::Stop),
+    Console(console::Console),
+    Logs(console::Logs),
+    Wait(power::Wait),
+    Stop(power::Stop),
+    Reboot(power::Reboot),
+    Pause(power::Pause),
+    Resume(power::Resume),
     Top(top::Top),
     Events(events::Events),
     Policy(policy::Policy),
@@ -67,10 +74,21 @@ enum Command {
 }
 
 impl Cli {
+    /// Wherever a policy can be given, the help ends with the policies' keys.
+    fn with_keys() -> clap::Command {
+        let add = |command: clap::Command| {
+            let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            command.after_help(format!("{examples}\n\n{}", policy::keys()))
+        };
+        let command = Self::command().mut_subcommand("run", add).mut_subcommand("serve", add);
+        command.mut_subcommand("policy", |policy| add(policy).mut_subcommand("set", add))
+    }
+
     /// Exits with a usage message if they make no sense.
     pub fn from_arguments(arguments: Vec<OsString>) -> Self {
         let sorted = arguments::sort(arguments);
-        let mut cli = Self::parse_from(sorted.own);
+        let matches = Self::with_keys().get_matches_from(sorted.own);
+        let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         if let Command::Run(run) = &mut cli.command {
             (run.passed_on, run.standing_in) = (sorted.passed_on, sorted.standing_in);
         }
@@ -92,6 +110,12 @@ impl Cli {
             Command::Serve(it) => it.execute(output).map(Into::into),
             Command::List(it) => it.execute(output).map(Into::into),
             Command::Status(it) => it.execute(output).map(Into::into),
+            Command::Console(it) => it.execute().map(Into::into),
+            Command::Logs(it) => it.execute(output).map(Into::into),
+            Command::Wait(it) => it.execute(output).map(ExitCode::from),
+            Command::Reboot(it) => it.execute(output).map(Into::into),
+            Command::Pause(it) => it.execute(output).map(Into::into),
+            Command::Resume(it) => it.execute(output).map(Into::into),
             Command::Stop(it) => it.execute(output).map(Into::into),
             Command::Top(it) => it.execute(output).map(Into::into),
             Command::Events(it) => it.execute().map(Into::into),
@@ -118,7 +142,7 @@ fn report(error: &anyhow::Error, output: Output) -> Ending {
     {
         return ending;
     }
-    eprintln!("ringfence: {}", output::plain(&reason));
+    log::error!("{}", output::plain(&reason));
     if output.json {
         // The message has gone to the other stream already.
         let _ =

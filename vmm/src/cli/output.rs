@@ -17,8 +17,15 @@ impl Output {
 
     /// For a stream, in which each value is one line.
     pub fn line(self, value: &impl Serialize, text: impl FnOnce() -> String) -> io::Result<()> {
-        let shown = if self.json { serde_json::to_string(value)? } else { plain(&text()) };
-        writeln!(io::stdout(), "{shown}")
+        io::stdout().write_all(self.as_line(value, text)?.as_bytes())
+    }
+
+    pub fn as_line(
+        self,
+        value: &impl Serialize,
+        text: impl FnOnce() -> String,
+    ) -> io::Result<String> {
+        Ok(if self.json { serde_json::to_string(value)? } else { plain(&text()) } + "\n")
     }
 }
 
@@ -35,8 +42,9 @@ pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
         let cells = rows.iter().filter(|row| column + 1 < row.len()).map(|row| &row[column]);
         cells.map(|cell| cell.chars().count()).max().unwrap_or(0)
     };
+    let widths = Vec::from_iter((0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width));
     let line = |row: &Vec<String>| {
-        let cells = row.iter().enumerate().map(|(at, cell)| format!("{cell:<0$}  ", width(at)));
+        let cells = row.iter().enumerate().map(|(at, cell)| format!("{cell:<0$}  ", widths[at]));
         cells.collect::<String>().trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")

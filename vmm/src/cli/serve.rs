@@ -2,23 +2,28 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Args;
 use ringfence_backend::iommu::Iommu;
 
 use super::output::Output;
-use super::systemd;
 use crate::cloud_hypervisor::Upstream;
-use crate::control::{self, EngineHandle, Tenant, TenantName};
+use crate::control::{self, EngineHandle, Identity, Tenant, TenantName};
 use crate::export::{Exports, Shared};
 use crate::flags::{DeviceFlag, ProtectionFlags};
 use crate::host_config::HostConfig;
+use crate::life::Life;
 use crate::outcome::Ending;
+use crate::own_user::{self, Needs};
 use crate::policy_choice::PolicyChoice;
-use crate::rlimits;
 use crate::sandbox::{Files, confine_server};
+use crate::{logging, rlimits, systemd};
+
+const GLANCE: Duration = Duration::from_millis(100);
 
 /// Offer protected devices over vfio-user to a VMM that someone else starts
 ///
@@ -50,6 +55,9 @@ struct Handle {
 
 impl Serve {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
+        if self.protection.own_user {
+            own_user::check_safe_for_root(&HostConfig::path())?;
+        }
         let host = HostConfig::load()?;
         let policies =
             PolicyChoice::new(self.protection.policy.as_deref(), &Default::default(), &host)?;
@@ -61,27 +69,53 @@ impl Serve {
 
         let socket = control::Socket::claim(&self.name)?;
         let folder = socket.make_folder()?;
+        if self.protection.own_user {
+            own_user::enter(&self.name, &folder.0, &Needs::of_devices(&devices))?;
+        }
         if !self.protection.no_sandbox {
             confine_server(Files::of_tenant(&socket.path), &folder.0)?;
         }
+        logging::stop_waiting()?;
+        let life = Arc::<Life>::default();
         let mut exports =
-            Exports::new(&folder.0, terms, self.vcpus, self.protection.assignment(&host))?;
+            Exports::new(&folder.0, terms, self.vcpus, self.protection.assignment(&host), &life)?;
         // The size of the guest's RAM is known only once the VMM connects.
         let offers = exports.add(&devices, &[], 0)?;
         let (stop, stopped) = mpsc::channel();
         let vmm = Upstream::of_another(self.vmm_api.unwrap_or(folder.0.join("vmm.sock")));
         let engine = Arc::new(Handle { shared: exports.shared.clone(), vmm, stop });
-        let ProtectionFlags { label, stop_timeout, .. } = self.protection;
-        let tenant =
-            control::serve(&socket, Tenant::new(self.name, &label, stop_timeout, None, engine))?;
+        let ProtectionFlags { label: labels, stop_timeout, .. } = self.protection;
+        let identity = Identity { name: self.name, labels, file: None, stop_timeout };
+        let tenant = control::serve(&socket, Tenant::new(identity, engine.clone(), life.clone()))?;
 
         let flags: Vec<_> = offers.iter().map(|offer| offer.flag_value()).collect();
         let flags = format!("--user-device {}", flags.join(" "));
-        fs::write(folder.0.join("vmm.env"), format!("RINGFENCE_DEVICES={flags}\n"))?;
+        fs::write(
+            folder.0.join(own_user::VMM_SETTINGS),
+            format!("{}{flags}\n", own_user::DEVICES_SETTING),
+        )?;
         output.line(&offers, || flags)?;
         systemd::say_ready().context("cannot tell systemd that the sockets are ready")?;
-        stopped.recv()?;
-        tenant.check_failure().map(|()| Ending::Done)
+        follow_guest(&engine.shared, &life, &stopped);
+        if tenant.has_failed() {
+            // It would keep the devices, for which the host may be waiting.
+            engine.vmm.does("vmm.shutdown");
+        }
+        drop(exports);
+        tenant.conclude(Ok(0)).map(|_| Ending::Done)
+    }
+}
+
+/// Until the stop. All that is known of another VMM's guest is whether its RAM is there.
+fn follow_guest(shared: &Shared, life: &Life, stopped: &mpsc::Receiver<()>) {
+    let mut had_ram = false;
+    while stopped.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout) {
+        let has_ram = shared.ram.bytes() > 0;
+        match (std::mem::replace(&mut had_ram, has_ram), has_ram) {
+            (false, true) => life.note_boot(),
+            (true, false) => _ = life.note_power_off(),
+            _ => {}
+        }
     }
 }
 
@@ -106,6 +140,14 @@ impl EngineHandle for Handle {
     fn press_power_button(&self) -> bool {
         self.vmm.press_power_button(true);
         self.shared.ram.bytes() > 0
+    }
+
+    fn controls_guest(&self) -> bool {
+        false
+    }
+
+    fn reset(&self) -> anyhow::Result<()> {
+        anyhow::bail!("another VMM runs the guest")
     }
 
     fn stop(&self) {

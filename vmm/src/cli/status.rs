@@ -1,6 +1,7 @@
 //! `ringfence status`.
 
 use clap::Args;
+use ringfence_backend::iommu::Figures;
 use ringfence_backend::iommu::status::{Dma, GuestCounters, LimitsStatus, Protection, Trapped};
 use ringfence_policies::options::format_size;
 use ringfence_policies::{PAGE_SIZE, Policy};
@@ -76,13 +77,70 @@ fn limits(limits: &LimitsStatus) -> impl Iterator<Item = (&'static str, String)>
     lines.into_iter().flatten().map(|line| ("limit", line))
 }
 
-fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
-    let (protection, host) = (&status.protection, &status.protection.host);
+fn figures(it: &Figures) -> String {
+    format!(
+        "{} exits, {} ioctls, {} maps ({} reused), evictions {} at the cap and {} when idle, {} copied",
+        it.exits,
+        it.ioctls,
+        it.maps,
+        percent(it.reuses, it.maps),
+        it.evictions_at_cap,
+        it.evictions_when_idle,
+        mebibytes(it.bytes_copied)
+    )
+}
+
+/// What is about the guest, and not about its protection.
+fn life_rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
+    let life = &status.life;
     let mut rows = vec![
         ("tenant", format!("{} (process {}, {} engine)", status.name, status.pid, status.engine)),
+        (
+            "guest",
+            format!(
+                "{} (boots: {}, crashes: {})",
+                life.guest_state.name(),
+                life.boots,
+                life.crashes
+            ),
+        ),
+    ];
+    rows.extend(
+        life.crash
+            .iter()
+            .map(|reason| ("crash", format!("{reason}; see `ringfence logs {}`", status.name))),
+    );
+    rows.extend(status.stopping.then(|| ("stopping", "the guest is asked to power off".into())));
+    rows.extend(status.full_disks.iter().map(|disk| {
+        ("disk full", format!("{disk}: the guest waits until its file system has room"))
+    }));
+    rows.extend(status.serial_pty.iter().map(|path| ("serial", path.display().to_string())));
+    if let lost @ ((1.., _) | (_, 1..)) = (status.dropped_log_lines, status.dropped_console_bytes) {
+        rows.push((
+            "dropped",
+            format!(
+                "{} lines of the log and {} bytes of the console, which nobody read",
+                lost.0, lost.1
+            ),
+        ));
+    }
+    rows.extend(status.labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))));
+    rows
+}
+
+fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
+    let (protection, host) = (&status.protection, &status.protection.host);
+    let mut rows = life_rows(status);
+    rows.extend([
         ("requested", protection.requested_policy.clone()),
         ("in force", protection.policy_in_force.clone().unwrap_or("none: DMA is blocked".into())),
-    ];
+    ]);
+    rows.extend(status.trial.iter().map(|it| match &it.failure {
+        None => ("trial", format!("back to {} in {} s", it.back_to, it.left_ms.div_ceil(1000))),
+        Some(failure) => {
+            ("trial", format!("over, but it cannot go back to {} yet: {failure}", it.back_to))
+        }
+    }));
     rows.extend(protection.reason.clone().map(|reason| ("because", reason)));
     rows.extend(protection.switching.iter().map(|it| {
         ("switching", format!("from {} to {}; count only on what both stop", it.from, it.to))
@@ -92,11 +150,6 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
         ("busy", "the host is pinning or unpinning; the figures are from before that".into())
     }));
     rows.extend(limits(&protection.limits));
-    rows.extend(status.stopping.then(|| ("stopping", "the guest is asked to power off".into())));
-    rows.extend(status.full_disks.iter().map(|disk| {
-        ("disk full", format!("{disk}: the guest waits until its file system has room"))
-    }));
-    rows.extend(status.labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))));
     for device in &protection.devices {
         let dma = match device.dma {
             Dma::Blocked => "DMA is blocked",
@@ -129,36 +182,59 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
         ("reachable", reachable(protection)),
         ("mappings", protection.host_mappings.to_string()),
         ("faults", count_or_unknown(protection.faults)),
-        ("exits", format!("{} per second", status.exits_per_second)),
         (
-            "requests",
+            "page tables",
+            format!(
+                "up to {} of {}",
+                mebibytes(protection.page_table_bytes),
+                mebibytes(protection.page_table_limit_bytes)
+            ),
+        ),
+        ("last second", figures(&status.per_second)),
+        (
+            "this policy",
+            format!(
+                "in {} s: {}",
+                protection.since_switch.milliseconds / 1000,
+                figures(&protection.since_switch)
+            ),
+        ),
+        ("since launch", String::new()),
+        (
+            "  requests",
             format!("{} in {} kicks, {} refused", host.requests, host.exits, host.refused),
         ),
-        ("ioctls", format!("{} to map, {} to unmap", host.map_ioctls, host.unmap_ioctls)),
+        ("  ioctls", format!("{} to map, {} to unmap", host.map_ioctls, host.unmap_ioctls)),
     ]);
     rows.extend(
         protection
             .limits_hit
             .iter()
-            .map(|(limit, count)| ("limit hit", format!("{limit}, by {count} maps"))),
+            .map(|(limit, count)| ("  limit hit", format!("{limit}, by {count} maps"))),
     );
     if host.leaked_buffers > 0 {
-        rows.push(("leaked", format!("{} buffers, by unbound drivers", host.leaked_buffers)));
+        rows.push(("  leaked", format!("{} buffers, by unbound drivers", host.leaked_buffers)));
     }
     if host.register_exits > 0 {
-        rows.push(("trapped", format!("{} ({} doorbells)", host.register_exits, host.doorbells)));
+        rows.push(("  trapped", format!("{} ({} doorbells)", host.register_exits, host.doorbells)));
     }
     if host.descriptors + host.rejected > 0 {
-        rows.push(("checked", format!("{} passed, {} rejected", host.descriptors, host.rejected)));
+        rows.push((
+            "  checked",
+            format!("{} passed, {} rejected", host.descriptors, host.rejected),
+        ));
     }
-    rows.extend(protection.rejections.iter().map(|rejection| ("rejected", rejection.to_string())));
+    rows.extend(
+        protection.rejections.iter().map(|rejection| ("  rejected", rejection.to_string())),
+    );
     if let Some(guest) = &protection.guest {
-        rows.push(("reuse", reuse(guest)));
+        rows.push(("  reuse", reuse(guest)));
         rows.extend(
-            (guest.in_place > 0).then(|| ("in place", format!("{} of those maps", guest.in_place))),
+            (guest.in_place > 0)
+                .then(|| ("  in place", format!("{} of those maps", guest.in_place))),
         );
-        rows.push(("flushes", format!("{} (of {} mappings)", guest.flushes, guest.flushed)));
-        rows.push(("evictions", guest.evictions.to_string()));
+        rows.push(("  flushes", format!("{} (of {} mappings)", guest.flushes, guest.flushed)));
+        rows.push(("  evictions", guest.evictions.to_string()));
     }
     rows
 }

@@ -17,6 +17,7 @@ use super::vm_config::{self, Shape, items};
 use super::vm_files::VmFiles;
 use crate::export::{Exports, Offer, Shared};
 use crate::flags::Assignment;
+use crate::life::Life;
 use crate::policy_choice::PolicyChoice;
 
 const CHANGE_FILES: [&str; 5] =
@@ -26,6 +27,7 @@ pub struct Api {
     folder: PathBuf,
     pub upstream: Upstream,
     pub files: VmFiles,
+    pub life: Arc<Life>,
     policies: Mutex<PolicyChoice>,
     assignment: Assignment,
     landlock: Option<Rules>,
@@ -55,11 +57,13 @@ impl Api {
         files: VmFiles,
         policies: PolicyChoice,
         landlock: Option<Rules>,
+        life: Arc<Life>,
     ) -> Self {
         Self {
             folder: folder.into(),
             upstream: Upstream::new(folder.join("vmm.sock")),
             files,
+            life,
             policies: policies.into(),
             assignment: exports.assignment,
             landlock,
@@ -131,6 +135,13 @@ impl Api {
                     self.files.full_disks()
                 )
             }
+            ("PUT", "vm.resume") if self.life.is_paused_by_operator() => {
+                bail!("`ringfence pause` has paused the guest; use `ringfence resume`")
+            }
+            ("PUT", "vm.reboot") => {
+                self.life.ask_for_reboot();
+                self.upstream.forward(&request)
+            }
             ("PUT", "vm.resize") if !exports.is_empty() => {
                 if let Some(bytes) = json_object(&request)?["desired_ram"].as_u64() {
                     exports.check_fit(bytes)?;
@@ -163,7 +174,13 @@ impl Api {
         if iommu.status().host.switches > 0 {
             policies.insist_on(iommu.policy());
         }
-        Exports::new(&self.folder, policies.for_tenant(&shape.words)?, shape.vcpus, self.assignment)
+        Exports::new(
+            &self.folder,
+            policies.for_tenant(&shape.words)?,
+            shape.vcpus,
+            self.assignment,
+            &self.life,
+        )
     }
 
     fn create(&self, exports: &mut Exports, request: &Request) -> anyhow::Result<Response> {
@@ -176,6 +193,7 @@ impl Api {
         items(&vm["vdpa"]).iter().try_for_each(vm_config::check_vdpa)?;
         vm_config::remove_own_iommu(&mut vm);
         vm_config::share_memory(&mut vm);
+        vm["pvpanic"] = json!(true);
         self.landlock.iter().for_each(|rules| rules.add_to(&mut vm));
 
         self.files.adopt(&mut vm)?;

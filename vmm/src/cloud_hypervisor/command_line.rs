@@ -1,27 +1,26 @@
 //! cloud-hypervisor's command line: the tenant's, with shared memory and our functions.
 
 use std::ffi::OsString;
-use std::io::IsTerminal;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
 use ringfence_policies::options::{self, Pair};
 use serde_json::{Map, Value, json};
 
-use super::Config;
 use super::landlock::Rules;
 use super::vm_config::{self, Shape};
+use super::{Config, consoles};
 use crate::export::Offer;
 
 /// A passed-on word: a flag, one of its values, or both as `--flag=value`.
-struct Word<'a> {
-    whole: &'a OsString,
-    flag: &'a str,
+pub struct Word<'a> {
+    pub whole: &'a OsString,
+    pub flag: &'a str,
     /// The end of the word.
-    value: Option<&'a str>,
+    pub value: Option<&'a str>,
 }
 
-fn passed_words(config: &Config) -> impl Iterator<Item = Word<'_>> {
+pub fn passed_words(config: &Config) -> impl Iterator<Item = Word<'_>> {
     let mut flag = "";
     config.passed_on.iter().map(move |whole| {
         let mut value = whole.to_str();
@@ -33,7 +32,7 @@ fn passed_words(config: &Config) -> impl Iterator<Item = Word<'_>> {
     })
 }
 
-fn has_flag(config: &Config, wanted: &str) -> bool {
+pub fn has_flag(config: &Config, wanted: &str) -> bool {
     passed_words(config).any(|word| word.flag == wanted)
 }
 
@@ -69,45 +68,24 @@ pub fn to_json(text: &str) -> options::Result<Value> {
 }
 
 /// The value of `key` in each value of this flag.
-fn passed_values(config: &Config, flag: &str, key: &str) -> Vec<String> {
+pub fn passed_values(config: &Config, flag: &str, key: &str) -> Vec<String> {
     let words = passed_words(config).filter(|word| word.flag == flag);
     words.filter_map(|word| value_in(word.value?, key)).collect()
 }
 
-fn value_in(text: &str, key: &str) -> Option<String> {
+pub fn value_in(text: &str, key: &str) -> Option<String> {
     options::pairs(text).ok()?.iter().find(|pair| pair.key == key).map(|pair| pair.value.into())
 }
 
-/// Each flag that names a console's file, with that file.
-pub fn logs(config: &Config) -> Vec<(&'static str, String)> {
-    let own = [("--serial", &config.machine.serial), ("--console", &config.machine.console)];
-    let own =
-        own.into_iter().filter_map(|(flag, text)| Some((flag, value_in(text.as_ref()?, "file")?)));
-    let debug = passed_values(config, "--debug-console", "file");
-    own.chain(debug.into_iter().map(|path| ("--debug-console", path))).collect()
-}
-
-/// In the first flag that still names the log.
-pub fn replace_log(config: &mut Config, log: &str, pipe: &str) {
-    let replaced = |text: &str| {
-        let mut parts = options::split(text).ok()?;
-        parts.retain(|part| value_in(part, "file").is_none());
-        let file = format!("file=\"{pipe}\"");
-        (value_in(text, "file")? == log).then(|| [&[&*file], &parts[..]].concat().join(","))
-    };
-    for text in [&mut config.machine.serial, &mut config.machine.console].into_iter().flatten() {
-        if let Some(new) = replaced(text) {
-            *text = new;
-            return;
-        }
-    }
-    let found = passed_words(config).enumerate().find_map(|(index, word)| {
-        let value = word.value.filter(|_| word.flag == "--debug-console")?;
-        Some((index, format!("{}{}", word.whole.to_str()?.strip_suffix(value)?, replaced(value)?)))
-    });
-    if let Some((index, word)) = found {
-        config.passed_on[index] = word.into();
-    }
+/// Removes a flag that has one value, and returns that.
+pub fn take_flag(config: &mut Config, flag: &str) -> Option<String> {
+    let value =
+        passed_words(config).filter(|word| word.flag == flag).find_map(|word| word.value)?.into();
+    config.passed_on = passed_words(config)
+        .filter(|word| word.flag != flag)
+        .map(|word| word.whole.clone())
+        .collect();
+    Some(value)
 }
 
 /// The paths that the operator has opened to cloud-hypervisor.
@@ -170,18 +148,6 @@ fn shared(text: &str) -> anyhow::Result<String> {
     Ok(parts.join(","))
 }
 
-fn console(config: &Config) -> Option<String> {
-    // cloud-hypervisor's virtio console would compete with the serial port for the terminal.
-    let is_quiet = config.machine.serial.as_deref() == Some("tty") && !config.standing_in;
-    config.machine.console.as_deref().map(without_own_iommu).or(is_quiet.then(|| "off".into()))
-}
-
-/// A virtio console on a terminal, which is the default, has to have that as its controlling one.
-pub fn needs_our_session(config: &Config) -> bool {
-    let may_be_tty = !boots(config) || console(config).is_none_or(|it| it.contains("tty"));
-    may_be_tty && std::io::stdout().is_terminal()
-}
-
 pub fn arguments(
     config: &Config,
     offers: &[Offer],
@@ -191,7 +157,7 @@ pub fn arguments(
     let mut add = |flag: &str, value: Option<OsString>| {
         arguments.extend(value.map(|value| [flag.into(), "=".into(), value].into_iter().collect()));
     };
-    let console = console(config);
+    let console = consoles::virtio_console(config).as_deref().map(without_own_iommu);
     let memory = match boots(config) {
         true => Some(shared(machine.memory.as_deref().unwrap_or("size=512M"))?),
         false => machine.memory.clone(),
@@ -223,6 +189,15 @@ pub fn arguments(
     Ok(arguments)
 }
 
+/// Those by which ringfence follows the guest's life.
+pub fn life_flags(config: &Config, monitor: &Path) -> Vec<OsString> {
+    let wanted = [("--pvpanic", boots(config)), ("--no-shutdown", config.is_only_client())];
+    let missing =
+        wanted.into_iter().filter(|(flag, is_wanted)| *is_wanted && !has_flag(config, flag));
+    let monitor = format!("--event-monitor=path=\"{}\"", monitor.display());
+    missing.map(|(flag, _)| flag.into()).chain([monitor.into()]).collect()
+}
+
 /// None if the tenant has its own, or if its VM comes through the API.
 pub fn landlock_flags(config: &Config, rules: &Rules) -> Vec<OsString> {
     if !boots(config) || has_flag(config, "--landlock") {
@@ -242,14 +217,7 @@ mod tests {
     fn config(memory: &str, passed_on: &str) -> Config {
         let machine = MachineFlags { memory: Some(memory.into()), ..Default::default() };
         let passed_on = passed_on.split(' ').map(Into::into).collect();
-        Config {
-            machine,
-            passed_on,
-            api_socket: None,
-            standing_in: false,
-            assignment: Default::default(),
-            sandboxed: true,
-        }
+        Config { machine, passed_on, ..Default::default() }
     }
 
     #[test]
@@ -279,18 +247,6 @@ mod tests {
     fn a_disks_switches_are_read_as_the_api_has_them() {
         let disk = to_json("path=d,direct=on,readonly=off").unwrap();
         assert_eq!(disk, json!({ "path": "d", "direct": true, "readonly": false }));
-    }
-
-    #[test]
-    fn each_console_gets_a_pipe_for_its_file() {
-        let mut config = config("size=0", "--debug-console=iobase=0xe9,file=c");
-        (config.machine.serial, config.machine.console) =
-            (Some("file=\"a,b\"".into()), Some("tty".into()));
-        for (number, (_, log)) in logs(&config).into_iter().enumerate() {
-            replace_log(&mut config, &log, &number.to_string());
-        }
-        assert_eq!(config.machine.serial.unwrap(), "file=\"0\"");
-        assert_eq!(config.passed_on, ["--debug-console=file=\"1\",iobase=0xe9"]);
     }
 
     #[test]

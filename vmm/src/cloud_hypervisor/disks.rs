@@ -29,26 +29,39 @@ pub struct Disk {
     _claim: Option<File>,
 }
 
+/// From a `DiskConfig`, with whether that lacks its type. `None` for one that a vhost-user server has.
+fn request_in(config: &Value) -> Option<(DiskRequest, bool)> {
+    let path = config["path"].as_str().filter(|_| config["vhost_user"] != true)?.into();
+    let declared = config["image_type"].as_str().unwrap_or("unknown").to_lowercase();
+    let (readonly, declared_raw) = (config["readonly"] == true, declared == "raw");
+    Some((DiskRequest { path, readonly, declared_raw }, declared == "unknown"))
+}
+
+fn check_type(request: &DiskRequest, needs_type: bool, format: Format) -> anyhow::Result<()> {
+    let path = request.path.display().to_string();
+    ensure!(
+        !needs_type || format == Format::Raw,
+        "{path} {}, or give its image_type, because a guest can make a raw disk look so",
+        format.describe(&path)
+    );
+    Ok(())
+}
+
 impl Disk {
-    /// From a `DiskConfig`. `None` for one that a vhost-user server has.
+    /// As [`Self::open`], whoever has the disk at the moment.
+    pub fn check(config: &Value) -> anyhow::Result<()> {
+        let Some((request, needs_type)) = request_in(config) else { return Ok(()) };
+        check_type(&request, needs_type, request.check(FORMATS)?)
+    }
+
     pub fn open(config: &Value) -> anyhow::Result<Option<Self>> {
-        let Some(path) = config["path"].as_str().filter(|_| config["vhost_user"] != true) else {
-            return Ok(None);
-        };
-        let declared = config["image_type"].as_str().unwrap_or("unknown").to_lowercase();
-        let (readonly, declared_raw) = (config["readonly"] == true, declared == "raw");
-        let request = DiskRequest { path: path.into(), readonly, declared_raw };
+        let Some((request, needs_type)) = request_in(config) else { return Ok(None) };
         let DiskFile { file, format, .. } = request.open(FORMATS)?;
-        let needs_type = declared == "unknown";
-        ensure!(
-            !needs_type || format == Format::Raw,
-            "{path} {}, or give its image_type, because a guest can make a raw disk look so",
-            format.describe(path)
-        );
+        check_type(&request, needs_type, format)?;
         // cloud-hypervisor takes its own.
         file_lock::release(&file)?;
         let (growing, _claim) = match file.metadata()?.is_file() {
-            true => ((!readonly).then_some((file, format)), None),
+            true => ((!request.readonly).then_some((file, format)), None),
             // Under another's claim, the kernel fails a discard of what is still in its cache.
             false => (None, (config["direct"] == true).then_some(file)),
         };

@@ -12,9 +12,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use ringfence_backend::iommu::Iommu;
 
+use crate::console::{Attached, SerialMode};
 use crate::control::{EngineHandle, Folder};
 use crate::export::Exports;
-use crate::flags::{Assignment, DeviceFlag, MachineFlags};
+use crate::flags::{Assignment, DeviceFlag, MachineFlags, open_boot_file};
+use crate::life::Life;
 use crate::outcome::Ending;
 use crate::policy_choice::PolicyChoice;
 use crate::sandbox::{Files, confine_server, has_landlock};
@@ -22,16 +24,19 @@ use crate::sandbox::{Files, confine_server, has_landlock};
 mod api;
 mod binary;
 mod command_line;
+mod consoles;
 mod disks;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
+mod holding;
 mod http;
 mod landlock;
 mod log_pipe;
+mod monitor;
 mod named_files;
+mod pipes;
 mod process;
 mod proxy;
-mod room;
 mod snapshot;
 mod upstream;
 mod vm_config;
@@ -39,15 +44,18 @@ mod vm_files;
 
 use api::Api;
 pub use binary::Binary;
-pub use named_files::NamedFiles;
-pub use process::Launcher;
-use process::Process;
+use monitor::Happening;
+use named_files::{HandedOver, NamedFiles};
+use pipes::{Fifo, Reader};
+use process::{Launcher, Process};
 use proxy::ApiSocket;
 pub use upstream::Upstream;
+pub use vm_config::Shape;
 
 /// By then cloud-hypervisor has acted on a signal, and answers no more.
 const SIGNAL_DELIVERY: Duration = Duration::from_millis(200);
 
+#[derive(Default)]
 pub struct Config {
     pub machine: MachineFlags,
     pub passed_on: Vec<OsString>,
@@ -56,19 +64,60 @@ pub struct Config {
     pub standing_in: bool,
     pub assignment: Assignment,
     pub sandboxed: bool,
+    /// Whether its standard input and output are ringfence's ends of the serial port.
+    pub has_our_stdio: bool,
 }
 
 impl Config {
-    /// Where a tenant may name its own policy.
-    pub fn words(&self) -> anyhow::Result<String> {
-        Ok(command_line::shape(self)?.words)
+    pub fn shape(&self) -> anyhow::Result<Shape> {
+        command_line::shape(self)
+    }
+
+    pub fn boots(&self) -> bool {
+        command_line::boots(self)
+    }
+
+    /// Whether nobody but ringfence makes, stops or inspects the VM.
+    fn is_only_client(&self) -> bool {
+        self.boots() && !self.standing_in && self.api_socket.is_none()
+    }
+
+    /// All that can be refused without opening a device or claiming a file.
+    pub fn check(&self, devices: &[DeviceFlag], own_files: &[PathBuf]) -> anyhow::Result<()> {
+        ensure!(
+            self.boots() || (self.api_socket.is_some() && devices.is_empty()),
+            "there is nothing to boot; give --kernel or --firmware"
+        );
+        if !devices.is_empty() {
+            self.shape()?.check_takes_devices()?;
+        }
+        for (flag, path) in
+            [("--kernel", &self.machine.kernel), ("--initramfs", &self.machine.initramfs)]
+        {
+            path.as_deref().map(|path| open_boot_file(flag, path)).transpose()?;
+        }
+        NamedFiles::check(self, own_files)
     }
 }
 
 pub struct Engine {
     handle: Arc<Handle>,
     api_socket: Option<ApiSocket>,
+    reader: Reader,
+    _serial: Option<Attached>,
+    _monitor: Fifo,
     _folder: Folder,
+}
+
+/// What a tenant has apart from its engine.
+pub struct Surroundings<'a> {
+    pub devices: &'a [DeviceFlag],
+    pub policies: PolicyChoice,
+    /// Those that a log must not be written to.
+    pub own_files: &'a [PathBuf],
+    pub folder: Folder,
+    pub files: Files,
+    pub life: Arc<Life>,
 }
 
 struct Handle {
@@ -77,26 +126,19 @@ struct Handle {
     /// Until a stop has shown that its signal was for us alone.
     may_share_signal: AtomicBool,
     is_stopping: AtomicBool,
+    /// Then cloud-hypervisor outlasts a power-off, so that the guest can boot again.
+    is_only_client: bool,
 }
 
 impl Engine {
-    pub fn start(
-        launcher: Launcher,
-        mut config: Config,
-        named: NamedFiles,
-        devices: &[DeviceFlag],
-        policies: PolicyChoice,
-        folder: Folder,
-        mut files: Files,
-    ) -> anyhow::Result<Self> {
-        let shape = command_line::shape(&config)?;
-        ensure!(
-            command_line::boots(&config) || (config.api_socket.is_some() && devices.is_empty()),
-            "there is nothing to boot; give --kernel or --firmware"
-        );
-        if !devices.is_empty() {
-            shape.check_takes_devices()?;
+    /// Call it before starting threads. It forks.
+    pub fn start(binary: Binary, mut config: Config, around: Surroundings) -> anyhow::Result<Self> {
+        let Surroundings { devices, policies, own_files, folder, mut files, life } = around;
+        if let Ok(SerialMode::Socket(path)) = SerialMode::parse(config.machine.serial.as_deref()) {
+            files.remove(&path);
         }
+        let (shape, mut named) = (config.shape()?, NamedFiles::open(&mut config, own_files)?);
+        let launcher = Launcher::new(binary, &config, &named.made, named.stdio.take())?;
         let api_socket = config.api_socket.as_deref().map(ApiSocket::open).transpose()?;
         let landlock = config.sandboxed.then(landlock::Rules::new);
         let landlock = landlock.transpose().context("cannot list / for Landlock")?;
@@ -113,21 +155,28 @@ impl Engine {
             }
             confine_server(files, &folder.0)?;
         }
+        crate::logging::stop_waiting()?;
         let mut exports = Exports::new(
             &folder.0,
             policies.for_tenant(&shape.words)?,
             shape.vcpus,
             config.assignment,
+            &life,
         )?;
         let offers = exports.add(devices, &shape.used_slots, shape.memory_bytes)?;
 
-        let files = named.hand_over(&mut config, &folder.0)?;
-        let api = Arc::new(Api::new(&folder.0, exports, files, policies, its_landlock.clone()));
+        let HandedOver { files, mut monitor, serial } =
+            named.hand_over(&mut config, &folder.0, &life.console)?;
+        let (fifo, events) = Fifo::make(&folder.0.join("events.pipe"))
+            .context("cannot make the event monitor's pipe")?;
+        let api =
+            Arc::new(Api::new(&folder.0, exports, files, policies, its_landlock.clone(), life));
         let mut arguments = command_line::arguments(&config, &offers, &api.upstream.path)?;
         arguments.extend(
             its_landlock.iter().flat_map(|rules| command_line::landlock_flags(&config, rules)),
         );
-        room::start_watching(api.clone()).context("cannot watch the disks' room")?;
+        arguments.extend(command_line::life_flags(&config, &fifo.0));
+        holding::start(api.clone()).context("cannot watch the disks' room")?;
         let process = launcher.launch(arguments)?;
         if let Some(socket) = &api_socket {
             socket.serve(api.clone()).context("cannot serve --api-socket")?;
@@ -135,11 +184,16 @@ impl Engine {
         let handle = Arc::new(Handle {
             process,
             api,
-            may_share_signal: (!config.standing_in && command_line::needs_our_session(&config))
-                .into(),
+            may_share_signal: (!config.standing_in && consoles::needs_our_session(&config)).into(),
             is_stopping: false.into(),
+            is_only_client: config.is_only_client(),
         });
-        Ok(Self { handle, api_socket, _folder: folder })
+        let ((serial, _serial), following) = (serial.unzip(), handle.clone());
+        let follow =
+            move |bytes: &[u8]| monitor.read(bytes).into_iter().for_each(|it| following.follow(it));
+        let sources = serial.into_iter().chain([(events, Box::new(follow) as _)]).collect();
+        let reader = Reader::start(sources).context("cannot follow cloud-hypervisor's events")?;
+        Ok(Self { handle, api_socket, reader, _serial, _monitor: fifo, _folder: folder })
     }
 
     pub fn handle(&self) -> Arc<dyn EngineHandle> {
@@ -149,13 +203,35 @@ impl Engine {
     /// Returns cloud-hypervisor's exit code.
     pub fn wait(self) -> anyhow::Result<u8> {
         let code = self.handle.process.wait();
-        drop(self.api_socket);
+        drop((self.api_socket, self.reader));
         self.handle.api.finish();
         if self.handle.is_stopping.load(Relaxed) && self.handle.may_share_signal.load(Relaxed) {
             let reason = "the signal reached cloud-hypervisor too, which cuts a guest off; use `ringfence stop`";
             return Err(Ending::TimedOut.because(reason));
         }
         code
+    }
+}
+
+impl Handle {
+    fn follow(&self, happening: &Happening) {
+        let life = &self.api.life;
+        match *happening {
+            Happening::Boot => life.note_boot(),
+            Happening::Still(is_still) => life.note_still(is_still),
+            Happening::Crash(crash) => life.crash_watcher()(Some(crash)),
+            // cloud-hypervisor cannot be kept from starting the next boot, which ends at once.
+            Happening::Reset if !life.note_reset() => self.stop(),
+            Happening::Reset => {}
+            Happening::PowerOff => {
+                let boots_again = life.note_power_off()
+                    && self.is_only_client
+                    && self.api.upstream.does("vm.boot");
+                if self.is_only_client && !boots_again {
+                    self.stop();
+                }
+            }
+        }
     }
 }
 
@@ -181,11 +257,36 @@ impl EngineHandle for Handle {
     }
 
     fn press_power_button(&self) -> bool {
-        if !self.is_stopping.swap(true, Relaxed) && self.may_share_signal.load(Relaxed) {
+        let is_for_a_stop = !self.api.life.awaits_reboot();
+        if is_for_a_stop
+            && !self.is_stopping.swap(true, Relaxed)
+            && self.may_share_signal.load(Relaxed)
+        {
             thread::sleep(SIGNAL_DELIVERY);
             self.may_share_signal.store(self.api.upstream.info().is_err(), Relaxed);
         }
         self.api.upstream.press_power_button(self.full_disks().is_empty())
+    }
+
+    fn outlasts_a_power_off(&self) -> bool {
+        self.is_only_client
+    }
+
+    fn reset(&self) -> anyhow::Result<()> {
+        let response = self.api.upstream.call("PUT", "vm.reboot", None)?;
+        ensure!(
+            response.is_success(),
+            "cloud-hypervisor says: {}",
+            String::from_utf8_lossy(&response.body)
+        );
+        Ok(())
+    }
+
+    fn resume(&self) {
+        let Api { life, upstream, files, .. } = &*self.api;
+        if !life.holds_guest() && files.full_disks().is_empty() && upstream.is("Paused") {
+            upstream.does("vm.resume");
+        }
     }
 
     fn stop(&self) {

@@ -1,51 +1,132 @@
-//! The disks and logs on cloud-hypervisor's command line. They are opened before the sandbox closes.
+//! The disks, consoles and event monitor on cloud-hypervisor's command line. They are opened before
+//! the sandbox closes.
 
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Context;
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::disks::Disk;
+use super::monitor::{self, Monitor};
+use super::pipes::Source;
 use super::vm_files::VmFiles;
-use super::{Config, command_line};
-use crate::console_log::ConsoleLog;
+use super::{Config, command_line, consoles};
+use crate::console::terminal::Pty;
+use crate::console::{Attached, Console, ConsoleLog, Outlet, SerialMode};
+use crate::line_queue::write_patiently;
 
+/// cloud-hypervisor's serial port loses nothing, and takes input, only on its standard input and
+/// output. So those are ours, and we serve `--serial` as the embedded engine does.
+struct TakenSerial {
+    outlet: Outlet,
+    input: File,
+    output: File,
+}
+
+#[derive(Default)]
 pub struct NamedFiles {
     /// One for each `--disk`.
     disks: Vec<Option<Disk>>,
-    logs: Vec<(String, ConsoleLog)>,
+    /// Each with its flag and its path.
+    logs: Vec<(&'static str, String, ConsoleLog)>,
+    serial: Option<TakenSerial>,
+    callers_monitor: Option<File>,
+    /// The files that were not there before.
+    pub made: Vec<PathBuf>,
+    /// cloud-hypervisor's ends of the serial port.
+    pub stdio: Option<[File; 2]>,
+}
+
+/// What is left of them once cloud-hypervisor's flags are complete.
+pub struct HandedOver {
+    pub files: VmFiles,
+    pub monitor: Monitor,
+    pub serial: Option<(Source, Attached)>,
 }
 
 impl NamedFiles {
-    pub fn open(config: &Config, own_files: &[PathBuf]) -> anyhow::Result<Self> {
-        let disks =
-            config.machine.disk.iter().map(|text| Disk::open(&command_line::to_json(text)?));
-        let disks = disks.collect::<anyhow::Result<_>>().context("--disk")?;
-        let mut files = Self { disks, logs: Vec::new() };
-        for (flag, path) in command_line::logs(config) {
-            let log = ConsoleLog::open(path.as_ref(), own_files).context(flag);
-            // The files are empty, so no harm is done if they stay.
-            let undo = |_: &_| files.made().iter().for_each(|path| _ = std::fs::remove_file(path));
-            files.logs.push((path, log.inspect_err(undo)?));
+    /// As [`Self::open`], but it claims and changes nothing.
+    pub fn check(config: &Config, own_files: &[PathBuf]) -> anyhow::Result<()> {
+        for text in &config.machine.disk {
+            command_line::to_json(text)
+                .map_err(Into::into)
+                .and_then(|disk| Disk::check(&disk))
+                .context("--disk")?;
         }
+        consoles::logs(config)
+            .iter()
+            .try_for_each(|(flag, path)| ConsoleLog::check(path.as_ref(), own_files).context(*flag))
+    }
+
+    pub fn open(config: &mut Config, own_files: &[PathBuf]) -> anyhow::Result<Self> {
+        let mut files = Self::default();
+        let opened = files.open_each(config, own_files);
+        // The files are empty, so no harm is done if they stay.
+        opened
+            .inspect_err(|_| files.made.iter().for_each(|path| _ = std::fs::remove_file(path)))?;
         Ok(files)
     }
 
-    /// The logs that were not there before.
-    pub fn made(&self) -> Vec<PathBuf> {
-        self.logs.iter().filter(|(_, log)| log.is_new).map(|(path, _)| path.into()).collect()
+    fn open_each(&mut self, config: &mut Config, own_files: &[PathBuf]) -> anyhow::Result<()> {
+        let disks =
+            config.machine.disk.iter().map(|text| Disk::open(&command_line::to_json(text)?));
+        self.disks = disks.collect::<anyhow::Result<_>>().context("--disk")?;
+        if let Some(mode) = consoles::take_serial(config)? {
+            let outlet = Outlet::open(&mode, own_files)?;
+            if let (Outlet::Log(ConsoleLog { is_new: true, .. }), SerialMode::File(path)) =
+                (&outlet, mode)
+            {
+                self.made.push(path);
+            }
+            let (terminal, (reader, writer)) =
+                (Pty::open().context("cannot make a terminal")?, pipe_with(PipeFlags::CLOEXEC)?);
+            fcntl_setfl(&reader, OFlags::NONBLOCK)?;
+            self.stdio = Some([terminal.theirs, writer.into()]);
+            self.serial = Some(TakenSerial { outlet, input: terminal.ours, output: reader.into() });
+        }
+        for (flag, path) in consoles::logs(config) {
+            let log = ConsoleLog::open(path.as_ref(), own_files).context(flag)?;
+            self.made.extend(log.is_new.then(|| path.clone().into()));
+            self.logs.push((flag, path, log));
+        }
+        if let Some(text) = command_line::take_flag(config, "--event-monitor") {
+            let (file, made) = monitor::open_callers(&text)?;
+            self.callers_monitor = Some(file);
+            self.made.extend(made);
+        }
+        Ok(())
     }
 
     /// Changes the flags to what cloud-hypervisor is to get.
-    pub(super) fn hand_over(self, config: &mut Config, folder: &Path) -> anyhow::Result<VmFiles> {
+    pub(super) fn hand_over(
+        self,
+        config: &mut Config,
+        folder: &Path,
+        console: &Arc<Console>,
+    ) -> anyhow::Result<HandedOver> {
         for (text, disk) in config.machine.disk.iter_mut().zip(&self.disks) {
             if disk.as_ref().is_some_and(|disk| disk.needs_type) {
                 text.push_str(",image_type=raw");
             }
         }
-        let files = VmFiles::new(folder, self.disks.into_iter().flatten().collect());
-        for (path, log) in self.logs {
-            command_line::replace_log(config, &path, &files.add_log(path.as_ref(), log)?);
+        let files =
+            VmFiles::new(folder, self.disks.into_iter().flatten().collect(), console.clone());
+        for (flag, path, log) in self.logs {
+            let pipe = files.add_log(path.as_ref(), Outlet::Log(log), flag == "--serial")?;
+            consoles::replace_log(config, &path, &pipe);
         }
-        Ok(files)
+        consoles::pipe_the_rest(config, &files)?;
+        let attach = |TakenSerial { outlet, input, output }| {
+            console.connect_keyboard(move |keys| write_patiently(&input, keys))?;
+            let printing = console.clone();
+            let source: Source = (output, Box::new(move |bytes| printing.print(bytes)));
+            io::Result::Ok((source, outlet.attach(console)?))
+        };
+        let serial = self.serial.map(attach).transpose().context("--serial")?;
+        Ok(HandedOver { files, monitor: Monitor::new(self.callers_monitor)?, serial })
     }
 }

@@ -8,7 +8,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufReader, Write};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
@@ -16,14 +16,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, setsid, wait,
     waitpid,
 };
 
-use super::{Binary, Config, command_line};
+use super::{Binary, Config, consoles};
 
 /// Not in the libc crate.
 const F_SETSIG: libc::c_int = 10;
@@ -72,24 +72,38 @@ fn hang_on(lifeline: &OwnedFd) -> io::Result<()> {
 fn leave_signals_to_parent(config: &Config) -> io::Result<()> {
     // SAFETY: to ignore a signal installs no handler.
     unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
-    if !command_line::needs_our_session(config) {
+    if !consoles::needs_our_session(config) {
         setsid()?;
     }
     Ok(())
 }
 
 /// Whether it is open and stays so in a new program. Nothing that we open or adopt does.
-pub fn passes_exec(fd: RawFd) -> bool {
+fn passes_exec(fd: RawFd) -> bool {
     // SAFETY: F_GETFD only reads the descriptor's flags, and fails if it is not open.
     unsafe { libc::fcntl(fd, libc::F_GETFD) == 0 }
+}
+
+/// A descriptor that the caller has passed, which cloud-hypervisor then does not get.
+pub fn adopt(fd: RawFd) -> anyhow::Result<OwnedFd> {
+    ensure!(passes_exec(fd), "descriptor {fd} was not passed to this process");
+    // SAFETY: everything that we open closes on exec. This does not, so nothing here owns it.
+    let adopted = unsafe { OwnedFd::from_raw_fd(fd) };
+    fcntl_setfd(&adopted, FdFlags::CLOEXEC)?;
+    Ok(adopted)
 }
 
 impl Launcher {
     /// A fleet engine looks for vCPU threads under the process id that it started. So when we
     /// stand in, that process becomes cloud-hypervisor, and this returns in a child of it.
     /// Call it before starting threads. If nothing is launched, the files in `made` are removed,
-    /// which our sandbox would not allow.
-    pub fn new(binary: Binary, config: &Config, made: &[PathBuf]) -> anyhow::Result<Self> {
+    /// which our sandbox would not allow. `stdio` takes the place of its standard input and output.
+    pub fn new(
+        binary: Binary,
+        config: &Config,
+        made: &[PathBuf],
+        stdio: Option<[File; 2]>,
+    ) -> anyhow::Result<Self> {
         let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
         let mut inherited: Vec<_> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
         inherited.retain(|fd| *fd > 2 && passes_exec(*fd));
@@ -105,7 +119,11 @@ impl Launcher {
             if !config.standing_in {
                 leave_signals_to_parent(config)?;
             }
-            return Err(become_it(binary, reader.into(), their_end, made));
+            let mut command = Command::new(binary.0);
+            if let Some([input, output]) = stdio {
+                command.stdin(input).stdout(output);
+            }
+            return Err(become_it(command, reader.into(), their_end, made));
         }
         let pidfd = child.map_or(Ok(parent), |child| pidfd_open(child, PidfdFlags::empty()))?;
         let process = Process { pidfd, child, asked_to_stop: false.into(), _lifeline: lifeline };
@@ -137,7 +155,7 @@ impl Drop for Launcher {
 
 /// Returns only if that fails.
 fn become_it(
-    binary: Binary,
+    mut command: Command,
     arguments: File,
     lifeline: OwnedFd,
     made: &[PathBuf],
@@ -149,8 +167,7 @@ fn become_it(
         let _ = wait(WaitOptions::empty());
         return anyhow!(crate::outcome::ReportedElsewhere);
     };
-    let error =
-        hang_on(&lifeline).err().unwrap_or_else(|| Command::new(binary.0).args(arguments).exec());
+    let error = hang_on(&lifeline).err().unwrap_or_else(|| command.args(arguments).exec());
     anyhow!("cannot run cloud-hypervisor: {error}")
 }
 

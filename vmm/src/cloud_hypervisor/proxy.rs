@@ -1,19 +1,18 @@
 //! The socket that a fleet engine takes for cloud-hypervisor's.
 
 use std::io;
-use std::os::fd::{FromRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use ringfence_policies::options;
-use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::api::Api;
 use super::http::{Response, Stream};
-use super::process::passes_exec;
+use super::process::adopt;
 use crate::control::Socket;
 
 const MAX_CLIENTS: usize = 64;
@@ -25,13 +24,9 @@ pub enum ApiSocket {
     Inherited(UnixListener),
 }
 
-#[allow(unsafe_code)]
 fn inherit(fd: RawFd) -> anyhow::Result<UnixListener> {
-    ensure!(passes_exec(fd), "descriptor {fd} was not passed to this process");
-    // SAFETY: everything that we open closes on exec. This does not, so nothing here owns it.
-    let listener = unsafe { UnixListener::from_raw_fd(fd) };
+    let listener = UnixListener::from(adopt(fd)?);
     listener.local_addr().with_context(|| format!("descriptor {fd} is no Unix socket"))?;
-    fcntl_setfd(&listener, FdFlags::CLOEXEC)?;
     listener.set_nonblocking(false)?;
     Ok(listener)
 }

@@ -45,6 +45,10 @@ impl Upstream {
         })
     }
 
+    pub fn is(&self, state: &str) -> bool {
+        self.info().is_ok_and(|info| info["state"] == state)
+    }
+
     /// Returns whether there may still be a guest. A paused one cannot power off.
     pub fn press_power_button(&self, may_resume: bool) -> bool {
         let Ok(info) = self.info() else { return true };

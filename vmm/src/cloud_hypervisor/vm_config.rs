@@ -7,6 +7,7 @@ use crate::export::Offer;
 use crate::flags::{DEFAULT_MEMORY, DeviceFlag};
 
 /// What we need to know of a VM before it gets a device.
+#[derive(Default)]
 pub struct Shape {
     pub vcpus: u16,
     pub memory_bytes: u64,

@@ -1,6 +1,7 @@
 //! The disks and the logs of cloud-hypervisor's VM, for as long as it has them.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fs, mem};
 
@@ -11,13 +12,14 @@ use serde_json::{Value, json};
 use super::disks::Disk;
 use super::log_pipe::LogPipe;
 use super::vm_config::items;
-use crate::console_log::ConsoleLog;
+use crate::console::{Console, ConsoleLog, Outlet};
 
 /// By their keys in a VM's configuration.
 const CONSOLES: [&str; 3] = ["serial", "console", "debug_console"];
 
 pub struct VmFiles {
     folder: PathBuf,
+    console: Arc<Console>,
     pipes_ever: AtomicU32,
     disks: Mutex<Vec<Disk>>,
     logs: Mutex<Vec<LogPipe>>,
@@ -27,16 +29,17 @@ pub struct VmFiles {
 
 impl VmFiles {
     /// The pipes go in `folder`.
-    pub fn new(folder: &Path, disks: Vec<Disk>) -> Self {
+    pub fn new(folder: &Path, disks: Vec<Disk>, console: Arc<Console>) -> Self {
         let (pipes_ever, logs, made) = Default::default();
-        Self { folder: folder.into(), pipes_ever, disks: disks.into(), logs, made }
+        Self { folder: folder.into(), console, pipes_ever, disks: disks.into(), logs, made }
     }
 
     /// Returns the pipe that cloud-hypervisor is to write to.
-    pub fn add_log(&self, path: &Path, log: ConsoleLog) -> anyhow::Result<String> {
+    pub fn add_log(&self, path: &Path, outlet: Outlet, is_serial: bool) -> anyhow::Result<String> {
         let number = self.pipes_ever.fetch_add(1, Ordering::Relaxed);
         let pipe = self.folder.join(format!("console{number}.pipe"));
-        let started = LogPipe::start(pipe.clone(), path.into(), log);
+        let started =
+            LogPipe::start(&pipe, path.into(), outlet, is_serial.then(|| self.console.clone()));
         self.logs.lock().push(started.with_context(|| format!("cannot make {}", pipe.display()))?);
         Ok(pipe.to_string_lossy().into())
     }
@@ -64,7 +67,8 @@ impl VmFiles {
             if let Some(path) = vm[key]["file"].as_str().filter(|_| vm[key]["mode"] == "File") {
                 let log = ConsoleLog::open(path.as_ref(), &own)?;
                 self.made.lock().extend(log.is_new.then(|| path.into()));
-                vm[key]["file"] = self.add_log(path.as_ref(), log)?.into();
+                vm[key]["file"] =
+                    self.add_log(path.as_ref(), Outlet::Log(log), key == "serial")?.into();
             }
         }
         Ok(())
@@ -74,7 +78,7 @@ impl VmFiles {
     pub fn name_logs(&self, vm: &mut Value) {
         for log in self.logs.lock().iter() {
             for key in CONSOLES {
-                if names(&vm[key]["file"], &log.pipe) {
+                if names(&vm[key]["file"], &log.pipe.0) {
                     vm[key]["file"] = log.log.to_string_lossy().into();
                 }
             }
@@ -97,7 +101,7 @@ impl VmFiles {
             index.map(|index| wanted.swap_remove(index)).is_some()
         });
         let mut logs = self.logs.lock();
-        logs.retain(|log| CONSOLES.iter().any(|key| names(&vm[key]["file"], &log.pipe)));
+        logs.retain(|log| CONSOLES.iter().any(|key| names(&vm[key]["file"], &log.pipe.0)));
         for path in mem::take(&mut *self.made.lock()) {
             if logs.iter().all(|log| log.log != path) {
                 // The file is empty, so no harm is done if it stays.

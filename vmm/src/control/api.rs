@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use ringfence_backend::iommu::Outcome;
 use ringfence_backend::iommu::status::Protection;
+use ringfence_backend::iommu::{Figures, Outcome};
 use ringfence_policies::Way;
 use serde::{Deserialize, Serialize};
 
 use super::Labels;
+use crate::life::LifeStatus;
 
 pub const ROOT: &str = "/api/v1/";
 pub const STATUS: &str = "tenant.status";
@@ -15,9 +16,19 @@ pub const POLICIES: &str = "tenant.policies";
 pub const SET_POLICY: &str = "tenant.set-policy";
 pub const STOP: &str = "tenant.stop";
 pub const EVENTS: &str = "tenant.events";
+pub const LOAD: &str = "tenant.load";
+pub const PAUSE: &str = "tenant.pause";
+pub const RESUME: &str = "tenant.resume";
+pub const REBOOT: &str = "tenant.reboot";
+pub const LOG: &str = "tenant.log";
+pub const CONSOLE: &str = "tenant.console";
+pub const TYPE: &str = "tenant.type";
+/// The query that makes the log a stream.
+pub const FOLLOW: &str = "follow";
 
 pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
 pub const MAX_TIMEOUT_MS: u64 = 3_600_000;
+pub const MAX_TRIAL_MS: u64 = 24 * 3_600_000;
 
 #[derive(Deserialize, Serialize)]
 pub struct TenantStatus {
@@ -37,8 +48,38 @@ pub struct TenantStatus {
     /// The images that the guest cannot write until the host has room.
     #[serde(default)]
     pub full_disks: Vec<String>,
+    /// In the last second.
+    #[serde(default)]
+    pub per_second: Figures,
+    #[serde(default)]
+    pub trial: Option<TrialStatus>,
+    /// Of `--serial pty`.
+    #[serde(default)]
+    pub serial_pty: Option<PathBuf>,
+    /// What readers of the log and of the consoles have lost by falling behind.
+    #[serde(default)]
+    pub dropped_log_lines: u64,
+    #[serde(default)]
+    pub dropped_console_bytes: u64,
+    #[serde(flatten)]
+    pub life: LifeStatus,
     #[serde(flatten)]
     pub protection: Protection,
+}
+
+/// Of a policy that is set only for a time.
+#[derive(Deserialize, Serialize)]
+pub struct TrialStatus {
+    pub back_to: String,
+    pub left_ms: u64,
+    /// Why the last try to go back has failed.
+    pub failure: Option<String>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Reboot {
+    pub force: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -58,6 +99,9 @@ pub struct SetPolicy {
     #[serde(default)]
     pub dry_run: bool,
     pub timeout_ms: Option<u64>,
+    /// The tenant goes back to its present policy after this time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub for_ms: Option<u64>,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -3,11 +3,11 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1;
-use hyper::{Method, Request};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
@@ -20,7 +20,14 @@ use crate::outcome::Ending;
 /// For one tenant, and for each of many, where one that hangs must not hold up the rest.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const PATIENCE_AMONG_MANY: Duration = Duration::from_millis(700);
-const MAX_ANSWER: usize = 1 << 20;
+const MAX_ANSWER: usize = 16 << 20;
+const MAX_LINE: usize = 64 << 10;
+const GLANCE: Duration = Duration::from_millis(100);
+
+/// It may work a little later.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Busy(String);
 
 #[derive(Debug)]
 struct NotRunning(String);
@@ -39,12 +46,12 @@ impl std::fmt::Display for NotRunning {
 
 impl std::error::Error for NotRunning {}
 
-pub async fn send(
+async fn send(
     name: &TenantName,
     method: Method,
     route: &str,
     body: Vec<u8>,
-) -> anyhow::Result<Incoming> {
+) -> anyhow::Result<Response<Incoming>> {
     let folder = socket::folder();
     let stream = match UnixStream::connect(socket::path_in(&folder, name)).await {
         Ok(stream) => stream,
@@ -59,7 +66,49 @@ pub async fn send(
     tokio::spawn(connection);
     let request = Request::builder().method(method).uri(format!("{}{route}", api::ROOT));
     let request = request.header("host", "localhost").body(Full::<Bytes>::from(body))?;
-    Ok(sender.send_request(request).await?.into_body())
+    sender.send_request(request).await.with_context(|| format!("{name} broke off"))
+}
+
+async fn whole(name: &TenantName, body: Incoming) -> anyhow::Result<Bytes> {
+    let body = Limited::new(body, MAX_ANSWER).collect().await;
+    Ok(body.map_err(|error| anyhow!("{name} broke off: {error}"))?.to_bytes())
+}
+
+fn failure(name: &TenantName, code: StatusCode, body: &[u8]) -> Option<anyhow::Error> {
+    let reason =
+        format!("{name} says: {}", serde_json::from_slice::<Vec<String>>(body).ok()?.join(": "));
+    Some(match code {
+        StatusCode::CONFLICT => Ending::Refused.because(reason),
+        StatusCode::GATEWAY_TIMEOUT => Ending::TimedOut.because(reason),
+        StatusCode::SERVICE_UNAVAILABLE => anyhow!(Busy(reason)),
+        _ => anyhow!(reason),
+    })
+}
+
+async fn within<T>(
+    name: &TenantName,
+    patience: Duration,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    let late = |_| Ending::TimedOut.because(format!("{name} did not answer within {patience:?}"));
+    tokio::time::timeout(patience, work).await.map_err(late)?
+}
+
+/// Returns the answer's body.
+pub async fn call(
+    name: &TenantName,
+    method: Method,
+    route: &str,
+    body: Vec<u8>,
+    patience: Duration,
+) -> anyhow::Result<Bytes> {
+    within(name, patience, async {
+        let response = send(name, method, route, body).await?;
+        let (code, body) = (response.status(), whole(name, response.into_body()).await?);
+        // A switch that fails has an answer of its own.
+        (!code.is_success()).then(|| failure(name, code, &body)).flatten().map_or(Ok(body), Err)
+    })
+    .await
 }
 
 async fn ask<T: DeserializeOwned>(
@@ -69,17 +118,52 @@ async fn ask<T: DeserializeOwned>(
     body: Vec<u8>,
     patience: Duration,
 ) -> anyhow::Result<T> {
-    let answer = async {
-        let answer =
-            Limited::new(send(name, method, route, body).await?, MAX_ANSWER).collect().await;
-        anyhow::Ok(answer.map_err(|error| anyhow::anyhow!("{name} broke off: {error}"))?.to_bytes())
-    };
-    let late = |_| Ending::TimedOut.because(format!("{name} did not answer within {patience:?}"));
-    let answer = tokio::time::timeout(patience, answer).await.map_err(late)??;
-    if let Ok(causes) = serde_json::from_slice::<Vec<String>>(&answer) {
-        bail!("{name} says: {}", causes.join(": "));
-    }
+    let answer = call(name, method, route, body, patience).await?;
     serde_json::from_slice(&answer).with_context(|| format!("cannot read the answer of {name}"))
+}
+
+/// It lasts just as long as its tenant does.
+pub struct Stream {
+    body: Incoming,
+    pending: Vec<u8>,
+}
+
+impl Stream {
+    pub async fn open(name: &TenantName, route: &str) -> anyhow::Result<Self> {
+        within(name, PATIENCE, async {
+            let response = send(name, Method::GET, route, Vec::new()).await?;
+            let (code, body) = (response.status(), response.into_body());
+            if !code.is_success() {
+                return Err(failure(name, code, &whole(name, body).await?)
+                    .unwrap_or(anyhow!("{name} says {code}")));
+            }
+            Ok(Self { body, pending: Vec::new() })
+        })
+        .await
+    }
+
+    pub async fn next(&mut self) -> Option<Bytes> {
+        Some(self.body.frame().await?.ok()?.into_data().unwrap_or_default())
+    }
+
+    /// Any number of whole lines.
+    pub async fn next_lines(&mut self) -> anyhow::Result<Option<Vec<u8>>> {
+        anyhow::ensure!(self.pending.len() < MAX_LINE, "a tenant sent a line without an end");
+        let Some(piece) = self.next().await else { return Ok(None) };
+        self.pending.extend(piece);
+        let whole = self.pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+        Ok(Some(self.pending.drain(..whole).collect()))
+    }
+}
+
+/// Waits for as long as the guest is too far behind.
+pub async fn type_keys(name: &TenantName, keys: &[u8]) -> anyhow::Result<()> {
+    loop {
+        match call(name, Method::PUT, api::TYPE, keys.into(), PATIENCE).await {
+            Err(error) if error.is::<Busy>() => tokio::time::sleep(GLANCE).await,
+            result => return result.map(drop),
+        }
+    }
 }
 
 pub async fn get<T: DeserializeOwned>(
@@ -96,12 +180,21 @@ pub async fn set_policy(name: &TenantName, wish: &SetPolicy) -> anyhow::Result<S
     ask(name, Method::PUT, api::SET_POLICY, serde_json::to_vec(wish)?, patience).await
 }
 
-/// Returns once the tenant has ended. Its events last just as long as it does.
+/// Returns once the tenant has ended.
 pub async fn stop(name: &TenantName) -> anyhow::Result<()> {
-    let mut events = send(name, Method::GET, api::EVENTS, Vec::new()).await?;
-    let refusal = send(name, Method::PUT, api::STOP, Vec::new()).await?.frame().await;
-    ensure!(refusal.is_none(), "{name} does not know how to stop in order; send it SIGTERM");
-    while let Some(Ok(_)) = events.frame().await {}
+    let events = Stream::open(name, api::EVENTS)
+        .await
+        .map(Some)
+        .or_else(|error| error.downcast::<Busy>().map(|_| None))?;
+    call(name, Method::PUT, api::STOP, Vec::new(), PATIENCE).await?;
+    match events {
+        Some(mut events) => while events.next().await.is_some() {},
+        None => {
+            while UnixStream::connect(socket::path_in(&socket::folder(), name)).await.is_ok() {
+                tokio::time::sleep(GLANCE).await;
+            }
+        }
+    }
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use ringfence_backend::iommu::{Iommu, IommuConfig};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::server::converse;
-use super::{EngineHandle, Tenant, TenantName};
+use super::{EngineHandle, Identity, Tenant, TenantName};
 
 /// Shorter than any timeout of the server. The clock jumps there once nothing else can go on.
 const IDLE: Duration = Duration::from_millis(50);
@@ -35,18 +35,28 @@ impl EngineHandle for NoEngine {
         false
     }
 
+    fn reset(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
+
     fn stop(&self) {}
 }
 
 fn new_tenant() -> Arc<Tenant> {
     let engine = Arc::new(NoEngine(Arc::new(Iommu::new(IommuConfig::default()))));
-    Arc::new(Tenant::new(TenantName::of_process(1), &[], None, None, engine))
+    let identity = Identity {
+        name: TenantName::of_process(1),
+        labels: Vec::new(),
+        file: None,
+        stop_timeout: None,
+    };
+    Arc::new(Tenant::new(identity, engine, Arc::default()))
 }
 
 async fn exchange(tenant: &Arc<Tenant>, request: &[u8], patience: Duration) -> Vec<u8> {
     let (mut client, server) = tokio::io::duplex(1 << 20);
     client.write_all(request).await.unwrap();
-    let _ = tokio::time::timeout(patience, converse(server, tenant)).await;
+    let _ = tokio::time::timeout(patience, converse(server, tenant, None)).await;
     let mut answer = Vec::new();
     client.read_to_end(&mut answer).await.unwrap();
     answer

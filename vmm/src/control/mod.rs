@@ -6,18 +6,22 @@ pub mod client;
 pub mod fuzz;
 mod labels;
 mod name;
+mod power;
+mod replies;
 mod routes;
 mod server;
 mod socket;
 mod stop;
+mod streams;
+mod switching;
 mod tenant;
 mod upkeep;
 
 pub use labels::{Label, Labels};
 pub use name::TenantName;
 pub use server::serve;
-pub use socket::{Folder, Socket, names};
-pub use tenant::{EngineHandle, Tenant};
+pub use socket::{Folder, Socket, file_of, folder_of, names};
+pub use tenant::{EngineHandle, Identity, Tenant};
 
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()

@@ -10,11 +10,14 @@ use hyper::ext::ReasonPhrase;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixListener;
 use tokio::sync::Semaphore;
 
+use super::replies::Failure;
 use super::routes::{self, Then};
+use super::streams::Seat;
 use super::{Socket, Tenant, stop, upkeep};
 
 const MAX_CLIENTS: usize = 64;
@@ -43,10 +46,9 @@ async fn accept(listener: UnixListener, tenant: Arc<Tenant>) {
         match listener.accept().await {
             Ok((stream, _)) => {
                 let tenant = tenant.clone();
-                tokio::spawn(async move {
-                    converse(stream, &tenant).await;
-                    drop(seat);
-                });
+                tokio::spawn(
+                    async move { converse(stream, &tenant, Some(Seat(seat.into()))).await },
+                );
             }
             Err(error) => {
                 log::warn!("the control socket cannot accept a client: {error}");
@@ -56,10 +58,18 @@ async fn accept(listener: UnixListener, tenant: Arc<Tenant>) {
     }
 }
 
-pub(super) async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, tenant: &Arc<Tenant>) {
-    let then = &OnceLock::new();
+pub(super) async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    tenant: &Arc<Tenant>,
+    seat: Option<Seat>,
+) {
+    let (then, seat) = (&OnceLock::new(), &Mutex::new(seat.map(|it| it.0)));
     let service = service_fn(|request| async move {
-        let mut response = routes::route(request, tenant.clone()).await;
+        let mut response =
+            routes::route(request, tenant.clone()).await.unwrap_or_else(Failure::into_response);
+        if let Some(Seat(of_stream)) = response.extensions_mut().remove() {
+            *seat.lock() = Some(of_stream);
+        }
         // cloud-hypervisor's clients take the rest of the status line for the code.
         response.extensions_mut().insert(ReasonPhrase::from_static(b""));
         response.extensions().get::<Then>().map(|it| then.get_or_init(|| *it));

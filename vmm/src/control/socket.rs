@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
@@ -21,8 +21,22 @@ pub fn folder() -> PathBuf {
         .unwrap_or_else(|| own.unwrap_or("/run".into()).join("ringfence"))
 }
 
+/// That of [`Socket::make_folder`].
+pub fn folder_of(name: &TenantName) -> PathBuf {
+    path_in(&folder(), name).with_extension("d")
+}
+
 pub fn path_in(folder: &Path, name: &TenantName) -> PathBuf {
     folder.join(format!("{name}.sock"))
+}
+
+fn file_link(socket: &Path) -> PathBuf {
+    socket.with_extension("file")
+}
+
+/// The file that root launched it from, if it has a user of its own. Such a tenant could name any.
+pub fn file_of(name: &TenantName) -> Option<PathBuf> {
+    fs::read_link(file_link(&path_in(&folder(), name))).ok()
 }
 
 /// Of the tenants that have a socket, running or not.
@@ -36,7 +50,7 @@ pub fn names() -> anyhow::Result<Vec<TenantName>> {
     Ok(entries.flatten().filter_map(name).collect())
 }
 
-/// A listening socket that only its owner can use. Its file goes with it.
+/// A listening socket that others cannot use. Its file goes with it.
 pub struct Socket {
     pub listener: UnixListener,
     pub path: PathBuf,
@@ -67,7 +81,14 @@ impl Socket {
             result => result
                 .and_then(|socket| {
                     let owner = geteuid().is_root().then_some(lock.metadata()?.uid());
-                    lchown(&path, owner, None).map(|()| socket)
+                    lchown(&path, owner, None)?;
+                    // Such a folder gives its files its own group, which is for whoever may operate tenants.
+                    if lock.metadata()?.mode() & libc::S_ISGID != 0 {
+                        fs::set_permissions(&path, PermissionsExt::from_mode(0o660))?;
+                    }
+                    // There is one only if the last tenant of this name had a user of its own.
+                    let _ = fs::remove_file(file_link(&path));
+                    Ok(socket)
                 })
                 .with_context(unusable),
         }
@@ -84,6 +105,11 @@ impl Socket {
         let listener = UnixListener::bind(&path);
         umask(mask);
         Ok(Self { listener: listener?, inode: fs::metadata(&path)?.ino(), path })
+    }
+
+    /// For [`file_of`].
+    pub fn vouch_for(&self, file: &Path) -> io::Result<()> {
+        symlink(file, file_link(&self.path))
     }
 
     /// A private folder for the tenant's other sockets. A killed tenant's is emptied.

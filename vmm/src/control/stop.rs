@@ -13,13 +13,13 @@ use crate::outcome::Ending;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A guest that is still booting misses a press.
-const PRESS_PAUSE: Duration = Duration::from_secs(1);
+pub(super) const PRESS_PAUSE: Duration = Duration::from_secs(1);
 /// `timeout` and `sudo` can deliver one signal twice.
 const ECHO: Duration = Duration::from_millis(100);
 const CUT_PATIENCE: Duration = Duration::from_secs(20);
 
 pub(super) struct Stop {
-    timeout: Duration,
+    pub timeout: Duration,
     began: OnceLock<Instant>,
     failure: OnceLock<(Ending, String)>,
 }
@@ -66,6 +66,7 @@ impl Tenant {
     /// Call it within the runtime. It does nothing the second time.
     pub fn begin_stop(self: &Arc<Self>) {
         if self.stop.began.set(Instant::now()).is_ok() {
+            self.life.note_stopping();
             tokio::spawn(self.clone().await_power_off());
         }
     }
@@ -74,10 +75,10 @@ impl Tenant {
         if self.stop.timeout.is_zero() {
             return self.cut_off().await;
         }
-        let engine = self.engine.clone();
+        let (engine, life) = (self.engine.clone(), self.life.clone());
         let press = move || {
-            engine.iommu().record(Event::Stopping);
-            while engine.press_power_button() {
+            life.events.push(Event::Stopping);
+            while life.can_power_off() && engine.press_power_button() {
                 thread::sleep(PRESS_PAUSE);
             }
             engine.stop();
@@ -88,6 +89,15 @@ impl Tenant {
         tokio::time::sleep(self.stop.timeout).await;
         let timeout = format_duration(self.stop.timeout);
         self.cut_off_early(&format!("{timeout} after its power button was pressed")).await;
+    }
+
+    /// For a failure that leaves the guest time to power off. Somebody waits for it, so that time is short.
+    pub async fn stop_for(self: Arc<Self>, reason: String) {
+        log::warn!("{reason}, so the tenant stops");
+        self.stop.failure.get_or_init(|| (Ending::Failed, reason));
+        self.begin_stop();
+        tokio::time::sleep(DEFAULT_TIMEOUT).await;
+        self.cut_off().await;
     }
 
     async fn cut_off_early(&self, when: &str) {
@@ -110,8 +120,24 @@ impl Tenant {
         self.cut_off().await;
     }
 
-    /// For when the engine has ended.
-    pub fn check_failure(&self) -> anyhow::Result<()> {
-        self.stop.failure.get().map_or(Ok(()), |(ending, reason)| Err(ending.because(reason)))
+    pub fn has_failed(&self) -> bool {
+        self.stop.failure.get().is_some()
+    }
+
+    /// For when the engine has ended with this exit code. Returns the tenant's, which it has told its streams.
+    pub fn conclude(&self, of_engine: anyhow::Result<u8>) -> anyhow::Result<u8> {
+        let verdict = match self.stop.failure.get() {
+            Some((ending, reason)) => Err(ending.because(reason)),
+            None => of_engine.and_then(|code| self.life.verdict(code)),
+        };
+        self.life.events.push(match &verdict {
+            Ok(code) => Event::Ended { exit_code: *code, reason: None },
+            Err(error) => Event::Ended {
+                exit_code: Ending::of(error) as u8,
+                reason: Some(format!("{error:#}")),
+            },
+        });
+        self.streams.finish();
+        verdict
     }
 }

@@ -2,14 +2,19 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use ringfence_backend::iommu::Iommu;
+use parking_lot::Mutex;
+use ringfence_backend::iommu::{Figures, Iommu};
 
 use super::api::TenantStatus;
+use super::replies::Failure;
 use super::stop::Stop;
+use super::streams::Streams;
+use super::switching::Switching;
 use super::{Label, Labels, TenantName};
+use crate::life::Life;
 
 /// What the control plane needs of a running engine.
 pub trait EngineHandle: Send + Sync {
@@ -23,41 +28,68 @@ pub trait EngineHandle: Send + Sync {
     }
     /// Asks the guest to power off. Returns whether there still is one. It may block.
     fn press_power_button(&self) -> bool;
+    /// False if someone else runs the guest. The next three are then of no use.
+    fn controls_guest(&self) -> bool {
+        true
+    }
+    /// Whether the guest can boot again after it.
+    fn outlasts_a_power_off(&self) -> bool {
+        true
+    }
+    /// Boots the guest again without asking it. It may block.
+    fn reset(&self) -> anyhow::Result<()>;
+    /// Ends a pause that did not come from its [`Life`]. It may block.
+    fn resume(&self) {}
     /// Ends the tenant without waiting for its guest.
     fn stop(&self);
+}
+
+/// What an operator has said of a tenant, beside its machine.
+pub struct Identity {
+    pub name: TenantName,
+    pub labels: Vec<Label>,
+    pub file: Option<PathBuf>,
+    pub stop_timeout: Option<Duration>,
 }
 
 pub struct Tenant {
     pub name: TenantName,
     pub engine: Arc<dyn EngineHandle>,
-    pub exits_per_second: AtomicU64,
-    pub hears_faults: AtomicBool,
+    pub life: Arc<Life>,
     labels: Labels,
     file: Option<PathBuf>,
+    pub(super) per_second: Mutex<Figures>,
+    pub(super) hears_faults: AtomicBool,
     pub(super) stop: Stop,
+    pub(super) streams: Streams,
+    pub(super) switching: Switching,
 }
 
 impl Tenant {
-    pub fn new(
-        name: TenantName,
-        labels: &[Label],
-        stop_timeout: Option<Duration>,
-        file: Option<PathBuf>,
-        engine: Arc<dyn EngineHandle>,
-    ) -> Self {
-        let labels = labels.iter().map(|label| (label.key.clone(), label.value.clone())).collect();
+    pub fn new(identity: Identity, engine: Arc<dyn EngineHandle>, life: Arc<Life>) -> Self {
+        let Identity { name, labels, file, stop_timeout } = identity;
+        let labels = labels.into_iter().map(|label| (label.key, label.value)).collect();
+        let (stop, (per_second, hears_faults, streams, switching)) =
+            (Stop::new(stop_timeout), Default::default());
         Self {
             name,
             engine,
-            exits_per_second: 0.into(),
-            hears_faults: false.into(),
+            life,
             labels,
             file,
-            stop: Stop::new(stop_timeout),
+            per_second,
+            hears_faults,
+            stop,
+            streams,
+            switching,
         }
     }
 
     pub fn status(&self) -> TenantStatus {
+        let (life, mut protection) = (self.life.status(), self.engine.iommu().status());
+        // A driver that is missing is then no cause, but a result.
+        protection.reason = protection.reason.map(|reason| life.crash.clone().unwrap_or(reason));
+        let per_second = *self.per_second.lock();
         TenantStatus {
             name: self.name.to_string(),
             labels: self.labels.clone(),
@@ -66,14 +98,27 @@ impl Tenant {
             engine: self.engine.name().into(),
             vcpus: self.engine.vcpus(),
             memory_bytes: self.engine.memory_bytes(),
-            exits_per_second: self.exits_per_second.load(Ordering::Relaxed),
+            exits_per_second: per_second.exits,
             stopping: self.stop.has_begun(),
             full_disks: self.full_disks(),
-            protection: self.engine.iommu().status(),
+            per_second,
+            trial: self.switching.trial(),
+            serial_pty: self.life.console.pty.get().cloned(),
+            dropped_log_lines: crate::logging::dropped_lines(),
+            dropped_console_bytes: crate::console::dropped_bytes(),
+            life,
+            protection,
         }
     }
 
     pub(super) fn full_disks(&self) -> Vec<String> {
         self.engine.full_disks().iter().map(|path| path.display().to_string()).collect()
+    }
+
+    pub(super) fn check_controls_guest(&self) -> Result<(), Failure> {
+        self.engine
+            .controls_guest()
+            .then_some(())
+            .ok_or(Failure::refusal("another VMM runs its guest; ask that one"))
     }
 }

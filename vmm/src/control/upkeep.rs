@@ -1,19 +1,26 @@
-//! What a tenant does by itself: it keeps its rates, reports full disks, and acts on faults.
+//! What a tenant does by itself: it keeps its rates and its times, reports full disks, and acts on
+//! crashes, faults and the host's alarms.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use ringfence_backend::guest_warn;
+use ringfence_backend::host_iommu::Alarm;
 use ringfence_backend::iommu::NO_FAULT_READER;
 use ringfence_backend::iommu::events::Event;
+use ringfence_backend::iommu::status::Fault;
 use ringfence_policies::OnFault;
+use ringfence_policies::options::format_duration;
 
 use super::Tenant;
+use super::replies::on_a_thread;
 use crate::host::faults::Source;
+use crate::life::GuestState;
 use crate::outcome::Ending;
 
-const DISK_PAUSE: Duration = Duration::from_millis(250);
+const GLANCE: Duration = Duration::from_millis(250);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Call it within the runtime.
@@ -30,6 +37,10 @@ pub fn start(tenant: &Arc<Tenant>) -> io::Result<()> {
     tokio::spawn(hear_faults(tenant.clone(), source));
     tokio::spawn(every_second(tenant.clone()));
     tokio::spawn(report_full_disks(tenant.clone()));
+    tokio::spawn(watch_guest(tenant.clone()));
+    tokio::spawn(answer_alarms(tenant.clone()));
+    tokio::spawn(end_trials(tenant.clone()));
+    tokio::spawn(keep_timeout(tenant.clone()));
     Ok(())
 }
 
@@ -39,39 +50,122 @@ fn set_hearing(tenant: &Tenant, hears: bool) {
 }
 
 async fn every_second(tenant: Arc<Tenant>) {
-    let (mut reported, mut exits, mut then) = (false, 0, Instant::now());
+    let (mut reported, mut totals) = (false, tenant.engine.iommu().totals());
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let iommu = tenant.engine.iommu();
         // A fleet engine's next VM has an IOMMU of its own.
         iommu.set_hears_faults(tenant.hears_faults.load(Ordering::Relaxed));
-        let overdue = iommu.upkeep();
+        let overdue =
+            iommu.upkeep().filter(|_| tenant.life.status().guest_state == GuestState::Running);
         if let Some(reason) = overdue.filter(|_| !reported) {
             log::warn!("DMA stays blocked: {reason}");
         }
         reported = overdue.is_some();
 
-        let earlier = std::mem::replace(&mut exits, iommu.exits());
-        let seconds = std::mem::replace(&mut then, Instant::now()).elapsed().as_secs_f64();
-        let rate = exits.saturating_sub(earlier) as f64 / seconds;
-        tenant.exits_per_second.store(rate.round() as u64, Ordering::Relaxed);
+        let earlier = std::mem::replace(&mut totals, iommu.totals());
+        *tenant.per_second.lock() = totals.since(&earlier).per_second();
+    }
+}
+
+async fn watch_guest(tenant: Arc<Tenant>) {
+    while !tenant.life.upkeep() {
+        tokio::time::sleep(GLANCE).await;
+    }
+    tenant.cut_off().await;
+}
+
+async fn keep_timeout(tenant: Arc<Tenant>) {
+    let Some(timeout) = tenant.life.timeout() else { return };
+    tokio::time::sleep(timeout).await;
+    let reason = format!(
+        "the guest had not ended after its timeout of {}, and was cut off",
+        format_duration(timeout)
+    );
+    tenant.fail(Ending::TimedOut, reason).await;
+}
+
+async fn end_trials(tenant: Arc<Tenant>) {
+    loop {
+        tokio::time::sleep(GLANCE).await;
+        if tenant.switching.due().is_some() {
+            let tenant = tenant.clone();
+            // Without a thread, the trial stays due.
+            let _ = on_a_thread(move || tenant.switching.end_trial(&tenant.engine.iommu())).await;
+        }
+    }
+}
+
+/// The device's gate is closed already.
+async fn enforce_quarantine(tenant: Arc<Tenant>) {
+    loop {
+        let iommu = tenant.engine.iommu();
+        match on_a_thread(move || iommu.enforce_quarantine()).await {
+            Ok(()) => return,
+            Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
+        }
+    }
+}
+
+/// Whoever unbinds a device waits, beyond any signal, until the tenant has closed it.
+async fn answer_alarms(tenant: Arc<Tenant>) {
+    loop {
+        tokio::time::sleep(GLANCE).await;
+        let Some((device, alarm)) = tenant.engine.iommu().take_alarm() else { continue };
+        let (reason, event) = match alarm {
+            Alarm::Recall => {
+                (format!("the host takes {device} back"), Event::DeviceRecalled { device })
+            }
+            Alarm::Error => {
+                (format!("{device} has had a PCIe error"), Event::DeviceError { device })
+            }
+        };
+        tenant.life.events.push(event);
+        tokio::spawn(tenant.clone().stop_for(reason));
+        if matches!(alarm, Alarm::Error) {
+            enforce_quarantine(tenant.clone()).await;
+        }
     }
 }
 
 async fn report_full_disks(tenant: Arc<Tenant>) {
     let mut before = Vec::new();
     loop {
-        tokio::time::sleep(DISK_PAUSE).await;
+        tokio::time::sleep(GLANCE).await;
         let now = tenant.full_disks();
         for disk in now.iter().filter(|disk| !before.contains(*disk)).cloned() {
             log::warn!("the guest waits until the file system of {disk:?} has room");
-            tenant.engine.iommu().record(Event::DiskFull { disk });
+            tenant.life.events.push(Event::DiskFull { disk });
         }
         for disk in before.into_iter().filter(|disk| !now.contains(disk)) {
             log::warn!("{disk:?} has room again");
-            tenant.engine.iommu().record(Event::DiskHasRoom { disk });
+            tenant.life.events.push(Event::DiskHasRoom { disk });
         }
         before = now;
+    }
+}
+
+async fn answer_fault(tenant: &Arc<Tenant>, fault: Fault) {
+    let iommu = tenant.engine.iommu();
+    let lacks_segment = fault.device.matches(':').count() == 1;
+    match iommu.report_fault(fault.clone()) {
+        Some(OnFault::Stop) => {
+            tenant
+                .fail(
+                    Ending::Failed,
+                    format!("the IOMMU blocked {fault}, and the tenant has on_fault=stop"),
+                )
+                .await;
+        }
+        Some(OnFault::Quarantine) => enforce_quarantine(tenant.clone()).await,
+        None if lacks_segment
+            && iommu.status().devices.iter().any(|it| it.host_address.ends_with(&fault.device)) =>
+        {
+            guest_warn!(
+                "the IOMMU blocked {fault}, which may be this tenant's device or that of another PCI segment"
+            );
+        }
+        _ => {}
     }
 }
 
@@ -84,17 +178,7 @@ async fn hear_faults(tenant: Arc<Tenant>, mut source: Option<Source>) {
             continue;
         };
         match open.next().await {
-            Ok(fault)
-                if tenant.engine.iommu().report_fault(fault.clone()) == Some(OnFault::Stop) =>
-            {
-                tenant
-                    .fail(
-                        Ending::Failed,
-                        format!("the IOMMU blocked {fault}, and the tenant has on_fault=stop"),
-                    )
-                    .await;
-            }
-            Ok(_) => {}
+            Ok(fault) => answer_fault(&tenant, fault).await,
             Err(error) => {
                 log::warn!("faults go unnoticed until the host's reader is back: {error}");
                 source = None;

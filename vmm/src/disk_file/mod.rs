@@ -73,13 +73,18 @@ impl DiskRequest {
         open(0).and_then(|file| file_lock::for_reading(&file).map(|()| file))
     }
 
-    fn claim(&self) -> anyhow::Result<File> {
-        let (path, start) = (self.path.display(), Instant::now());
+    fn metadata(&self) -> anyhow::Result<Metadata> {
+        let path = self.path.display();
         let metadata = self.path.metadata().with_context(|| format!("cannot open {path}"))?;
         ensure!(
             metadata.is_file() || metadata.file_type().is_block_device(),
             "{path} is neither a file nor a block device; give one of them"
         );
+        Ok(metadata)
+    }
+
+    fn claim(&self) -> anyhow::Result<File> {
+        let (path, start, metadata) = (self.path.display(), Instant::now(), self.metadata()?);
         if let Some(device) = rival_loop_device(&metadata, self.readonly) {
             bail!("{path} is in use by the host, as /dev/{device}; unmount and detach that first");
         }
@@ -107,7 +112,19 @@ impl DiskRequest {
 
     /// `formats` are those that the engine reads, apart from raw.
     pub fn open(&self, formats: &[Format]) -> anyhow::Result<DiskFile> {
-        let (file, path) = (self.claim()?, self.path.display().to_string());
+        self.inspect(self.claim()?, formats)
+    }
+
+    /// As [`Self::open`], whoever has the disk at the moment. It claims nothing.
+    pub fn check(&self, formats: &[Format]) -> anyhow::Result<Format> {
+        self.metadata()?;
+        let file = File::open(&self.path)
+            .with_context(|| format!("cannot open {}", self.path.display()))?;
+        Ok(self.inspect(file, formats)?.format)
+    }
+
+    fn inspect(&self, file: File, formats: &[Format]) -> anyhow::Result<DiskFile> {
+        let path = self.path.display().to_string();
         let unreadable = || format!("cannot read {path} as a disk");
         let size = (&file).seek(SeekFrom::End(0)).with_context(unreadable)?;
         let format = match self.declared_raw {

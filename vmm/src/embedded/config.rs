@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use ringfence_policies::PAGE_SIZE;
 use ringfence_policies::options::{self, OptionError, Result, format_size};
 
+use crate::console::SerialMode;
 use crate::disk_file::DiskRequest;
 use crate::flags::DEFAULT_MEMORY;
 use crate::flags::{self, MachineFlags};
@@ -21,8 +22,7 @@ pub struct Config {
     pub boot: BootConfig,
     pub vcpus: u8,
     pub memory: MemoryConfig,
-    /// `None` for a machine without a serial port.
-    pub serial: Option<SerialConfig>,
+    pub serial: SerialMode,
     pub disks: Vec<DiskConfig>,
 }
 
@@ -42,13 +42,6 @@ pub struct MemoryConfig {
     pub prefault: bool,
     pub thp: bool,
     pub mergeable: bool,
-}
-
-#[derive(Debug)]
-pub enum SerialConfig {
-    Null,
-    Tty,
-    File(PathBuf),
 }
 
 #[derive(Debug)]
@@ -86,7 +79,7 @@ impl Config {
         );
         Ok(Self {
             vcpus: parse_cpus(&text(&flags.cpus)).context("--cpus")?,
-            serial: parse_serial(flags.serial.as_deref().unwrap_or("null")).context("--serial")?,
+            serial: SerialMode::parse(flags.serial.as_deref()).context("--serial")?,
             boot: BootConfig {
                 kernel: flags.kernel.clone().context("there is nothing to boot; give --kernel")?,
                 initramfs: flags.initramfs.clone(),
@@ -100,11 +93,7 @@ impl Config {
     /// Those that a launch opens.
     pub fn add_files(&self, mut files: Files) -> Files {
         files.read_and_write("/dev/kvm");
-        files.read(&self.boot.kernel);
-        self.boot.initramfs.iter().for_each(|path| files.read(path));
-        if let Some(SerialConfig::File(path)) = &self.serial {
-            files.create(path);
-        }
+        self.serial.add_files(&mut files);
         for disk in &self.disks {
             match &disk.source {
                 DiskSource::Image(image) if image.file.readonly => files.read(&image.file.path),
@@ -123,10 +112,7 @@ impl MachineFlags {
 }
 
 fn unknown_key(key: &str, known: &[&str]) -> OptionError {
-    only_elsewhere(OptionError::unknown("key", key, known))
-}
-
-fn only_elsewhere(error: OptionError) -> OptionError {
+    let error = OptionError::unknown("key", key, known);
     OptionError::new(format!(
         "{error} (for cloud-hypervisor's others, add --engine cloud-hypervisor)"
     ))
@@ -178,19 +164,6 @@ fn parse_memory(text: &str) -> Result<MemoryConfig> {
         return Err(OptionError::new("hugepage_size= needs hugepages=on; add it"));
     }
     Ok(memory)
-}
-
-fn parse_serial(text: &str) -> Result<Option<SerialConfig>> {
-    match (text, &options::pairs(text)?[..]) {
-        ("off", _) => Ok(None),
-        ("null", _) => Ok(Some(SerialConfig::Null)),
-        ("tty", _) => Ok(Some(SerialConfig::Tty)),
-        (_, [pair]) if pair.key == "file" => Ok(Some(SerialConfig::File(pair.text()?.into()))),
-        _ => {
-            let known = ["tty", "null", "off", "file=<path>"];
-            Err(only_elsewhere(OptionError::unknown("mode", text, &known)))
-        }
-    }
 }
 
 fn parse_disk(text: &str) -> Result<DiskConfig> {
@@ -258,7 +231,7 @@ mod tests {
             (parse_memory("size=512").unwrap_err(), "from 4M"),
             (parse_memory("hugepage=on").unwrap_err(), "did you mean \"hugepages\""),
             (parse_memory("hugepage_size=2M").unwrap_err(), "hugepages=on"),
-            (parse_serial("pty").unwrap_err(), "--engine cloud-hypervisor"),
+            (parse_cpus("topology=1:1:1:1").unwrap_err(), "--engine cloud-hypervisor"),
             (parse_disk("vhost_user=on").unwrap_err(), "socket="),
             (parse_disk("path=a,vhost_user=on,socket=b").unwrap_err(), "either"),
         ] {

@@ -23,6 +23,25 @@ pub struct CpuModel {
     count: u32,
 }
 
+/// KVM lists AMX's instructions even if it will not save their registers for this process.
+fn hide_unusable_amx(leaves: &mut [kvm_cpuid_entry2]) {
+    const TILE_DATA: u32 = 1 << 18;
+    if leaves
+        .iter()
+        .any(|leaf| (leaf.function, leaf.index) == (0xd, 0) && leaf.eax & TILE_DATA != 0)
+    {
+        return;
+    }
+    for leaf in leaves {
+        match (leaf.function, leaf.index) {
+            // BF16, TILE and INT8; and then FP16 and COMPLEX.
+            (7, 0) => leaf.edx &= !(1 << 22 | 1 << 24 | 1 << 25),
+            (7, 1) => (leaf.eax, leaf.edx) = (leaf.eax & !(1 << 21), leaf.edx & !(1 << 8)),
+            _ => {}
+        }
+    }
+}
+
 impl CpuModel {
     pub fn new(kvm: &Kvm, count: u8) -> io::Result<Self> {
         Ok(Self {
@@ -42,6 +61,7 @@ impl CpuModel {
         let core_bits = self.count.next_power_of_two().ilog2();
         let mut leaves = self.supported.as_slice().to_vec();
         leaves.retain(|leaf| !TOPOLOGY_LEAVES.contains(&leaf.function));
+        hide_unusable_amx(&mut leaves);
         for leaf in &mut leaves {
             match leaf.function {
                 1 => {
@@ -122,4 +142,16 @@ pub fn enter(vcpu: &VcpuFd, ram: &GuestRam, entry: &Entry) -> anyhow::Result<()>
     let registers =
         kvm_regs { rip: eip, rax: eax, rbx: ebx, rsi: esi, rflags: 2, ..Default::default() };
     Ok(vcpu.set_regs(&registers)?)
+}
+
+#[test]
+fn amx_is_announced_only_with_its_registers() {
+    let has_tiles = |saved_state| {
+        let leaf =
+            |function, eax, edx| kvm_cpuid_entry2 { function, eax, edx, ..Default::default() };
+        let mut leaves = [leaf(7, 0, !0), leaf(0xd, saved_state, 0)];
+        hide_unusable_amx(&mut leaves);
+        leaves[0].edx & 1 << 24 != 0
+    };
+    assert_eq!([0x602e7, 0x2e7].map(has_tiles), [true, false]);
 }

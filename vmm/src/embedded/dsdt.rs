@@ -28,6 +28,7 @@ pub fn definitions(platform: &Platform) -> Vec<u8> {
         device("_SB_.COM1", "PNP0501", vec![&ports, &interrupt], &[], &mut aml);
     }
     power_button(&mut aml);
+    pvpanic(&mut aml);
     for id in 0..platform.vcpus {
         let (kind, number) = (Name::new("_HID".into(), &"ACPI0007"), Name::new("_UID".into(), &id));
         let path = format!("_SB_.C{id:03X}");
@@ -56,6 +57,13 @@ fn power_button(aml: &mut Vec<u8>) {
     let press = Notify::new(&button, &PRESSED);
     let on_event = Method::new("_EVT".into(), 1, false, vec![&press]);
     Device::new("_SB_.GED0".into(), vec![&kind, &resources, &on_event]).to_aml_bytes(aml);
+}
+
+fn pvpanic(aml: &mut Vec<u8>) {
+    let (kind, port) = (Name::new("_HID".into(), &"QEMU0001"), layout::PVPANIC_PORT as u16);
+    let resources =
+        Name::new("_CRS".into(), &ResourceTemplate::new(vec![&IO::new(port, port, 1, 1)]));
+    Device::new("_SB_.PANC".into(), vec![&kind, &resources]).to_aml_bytes(aml);
 }
 
 fn pci_root(high: &Range<u64>, aml: &mut Vec<u8>) {

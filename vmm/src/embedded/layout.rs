@@ -28,6 +28,7 @@ const HIGH_RAM: u64 = 4 * GIB;
 pub const SERIAL_PORTS: Range<u64> = 0x3f8..0x400;
 pub const SERIAL_IRQ: u32 = 4;
 pub const POWER_BUTTON_IRQ: u32 = 5;
+pub const PVPANIC_PORT: u64 = 0x505;
 pub const SLEEP_PORT: u64 = 0x600;
 pub const PCI_CONFIG_PORTS: Range<u64> = 0xcf8..0xd00;
 pub const RESET_PORT: u64 = 0xcf9;

@@ -1,7 +1,7 @@
 //! One boot of the guest. A reboot builds a new KVM machine, so no state of the last one survives.
 
 use anyhow::{Context, ensure};
-use kvm_ioctls::Kvm;
+use kvm_ioctls::{DeviceFd, Kvm};
 use ringfence_backend::ram::{self, GuestRam};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
@@ -16,10 +16,11 @@ use super::{Engine, devices, layout};
 
 /// Fields are dropped in order: the vCPUs stop first.
 pub struct Machine {
-    _vcpus: Vcpus,
+    pub vcpus: Vcpus,
     _backlog: OpenBacklog,
     _devices: Vec<Claim>,
     _ram: Vec<MemorySlot>,
+    _assigned: DeviceFd,
 }
 
 pub fn cpu_model(kvm: &Kvm, vcpus: u8, ram: &GuestRam) -> anyhow::Result<CpuModel> {
@@ -42,10 +43,13 @@ impl Machine {
         let ram = ram.collect::<Result<_, _>>().context("KVM cannot take the guest's RAM")?;
 
         let assigned = &engine.assigned;
+        let files = assigned.iter().map(|device| device.assigned.file_for_kvm());
+        let _assigned =
+            vm::announce_devices(&fd, files).context("KVM refuses the assigned devices")?;
         let behind_iommu = assigned.iter().filter(|device| device.flag.iommu);
         let platform = Platform {
             vcpus: engine.handle.vcpus,
-            serial: engine.console.is_some(),
+            serial: engine.serial.is_some(),
             pci_high: layout::pci_high(ram::end(&engine.ram), model.address_bits()),
             iommu: engine.iommu_address,
             endpoints: behind_iommu.map(|device| device.address).collect(),
@@ -60,8 +64,9 @@ impl Machine {
         engine.assigned.iter().try_for_each(|device| device.assigned.check_config_access())?;
         claims.extend(devices::install_power(&vm, &engine.ram, halt)?);
         engine.handle.power_button.install(&vm).context("KVM refuses the power button")?;
-        if let Some(console) = &engine.console {
-            claims.push(console.install(&vm)?);
+        claims.push(devices::install_pvpanic(&vm, engine.life.crash_watcher())?);
+        if let Some(serial) = &engine.serial {
+            claims.push(serial.install(&vm)?);
         }
         if engine.images.is_multiboot() {
             let memory_bytes = engine.handle.memory_bytes;
@@ -83,6 +88,6 @@ impl Machine {
         cpu::enter(&vcpus[0], &engine.ram, &entry).context("KVM refuses the kernel's entry")?;
         let backlog = vm.backlog.open(&vcpus[0]).context("KVM has no ring of coalesced writes")?;
         let vcpus = Vcpus::start(vcpus, &vm, halt).context("cannot start the vCPU threads")?;
-        Ok(Self { _vcpus: vcpus, _backlog: backlog, _devices: claims, _ram: ram })
+        Ok(Self { vcpus, _backlog: backlog, _devices: claims, _ram: ram, _assigned })
     }
 }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use kvm_ioctls::Kvm;
@@ -10,10 +11,11 @@ use ringfence_backend::iommu::Iommu;
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::ram::GuestRam;
 use ringfence_backend::virtio::VirtioPci;
-use ringfence_policies::Invalidation;
 
+use crate::console::{Attached, Outlet, SerialMode};
 use crate::control::EngineHandle;
 use crate::flags::{Assignment, DeviceFlag};
+use crate::life::Life;
 use crate::policy_choice::Terms;
 use crate::protected::{self, IOMMU_SLOT, ProtectedDevice};
 use crate::slots::{PciAddress, Slots};
@@ -38,19 +40,25 @@ mod layout;
 mod machine;
 mod memory;
 mod pci;
+mod plan;
 mod stock_driver;
 mod vcpu;
 mod vm;
 
 pub use config::Config;
-use devices::{Console, PowerButton};
+use devices::{PowerButton, SerialPort};
 use halt::{Halt, Reason};
 use machine::Machine;
+pub use plan::Plan;
+
+/// How soon the vCPUs follow a pause or its end.
+const HOLD_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Engine {
     kvm: Kvm,
     images: boot::Images,
-    console: Option<Console>,
+    life: Arc<Life>,
+    serial: Option<Arc<SerialPort>>,
     assigned: Vec<ProtectedDevice>,
     /// Where the guest finds the IOMMU, unless every device is hidden from it.
     iommu_address: Option<PciAddress>,
@@ -58,6 +66,7 @@ pub struct Engine {
     emulated: Vec<(PciAddress, Arc<dyn PciFunction>)>,
     ram: GuestRam,
     handle: Arc<Handle>,
+    _outlet: Attached,
 }
 
 struct Handle {
@@ -82,13 +91,13 @@ fn open_kvm() -> anyhow::Result<Kvm> {
 
 impl Engine {
     pub fn new(
-        config: Config,
+        Plan { config, images, stock_driver }: Plan,
         devices: &[DeviceFlag],
         terms: Terms,
         assignment: Assignment,
         own_files: &[PathBuf],
+        life: Arc<Life>,
     ) -> anyhow::Result<Self> {
-        let mut images = boot::Images::open(&config.boot)?;
         let kvm = open_kvm()?;
         let named = devices.iter().map(|device| device.slot);
         let mut slots =
@@ -97,17 +106,7 @@ impl Engine {
         let iommu_slot = visible.then(|| slots.take(IOMMU_SLOT)).transpose()?;
         let iommu_address = iommu_slot.map(|slot| PciAddress::new(slot, 0));
 
-        let mut stock_driver = Invalidation::Strict;
-        if visible && !images.is_multiboot() {
-            let wanted = terms.policy.settings.invalidation;
-            images.start_cmdline_with(stock_driver::word_for(wanted))?;
-            if !terms.policy.maps_all_ram() {
-                images.change_cmdline(stock_driver::without_passthrough);
-            }
-            stock_driver = stock_driver::asked_for(&config.boot.cmdline).unwrap_or(wanted);
-        }
-
-        let iommu = protected::new_iommu(terms, config.vcpus.into(), Some(stock_driver))?;
+        let iommu = protected::new_iommu(terms, config.vcpus.into(), Some(stock_driver), &life)?;
         let assigned =
             protected::open(&iommu, devices, &mut slots, protected::Engine::Embedded, assignment)?;
         let memory_bytes = config.memory.size;
@@ -129,11 +128,25 @@ impl Engine {
         // What can be refused is refused before the console's file is made.
         machine::cpu_model(&kvm, config.vcpus, &ram)?;
         images.load(&ram)?;
-        let console = config.serial.as_ref().map(|it| Console::open(it, own_files)).transpose()?;
+        let serial = (config.serial != SerialMode::Off).then(|| SerialPort::new(&life.console));
+        let serial = serial.transpose().context("cannot start the serial port")?;
+        let _outlet =
+            Outlet::open(&config.serial, own_files)?.attach(&life.console).context("--serial")?;
         let (vcpus, (halt, power_button, has_guest)) = (config.vcpus, Default::default());
         let handle =
             Arc::new(Handle { vcpus, memory_bytes, iommu, halt, power_button, has_guest, disks });
-        Ok(Self { kvm, images, console, assigned, iommu_address, emulated, ram, handle })
+        Ok(Self {
+            kvm,
+            images,
+            life,
+            serial,
+            assigned,
+            iommu_address,
+            emulated,
+            ram,
+            handle,
+            _outlet,
+        })
     }
 
     pub fn handle(&self) -> Arc<dyn EngineHandle> {
@@ -154,10 +167,8 @@ impl Engine {
 
     /// Boots the guest once its RAM is mapped, and again after each reset. Returns the exit code.
     pub fn run(self) -> anyhow::Result<u8> {
-        // The process's end closes the devices. vfio-ioctls would panic if a call failed as it did so.
-        self.assigned.iter().for_each(|device| std::mem::forget(device.assigned.clone()));
         let halt = &self.handle.halt;
-        halt.wait();
+        while !halt.wait_for(HOLD_PAUSE) {}
         match halt.take() {
             Some(Reason::Exit(code)) => {
                 // To withdraw them would wait for the pin.
@@ -165,21 +176,42 @@ impl Engine {
                 return Ok(code);
             }
             Some(Reason::Failed(error)) => return Err(error),
-            Some(Reason::Reset) | None => self.handle.has_guest.store(true, Ordering::Relaxed),
+            _ => self.handle.has_guest.store(true, Ordering::Relaxed),
         }
         loop {
-            let machine = Machine::start(&self)?;
-            halt.wait();
-            drop(machine);
-            // DMA stops before its mappings go.
-            self.assigned.iter().for_each(|assigned| assigned.function.reset());
-            self.emulated.iter().for_each(|(_, function)| function.reset());
+            let is_delayed = self.life.holds_guest() && !self.life.is_paused_by_operator();
+            if is_delayed {
+                halt.wait_for(HOLD_PAUSE);
+            } else {
+                self.boot_once()?;
+            }
             match halt.take() {
                 Some(Reason::Exit(code)) => return Ok(code),
                 Some(Reason::Failed(error)) => return Err(error),
-                Some(Reason::Reset) | None => log::info!("the guest reboots"),
+                Some(Reason::PowerOff) if !self.life.note_power_off() => return Ok(0),
+                Some(Reason::Reset) if !self.life.note_reset() => return Ok(0),
+                _ => {}
             }
         }
+    }
+
+    /// Returns when the halt has a reason.
+    fn boot_once(&self) -> anyhow::Result<()> {
+        let (machine, halt) = (Machine::start(self)?, &self.handle.halt);
+        self.life.note_boot();
+        while !halt.wait_for(HOLD_PAUSE) {
+            match (self.life.holds_guest(), halt.is_holding()) {
+                (true, false) => machine.vcpus.hold(),
+                (false, true) => halt.set_holding(false),
+                _ => continue,
+            }
+            self.life.note_still(halt.is_holding());
+        }
+        drop(machine);
+        // DMA stops before its mappings go.
+        self.assigned.iter().for_each(|assigned| assigned.function.reset());
+        self.emulated.iter().for_each(|(_, function)| function.reset());
+        Ok(())
     }
 }
 
@@ -208,6 +240,11 @@ impl EngineHandle for Handle {
     fn press_power_button(&self) -> bool {
         self.power_button.press();
         self.has_guest.load(Ordering::Relaxed)
+    }
+
+    fn reset(&self) -> anyhow::Result<()> {
+        self.halt.request(Reason::Reset);
+        Ok(())
     }
 
     fn stop(&self) {

@@ -30,7 +30,11 @@ impl Vcpus {
             let (vm, halt) = (vm.clone(), halt.clone());
             let run = move || {
                 while !halt.is_requested() {
-                    if let Err(error) = run_to_exit(&mut vcpu, &vm, &halt) {
+                    if halt.is_holding() {
+                        halt.stand_still();
+                        // So that the guest's watchdogs forgive the time. One without kvmclock cannot be told.
+                        let _ = vcpu.kvmclock_ctrl();
+                    } else if let Err(error) = run_to_exit(&mut vcpu, &vm, &halt) {
                         halt.request(Reason::Failed(anyhow!("vCPU {id} cannot go on: {error}")));
                     }
                 }
@@ -38,6 +42,23 @@ impl Vcpus {
             started.threads.push(thread::Builder::new().name(format!("vcpu{id}")).spawn(run)?);
         }
         Ok(started)
+    }
+
+    /// Returns once they all stand still, or the boot ends.
+    pub fn hold(&self) {
+        self.halt.set_holding(true);
+        self.kick_until(|| self.halt.held() == self.threads.len() || self.halt.is_requested());
+    }
+
+    /// A kick that comes just before a thread enters the guest is lost, so they are repeated.
+    fn kick_until(&self, is_done: impl Fn() -> bool) {
+        while !is_done() {
+            for thread in &self.threads {
+                // The signal fails only for a thread that has just ended.
+                let _ = thread.kill(SIGRTMIN());
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 }
 
@@ -80,14 +101,7 @@ fn run_to_exit(vcpu: &mut VcpuFd, vm: &Vm, halt: &Halt) -> anyhow::Result<()> {
 impl Drop for Vcpus {
     fn drop(&mut self) {
         self.halt.request(Reason::Reset);
-        // A kick that comes just before a thread enters the guest is lost, so they are repeated.
-        while self.threads.iter().any(|thread| !thread.is_finished()) {
-            for thread in &self.threads {
-                // The signal fails only for a thread that has just ended.
-                let _ = thread.kill(SIGRTMIN());
-            }
-            thread::sleep(Duration::from_millis(1));
-        }
+        self.kick_until(|| self.threads.iter().all(JoinHandle::is_finished));
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }

@@ -1,16 +1,19 @@
 //! A KVM virtual machine: its memory slots, its interrupt routes and its two buses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use anyhow::anyhow;
 use kvm_bindings::{
-    KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQ_ROUTING_MSI, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER,
-    KVM_IRQCHIP_PIC_SLAVE, kvm_irq_routing_entry, kvm_irq_routing_irqchip, kvm_irq_routing_msi,
-    kvm_userspace_memory_region,
+    KVM_DEV_VFIO_FILE, KVM_DEV_VFIO_FILE_ADD, KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQ_ROUTING_MSI,
+    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_create_device,
+    kvm_device_attr, kvm_device_type_KVM_DEV_TYPE_VFIO, kvm_irq_routing_entry,
+    kvm_irq_routing_irqchip, kvm_irq_routing_msi, kvm_userspace_memory_region,
 };
-use kvm_ioctls::{Kvm, VmFd};
+use kvm_ioctls::{DeviceFd, Kvm, VmFd};
 use parking_lot::Mutex;
 use ringfence_backend::pci::Shortcut;
 use vm_memory::MmapRegion;
@@ -65,6 +68,23 @@ pub fn create(kvm: &Kvm) -> io::Result<Arc<VmFd>> {
     fd.set_tss_address(layout::KVM_TSS)?;
     fd.create_irq_chip()?;
     Ok(Arc::new(fd))
+}
+
+/// KVM posts a device's interrupts straight to a vCPU, and honours a guest's cache control for DMA
+/// that is not coherent, only if it knows of the device. It does for as long as the result lasts.
+pub fn announce_devices<'a>(
+    vm: &VmFd,
+    files: impl Iterator<Item = &'a File>,
+) -> io::Result<DeviceFd> {
+    let mut request =
+        kvm_create_device { type_: kvm_device_type_KVM_DEV_TYPE_VFIO, ..Default::default() };
+    let device = vm.create_device(&mut request)?;
+    for file in BTreeSet::from_iter(files.map(File::as_raw_fd)) {
+        let addr = std::ptr::from_ref(&file).expose_provenance() as u64;
+        let (group, attr) = (KVM_DEV_VFIO_FILE, KVM_DEV_VFIO_FILE_ADD.into());
+        device.set_device_attr(&kvm_device_attr { group, attr, addr, flags: 0 })?;
+    }
+    Ok(device)
 }
 
 impl Vm {

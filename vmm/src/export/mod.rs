@@ -9,6 +9,7 @@ use ringfence_backend::virtio::VirtioPci;
 use ringfence_policies::FitError;
 
 use crate::flags::{Assignment, DeviceFlag};
+use crate::life::Life;
 use crate::policy_choice::Terms;
 use crate::protected::{self, Engine, IOMMU_SLOT, ProtectedDevice};
 use crate::slots::{PciAddress, Slots};
@@ -67,8 +68,9 @@ impl Exports {
         terms: Terms,
         vcpus: u16,
         assignment: Assignment,
+        life: &Arc<Life>,
     ) -> anyhow::Result<Self> {
-        let iommu = protected::new_iommu(terms, vcpus, None)?;
+        let iommu = protected::new_iommu(terms, vcpus, None, life)?;
         let shared = Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus });
         Ok(Self {
             shared,

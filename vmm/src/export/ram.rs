@@ -134,7 +134,9 @@ impl Drop for Lease<'_> {
 
 #[test]
 fn a_region_stays_while_it_is_held_and_yields_to_the_next_boots() {
-    let ram = SharedRam::new(crate::protected::new_iommu(Default::default(), 1, None).unwrap());
+    let ram = SharedRam::new(
+        crate::protected::new_iommu(Default::default(), 1, None, &Arc::default()).unwrap(),
+    );
     let [old, new] = [(); 2].map(|()| tempfile::tempfile().unwrap());
     let lease = |file: &File, pages| {
         file.set_len(2 * PAGE_SIZE).unwrap();

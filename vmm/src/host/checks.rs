@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use ringfence_backend::vfio::{IOMMUFD_FILE, Resets, interrupts_are_remapped};
+use ringfence_backend::vfio::{IOMMUFD_FILE, Obstacle, Resets, interrupts_are_remapped};
 use ringfence_policies::options::format_size;
 use serde::Serialize;
 
@@ -131,6 +131,9 @@ fn group(device: &Device) -> Finding {
     let Some(file) = device.group_file() else {
         return bad(Verdict::Failed, "it is behind no IOMMU", "see the check of the IOMMU");
     };
+    if let Some(obstacle) = Obstacle::of(&device.path()) {
+        return bad(Verdict::Failed, obstacle.to_string(), obstacle.fix());
+    }
     let elsewhere = std::iter::once(device).chain(&mates).filter(|it| !it.is_on_vfio());
     let elsewhere: Vec<_> = elsewhere.map(|it| &*it.address).collect();
     let others: Vec<_> = mates.iter().map(|it| &*it.address).collect();

@@ -54,8 +54,21 @@ pub(super) fn pci_address(text: &str) -> Option<String> {
     Some(format!("{segment:04x}:{bus:02x}:{slot:02x}.{:x}", hex(function)?))
 }
 
+/// Of one that [`pci_address`] has spelt.
+fn can_exist(address: &str) -> bool {
+    let parts =
+        address.rsplit(['.', ':']).map(|part| u32::from_str_radix(part, 16).unwrap_or(u32::MAX));
+    parts.zip([7, 0x1f, 0xff]).all(|(part, most)| part <= most)
+}
+
 /// The sysfs path for a path, a PCI address, or the name that an interface has or had.
 pub fn locate(text: &str) -> Result<PathBuf, String> {
+    let last_part = text.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+    if pci_address(last_part).is_some_and(|address| !can_exist(&address)) {
+        return Err(format!(
+            "{last_part:?} is no PCI address: the last is ff:1f.7; `ringfence device list` shows them"
+        ));
+    }
     if text.contains('/') {
         return Ok(text.into());
     }
@@ -153,5 +166,8 @@ fn an_address_is_read_as_people_write_it() {
     }
     for text in ["", "03:00", "eth0.5", "1:2:3:4.0", "03:00.x"] {
         assert!(pci_address(text).is_none(), "{text}");
+    }
+    for text in ["03:00.8", "03:20.0", "100:00.0", "/sys/bus/pci/devices/0000:03:00.8/"] {
+        assert!(locate(text).is_err(), "{text}");
     }
 }

@@ -23,7 +23,8 @@ pub fn can_be_heard() -> bool {
 }
 
 pub enum Source {
-    Kernel(Receiver),
+    /// With the addresses of the host's devices.
+    Kernel(Receiver, Vec<String>),
     Reader(BufReader<tokio::net::UnixStream>),
 }
 
@@ -38,13 +39,15 @@ impl Source {
     }
 
     pub fn kernel() -> io::Result<Self> {
-        Receiver::from_file_unchecked(kernel_log::open()?).map(Self::Kernel)
+        let (log, mut on_host) = (Receiver::from_file_unchecked(kernel_log::open()?)?, Vec::new());
+        kernel_log::list_devices(&mut on_host);
+        Ok(Self::Kernel(log, on_host))
     }
 
     /// The host's next fault, of any device.
     pub async fn next(&mut self) -> io::Result<Fault> {
         match self {
-            Self::Kernel(log) => kernel_log::next_fault(log).await,
+            Self::Kernel(log, on_host) => kernel_log::next_fault(log, on_host).await,
             Self::Reader(stream) => {
                 let mut line = String::new();
                 match stream.take(MAX_LINE).read_line(&mut line).await? {

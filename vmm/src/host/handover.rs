@@ -5,12 +5,14 @@ use std::process::Command;
 use std::{fs, io};
 
 use anyhow::{Context, ensure};
-use ringfence_backend::vfio::link_name;
+use ringfence_backend::vfio::{is_vfio_driver, link_name};
 
-use super::device::{Device, RECORDS, Record, VFIO};
+use super::device::{Device, RECORDS, Record, VFIO, names_in};
 use super::namespaces::{carries_another_namespace, has_hidden_interface};
 use super::routes::{carrier_of_routes, interfaces_on};
 use crate::outcome::Ending;
+
+const DRIVERS: &str = "/sys/bus/pci/drivers";
 
 fn write(path: &Path, text: &str) -> anyhow::Result<()> {
     fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
@@ -90,7 +92,7 @@ pub fn bind(device: &Device) -> anyhow::Result<()> {
     if device.is_on_vfio() {
         return Ok(());
     }
-    if !Path::new("/sys/bus/pci/drivers/vfio-pci").exists() {
+    if !Path::new(DRIVERS).join(VFIO).exists() {
         // If it fails, so does the move, which says so.
         let _ = Command::new("modprobe").arg(VFIO).output();
     }
@@ -111,15 +113,30 @@ pub fn check_release(device: &Device) -> anyhow::Result<()> {
     }
 }
 
+/// For a device that someone else bound. The kernel's own choice would be vfio-pci again, if that
+/// has its id. It stays without a driver if none takes it.
+fn offer_to_own_drivers(device: &Device) {
+    if let Ok(alias) = fs::read_to_string(device.path().join("modalias")) {
+        // The host may have no module for it.
+        let _ = Command::new("modprobe").arg(alias.trim()).output();
+    }
+    let mut drivers =
+        names_in(DRIVERS).into_iter().filter(|name| !is_vfio_driver(name) && name != "pci-stub");
+    let takes_it = |name: String| {
+        fs::write(Path::new(DRIVERS).join(name).join("bind"), &device.address).is_ok()
+    };
+    if !device.path().join("driver").exists() && !drivers.any(takes_it) {
+        log::warn!("no other driver takes {}, so it has none now", device.address);
+    }
+}
+
 pub fn release(device: &Device) -> anyhow::Result<()> {
     if !device.is_on_vfio() {
         return Ok(());
     }
     match device.record() {
         Some(record) => move_or_undo(device, record.driver.as_deref())?,
-        // Someone else bound it, so the kernel has to choose.
-        None => move_or_undo(device, None)
-            .and_then(|()| write(Path::new("/sys/bus/pci/drivers_probe"), &device.address))?,
+        None => move_or_undo(device, None).map(|()| offer_to_own_drivers(device))?,
     }
     // There may be none.
     let _ = fs::remove_file(device.record_path());

@@ -31,13 +31,11 @@ const FOR_ALL: &[c_long] = &[
     SYS_getsockopt, SYS_setsockopt, SYS_stat, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_unlink,
     // The console's log, which is made private and loses its oldest lines.
     SYS_fchmod, SYS_ftruncate,
-    // vfio-ioctls looks up a device's group when it closes it.
-    SYS_readlink, SYS_readlinkat,
     // Memory.
     SYS_brk, SYS_madvise, SYS_mremap, SYS_munmap,
     // Threads, signals and time.
     SYS_futex, SYS_rseq, SYS_set_robust_list, SYS_sched_getaffinity, SYS_sched_yield, SYS_getpid,
-    SYS_gettid, SYS_exit, SYS_exit_group, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn,
+    SYS_getpgrp, SYS_gettid, SYS_exit, SYS_exit_group, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn,
     SYS_sigaltstack, SYS_restart_syscall, SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep,
     SYS_getrandom,
 ];
@@ -45,7 +43,7 @@ const FOR_A_VMM: &[c_long] = &[SYS_fdatasync];
 #[rustfmt::skip]
 const FOR_A_SERVER: &[c_long] = &[
     // Finding and opening devices, as far as Landlock allows.
-    SYS_open, SYS_openat, SYS_getdents64, SYS_getcwd, SYS_capget,
+    SYS_open, SYS_openat, SYS_getdents64, SYS_getcwd, SYS_capget, SYS_readlink, SYS_readlinkat,
     // A server's sockets.
     SYS_bind, SYS_listen, SYS_getsockname, SYS_socketpair, SYS_unlinkat, SYS_lstat,
     // The VMM's disks and logs, and the pipes and links that stand in for them.
@@ -69,7 +67,7 @@ fn limited_calls(role: Role) -> Vec<(c_long, u8, u64, Vec<u64>)> {
             SYS_ioctl,
             1,
             ALL_BITS,
-            vec![TCGETS, TCGETS2, TCSETS, TCSETS2, TIOCGWINSZ, FIONBIO, FIOCLEX],
+            vec![TCGETS, TCGETS2, TCSETS, TCSETS2, TIOCGWINSZ, TIOCGPGRP, FIONBIO, FIOCLEX],
         ),
         (SYS_fcntl, 1, ALL_BITS, numbers(&[F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC])),
         (SYS_mmap, 2, PROT_EXEC as u64, vec![0]),
@@ -134,9 +132,12 @@ extern "C" fn on_forbidden_call(_: c_int, info: *mut siginfo_t, _: *mut c_void) 
     // A handler may neither allocate nor lock.
     let mut line = std::io::Cursor::new([0; 128]);
     let _ = writeln!(line, "ringfence: the sandbox forbids system call {call}, so the tenant ends");
-    // SAFETY: the buffer has that many bytes, and both calls are safe in a handler.
+    let mut room = pollfd { fd: STDERR_FILENO, events: POLLOUT, revents: 0 };
+    // SAFETY: the buffer has that many bytes, and all three calls are safe in a handler.
     unsafe {
-        write(STDERR_FILENO, line.get_ref().as_ptr().cast(), line.position() as usize);
+        if poll(&mut room, 1, 1000) == 1 {
+            write(STDERR_FILENO, line.get_ref().as_ptr().cast(), line.position() as usize);
+        }
         _exit(1)
     }
 }

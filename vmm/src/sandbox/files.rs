@@ -28,7 +28,7 @@ pub fn has_landlock() -> bool {
     ruleset.handle_access(AccessFs::from_all(VERSION)).is_ok()
 }
 
-fn folder_of(path: &Path) -> &Path {
+pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(".".as_ref())
 }
 
@@ -55,6 +55,10 @@ impl Files {
             true => (path.into(), READ | WRITE),
             false => (folder_of(path).into(), READ | WRITE | AccessFs::MakeReg),
         });
+    }
+
+    pub fn listen(&mut self, socket: &Path) {
+        self.0.push((folder_of(socket).into(), AccessFs::MakeSock | AccessFs::RemoveFile));
     }
 
     /// The process may read, write, make and remove files anywhere below this.

@@ -6,7 +6,7 @@ mod calls;
 mod files;
 
 pub use calls::{Role, restrict_calls};
-pub use files::{Files, has_landlock};
+pub use files::{Files, folder_of, has_landlock};
 
 /// For a tenant that serves another VMM through sockets in this folder.
 pub fn confine_server(mut files: Files, folder: &Path) -> anyhow::Result<()> {

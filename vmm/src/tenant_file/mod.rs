@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use ringfence_backend::vfio::Backend;
-use ringfence_policies::options::{self, OptionError, Pair, format_size, same_name};
+use ringfence_policies::options::{Pair, same_name};
 use ringfence_policies::{Limits, Policy};
 use toml::de::{DeTable, DeValue};
 
-use crate::config_text::{self, Text, host_iommu, list, parse_toml, scalar};
+use crate::config_text::{self, Text, host_iommu, list, read_keys, scalar};
 use crate::control::{Label, TenantName};
-use crate::flags::{DeviceFlag, EngineName, MachineFlags, stop_timeout};
+use crate::flags::{DeviceFlag, EngineName, MachineFlags, run_timeout, stop_timeout};
+use crate::life::Rules;
+use crate::spelling::spelt_out;
 
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
@@ -19,13 +21,16 @@ mod save;
 
 pub use save::{Saved, save_policy, with_policy};
 
-const VERSION: &str = "1";
-/// The first four are good names for labels too.
-const KEYS: [&str; 18] = [
+/// How many of the keys, from the first on, are good names for labels too.
+const LABEL_NAMES: usize = 7;
+const KEYS: [&str; 21] = [
     "version",
     "name",
     "stop_timeout",
     "limits",
+    "timeout",
+    "no_reboot",
+    "require_exit_code",
     "labels",
     "engine",
     "policy",
@@ -53,33 +58,11 @@ pub struct TenantFile {
     pub may_trap: bool,
     pub host_iommu: Option<Backend>,
     pub stop_timeout: Option<Duration>,
+    pub rules: Rules,
     pub machine: MachineFlags,
     pub engine_flags: Vec<String>,
     /// Each key's line.
     lines: Vec<(&'static str, usize)>,
-}
-
-/// Gives a bare first value its key, and makes paths relative to the file's folder.
-fn spelt_out(text: &str, first_key: &str, folder: &Path) -> anyhow::Result<String> {
-    let mut parts = Vec::new();
-    for (index, part) in options::split(text)?.into_iter().enumerate() {
-        let bare = (index == 0 && !first_key.is_empty()).then_some((first_key, part));
-        let Some((key, value)) = part.split_once('=').or(bare) else {
-            parts.push(part.to_lowercase());
-            continue;
-        };
-        let (key, value) = (key.trim().to_lowercase(), value.trim());
-        let value = match &*key {
-            "size" | "hugepage_size" => format_size(Pair { key: &key, value }.size()?),
-            "path" | "file" | "socket" => {
-                let path = folder.join(value.trim_matches('"')).display().to_string();
-                if path.contains(',') { format!("\"{path}\"") } else { path }
-            }
-            _ => value.into(),
-        };
-        parts.push(format!("{key}={value}"));
-    }
-    Ok(parts.join(","))
 }
 
 impl TenantFile {
@@ -95,41 +78,32 @@ impl TenantFile {
     }
 
     fn parse(text: &Text, folder: &Path) -> anyhow::Result<Self> {
-        let table = parse_toml(text)?;
-        let mut entries: Vec<_> = table.iter().collect();
-        // The version goes first, because a later one may have other keys.
-        entries.sort_by_key(|(key, _)| (!same_name(key.get_ref(), "version"), key.span().start));
-        let has_version =
-            entries.first().is_some_and(|(key, _)| same_name(key.get_ref(), "version"));
-        ensure!(has_version, "line 1: start it with version = {VERSION}");
-
         let mut file = Self::default();
-        for (typed, value) in entries {
-            let (line, typed) = (text.line_of(typed.span().start), typed.get_ref());
-            let key = KEYS.into_iter().find(|key| same_name(typed, key));
-            let key = key.ok_or_else(|| OptionError::unknown("key", &typed.to_lowercase(), &KEYS));
-            let key = key.with_context(|| format!("line {line}"))?;
-            ensure!(file.line_of(key).is_none(), "line {line}: {key} is given twice; keep one");
+        read_keys(text, &KEYS, |key, line, value| {
             file.lines.push((key, line));
             match (key, value.get_ref()) {
-                ("labels", DeValue::Table(labels)) => file.add_labels(labels, text)?,
-                ("limits", _) => file.limits = config_text::limits(value, text)?,
+                ("labels", DeValue::Table(labels)) => file.add_labels(labels, text),
+                ("limits", _) => {
+                    config_text::limits(value, text).map(|limits| file.limits = limits)
+                }
                 (_, value) => {
-                    file.set(key, value, folder).with_context(|| format!("line {line}: {key}"))?
+                    file.set(key, value, folder).with_context(|| format!("line {line}: {key}"))
                 }
             }
-        }
+        })?;
         Ok(file)
     }
 
     fn add_labels(&mut self, labels: &DeTable, text: &Text) -> anyhow::Result<()> {
         for (key, value) in labels {
             // In TOML, a line that is added at the end of the file lands in its last table.
-            let is_stray = KEYS[4..].iter().any(|known| same_name(key.get_ref(), known));
-            let line = text.line_of(key.span().start);
+            let is_stray = KEYS[LABEL_NAMES..].iter().any(|known| same_name(key.get_ref(), known));
+            // Only for a mistake, because it reads all that comes before.
+            let line = || text.line_of(key.span().start);
             ensure!(
                 !is_stray,
-                "line {line}: {} would be a label here; move it above [labels]",
+                "line {}: {} would be a label here; move it above [labels]",
+                line(),
                 key.get_ref()
             );
             let label =
@@ -140,8 +114,16 @@ impl TenantFile {
                 let timeout = scalar(value.get_ref()).ok().and_then(|it| stop_timeout(&it).ok());
                 self.stop_timeout = self.stop_timeout.or(timeout);
             }
-            self.labels
-                .push(label.with_context(|| format!("line {line}: label {:?}", key.get_ref()))?);
+            if KEYS[4..LABEL_NAMES].iter().any(|known| same_name(key.get_ref(), known)) {
+                log::warn!(
+                    "line {}: {} is only a label here; above [labels], it would be a setting",
+                    line(),
+                    key.get_ref()
+                );
+            }
+            self.labels.push(
+                label.with_context(|| format!("line {}: label {:?}", line(), key.get_ref()))?,
+            );
         }
         Ok(())
     }
@@ -150,17 +132,17 @@ impl TenantFile {
         let (machine, text) =
             (&mut self.machine, || scalar(value).map(|text| text.trim().to_owned()));
         match key {
-            "version" => ensure!(
-                text()? == VERSION,
-                "this ringfence reads version {VERSION}, not {:?}",
-                text()?
-            ),
             "name" => self.name = Some(text()?.parse().map_err(anyhow::Error::msg)?),
             "engine" => self.engine = Some(Pair { key, value: &text()? }.choice(&EngineName::ALL)?),
             "policy" => self.policy = Some(text()?.parse::<Policy>()?.to_string()),
             "may_trap" => self.may_trap = Pair { key, value: &text()? }.toggle()?,
             "host_iommu" => self.host_iommu = Some(host_iommu(&text()?)?),
             "stop_timeout" => self.stop_timeout = Some(stop_timeout(&text()?)?),
+            "timeout" => self.rules.timeout = Some(run_timeout(&text()?)?),
+            "no_reboot" => self.rules.no_reboot = Pair { key, value: &text()? }.toggle()?,
+            "require_exit_code" => {
+                self.rules.require_exit_code = Pair { key, value: &text()? }.toggle()?
+            }
             "devices" => {
                 self.devices = list(value)?;
                 self.devices.iter().try_for_each(|device| DeviceFlag::parse(device).map(drop))?;

@@ -65,6 +65,7 @@ impl Domains {
 
     pub fn mode_for(&self, member: &Member) -> Mode {
         match member.domain {
+            _ if member.is_withdrawn && self.reach != Reach::Checked => Mode::Blocked,
             Some(_) if self.barred.is_some() => Mode::Blocked,
             Some(id) if self.domains.get(&id).is_some_and(|domain| domain.bypass) => Mode::AllRam,
             Some(id) if self.reach == Reach::Checked => Mode::Checked(id),

@@ -109,7 +109,8 @@ impl Domains {
         let Some(Choosing { device, .. }) = &queued.choosing else { return };
         let untrapped = !queued_access(device.trapping());
         let is_stranded = |Mapping { access, .. }: &Mapping| {
-            access.read && untrapped & MAP_F_READ != 0 || access.write && untrapped & MAP_F_WRITE != 0
+            access.read && untrapped & MAP_F_READ != 0
+                || access.write && untrapped & MAP_F_WRITE != 0
         };
         if queued.unpinned.iter().any(is_stranded) {
             set_trapping(device, Some(Trapping::Doorbells));

@@ -11,11 +11,13 @@ use super::Refusal;
 use super::groups::{Endpoint, Group, Groups, Holdings, Mode};
 use super::ledger::Ledger;
 use super::mappings::{Mapping, Mappings};
+use super::page_tables::TableLimit;
 use crate::host_iommu::HostIommu;
 use crate::ram::{self, GuestRam};
 
 mod attachment;
 mod choosing;
+mod quarantine;
 mod queued_maps;
 mod translation;
 mod validation;
@@ -116,6 +118,7 @@ impl Domains {
         let lost = !self.domains.values().all(fits) || shrinks && self.has_grants();
         // All RAM in each of the three kinds of access, and as much again for all else.
         self.ledger.space_limit = 4 * ram::size(&new) + (1 << 30);
+        self.ledger.table_limit = TableLimit::for_ram(ram::size(&new), ram::end(&new));
         let old = std::mem::replace(&mut self.ram, new);
         let mut added = self.mappings_of(Mode::AllRam);
         added.retain(|mapping| !mapping.is_in(&old));
@@ -142,7 +145,8 @@ impl Domains {
             return Vec::new();
         }
         let names = std::mem::take(&mut self.ledger.stopped);
-        let endpoints = self.groups.members().map(|member| &member.endpoint);
+        let members = self.groups.members().filter(|member| !member.is_withdrawn);
+        let endpoints = members.map(|member| &member.endpoint);
         endpoints.filter(|endpoint| names.contains(&endpoint.name)).map(|it| it.id).collect()
     }
 

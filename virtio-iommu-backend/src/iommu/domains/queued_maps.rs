@@ -158,7 +158,8 @@ impl Domains {
             Refusal::Host(_)
             | Refusal::PinLimit(_)
             | Refusal::MappingLimit(_)
-            | Refusal::SpaceLimit(_),
+            | Refusal::SpaceLimit(_)
+            | Refusal::TableLimit,
         ) = result
         {
             self.translating(id)?.queued.unpinned.push(mapping);

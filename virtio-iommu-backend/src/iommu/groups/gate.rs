@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Endpoint;
-use crate::host_iommu::DmaGate;
+use crate::host_iommu::{Alarm, DmaGate};
 use crate::iommu::status::{DeviceStatus, Dma};
 
 #[derive(Default)]
@@ -50,8 +50,19 @@ impl Gate {
         }
     }
 
+    /// After an error, nothing that the device does can be trusted.
+    pub fn take_alarm(&self) -> Option<Alarm> {
+        let alarm = self.device.take_alarm()?;
+        self.change(|state| state.is_quarantined |= alarm == Alarm::Error);
+        Some(alarm)
+    }
+
+    pub fn is_quarantined(&self) -> bool {
+        self.state.lock().is_quarantined
+    }
+
     pub fn lift_quarantine(&self) {
-        if self.state.lock().is_quarantined {
+        if self.is_quarantined() {
             self.change(|state| state.is_quarantined = false);
         }
     }

@@ -21,6 +21,8 @@ pub struct Member {
     pub domain: Option<u32>,
     /// While its descriptors are checked.
     pub nic: Option<Nic>,
+    /// Whether its group has lost its mappings to a quarantine.
+    pub is_withdrawn: bool,
     /// The member's index when the group was made.
     place: usize,
 }
@@ -54,6 +56,7 @@ impl Group {
             place,
             domain: None,
             nic: None,
+            is_withdrawn: false,
         };
         let members = endpoints.into_iter().enumerate().map(member).collect();
         let holdings = Holdings::default();

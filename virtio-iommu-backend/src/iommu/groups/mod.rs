@@ -110,8 +110,4 @@ impl Groups {
     pub fn close(&mut self, index: usize, ledger: &mut Ledger) {
         self.all.remove(index).container.close(ledger);
     }
-
-    pub fn lift_quarantine(&self) {
-        self.members().for_each(|member| member.gate.lift_quarantine());
-    }
 }

@@ -8,11 +8,11 @@ use ringfence_policies::{Guest, HostResources, InForce, Invalidation, Limits, Po
 use super::board::Board;
 use super::counters::SharedCounters;
 use super::domains::Domains;
-use super::events::Event;
+use super::events::{Event, Events};
 use super::groups::Mode;
 use super::request::{Follows, has};
 use super::switch::Switches;
-use super::{Refusal, wire};
+use super::{CrashWatcher, Figures, Refusal, wire};
 use crate::guest_warn;
 use crate::ram;
 use crate::virtio::Interrupt;
@@ -21,11 +21,11 @@ mod answers;
 mod report;
 
 const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
-const DRIVER_OVERDUE: &str = "the guest has no frontend after 30 s; load ringfence.ko in it, or launch it with --policy direct-map and iommu=off";
+const DRIVER_OVERDUE: &str = "the guest has no frontend after 30 s; `ringfence logs` shows how far it has booted, and if it runs, load ringfence.ko in it";
 pub const ASLEEP: &str = "the guest is asleep";
 const PASSTHROUGH: &str = "the guest's virtio_iommu asks for passthrough, which only direct-map allows; boot it with iommu.passthrough=0, and without iommu=pt";
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct IommuConfig {
     pub policy: Policy,
     pub limits: Limits,
@@ -36,6 +36,9 @@ pub struct IommuConfig {
     pub stock_driver: Option<Invalidation>,
     /// Bytes that the process may pin, if there is a limit.
     pub memlock: Option<u64>,
+    /// The tenant's, which may outlast this IOMMU.
+    pub events: Events,
+    pub crash_watcher: Option<CrashWatcher>,
 }
 
 pub struct Service {
@@ -62,12 +65,15 @@ pub struct Service {
     counters: SharedCounters,
     /// What the log and the events last said is in force.
     announced: Option<Policy>,
+    /// The totals at the last switch, or reset.
+    pub at_switch: Figures,
 }
 
 impl Service {
-    pub fn new(IommuConfig { policy, limits, memlock, stock_driver, vcpus }: IommuConfig) -> Self {
+    pub fn new(config: IommuConfig) -> Self {
+        let IommuConfig { policy, limits, memlock, stock_driver, vcpus, events, .. } = config;
         let mut domains = Domains::default();
-        domains.ledger.vcpus = vcpus.into();
+        (domains.ledger.vcpus, domains.ledger.events) = (vcpus.into(), events);
         let mut service = Self {
             board: Arc::new(Board::new(limits, domains.ledger.events.clone())),
             domains,
@@ -85,6 +91,7 @@ impl Service {
             features: 0,
             counters: SharedCounters::default(),
             announced: None,
+            at_switch: Figures::default(),
         };
         // Without a group, it has nothing to fail at.
         let _ = service.domains.set_reach(service.policy.definition.reach, false);
@@ -211,6 +218,7 @@ impl Service {
         (self.guest, self.features, self.config_interrupt) = (Guest::NoDriver, 0, None);
         self.waiting_since = Instant::now();
         self.counters.clear();
+        self.at_switch = self.totals();
         let limit = self.policy.pin_limit(&self.resources());
         (self.domains.ledger.pin_limit, self.domains.ledger.wanted_limit) = (limit, limit);
         (self.ram_end, self.wants_passthrough) = (0, false);
@@ -220,7 +228,7 @@ impl Service {
             guest_warn!("after a reset of the IOMMU, DMA is blocked: {refusal}");
         }
         if power_on {
-            self.domains.groups.lift_quarantine();
+            self.domains.lift_quarantine();
         }
     }
 

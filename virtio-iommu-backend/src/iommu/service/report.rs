@@ -7,11 +7,22 @@ use ringfence_policies::{InForce, PAGE_SIZE};
 use super::Service;
 use crate::iommu::board::Snapshot;
 use crate::iommu::status::{DeviceStatus, GuestCounters, Protection};
-use crate::iommu::wire;
+use crate::iommu::{Figures, wire};
 
 const SWITCHING: &str = "a switch is under way; count only on what both policies stop";
 
 impl Service {
+    pub fn guest_counters(&self) -> Option<wire::Counters> {
+        self.counters.sum(self.domains.ram())
+    }
+
+    pub fn totals(&self) -> Figures {
+        Figures::totals(
+            &self.domains.ledger.counters,
+            self.guest_counters().map(Into::into).as_ref(),
+        )
+    }
+
     /// How often each limit has turned a map away, by the name that an operator knows it by.
     fn limits_hit(&self, guest: Option<&wire::Counters>) -> BTreeMap<String, u64> {
         let in_guest = guest.into_iter().flat_map(|it| {
@@ -48,7 +59,8 @@ impl Service {
         let reason = self.advice().or(reason).or(shortfall).or(switching);
         let (ledger, groups) = (&self.domains.ledger, &self.domains.groups);
         let halted = self.domains.check_running().err().map(|refusal| refusal.to_string());
-        let guest = self.counters.sum(self.domains.ram());
+        let guest = self.guest_counters();
+        let totals = Figures::totals(&ledger.counters, guest.map(Into::into).as_ref());
         Protection {
             granule_bytes: policy.as_ref().map_or(PAGE_SIZE, |policy| policy.settings.granule),
             requested_policy: self.switches.target().unwrap_or(&self.policy).to_string(),
@@ -65,6 +77,9 @@ impl Service {
             pin_limit_by: ledger.pin_limit.map(|limit| limit.by),
             reachable_bytes: 0,
             host_mappings: groups.iter().map(|group| group.container.mappings()).sum(),
+            page_table_bytes: groups.iter().map(|group| group.container.tables.bytes()).sum(),
+            page_table_limit_bytes: groups.len() as u64 * ledger.table_limit.bytes(),
+            since_switch: totals.since(&self.at_switch),
             devices: self.devices(),
             rejections: ledger.rejections.clone().into(),
             host: ledger.counters.clone(),

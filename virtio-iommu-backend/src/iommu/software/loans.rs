@@ -89,6 +89,15 @@ impl Lender<'_> {
         self.memory.grants.release(self.ram, loan.claim, outcome == Return::Used);
     }
 
+    pub fn evict_all(&mut self) {
+        loop {
+            let evicted = self.memory.pages.evict(0, self.container, self.ledger);
+            if !matches!(self.checked(evicted), Ok(1..)) {
+                return;
+            }
+        }
+    }
+
     pub fn sweep(&mut self) {
         let result = self.memory.pages.sweep(self.container, self.ledger);
         let _ = self.checked(result);

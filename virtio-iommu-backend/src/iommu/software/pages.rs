@@ -145,6 +145,10 @@ impl Pages {
         let idle = around.filter(|(_, page)| page.users == 0 && page.age >= age);
         let addresses: Vec<_> = idle.map(|(address, _)| *address).take(EVICTIONS_AT_ONCE).collect();
         self.hand = addresses.last().copied().unwrap_or(self.hand);
+        *match age {
+            0 => &mut ledger.counters.evictions_at_cap,
+            _ => &mut ledger.counters.evictions_when_idle,
+        } += addresses.len() as u64;
         self.unmap(&addresses, container, ledger).map(|()| addresses.len())
     }
 

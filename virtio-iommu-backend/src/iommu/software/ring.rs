@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use ringfence_policies::PAGE_SIZE;
@@ -118,7 +117,8 @@ impl ShadowRing {
             let (slot, mut descriptor) = (self.end_slot(), Descriptor::default());
             for (word, value) in descriptor[..self.format.layout.words].iter_mut().enumerate() {
                 let place = self.guest_word(slot, word);
-                *value = ram::with_atomic(lender.ram, place, |it: &AtomicU64| it.load(Relaxed)).unwrap_or(0);
+                *value = ram::with_atomic(lender.ram, place, |it: &AtomicU64| it.load(Relaxed))
+                    .unwrap_or(0);
             }
             let posted = Posted::check(&mut descriptor, &self.format, lender)?;
             self.write_shadow(slot, &descriptor);

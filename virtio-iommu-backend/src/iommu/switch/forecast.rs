@@ -84,6 +84,17 @@ impl Service {
         }
     }
 
+    pub(super) fn check_way_back(&self, trial: &Policy, back: &Policy) -> Result<(), Refusal> {
+        let holding = self.domains.groups.iter().filter(|group| !group.holdings.lasting.is_empty());
+        match holding.flat_map(|group| &group.members).next() {
+            Some(member) if !trial.must_go_for(back).is_empty() => Err(unfit(format!(
+                "there might be no way back: {}",
+                holds_memory(&member.endpoint.name)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// A forecast adds the frontend's last word on its drivers, which a real switch asks for afresh.
     pub(super) fn forecast(&self, policy: &Policy) -> Result<Way, Refusal> {
         let Some(from) = self.check_switch(policy)? else { return Ok(Way::Live) };

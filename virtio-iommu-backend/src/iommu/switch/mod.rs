@@ -86,11 +86,16 @@ impl Switches {
     }
 }
 
-/// Both wait for the request that is being served.
+/// These wait for the request that is being served.
 impl Iommu {
     /// How the tenant would get to this policy, or why it would not.
     pub fn forecast(&self, policy: &Policy) -> Result<Way, Refusal> {
         self.service.lock().forecast(policy)
+    }
+
+    /// Fails if a driver could keep the tenant from coming back from this policy to that one.
+    pub fn check_way_back(&self, trial: &Policy, back: &Policy) -> Result<(), Refusal> {
+        self.service.lock().check_way_back(trial, back)
     }
 
     /// Returns when the new policy's protection holds, or when it is clear that the old one stays.
@@ -109,6 +114,8 @@ impl Iommu {
         let ended = service.switches.ended.clone();
         ended.wait_while_until(&mut service, |it| it.switches.pending.is_some(), deadline);
         service.switches.awaited = false;
-        service.switches.last.take().unwrap_or_else(|| service.time_out())
+        let outcome = service.switches.last.take().unwrap_or_else(|| service.time_out());
+        self.report_stopped(service);
+        outcome
     }
 }

@@ -57,7 +57,8 @@ impl Service {
         self.switches.pending = None;
         if let Outcome::Done { .. } = outcome {
             self.domains.ledger.counters.switches += 1;
-            self.domains.groups.lift_quarantine();
+            self.domains.lift_quarantine();
+            self.at_switch = self.totals();
         }
         self.domains.ledger.events.push(Event::SwitchEnded { switching, outcome: outcome.clone() });
         self.switches.last = Some(outcome);

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::cli::output::plain;
 use crate::control::api::{self, SetPolicy, TenantStatus};
-use crate::control::{TenantName, client};
+use crate::control::{self, TenantName, client};
 use crate::outcome::Ending;
 use crate::tenant_file::{self, Saved};
 
@@ -19,6 +19,7 @@ pub struct Job {
     pub dry_run: bool,
     pub save: bool,
     pub timeout: Duration,
+    pub trial: Option<Duration>,
 }
 
 #[derive(Default, Serialize)]
@@ -53,8 +54,8 @@ impl Job {
     /// Ahead of the switch, which goes on whatever becomes of this command.
     async fn save(&self, name: &TenantName) -> anyhow::Result<Option<Saved>> {
         let status: TenantStatus = client::get(name, api::STATUS, self.timeout).await?;
-        let saved = status
-            .file
+        let saved = control::file_of(name)
+            .or(status.file)
             .context("it was not launched with --config, so there is no file to save to")
             .and_then(|path| match self.dry_run {
                 true => tenant_file::with_policy(&path, &self.policy).map(|_| None),
@@ -65,7 +66,9 @@ impl Job {
 
     async fn switch(&self, name: &TenantName, report: &mut Report) -> anyhow::Result<()> {
         let timeout_ms = Some(self.timeout.as_millis() as u64);
-        let wish = SetPolicy { policy: report.to.clone(), dry_run: self.dry_run, timeout_ms };
+        let for_ms = self.trial.map(|time| time.as_millis() as u64);
+        let wish =
+            SetPolicy { policy: report.to.clone(), dry_run: self.dry_run, timeout_ms, for_ms };
         let switched = client::set_policy(name, &wish).await?;
         (report.from, report.switch) = (Some(switched.from), switched.switch);
         match switched.outcome {

@@ -1,7 +1,7 @@
 //! `ringfence policy`.
 
 use clap::{Args, Subcommand};
-use ringfence_policies::{Definition, POLICIES, Settings};
+use ringfence_policies::{Definition, Key, POLICIES, Settings};
 use serde_json::{Map, Value, json};
 
 use super::output::{Output, heading, table};
@@ -9,8 +9,11 @@ use crate::control::api::{self, Usability};
 use crate::control::{self, TenantName, client};
 use crate::outcome::Ending;
 
+mod advise;
 mod job;
 mod set;
+mod trial;
+mod watch;
 
 /// See what the policies do, and switch running tenants between them
 #[derive(Args)]
@@ -23,6 +26,7 @@ pub struct Policy {
 #[derive(Subcommand)]
 enum Command {
     Set(set::Set),
+    Advise(advise::Advise),
     /// List the policies, with what each stops and costs
     #[command(after_help = "Example:\n  ringfence policy list --json")]
     List,
@@ -37,6 +41,21 @@ fn stops(definition: &Definition) -> Vec<&'static str> {
     definition.stops.iter().map(|fault| fault.name()).collect()
 }
 
+/// Each policy's keys, with their defaults.
+pub fn keys() -> String {
+    let default = |key: &Key| {
+        format!("{}={}", key.name(), Settings::default().get(*key).unwrap_or("(none)".into()))
+    };
+    let row = |it: &&Definition| {
+        vec![it.name.into(), Vec::from_iter(it.keys.iter().map(default)).join(" ")]
+    };
+    table(
+        [heading(&["policy", "keys, with their defaults"])]
+            .into_iter()
+            .chain(POLICIES.iter().map(row)),
+    )
+}
+
 fn list(output: Output) -> std::io::Result<()> {
     let describe = |it: &&Definition| {
         let keys =
@@ -49,7 +68,7 @@ fn list(output: Output) -> std::io::Result<()> {
     };
     let head = heading(&["policy", "stops inside the guest", "pins", "exits once warm"]);
     output.print(&POLICIES.iter().map(describe).collect::<Value>(), || {
-        table([head].into_iter().chain(POLICIES.iter().map(row)))
+        format!("{}\n\n{}", table([head].into_iter().chain(POLICIES.iter().map(row))), keys())
     })
 }
 
@@ -69,6 +88,7 @@ impl Policy {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
         match self.command {
             Command::Set(set) => return control::runtime()?.block_on(set.execute(output)),
+            Command::Advise(it) => control::runtime()?.block_on(it.execute(output))?,
             Command::List => list(output)?,
             Command::Explain { name } => explain(&name, output)?,
         }

@@ -27,7 +27,8 @@ use crate::outcome::Ending;
     after_help = "\
 Examples:
   ringfence policy set t1 shared,invalidation=strict --save
-  ringfence policy set --label tier=web --max-failures 2 bounce"
+  ringfence policy set --label tier=web --max-failures 2 bounce
+  ringfence policy set t1 persistent --for 60s"
 )]
 pub struct Set {
     /// The tenants' names, and last the policy, with any ,key=value
@@ -42,6 +43,9 @@ pub struct Set {
     /// Write the policy to the file that each tenant was launched from
     #[arg(long)]
     save: bool,
+    /// Try it on one tenant for this time, and print the figures before and after. The tenant goes back by itself
+    #[arg(long = "for", value_name = "TIME", value_parser = crate::flags::span, conflicts_with_all = ["save", "label"])]
+    trial: Option<Duration>,
     /// How long each guest may take
     #[arg(long, default_value = "30s", value_parser = timeout)]
     timeout: Duration,
@@ -109,8 +113,13 @@ impl Set {
             dry_run: self.dry_run,
             save: self.save,
             timeout: self.timeout,
+            trial: self.trial,
         };
         let mut waiting = self.tenants(names).await?;
+        if let Some(time) = self.trial.filter(|_| !self.dry_run) {
+            anyhow::ensure!(waiting.len() == 1, "--for tries one tenant at a time; name one");
+            return super::trial::run(job, &waiting[0], time, output).await;
+        }
         let is_interrupted = if self.save { put_off_signals()? } else { Arc::default() };
         let (total, mut running, mut reports, mut failures) =
             (waiting.len(), JoinSet::new(), Vec::new(), 0);

@@ -2,35 +2,19 @@
 
 use std::path::PathBuf;
 
-use anyhow::bail;
 use ringfence_policies::options::{format_duration, format_size};
 use serde_json::{Value, json};
 
 use super::Run;
+use super::plan::Plan;
 use crate::cli::output::table;
 use crate::control::{Label, Labels, TenantName};
 use crate::flags::DeviceFlag;
-use crate::policy_choice::Terms;
 
 impl Run {
-    pub(super) fn check_files(&self) -> anyhow::Result<()> {
-        for (flag, path) in
-            [("--kernel", &self.machine.kernel), ("--initramfs", &self.machine.initramfs)]
-        {
-            if let Some(path) = path.as_ref().filter(|path| !path.is_file()) {
-                bail!("{flag}: {} is not a file; check the path", path.display());
-            }
-        }
-        Ok(())
-    }
-
     /// In the keys of a tenant file.
-    pub(super) fn describe(
-        &self,
-        name: &TenantName,
-        Terms { policy, limits }: &Terms,
-        devices: &[DeviceFlag],
-    ) -> Value {
+    pub(super) fn describe(&self, name: &TenantName, plan: &Plan) -> Value {
+        let (policy, limits) = (&plan.terms.policy, &plan.terms.limits);
         let (machine, labels) = (&self.machine, self.protection.label.iter().cloned());
         let text = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
         json!({
@@ -43,10 +27,13 @@ impl Run {
                 "on_fault": limits.on_fault.name(),
                 "policies": limits.policy_names(),
             })),
-            "devices": devices.iter().map(DeviceFlag::to_string).collect::<Value>(),
-            "may_trap": self.protection.may_trap,
-            "host_iommu": self.protection.host_iommu.map(|backend| backend.name()),
+            "devices": plan.devices.iter().map(DeviceFlag::to_string).collect::<Value>(),
+            "may_trap": plan.assignment.may_trap,
+            "host_iommu": self.protection.host_iommu.or(Some(plan.assignment.host_iommu).filter(|it| *it != Default::default())).map(|it| it.name()),
             "stop_timeout": self.protection.stop_timeout.map(format_duration),
+            "timeout": self.ending.timeout.map(format_duration),
+            "no_reboot": self.ending.no_reboot,
+            "require_exit_code": self.ending.require_exit_code,
             "kernel": text(&machine.kernel),
             "initramfs": text(&machine.initramfs),
             "cmdline": machine.cmdline,

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use ringfence_backend::ram::{self, GuestRam};
@@ -12,13 +12,12 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, ReadVolatile};
 
 use super::config::BootConfig;
 use super::layout;
+use crate::flags::{MAX_CMDLINE, open_boot_file};
 
 mod bzimage;
 mod multiboot;
 mod pvh;
 
-/// Linux's limit on x86, with the final NUL.
-const MAX_CMDLINE: usize = 2048;
 const HEAD_SIZE: u64 = 8192;
 const TOO_SMALL: &str = "it does not fit in the guest's RAM; raise --memory size=";
 
@@ -47,14 +46,6 @@ pub struct Images {
     cmdline: String,
 }
 
-fn open_file(flag: &str, path: &Path) -> anyhow::Result<File> {
-    let unreadable = || format!("{flag}: cannot read {} (check the path)", path.display());
-    // Opening a pipe would wait for its writer.
-    let is_file = path.metadata().with_context(unreadable)?.is_file();
-    ensure!(is_file, "{flag}: {} is not a regular file; give one", path.display());
-    File::open(path).with_context(unreadable)
-}
-
 fn detect(head: &[u8]) -> Option<Protocol> {
     match head {
         [0x7f, b'E', b'L', b'F', 2, ..] => Some(Protocol::Pvh),
@@ -65,15 +56,13 @@ fn detect(head: &[u8]) -> Option<Protocol> {
 
 impl Images {
     pub fn open(config: &BootConfig) -> anyhow::Result<Self> {
-        let (kernel, path) = (open_file("--kernel", &config.kernel)?, config.kernel.display());
+        let (kernel, path) = (open_boot_file("--kernel", &config.kernel)?, config.kernel.display());
         let mut head = Vec::new();
         (&kernel).take(HEAD_SIZE).read_to_end(&mut head).context("--kernel")?;
         let Some(protocol) = detect(&head) else {
             bail!("--kernel: {path} is not a kernel; give an x86-64 vmlinux or bzImage");
         };
-        let length = config.cmdline.len();
-        ensure!(length < MAX_CMDLINE, "--cmdline has {length} bytes; keep it under {MAX_CMDLINE}");
-        let initramfs = config.initramfs.as_deref().map(|path| open_file("--initramfs", path));
+        let initramfs = config.initramfs.as_deref().map(|path| open_boot_file("--initramfs", path));
         Ok(Self {
             protocol,
             kernel,

@@ -7,15 +7,16 @@ use anyhow::Context;
 
 use super::bus::{Bus, BusDevice, Claim};
 
-mod console;
-mod output;
 mod power;
 mod power_button;
+mod pvpanic;
+mod serial;
 mod test_devices;
 
-pub use console::Console;
 pub use power::{RESET_COMMAND, SLEEP_TYPE_OFF, install_power, write_reset_control};
 pub use power_button::PowerButton;
+pub use pvpanic::install_pvpanic;
+pub use serial::SerialPort;
 pub use test_devices::install_test_devices;
 
 pub fn place(

@@ -25,7 +25,7 @@ impl BusDevice for SleepControl {
     fn write(&self, _: u64, data: &[u8]) {
         const SLEEP_ENABLE: u8 = 1 << 5;
         if data == [SLEEP_ENABLE | SLEEP_TYPE_OFF << 2] {
-            self.0.request(Reason::Exit(0));
+            self.0.request(Reason::PowerOff);
         }
     }
 }

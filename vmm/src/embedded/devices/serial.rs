@@ -1,21 +1,17 @@
-//! The serial port, and the terminal that feeds it.
+//! The serial port.
 
-use std::io::{self, Read};
-use std::path::PathBuf;
+use std::io;
 use std::sync::Arc;
-use std::thread;
 
 use parking_lot::{Condvar, Mutex};
 use ringfence_backend::pci::new_eventfd;
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
 use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::output::Output;
 use super::place;
+use crate::console::Console;
 use crate::embedded::bus::{BusDevice, Claim};
-use crate::embedded::config::SerialConfig;
 use crate::embedded::layout;
 use crate::embedded::vm::Vm;
 
@@ -27,18 +23,24 @@ const FIFO_SIZE: usize = 64;
 
 type Uart = Serial<Line, NoEvents, Output>;
 
-pub struct Console {
-    port: Arc<Port>,
-    output: Output,
-    /// The terminal's settings before it was made raw.
-    cooked: Option<Termios>,
-}
-
-#[derive(Default)]
-struct Port {
+pub struct SerialPort {
+    console: Arc<Console>,
     /// New at each boot.
     uart: Mutex<Option<Uart>>,
     accessed: Condvar,
+}
+
+struct Output(Arc<Console>);
+
+impl io::Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.print(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 struct Line(EventFd);
@@ -51,50 +53,31 @@ impl Trigger for Line {
     }
 }
 
-impl Console {
-    pub fn open(config: &SerialConfig, own_files: &[PathBuf]) -> anyhow::Result<Self> {
-        let output = Output::open(config, own_files)?;
-        let mut console = Self { port: Arc::default(), output, cooked: None };
-        if let SerialConfig::Tty = config {
-            console.cooked = tcgetattr(io::stdin()).ok();
-            if let Some(mut raw) = console.cooked.clone() {
-                raw.make_raw();
-                tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
-            }
-            let port = console.port.clone();
-            thread::Builder::new().name("console".into()).spawn(move || port.feed(io::stdin()))?;
-        }
-        Ok(console)
+impl SerialPort {
+    pub fn new(console: &Arc<Console>) -> io::Result<Arc<Self>> {
+        let port = Arc::new(Self {
+            console: console.clone(),
+            uart: None.into(),
+            accessed: Condvar::new(),
+        });
+        let fed = port.clone();
+        console.connect_keyboard(move |keys| fed.feed(keys)).map(|()| port)
     }
 
-    pub fn install(&self, vm: &Vm) -> anyhow::Result<Claim> {
+    pub fn install(self: &Arc<Self>, vm: &Vm) -> anyhow::Result<Claim> {
         let line = new_eventfd()?;
         vm.hypervisor.watch(&line, None, layout::SERIAL_IRQ)?;
-        *self.port.uart.lock() = Some(Serial::new(Line(line), self.output.clone()));
-        place(&vm.ports, layout::SERIAL_PORTS, self.port.clone())
+        *self.uart.lock() = Some(Serial::new(Line(line), Output(self.console.clone())));
+        place(&vm.ports, layout::SERIAL_PORTS, self.clone())
     }
-}
 
-impl Drop for Console {
-    fn drop(&mut self) {
-        if let Some(cooked) = &self.cooked {
-            // The call fails only if the terminal is gone.
-            let _ = tcsetattr(io::stdin(), OptionalActions::Now, cooked);
-        }
-    }
-}
-
-impl Port {
     /// Passes input on as fast as the guest takes it.
-    fn feed(&self, mut input: impl Read) {
-        let mut buffer = [0; 64];
-        while let Ok(length @ 1..) = input.read(&mut buffer) {
-            let (mut rest, mut uart) = (&buffer[..length], self.uart.lock());
-            while !rest.is_empty() {
-                match uart.as_mut().map(|uart| uart.enqueue_raw_bytes(rest)) {
-                    Some(Ok(taken @ 1..)) => rest = &rest[taken..],
-                    _ => self.accessed.wait(&mut uart),
-                }
+    fn feed(&self, mut keys: &[u8]) {
+        let mut uart = self.uart.lock();
+        while !keys.is_empty() {
+            match uart.as_mut().map(|uart| uart.enqueue_raw_bytes(keys)) {
+                Some(Ok(taken @ 1..)) => keys = &keys[taken..],
+                _ => self.accessed.wait(&mut uart),
             }
         }
     }
@@ -111,7 +94,7 @@ fn read_register(uart: &mut Uart, offset: u8) -> u8 {
     if hides_data { value & !NO_INTERRUPT | DATA_INTERRUPT } else { value }
 }
 
-impl BusDevice for Port {
+impl BusDevice for SerialPort {
     fn read(&self, offset: u64, data: &mut [u8]) {
         if let Some(uart) = &mut *self.uart.lock() {
             data.fill_with(|| read_register(uart, offset as u8));
@@ -129,7 +112,7 @@ impl BusDevice for Port {
 
 #[test]
 fn the_interrupt_stays_pending_until_the_last_byte_is_read() {
-    let mut uart = Serial::new(Line(new_eventfd().unwrap()), Output::Null);
+    let mut uart = Serial::new(Line(new_eventfd().unwrap()), Output(Arc::default()));
     uart.write(1, DATA_INTERRUPT_ENABLED).unwrap();
     uart.enqueue_raw_bytes(b"ab").unwrap();
     let mut read_a_byte =

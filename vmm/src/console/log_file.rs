@@ -12,6 +12,7 @@ use rustix::process::{getegid, geteuid};
 
 use crate::disk_file::{Format, SECTOR, is_same_file};
 use crate::file_lock;
+use crate::sandbox::folder_of;
 
 const MAX_SIZE: u64 = 64 << 20;
 /// What stays of a full log.
@@ -39,22 +40,35 @@ fn private_mode(file: &File, metadata: &Metadata) -> u32 {
     metadata.mode() & if has_acl || metadata.gid() != getegid().as_raw() { 0o770 } else { 0o700 }
 }
 
+fn check_kind(path: &Path, own_files: &[PathBuf]) -> anyhow::Result<()> {
+    let Ok(metadata) = path.metadata() else {
+        ensure!(folder_of(path).is_dir(), "there is no such folder; make it");
+        return Ok(());
+    };
+    ensure!(!metadata.file_type().is_block_device(), "it is a disk; name another file");
+    ensure!(!metadata.is_dir(), "it is a folder; name a file in it");
+    ensure!(
+        !own_files.iter().any(|own| is_same_file(&metadata, own)),
+        "the tenant has it for another purpose; name another file"
+    );
+    let is_disk = metadata.is_file() && looks_like_a_disk(&File::open(path)?, metadata.len())?;
+    ensure!(!is_disk, "it is no log; name another file");
+    Ok(())
+}
+
 impl ConsoleLog {
-    /// `own_files` are the tenant's others, none of which it may be.
-    pub fn open(path: &Path, own_files: &[PathBuf]) -> anyhow::Result<Self> {
-        Self::open_unnamed(path, own_files)
-            .with_context(|| format!("cannot log to {}", path.display()))
+    /// `own_files` are the tenant's others, none of which it may be. This changes nothing.
+    pub fn check(path: &Path, own_files: &[PathBuf]) -> anyhow::Result<()> {
+        check_kind(path, own_files).with_context(|| format!("cannot log to {}", path.display()))
     }
 
-    fn open_unnamed(path: &Path, own_files: &[PathBuf]) -> anyhow::Result<Self> {
+    pub fn open(path: &Path, own_files: &[PathBuf]) -> anyhow::Result<Self> {
+        Self::check(path, own_files)?;
+        Self::claim(path).with_context(|| format!("cannot log to {}", path.display()))
+    }
+
+    fn claim(path: &Path) -> anyhow::Result<Self> {
         let existing = path.metadata().ok();
-        if let Some(metadata) = &existing {
-            ensure!(!metadata.file_type().is_block_device(), "it is a disk; name another file");
-            ensure!(
-                !own_files.iter().any(|own| is_same_file(metadata, own)),
-                "the tenant has it for another purpose; name another file"
-            );
-        }
         // A pipe or a terminal is only written to.
         let (is_new, is_regular) = (existing.is_none(), existing.is_none_or(|it| it.is_file()));
         let file =
@@ -69,7 +83,6 @@ impl ConsoleLog {
             locked => locked?,
         }
         let metadata = file.metadata()?;
-        ensure!(!looks_like_a_disk(&file, metadata.len())?, "it is no log; name another file");
         let is_ours = geteuid().is_root() || metadata.uid() == geteuid().as_raw();
         ensure!(
             is_ours || metadata.mode() & 0o004 == 0,
@@ -105,8 +118,7 @@ impl ConsoleLog {
         if size > KEPT && size + bytes.len() as u64 > MAX_SIZE {
             self.drop_oldest(size)?;
         }
-        // One try only: a reader that is stuck must not keep a vCPU from stopping.
-        self.file.write(bytes).map(drop)
+        self.file.write_all(bytes)
     }
 
     pub fn append(&mut self, bytes: &[u8]) {

@@ -1,0 +1,78 @@
+//! The policies that a tenant could have in place of its own, and what each would give up.
+
+use std::time::Duration;
+
+use crate::{Hazard, Invalidation, Key, Load, Maps, POLICIES, Policy, Settings};
+
+const CAP_STEP: u32 = 4;
+const LARGEST_CAP: u32 = 1 << 30;
+const LONG_IDLE: Duration = Duration::from_secs(600);
+
+impl Policy {
+    /// Every policy in each of its ways to unmap, and this one with the keys that its load asks for.
+    /// All keep its limit and its answer to a fault.
+    pub fn alternatives(&self, load: &Load) -> Vec<Self> {
+        let Settings { max_pinned, on_fault, cap, idle, .. } = self.settings;
+        let mut all = Vec::new();
+        for &definition in POLICIES {
+            let deferred =
+                definition.keys.contains(&Key::Invalidation).then_some(Invalidation::Deferred);
+            for invalidation in [Invalidation::Strict].into_iter().chain(deferred) {
+                let settings =
+                    Settings { max_pinned, on_fault, invalidation, ..Settings::default() };
+                all.push(Self { settings, ..Self::new(definition) });
+            }
+        }
+        all.retain(|it| {
+            (it.definition, it.settings.invalidation)
+                != (self.definition, self.settings.invalidation)
+        });
+
+        let mut tuned = Self { is_named: true, ..self.clone() };
+        if self.definition.keeps_pages() && load.evictions_at_cap > 0 {
+            tuned.settings.cap = cap.saturating_mul(CAP_STEP).min(LARGEST_CAP);
+        }
+        if self.definition.keeps_pages() && load.evictions_when_idle > 0 {
+            tuned.settings.idle = idle.max(LONG_IDLE);
+        }
+        tuned.settings.maps = Maps::Auto;
+        all.extend((tuned.settings != self.settings).then_some(tuned));
+        all
+    }
+
+    /// What this policy stops, and the other does not or only after a flush.
+    pub fn loses_with(&self, other: &Self) -> Vec<Hazard> {
+        let is_lost = |it: &Hazard| {
+            self.always_stops(*it) && !other.always_stops(*it)
+                || self.definition.stops.contains(it) && !other.definition.stops.contains(it)
+        };
+        Hazard::ALL.iter().copied().filter(is_lost).collect()
+    }
+}
+
+#[test]
+fn a_thrashing_cache_is_offered_a_larger_cap_and_nothing_drops_a_limit() {
+    let policy: Policy = "persistent,cap=100,max_pinned=1G,on_fault=stop".parse().unwrap();
+    let load = Load { maps_out: 1000, reuses: 300, evictions_at_cap: 700, ..Load::default() };
+    let all = policy.alternatives(&load);
+    assert!(all.iter().all(|it| it.to_string().ends_with("max_pinned=1G,on_fault=stop")));
+    let [larger] = Vec::from_iter(all.iter().filter(|it| it.name() == "persistent"))[..] else {
+        panic!("{all:?}")
+    };
+    assert_eq!(larger.settings.cap, 400);
+    let cost = |it: &Policy| it.expected_cost(&load, &policy, Default::default()).total();
+    assert!(cost(larger) < cost(&policy) / 10.0);
+}
+
+#[test]
+fn a_deferred_unmap_gives_up_what_the_strict_one_stops() {
+    let lost = |from: &str, to: &str| {
+        let [from, to] = [from, to].map(|it| it.parse::<Policy>().unwrap());
+        from.loses_with(&to)
+    };
+    let late = [Hazard::BadDevice, Hazard::NextOwner];
+    assert_eq!(lost("single-use", "shared,invalidation=deferred"), late);
+    assert_eq!(lost("shared,invalidation=deferred", "persistent"), late);
+    assert_eq!(lost("single-use", "bounce"), []);
+    assert_eq!(lost("software", "bounce"), [Hazard::InvalidUse]);
+}

@@ -1,0 +1,217 @@
+//! What protection costs under a load, in CPU cycles. The prices are the meter's, for an EPYC 9755.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Maps, PAGE_SIZE, Policy, Reach};
+
+/// An exit to user space, with ringfence's own work for it.
+const EXIT: f64 = 27_000.0;
+/// What vfio-user adds to that.
+const ROUND_TRIP: f64 = 45_000.0;
+/// One mapping that the host makes or removes.
+const HOST_CHANGE: f64 = 4_700.0;
+const COPIED_BYTE: f64 = 0.082;
+/// The frontend's work for a buffer, where all RAM is mapped and elsewhere.
+const DIRECT_BUFFER: f64 = 120.0;
+const BUFFER: f64 = 300.0;
+/// Checking a descriptor, and relaying the interrupts that follow a doorbell.
+const DESCRIPTOR: f64 = 3_000.0;
+const RELAYING: f64 = 24_000.0;
+
+const FULL_PACKET: f64 = 1514.0;
+const LARGEST_SEND: f64 = 65_536.0;
+const RECEIVE_BUFFER: f64 = 2048.0;
+/// Linux's drivers ring for so many receive buffers. Under checked descriptors, every third ring exits.
+const RECEIVE_BATCH: f64 = 16.0;
+const CHECKED_RECEIVE_BATCH: f64 = 3.0 * RECEIVE_BATCH;
+/// The part of socket buffers whose pages have not come back by the next flush.
+const SOCKET_MISSES: f64 = 0.03;
+
+/// What a tenant has done in some time. `out` is towards its devices.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Load {
+    pub milliseconds: u64,
+    pub maps_out: u64,
+    pub maps_in: u64,
+    /// Maps that needed nothing from the host.
+    pub reuses: u64,
+    pub packets_out: u64,
+    pub packets_in: u64,
+    pub bytes_out: u64,
+    pub bytes_in: u64,
+    pub exits: u64,
+    /// Mappings that the host made or removed.
+    pub host_changes: u64,
+    pub bytes_copied: u64,
+    pub evictions_at_cap: u64,
+    pub evictions_when_idle: u64,
+}
+
+/// What decides a cost, beside the policy and the load.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Setting {
+    /// Whether every device has a profile, and so can have its maps wait for its doorbells.
+    pub has_profiles: bool,
+    pub is_over_vfio_user: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Cost {
+    pub exits: f64,
+    pub host_mappings: f64,
+    pub copies: f64,
+    pub bookkeeping: f64,
+}
+
+impl Cost {
+    pub fn total(&self) -> f64 {
+        self.exits + self.host_mappings + self.copies + self.bookkeeping
+    }
+}
+
+impl Load {
+    /// `None` if a count has started anew meanwhile.
+    pub fn since(&self, earlier: &Self) -> Option<Self> {
+        let growth = |count: fn(&Self) -> u64| count(self).checked_sub(count(earlier));
+        Some(Self {
+            milliseconds: growth(|it| it.milliseconds)?,
+            maps_out: growth(|it| it.maps_out)?,
+            maps_in: growth(|it| it.maps_in)?,
+            reuses: growth(|it| it.reuses)?,
+            packets_out: growth(|it| it.packets_out)?,
+            packets_in: growth(|it| it.packets_in)?,
+            bytes_out: growth(|it| it.bytes_out)?,
+            bytes_in: growth(|it| it.bytes_in)?,
+            exits: growth(|it| it.exits)?,
+            host_changes: growth(|it| it.host_changes)?,
+            bytes_copied: growth(|it| it.bytes_copied)?,
+            evictions_at_cap: growth(|it| it.evictions_at_cap)?,
+            evictions_when_idle: growth(|it| it.evictions_when_idle)?,
+        })
+    }
+
+    pub fn maps(&self) -> f64 {
+        self.maps_out as f64 + self.maps_in as f64
+    }
+
+    pub fn bytes(&self) -> f64 {
+        self.bytes_out as f64 + self.bytes_in as f64
+    }
+
+    /// The part of the maps that the host had to serve.
+    pub fn misses(&self) -> f64 {
+        (1.0 - self.reuses as f64 / self.maps().max(1.0)).max(0.0)
+    }
+
+    /// Large sends and small packets ring once each. Without packets, every buffer does.
+    fn transmit_doorbells(&self) -> f64 {
+        let (maps, bytes) = (self.maps_out as f64, self.bytes_out as f64);
+        let small = (self.packets_out as f64 - bytes / FULL_PACKET).max(0.0);
+        let at_least = (maps - bytes / PAGE_SIZE as f64) / 2.0;
+        if self.packets_out == 0 {
+            maps
+        } else {
+            (bytes / LARGEST_SEND + small).max(at_least).min(maps)
+        }
+    }
+
+    /// A file is sent page by page, and a disk's buffers are pages too. Those seldom come back soon.
+    fn is_of_file_pages(&self) -> bool {
+        let mean = self.bytes_out / self.maps_out.max(1);
+        self.bytes() == 0.0 || (3000..6000).contains(&mean)
+    }
+}
+
+impl Policy {
+    fn price(&self, load: &Load, setting: Setting, [exits, changes, copied]: [f64; 3]) -> Cost {
+        let bookkeeping = match self.definition.reach {
+            Reach::AllRam => DIRECT_BUFFER * load.maps(),
+            Reach::Mapped => BUFFER * load.maps(),
+            Reach::Checked => {
+                let descriptors = load.maps_out as f64 + load.packets_in as f64;
+                BUFFER * load.maps()
+                    + DESCRIPTOR * descriptors
+                    + RELAYING * load.transmit_doorbells()
+            }
+        };
+        Cost {
+            exits: exits * (EXIT + if setting.is_over_vfio_user { ROUND_TRIP } else { 0.0 }),
+            host_mappings: changes * HOST_CHANGE,
+            copies: copied * COPIED_BYTE,
+            bookkeeping,
+        }
+    }
+
+    /// For a load that was counted under this policy.
+    pub fn cost_of(&self, load: &Load, setting: Setting) -> Cost {
+        self.price(
+            load,
+            setting,
+            [load.exits, load.host_changes, load.bytes_copied].map(|it| it as f64),
+        )
+    }
+
+    /// The part of the maps that would need the host. What has a cap is taken to fit it, unless the
+    /// load has shown otherwise.
+    fn expected_misses(&self, load: &Load, counted_under: &Self) -> f64 {
+        let (ours, theirs) = (&self.settings, &counted_under.settings);
+        let shows_reuse =
+            counted_under.definition.takes_back_unmaps && counted_under.defers_unmaps();
+        if self.definition.keeps_pages() {
+            let is_as_tight = load.evictions_at_cap > 0 && ours.cap <= theirs.cap
+                || load.evictions_when_idle > 0 && ours.idle <= theirs.idle;
+            if shows_reuse && is_as_tight && !self.definition.copies() {
+                load.misses()
+            } else {
+                0.0
+            }
+        } else if !self.definition.takes_back_unmaps
+            || !self.defers_unmaps()
+            || load.is_of_file_pages()
+        {
+            1.0
+        } else {
+            SOCKET_MISSES.max(if shows_reuse { load.misses() } else { 0.0 })
+        }
+    }
+
+    /// An estimate, for a load that was counted under another policy.
+    pub fn expected_cost(&self, load: &Load, counted_under: &Self, setting: Setting) -> Cost {
+        let (transmit_doorbells, received) = (load.transmit_doorbells(), load.packets_in as f64);
+        let misses = self.expected_misses(load, counted_under);
+        let new = misses * load.maps();
+        let work = match self.definition.reach {
+            Reach::AllRam => [0.0; 3],
+            Reach::Checked => {
+                [transmit_doorbells + received / CHECKED_RECEIVE_BATCH, 2.0 * new, 0.0]
+            }
+            Reach::Mapped if self.definition.copies() => {
+                // A receive buffer that is mapped for each packet is copied whole, there and back.
+                let coming = (2.0 * RECEIVE_BUFFER * load.maps_in as f64).max(load.bytes_in as f64);
+                let going = if load.bytes() > 0.0 {
+                    load.bytes_out
+                } else {
+                    load.maps_out.saturating_mul(PAGE_SIZE)
+                };
+                [0.0, 0.0, coming + going as f64]
+            }
+            Reach::Mapped => {
+                let waits = setting.has_profiles && self.settings.maps != Maps::Immediate;
+                let (new_out, new_in) =
+                    (misses * load.maps_out as f64, misses * load.maps_in as f64);
+                let to_map = match waits {
+                    // Another VMM cannot let a trapped doorbell go.
+                    true if setting.is_over_vfio_user && !self.definition.keeps_pages() => {
+                        new_out.min(transmit_doorbells) + received / RECEIVE_BATCH
+                    }
+                    true => new_out.min(transmit_doorbells) + new_in.min(received / RECEIVE_BATCH),
+                    false => new,
+                };
+                let batch = if self.defers_unmaps() { self.settings.batch.into() } else { 1.0 };
+                [to_map + new / batch, 2.0 * new, 0.0]
+            }
+        };
+        self.price(load, setting, work)
+    }
+}

@@ -1,0 +1,78 @@
+//! `ringfence policy set --for`. The tenant ends the trial itself, whatever becomes of this command.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::job::Job;
+use super::watch::{Watched, watch};
+use crate::cli::output::{Output, mebibytes, percent, plain, table};
+use crate::control::api::{self, TenantStatus};
+use crate::control::{TenantName, client};
+use crate::outcome::Ending;
+
+const LONGEST_BEFORE: Duration = Duration::from_secs(5);
+const GLANCE: Duration = Duration::from_millis(200);
+
+type Figure = (&'static str, fn(&Watched) -> String);
+
+fn rate(watched: &Watched, count: f64) -> String {
+    format!("{:.0}", watched.per_second(count))
+}
+
+const FIGURES: [Figure; 8] = [
+    ("policy", |it| it.policy.to_string()),
+    ("traffic/s", |it| mebibytes(it.per_second(it.load.bytes()) as u64)),
+    ("maps/s", |it| rate(it, it.load.maps())),
+    ("reuse", |it| percent(it.load.reuses, it.load.maps() as u64)),
+    ("exits/s", |it| rate(it, it.load.exits as f64)),
+    ("evictions/s", |it| {
+        rate(it, it.load.evictions_at_cap as f64 + it.load.evictions_when_idle as f64)
+    }),
+    ("copied/s", |it| mebibytes(it.per_second(it.load.bytes_copied as f64) as u64)),
+    ("modelled cycles/map", |it| format!("{:.0}", it.cost.total() / it.load.maps().max(1.0))),
+];
+
+/// Returns the policy that it has then.
+async fn await_end(name: &TenantName) -> anyhow::Result<String> {
+    loop {
+        let status: TenantStatus = client::get(name, api::STATUS, client::PATIENCE).await?;
+        let Some(trial) = status.trial else { return Ok(status.protection.requested_policy) };
+        if let Some(failure) = trial.failure {
+            anyhow::bail!(
+                "{name} cannot go back to {} yet, and keeps trying: {failure}",
+                trial.back_to
+            );
+        }
+        tokio::time::sleep(GLANCE).await;
+    }
+}
+
+pub async fn run(
+    job: Job,
+    name: &TenantName,
+    time: Duration,
+    output: Output,
+) -> anyhow::Result<Ending> {
+    let before = watch(name, time.min(LONGEST_BEFORE)).await?;
+    let report = job.run(name.clone()).await;
+    if let Some(ending) = report.outcome.filter(|ending| *ending != Ending::Done) {
+        output.print(&[&report], || report.text())?;
+        return Ok(ending);
+    }
+    if !output.json {
+        output.line(&(), || report.text())?;
+    }
+    // Caches fill first, and the last reading has to come ahead of the way back.
+    tokio::time::sleep(time / 4).await;
+    let after = watch(name, time / 2).await?;
+    let now = await_end(name).await?;
+    let row = |(label, figure): &Figure| vec![label.to_string(), figure(&before), figure(&after)];
+    let rows = [["", "BEFORE", "AFTER"].map(String::from).into()]
+        .into_iter()
+        .chain(FIGURES.iter().map(row));
+    let result =
+        json!({ "tenant": name.to_string(), "before": before, "after": after, "back_to": now });
+    output.print(&result, || format!("{}\n{name} is back under {}", table(rows), plain(&now)))?;
+    Ok(Ending::Done)
+}

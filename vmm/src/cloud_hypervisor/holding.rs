@@ -1,0 +1,31 @@
+//! Pausing the guest while its life holds it, and while an image cannot grow: cloud-hypervisor
+//! would give the guest an error, and the guest would lose data.
+
+use std::io;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use super::api::Api;
+
+const PAUSE: Duration = Duration::from_millis(20);
+const PAUSE_WITHOUT_DISKS: Duration = Duration::from_millis(200);
+
+fn watch(api: &Api) {
+    let mut paused_by_us = false;
+    loop {
+        thread::sleep(if api.files.has_disks() { PAUSE } else { PAUSE_WITHOUT_DISKS });
+        if api.files.check_room() || api.life.holds_guest() {
+            // Asked again and again, because a client may boot the guest anew.
+            paused_by_us |=
+                !api.life.is_still() && api.upstream.is("Running") && api.upstream.does("vm.pause");
+        } else if std::mem::take(&mut paused_by_us) && api.upstream.is("Paused") {
+            api.upstream.does("vm.resume");
+        }
+    }
+}
+
+/// Watches until the process ends.
+pub fn start(api: Arc<Api>) -> io::Result<()> {
+    thread::Builder::new().name("holding".into()).spawn(move || watch(&api)).map(drop)
+}

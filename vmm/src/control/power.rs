@@ -1,0 +1,107 @@
+//! Pausing, resuming and rebooting a guest. Each answers once it has happened.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ringfence_policies::options::format_duration;
+
+use super::replies::{Failure, Reply, no_content, on_a_thread};
+use super::stop::PRESS_PAUSE;
+use super::{Tenant, api};
+use crate::life::GuestState;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+const GLANCE: Duration = Duration::from_millis(10);
+
+fn comes_true(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !holds() && start.elapsed() < patience {
+        thread::sleep(GLANCE);
+    }
+    holds()
+}
+
+fn check_state(tenant: &Tenant, is_fit: fn(GuestState) -> bool) -> Result<(), Failure> {
+    tenant.check_controls_guest()?;
+    match tenant.life.status().guest_state {
+        _ if tenant.stop.has_begun() => Err(Failure::refusal("it is stopping")),
+        state if is_fit(state) => Ok(()),
+        state => Err(Failure::refusal(format!("its guest is {}", state.name()))),
+    }
+}
+
+fn is_alive(state: GuestState) -> bool {
+    matches!(state, GuestState::Running | GuestState::Paused)
+}
+
+pub async fn pause(tenant: &Tenant) -> Reply {
+    check_state(tenant, is_alive)?;
+    let life = tenant.life.clone();
+    on_a_thread(move || {
+        life.set_paused(true);
+        let is_still = comes_true(PATIENCE, || life.is_still());
+        is_still.then(no_content).ok_or(Failure::late(
+            "its vCPUs have not stopped yet; `ringfence resume` takes the pause back",
+        ))
+    })
+    .await?
+}
+
+pub async fn resume(tenant: Arc<Tenant>) -> Reply {
+    check_state(&tenant, is_alive)?;
+    on_a_thread(move || {
+        tenant.life.set_paused(false);
+        tenant.engine.resume();
+        let runs = comes_true(PATIENCE, || !tenant.life.is_still());
+        runs.then(no_content)
+            .ok_or(Failure::late("something else holds its guest; `ringfence status` says what"))
+    })
+    .await?
+}
+
+fn reset(tenant: &Tenant, has_booted: impl FnMut() -> bool) -> Reply {
+    tenant.engine.reset().map_err(|error| Failure::busy(format!("{error:#}")))?;
+    comes_true(PATIENCE, has_booted)
+        .then(no_content)
+        .ok_or(Failure::late("its guest has not booted again yet"))
+}
+
+/// The wish stays after the timeout, so that a slow guest's power-off does not end the tenant.
+fn power_cycle(tenant: &Tenant, mut has_booted: impl FnMut() -> bool) -> Reply {
+    let (start, timeout) = (Instant::now(), tenant.stop.timeout);
+    while start.elapsed() < timeout {
+        if tenant.life.awaits_reboot() {
+            tenant.engine.press_power_button();
+        }
+        if comes_true(PRESS_PAUSE, &mut has_booted) {
+            return Ok(no_content());
+        }
+    }
+    Err(Failure::late(format!(
+        "its guest has not powered off within {}, and boots again when it does; --force resets it now",
+        format_duration(timeout)
+    )))
+}
+
+pub async fn reboot(body: &[u8], tenant: Arc<Tenant>) -> Reply {
+    let wish = if body.is_empty() {
+        api::Reboot::default()
+    } else {
+        serde_json::from_slice(body).map_err(Failure::bad_request)?
+    };
+    check_state(&tenant, |state| state != GuestState::Off)?;
+    let is_reset = wish.force || !tenant.life.can_power_off() || tenant.stop.timeout.is_zero();
+    if !is_reset && !tenant.engine.outlasts_a_power_off() {
+        return Err(Failure::refusal(
+            "cloud-hypervisor would end at its guest's power-off; reboot it from within, or give --force",
+        ));
+    }
+    on_a_thread(move || {
+        let boots = tenant.life.status().boots;
+        let has_booted = || tenant.life.status().boots > boots;
+        tenant.life.ask_for_reboot();
+        if is_reset { reset(&tenant, has_booted) } else { power_cycle(&tenant, has_booted) }
+    })
+    .await?
+}

@@ -1,0 +1,149 @@
+//! Switching a tenant's policy, for good or for a trial.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::StatusCode;
+use parking_lot::Mutex;
+use ringfence_backend::guest_warn;
+use ringfence_backend::iommu::{Iommu, Outcome};
+use ringfence_policies::{POLICIES, Policy, Way};
+
+use super::Tenant;
+use super::api::{self, SetPolicy, Switched, TrialStatus, Usability};
+use super::replies::{Failure, Reply, on_a_thread, with_json};
+
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+
+struct Trial {
+    back_to: Policy,
+    ends: Instant,
+    failure: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Switching {
+    /// Held for a whole switch, so that the end of a trial cannot undo a later choice.
+    turn: Mutex<()>,
+    trial: Mutex<Option<Trial>>,
+}
+
+fn refused(reason: impl ToString) -> Outcome {
+    Outcome::Refused { reason: reason.to_string() }
+}
+
+/// A guest that has another policy than it was offered could not be switched to that one.
+fn present_policy(iommu: &Iommu) -> Policy {
+    let (requested, in_force) = (iommu.policy(), iommu.status().policy_in_force);
+    in_force
+        .filter(|it| *it != requested.to_string())
+        .and_then(|it| it.parse().ok())
+        .unwrap_or(requested)
+}
+
+impl Switching {
+    pub fn trial(&self) -> Option<TrialStatus> {
+        self.trial.lock().as_ref().map(|trial| TrialStatus {
+            back_to: trial.back_to.to_string(),
+            left_ms: trial.ends.saturating_duration_since(Instant::now()).as_millis() as u64,
+            failure: trial.failure.clone(),
+        })
+    }
+
+    /// The policy to go back to, if it is time.
+    pub fn due(&self) -> Option<Policy> {
+        self.trial
+            .lock()
+            .as_ref()
+            .filter(|trial| trial.ends <= Instant::now())
+            .map(|trial| trial.back_to.clone())
+    }
+
+    /// It blocks. After a failure, the trial is due again a little later.
+    pub fn end_trial(&self, iommu: &Iommu) {
+        let Some((_turn, back_to)) =
+            self.turn.try_lock().and_then(|turn| Some((turn, self.due()?)))
+        else {
+            return;
+        };
+        *self.trial.lock() = match iommu
+            .switch(back_to.clone(), Duration::from_millis(api::DEFAULT_TIMEOUT_MS))
+        {
+            Outcome::Done { .. } => None,
+            Outcome::Refused { reason } | Outcome::TimedOut { reason } => {
+                guest_warn!(
+                    "the trial is over, but the tenant cannot go back to {back_to} yet: {reason}"
+                );
+                Some(Trial { back_to, ends: Instant::now() + RETRY_PAUSE, failure: Some(reason) })
+            }
+        };
+    }
+
+    /// It blocks. Only a dry run that would fit has a way.
+    fn switch(&self, iommu: &Iommu, policy: Policy, wish: &SetPolicy) -> (Option<Way>, Outcome) {
+        let turn = (!wish.dry_run).then(|| self.turn.try_lock());
+        if let Some(None) = turn {
+            return (None, refused("another switch is under way"));
+        }
+        let earlier = self.trial.lock().as_ref().map(|trial| trial.back_to.clone());
+        let back_to = wish.for_ms.map(|_| earlier.unwrap_or_else(|| present_policy(iommu)));
+        if let Some(Err(refusal)) = back_to.as_ref().map(|back| iommu.check_way_back(&policy, back))
+        {
+            return (None, refused(refusal));
+        }
+        if wish.dry_run {
+            let done = Outcome::Done { pause_ms: 0, kept_in_place: 0 };
+            return iommu
+                .forecast(&policy)
+                .map_or_else(|refusal| (None, refused(refusal)), |way| (Some(way), done));
+        }
+        let outcome = iommu.switch(
+            policy,
+            Duration::from_millis(wish.timeout_ms.unwrap_or(api::DEFAULT_TIMEOUT_MS)),
+        );
+        let ends = Instant::now() + Duration::from_millis(wish.for_ms.unwrap_or(0));
+        match (&outcome, back_to) {
+            (Outcome::Refused { .. }, _) | (Outcome::TimedOut { .. }, None) => {}
+            // A switch that has timed out may still happen.
+            (_, back_to) => {
+                *self.trial.lock() = back_to.map(|back_to| Trial { back_to, ends, failure: None })
+            }
+        }
+        (None, outcome)
+    }
+}
+
+/// It blocks.
+pub fn usability(tenant: &Tenant) -> Vec<Usability> {
+    let iommu = tenant.engine.iommu();
+    let usability = |definition| {
+        let policy = Policy::new(definition);
+        let forecast = iommu.forecast(&policy).map_err(|refusal| refusal.to_string());
+        let (policy, usable) = (policy.to_string(), forecast.is_ok());
+        Usability { policy, usable, switch: forecast.clone().ok(), reason: forecast.err() }
+    };
+    POLICIES.iter().copied().map(usability).collect()
+}
+
+pub async fn set_policy(body: &[u8], tenant: Arc<Tenant>) -> Reply {
+    let wish: SetPolicy = serde_json::from_slice(body).map_err(Failure::bad_request)?;
+    for (key, time, most) in [
+        ("timeout_ms", wish.timeout_ms, api::MAX_TIMEOUT_MS),
+        ("for_ms", wish.for_ms, api::MAX_TRIAL_MS),
+    ] {
+        if time.is_some_and(|time| !(1..=most).contains(&time)) {
+            return Err(Failure::bad_request(format!("{key} must be from 1 to {most}")));
+        }
+    }
+    let (policy, iommu) =
+        (wish.policy.parse::<Policy>().map_err(Failure::bad_request)?, tenant.engine.iommu());
+    let (from, to) = (iommu.policy().to_string(), policy.to_string());
+    let attempt = on_a_thread(move || tenant.switching.switch(&iommu, policy, &wish));
+    let (switch, outcome) = attempt.await.unwrap_or_else(|failure| (None, refused(failure.1)));
+    let code = match outcome {
+        Outcome::Done { .. } => StatusCode::OK,
+        Outcome::TimedOut { .. } => StatusCode::GATEWAY_TIMEOUT,
+        Outcome::Refused { .. } => StatusCode::CONFLICT,
+    };
+    Ok(with_json(code, Switched { from, to, switch, outcome }))
+}

@@ -1,0 +1,85 @@
+//! Tenants' users. Each stays when its tenant ends, so that no other gets what is left of its access.
+
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use nix::unistd::{Gid, Group, Uid, User, setgroups, setresgid, setresuid};
+
+use super::run_tool;
+use crate::control::TenantName;
+
+/// The first group of every such user. Nothing but the reader of faults belongs to it.
+const GROUP: &str = "ringfence-tenants";
+const LONGEST_NAME: usize = 31;
+
+pub struct Account {
+    pub name: String,
+    pub uid: u32,
+    gid: u32,
+}
+
+pub fn is_tenants_group(gid: u32) -> bool {
+    Group::from_name(GROUP).ok().flatten().is_some_and(|group| group.gid.as_raw() == gid)
+}
+
+pub fn is_tenants_user(uid: u32) -> bool {
+    User::from_uid(uid.into())
+        .ok()
+        .flatten()
+        .is_some_and(|user| is_tenants_group(user.gid.as_raw()))
+}
+
+/// A tenant's name that does not fit in a user's is replaced by its FNV-1a hash.
+fn user_name(tenant: &str) -> String {
+    let plain = format!("rf-{tenant}");
+    let hash = tenant.bytes().fold(0xcbf2_9ce4_8422_2325u64, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    if plain.len() <= LONGEST_NAME && !plain.contains('.') {
+        plain
+    } else {
+        format!("rf_{hash:016x}")
+    }
+}
+
+impl Account {
+    /// It is made if it is not there.
+    pub fn of(tenant: &TenantName) -> anyhow::Result<Self> {
+        let (name, description) =
+            (user_name(&tenant.to_string()), format!("ringfence tenant {tenant}"));
+        if User::from_name(&name)?.is_none() {
+            let lines = [format!("g {GROUP} -"), format!("u {name} -:{GROUP} \"{description}\"")];
+            run_tool(Command::new("systemd-sysusers").arg("--inline").args(lines))?;
+        }
+        let user =
+            User::from_name(&name)?.with_context(|| format!("the user {name} was not made"))?;
+        let is_its_own =
+            user.gecos.as_bytes() == description.as_bytes() && is_tenants_group(user.gid.as_raw());
+        ensure!(
+            is_its_own && !user.uid.is_root(),
+            "the user {name} is somebody else's; give the tenant another name"
+        );
+        Ok(Self { name, uid: user.uid.as_raw(), gid: user.gid.as_raw() })
+    }
+
+    /// With root go all capabilities.
+    pub fn become_it(&self) -> anyhow::Result<()> {
+        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        // Those that the operator has put it in.
+        let groups = nix::unistd::getgrouplist(&std::ffi::CString::new(&*self.name)?, gid)?;
+        let changed = setgroups(&groups)
+            .and_then(|()| setresgid(gid, gid, gid))
+            .and_then(|()| setresuid(uid, uid, uid));
+        changed.with_context(|| format!("cannot become {}", self.name))
+    }
+}
+
+#[test]
+fn every_tenant_has_a_name_that_a_user_can_have() {
+    assert_eq!(user_name("web-1"), "rf-web-1");
+    let hashed = ["a.b", "a.c", &"x".repeat(29)].map(user_name);
+    assert!(
+        hashed.iter().all(|name| name.starts_with("rf_") && name.len() == 19)
+            && hashed[0] != hashed[1]
+    );
+}
