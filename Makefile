@@ -53,7 +53,7 @@ test-seventh-policy:
 test-external: target/lab/released
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
 	$(if $(KVM_UNIT_TESTS),,$(error set KVM_UNIT_TESTS to a built checkout of kvm-unit-tests))
-	@ci/lab/lab test external:: failing_calls::long::hot_add::
+	@ci/lab/lab test external:: failing_calls::long::hot_add:: wide_host::
 	@LAB_ENGINE=cloud-hypervisor LAB_DEADLINE=14400 ci/lab/lab test any_engine:: --skip ::own_kernels::
 
 test-guest-kernels:
@@ -63,7 +63,8 @@ test-guest-kernels:
 test-installed: deb
 	@ci/lab/lab prepare
 	@ci/lab/install-debs
-	@ci/lab/lab run standard installed
+	@ci/lab/prepare-first-guest
+	@LAB_DEADLINE=3600 ci/lab/lab run standard installed $(TEST)
 
 test-debug-kernel: target/lab/released
 	@LAB_KERNEL=debug LAB_DEADLINE=28800 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::) \

@@ -3,7 +3,7 @@ info:
   title: ringfence's control API
   version: "1"
   description: >-
-    HTTP on each tenant's Unix socket, which only its owner can use. Routes, fields and enum values are only ever added.
+    HTTP on each tenant's Unix socket, which only its operators can use. Routes, fields and enum values are only ever added.
     An unknown route gets 404, and a wrong method 405, each with a list of causes.
 servers:
   - url: http://localhost/api/v1
@@ -24,7 +24,14 @@ paths:
           content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Usability" } } } }
         "503":
           description: The tenant cannot start a thread
-          content: { application/json: { schema: { type: array, items: { type: string } } } }
+          content: &causes { application/json: { schema: { type: array, items: { type: string } } } }
+  /tenant.load:
+    get:
+      summary: The counts that `policy advise` takes the difference of. The frontend reads its NICs' counters first.
+      responses:
+        "200":
+          description: Out is towards the devices. A count starts anew with the guest's driver.
+          content: { application/json: { schema: { $ref: "#/components/schemas/Load" } } }
   /tenant.set-policy:
     put:
       summary: Switch, and answer once the new policy's protection holds
@@ -41,13 +48,14 @@ paths:
                 policy: { type: string }
                 dry_run: { type: boolean, default: false, description: Only check that it would fit }
                 timeout_ms: { type: integer, default: 30000, minimum: 1, maximum: 3600000 }
+                for_ms: { type: integer, minimum: 1, maximum: 86400000, description: Go back to the present policy after this time }
       responses:
         "200":
           description: Done
           content: { application/json: { schema: { $ref: "#/components/schemas/Switched" } } }
         "400":
           description: The request makes no sense, or is over 64 KiB
-          content: { application/json: { schema: { type: array, items: { type: string } } } }
+          content: *causes
         "409":
           description: Refused. The old policy is in force.
           content: { application/json: { schema: { $ref: "#/components/schemas/Switched" } } }
@@ -61,6 +69,47 @@ paths:
         "200":
           description: It ends with the tenant
           content: { application/x-ndjson: { schema: { $ref: "#/components/schemas/Event" } } }
+        "503": &full { description: 64 streams are open already, content: *causes }
+  /tenant.log:
+    get:
+      summary: The last MiB of the serial console, as the guest wrote it
+      parameters: [{ name: follow, in: query, allowEmptyValue: true, schema: { type: string }, description: "With ?follow, it goes on until the tenant ends" }]
+      responses:
+        "200": &bytes { description: The bytes, content: { application/octet-stream: {} } }
+        "409": &refused { description: "The guest is in no state for it, or another VMM has it", content: *causes }
+        "503": *full
+  /tenant.console:
+    get:
+      summary: The serial console from its last line on, until the tenant ends
+      responses: { "200": *bytes, "409": *refused, "503": *full }
+  /tenant.type:
+    put:
+      summary: Type up to 4096 bytes on the serial console
+      requestBody: { content: { application/octet-stream: {} } }
+      responses:
+        "204": { description: They are on their way }
+        "409": *refused
+        "503": { description: The guest has not read what was typed before, content: *causes }
+  /tenant.pause:
+    put:
+      summary: Stop the guest's vCPUs
+      responses:
+        "204": { description: They stand still }
+        "409": *refused
+        "504": &late { description: It has not happened yet, content: *causes }
+  /tenant.resume:
+    put:
+      summary: Let them run again
+      responses: { "204": { description: They run }, "409": *refused, "504": *late }
+  /tenant.reboot:
+    put:
+      summary: Press the guest's power button, and boot it again once it is off
+      requestBody:
+        content:
+          application/json:
+            example: { force: false }
+            schema: { type: object, properties: { force: { type: boolean, default: false, description: Reset it at once } } }
+      responses: { "204": { description: It boots again }, "409": *refused, "504": *late }
   /tenant.stop:
     put:
       summary: Press the guest's power button, as SIGTERM does, and cut it off after the tenant's stop timeout
@@ -93,7 +142,7 @@ paths:
                 type: object
                 required: [state, memory_actual_size, config]
                 properties:
-                  state: { type: string, enum: [Created, Running] }
+                  state: { type: string, enum: [Created, Running, Paused] }
                   memory_actual_size: { type: integer }
                   config:
                     type: object
@@ -122,6 +171,24 @@ components:
         engine: { type: string, enum: [embedded, cloud-hypervisor, external] }
         vcpus: { type: integer }
         memory_bytes: { type: integer }
+        guest_state: { type: string, enum: ["off", running, paused, crashed, rebooting] }
+        boots: { type: integer }
+        crashes: { type: integer }
+        crash: { type: [string, "null"], description: "While it is crashed, why" }
+        serial_pty: { type: [string, "null"], description: Of --serial pty }
+        dropped_log_lines: { type: integer, description: What a stuck reader of the log has lost }
+        dropped_console_bytes: { type: integer, description: The same for the consoles }
+        per_second: { $ref: "#/components/schemas/Figures", description: In the last second }
+        since_switch: { $ref: "#/components/schemas/Figures", description: "Or since the guest's driver started, if that is later" }
+        trial:
+          type: [object, "null"]
+          description: While the policy is set only for a time
+          properties:
+            back_to: { type: string }
+            left_ms: { type: integer }
+            failure: { type: [string, "null"], description: Why the last try to go back has failed }
+        page_table_bytes: { type: integer, description: The most that the host IOMMU's page tables can have come to }
+        page_table_limit_bytes: { type: integer }
         stopping: { type: boolean, description: Whether the guest has been asked to power off }
         full_disks: { type: array, items: { type: string }, description: The images that the guest cannot write until the host has room }
         requested_policy: { type: string }
@@ -154,6 +221,33 @@ components:
         rejections: { type: array, items: { $ref: "#/components/schemas/Rejection" }, description: "The last 16, oldest first" }
         host: { $ref: "#/components/schemas/HostCounters" }
         guest: { $ref: "#/components/schemas/GuestCounters" }
+    Figures:
+      type: object
+      properties:
+        milliseconds: { type: integer }
+        exits: { type: integer, description: Kicks and trapped accesses }
+        ioctls: { type: integer }
+        maps: { type: integer }
+        reuses: { type: integer }
+        evictions_at_cap: { type: integer }
+        evictions_when_idle: { type: integer }
+        bytes_copied: { type: integer }
+    Load:
+      type: object
+      properties:
+        milliseconds: { type: integer }
+        maps_out: { type: integer }
+        maps_in: { type: integer }
+        reuses: { type: integer }
+        packets_out: { type: integer }
+        packets_in: { type: integer }
+        bytes_out: { type: integer }
+        bytes_in: { type: integer }
+        exits: { type: integer }
+        host_changes: { type: integer, description: Mappings that the host made or removed }
+        bytes_copied: { type: integer }
+        evictions_at_cap: { type: integer }
+        evictions_when_idle: { type: integer }
     Device:
       type: object
       required: [host_address, guest_address, dma]
@@ -201,6 +295,8 @@ components:
         rejected: { type: integer, description: Descriptors and register writes that did not }
         switches: { type: integer }
         leaked_buffers: { type: integer, description: "Those that unbound drivers left mapped, and the frontend dropped" }
+        evictions_at_cap: { type: integer, description: "Under software, pages that went to make room" }
+        evictions_when_idle: { type: integer, description: Those that went for their idle time }
     GuestCounters:
       type: [object, "null"]
       description: The frontend's own word, since it started. Null without it.
@@ -213,6 +309,8 @@ components:
         flushes: { type: integer }
         flushed: { type: integer, description: The mappings in those flushes }
         evictions: { type: integer, description: Pages that left the cache or the pools }
+        evictions_when_idle: { type: integer, description: Those of them that left for their idle time }
+        bytes_copied: { type: integer }
         take_backs: { type: integer, description: Queued unmaps that were cancelled }
         pool_misses: { type: integer, description: Visits to the allocator's shared pool }
         mapped_bytes: { type: integer }
@@ -246,7 +344,13 @@ components:
         tenant: { type: string }
         sequence: { type: integer, description: From 1. A gap means that the reader fell behind. }
         time_ms: { type: integer, description: Since 1970 }
-        event: { type: string, enum: [driver-started, driver-stopped, in-force, switch-started, switch-ended, rejection, fault, quarantine, leak, disk-full, disk-has-room, stopping] }
+        event:
+          type: string
+          enum: [booted, crashed, reboot-loop, paused, resumed, ended, device-recalled, device-error,
+            driver-started, driver-stopped, in-force, switch-started, switch-ended, rejection, fault, quarantine, leak, disk-full, disk-has-room, stopping]
+        boots: { type: integer, description: Of booted }
+        delay_ms: { type: integer, description: "Of reboot-loop, how long the next boot waits" }
+        exit_code: { type: integer, description: "Of ended, which is a tenant's last" }
         policy: { type: [string, "null"], description: Of driver-started and in-force }
         disk: { type: string, description: Of disk-full and disk-has-room }
         from: { type: string, description: Of a switch }
@@ -255,8 +359,8 @@ components:
         pause_ms: { type: integer }
         kept_in_place: { type: integer }
         buffers: { type: integer, description: Of a leak }
-        reason: { type: string }
-        device: { type: string, description: "Of a rejection, a fault, a quarantine or a leak" }
+        reason: { type: [string, "null"] }
+        device: { type: string }
         address: { type: integer }
         direction: { type: string, enum: [read, write], description: Of a fault }
         queue: { type: [string, "null"], description: Of a rejection }

@@ -1,6 +1,7 @@
 //! A driver in user space for an edu device, which runs in a guest. It aims DMA at what it has
 //! mapped and at what it has not, and prints as JSON which of it landed.
 //! With a third argument, it makes a pipe there once it has mapped, and waits for that to be written.
+//! If that is `stride`, it only maps and unmaps one page at ever new addresses, and prints how often it could.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -58,6 +59,15 @@ fn main() {
     let memory = MmapRegion::<()>::new(3 * PAGE).unwrap();
     let [mapped, neighbour, read_only] =
         [0, 1, 2].map(|at| memory.get_slice(at * PAGE, PAGE).unwrap());
+    if arguments.get(3).is_some_and(|it| it == "stride") {
+        let maps_at = |address: &u64| {
+            iommu
+                .map(*address, mapped, Access::READ_WRITE)
+                .and_then(|()| iommu.unmap(*address, PAGE as u64))
+                .is_ok()
+        };
+        return println!("{}", (8..10_008).map(|index| index << 30).take_while(maps_at).count());
+    }
     let lands_by_its_address = |page| lands(edu, virtual_address(page), page);
     iommu.map(virtual_address(mapped), mapped, Access::READ_WRITE).unwrap();
     iommu.map(virtual_address(read_only), read_only, Access { read: true, write: false }).unwrap();

@@ -2,6 +2,8 @@
 # The devices and the traffic peer of the hosts that tests run on.
 
 memory=5G
+wide_ports=11
+wide_vectors=32
 edu=edu,dma_mask=0xffffffffffff
 cmdline+=' hugepagesz=1G hugepages=1'
 case $host in
@@ -20,6 +22,12 @@ unremapped)
     iommu=intel-iommu,intremap=off,aw-bits=48
     # It gets no x2APIC, so another CPU could lose a write to its APIC while a BAR changes, and never tick again.
     cpus=1
+    ;;
+wide)
+    # A CPU has about 200 interrupt vectors.
+    cpus=7
+    wide_ports=510
+    wide_vectors=1024
     ;;
 amd)
     # Debian's own QEMU does not translate for this IOMMU.
@@ -70,7 +78,7 @@ devices+=(
     # Two functions without ACS: one IOMMU group.
     -device "$edu,addr=7.0,multifunction=on" -device "$edu,addr=7.1"
     # Its port's queues come last, so their interrupts use vectors above 16.
-    -device virtio-serial-pci,id=wide,addr=8,max_ports=11,vectors=32,disable-legacy=on,iommu_platform=on
-    -chardev file,path=/dev/null,id=sink -device virtserialport,bus=wide.0,nr=10,chardev=sink
+    -device "virtio-serial-pci,id=wide,addr=8,max_ports=$wide_ports,vectors=$wide_vectors,disable-legacy=on,iommu_platform=on"
+    -chardev file,path=/dev/null,id=sink -device "virtserialport,bus=wide.0,nr=$((wide_ports - 1)),chardev=sink"
     -drive "if=none,id=spare,file=$share/nvme.img,format=raw" -device nvme,drive=spare,serial=spare,addr=9
 )

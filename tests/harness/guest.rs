@@ -73,6 +73,12 @@ impl Guest {
         crate::host::sh(&format!("timeout 2 ringfence events {} || true", self.name))
     }
 
+    /// `ringfence VERB NAME`, which must succeed.
+    #[track_caller]
+    pub fn operate(&self, verb: &str) -> String {
+        crate::host::sh(&format!("ringfence {verb} {}", self.name))
+    }
+
     /// That resets the IOMMU.
     pub fn unload_frontend(&self) {
         self.sh(

@@ -57,6 +57,12 @@ pub fn pinned_bytes(pid: u64) -> u64 {
     lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum::<u64>() << 10
 }
 
+/// The clock ticks that all vCPUs have run for.
+pub fn vcpu_ticks() -> u64 {
+    let sum = "cat /proc/[0-9]*/task/*/stat 2>/dev/null | awk '$2 ~ /^.vcpu/ { sum += $14 + $15 } END { print sum }'";
+    sh(sum).parse().unwrap()
+}
+
 /// The pages of all IOMMU page tables.
 pub fn iommu_table_pages() -> u64 {
     let count =

@@ -97,6 +97,24 @@ impl Launch {
         self.spawn_under(&[])
     }
 
+    /// As a service runs: without a terminal, and once it answers.
+    pub fn spawn_in_background(&self) -> Process {
+        let process = self.spawn_under(&["sh", "-c", r#"exec "$@" </dev/null"#, "-"]);
+        self.await_answer();
+        process
+    }
+
+    pub fn await_answer(&self) {
+        crate::wait_until("the tenant answers", || {
+            host::ringfence(&format!("status {}", self.name())).0 == 0
+        });
+    }
+
+    /// Another command of ringfence, with the tenant's name last.
+    pub fn attend(&self, words: &str) -> Process {
+        Process::spawn(Command::new("ringfence").args(words.split(' ')).arg(self.name()))
+    }
+
     /// Boots to a shell, and loads these modules in order.
     pub fn boot(&self, modules: &str) -> Guest {
         let guest = Guest::new(self.name(), self.spawn());

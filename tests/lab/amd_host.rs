@@ -10,6 +10,23 @@ mod long {
     use ringfence_lab::host::{self, EDU};
     use ringfence_lab::{Edu, Launch};
 
+    use crate::any_engine;
+
+    #[test]
+    fn the_fault_matrix() {
+        any_engine::fault_matrix::real_dma_does_what_the_manual_says();
+    }
+
+    #[test]
+    fn switches() {
+        any_engine::switching::pairs::each_policy_follows_another_under_traffic();
+    }
+
+    #[test]
+    fn fault_reports() {
+        any_engine::faults::faults_are_unknown_without_the_reader_and_then_logged_or_acted_on();
+    }
+
     #[test]
     fn a_reboot_leaves_nothing_mapped() {
         for (policy, driver) in

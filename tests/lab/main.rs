@@ -15,3 +15,4 @@ mod probing;
 mod serve;
 mod stock_driver;
 mod unremapped_host;
+mod wide_host;

@@ -105,3 +105,29 @@ fn a_tenant_that_has_a_whole_bus_gets_its_reset() {
     let _tenant = launch.spawn_under(&["env", "-u", "RINGFENCE_HOST_CONFIG"]);
     wait_until("it runs", || host::ringfence(&format!("status {}", launch.name())).0 == 0);
 }
+
+#[test]
+fn a_pcie_error_stops_the_tenant_and_says_so() {
+    const COMPLETER_ABORT: u32 = 1 << 15;
+    host::sh("modprobe aer_inject");
+    let launch = Launch::by_default()
+        .set("--memory", "size=128M")
+        .set("--stop-timeout", "1s")
+        .device(E1000E_ON_A_PORT);
+    let launch = launch.set("--kernel", "/lab/bare-metal/idle.flat").without("--initramfs");
+    let mut tenant = launch.spawn_in_background();
+    let events = launch.attend("events");
+    events.expect("booted");
+    // The bus, slot and function; what cannot and what can be corrected; the header; the segment.
+    std::fs::write(
+        "/dev/aer_inject",
+        [1, COMPLETER_ABORT, 0, 0, 0, 0, 0, 0].map(u32::to_le_bytes).concat(),
+    )
+    .unwrap();
+    events.expect("device-error");
+    assert!(
+        tenant.wait() == Some(1) && tenant.errors().contains("has had a PCIe error"),
+        "{}",
+        tenant.errors()
+    );
+}

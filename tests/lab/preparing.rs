@@ -44,8 +44,7 @@ fn a_nic_goes_to_vfio_and_back_unless_the_host_or_a_tenant_needs_it() {
             answer[0]["driver"].as_str().or(answer["reason"].as_str()).unwrap_or("none").to_owned(),
         )
     };
-    // The host's init has taught vfio-pci these ids, so the kernel would choose it again.
-    host::sh("echo 8086 10d3 >/sys/bus/pci/drivers/vfio-pci/remove_id");
+    // The host's init has taught vfio-pci its id, so the kernel would choose that again.
     assert_eq!(device("release 0:4.0"), (0, "e1000e".into()));
 
     let bridged = host::change(
@@ -116,4 +115,33 @@ fn a_device_without_a_reset_is_refused_unless_the_host_allows_it() {
         assert_eq!(device["reset"], reset);
         assert!(check(&report, &format!("reset of {address}")).starts_with(verdict), "{report}");
     }
+}
+
+#[test]
+fn a_group_with_a_dummy_host_bridge_launches() {
+    let (_unbound, class) =
+        (host::unbind(EDU_PAIR[1]), format!("{}/class", host::sysfs(EDU_PAIR[1])));
+    let launch = Launch::for_disks().device(EDU_PAIR[0]);
+    assert_refused(&launch, &[], [EDU_PAIR[1], "assign the whole group"]);
+    let _disguised = host::change(
+        &format!("echo 0x060000 >/tmp/class; mount --bind /tmp/class {class}"),
+        &format!("umount {class}"),
+    );
+    let _tenant = launch.spawn_in_background();
+    assert_eq!(host::ringfence(&format!("host check {}", EDU_PAIR[0])).0, 0);
+    assert!(host::is_in_use(EDU_PAIR[0]));
+}
+
+#[test]
+fn the_check_explains_memory_that_the_firmware_reserves() {
+    let file = format!("{}/iommu_group/reserved_regions", host::sysfs(EDU));
+    let script = format!(
+        "echo 0x7b000000 0x7b1fffff direct >/tmp/regions; mount --bind /tmp/regions {file}"
+    );
+    let _reserved = host::change(&script, &format!("umount {file}"));
+    let report = host::ringfence(&format!("host check {EDU}")).1;
+    assert!(
+        check(&report, EDU).starts_with("failed turn off") && report.to_string().contains("RMRR"),
+        "{report}"
+    );
 }

@@ -80,7 +80,10 @@ impl Driver {
     }
 
     pub fn plug(&self, id: u32, max_mappings: u32) -> FakeHost {
-        let host = FakeHost::new(max_mappings);
+        self.plug_into(id, FakeHost::new(max_mappings))
+    }
+
+    pub fn plug_into(&self, id: u32, host: FakeHost) -> FakeHost {
         let endpoint = Endpoint::new(id, id.to_string(), Arc::new(host.clone()));
         self.iommu.add_group(host.container(), vec![endpoint]).unwrap();
         host

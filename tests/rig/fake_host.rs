@@ -9,6 +9,7 @@ use ringfence_backend::host_iommu::{Access, DmaGate, HostIommu, HostLimits};
 use vm_memory::VolatileSlice;
 
 pub const MSI_HOLE: u64 = 0xfee0_0000;
+pub const AMD_HOLE: std::ops::Range<u64> = 0xfd << 32..1 << 40;
 pub const END: u64 = 1 << 39;
 
 #[derive(Default)]
@@ -67,6 +68,16 @@ impl FakeHost {
         Self { limits, state: Arc::default(), pinning: Arc::default() }
     }
 
+    /// Its addresses fill 64 bits, but for interrupts and for the 12 GiB below 1 TiB.
+    pub fn amd() -> Self {
+        let usable = vec![
+            0..=MSI_HOLE - 1,
+            MSI_HOLE + 0x10_0000..=AMD_HOLE.start - 1,
+            AMD_HOLE.end..=u64::MAX,
+        ];
+        Self { limits: HostLimits::new(!0xfff, usable, 65_535), ..Self::new(0) }
+    }
+
     pub fn container(&self) -> Box<dyn HostIommu> {
         Box::new(Container(self.clone()))
     }
@@ -113,6 +124,7 @@ impl HostIommu for Container {
     fn unmap(&mut self, address: u64, size: u64) -> io::Result<u64> {
         let (mut state, mut bytes) = (self.0.state.lock(), 0);
         state.count_call()?;
+        assert!(address.checked_add(size).is_some(), "type1 would ignore this range");
         if state.fail_unmaps {
             return Err(io::Error::from_raw_os_error(libc::EIO));
         }
@@ -127,7 +139,7 @@ impl HostIommu for Container {
     }
 
     fn clear(&mut self) -> io::Result<()> {
-        self.unmap(0, END).map(drop)
+        self.unmap(0, self.0.limits.span().end() + 1).map(drop)
     }
 }
 

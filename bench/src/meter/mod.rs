@@ -4,6 +4,7 @@
 use std::fs;
 use std::path::Path;
 
+mod advice;
 mod changes;
 mod charts;
 mod marking;
@@ -40,6 +41,9 @@ pub fn report(into: &Path, base: Option<&Path>) {
     write("chart.svg", &charts::costs(&summaries[0]));
     charts::reuse(&summaries[0]).inspect(|plot| write("reuse.svg", plot));
     summaries.iter().for_each(|summary| print!("{}", tables::overview(summary)));
+    let advice = advice::agreement(&profiles);
+    write("advice.md", &advice);
+    print!("{advice}");
     if let Some(base) = base {
         let changes = changes::between(&profiles_in(base), &profiles);
         write("changes.md", &changes);

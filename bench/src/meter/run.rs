@@ -75,7 +75,11 @@ fn counters(running: &Running) -> BTreeMap<String, i64> {
             ["guest/maps", "guest/maps/to_device", "guest/reuses/to_device", "guest/evictions"];
         counters.extend(paths.map(|path| (path, status.count(path))));
     }
-    counters.into_iter().map(|(name, count)| (name.into(), count as i64)).collect()
+    let counters = counters.into_iter().map(|(name, count)| (name.into(), count));
+    counters
+        .chain(super::advice::load_counters(running))
+        .map(|(name, count)| (name, count as i64))
+        .collect()
 }
 
 impl Run {

@@ -39,3 +39,11 @@ groups:
         expr: ringfence_full_disks > 0
         annotations:
           summary: "The guest of {{ $labels.tenant }} waits for room on the host"
+      - alert: RingfenceGuestCrashed
+        expr: ringfence_guest_state{state="crashed"} == 1 or increase(ringfence_crashes_total[5m]) > 0
+        annotations:
+          summary: "The guest of {{ $labels.tenant }} has panicked; ringfence logs shows why"
+      - alert: RingfenceRebootLoop
+        expr: increase(ringfence_boots_total[10m]) > 4
+        annotations:
+          summary: "The guest of {{ $labels.tenant }} keeps rebooting"

@@ -126,7 +126,7 @@ fn big_rings_work_without_keys_and_the_cap_shows_by_name() {
     assert!(status.count("guest/maps/from_device") > 8 * 4000, "{status:?}");
     assert_eq!(status.count("guest/failures"), 0);
     assert!(status.count("guest/in_place") > 0 && status.count("limits_hit/cap") > 0);
-    assert!(host::sh(&format!("ringfence status {}", guest.name)).contains("limit hit  cap"));
+    assert!(host::sh(&format!("ringfence status {}", guest.name)).contains(" cap, by "));
     guest.power_off();
 }
 

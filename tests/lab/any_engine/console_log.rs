@@ -16,9 +16,10 @@ fn the_log_of_a_crash_outlasts_a_restart_and_a_reboot_and_is_private() {
     const LOG: &str = "/tmp/crash.log";
     host::sh(&format!("echo 'the last crash' >{LOG}; chmod 644 {LOG}"));
     // The guest's init ends at once, so it panics and reboots.
-    let _tenant = logging_to(LOG).cmdline("rdinit=/bin/false").spawn();
+    let tenant = logging_to(LOG).cmdline("rdinit=/bin/false").spawn();
     let log = || String::from_utf8_lossy(&fs::read(LOG).unwrap()).into_owned();
     wait_until("it has crashed twice", || log().matches("Kernel panic").count() >= 2);
+    wait_until("the log tells of the loop", || tenant.errors().contains("keeps rebooting"));
     assert!(log().starts_with("the last crash\n"));
     assert_eq!(host::sh(&format!("stat -c %a {LOG}")), "600");
 }

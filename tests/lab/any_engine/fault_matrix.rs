@@ -167,7 +167,7 @@ impl<'a> Victim<'a> {
 }
 
 #[test]
-fn real_dma_does_what_the_manual_says() {
+pub fn real_dma_does_what_the_manual_says() {
     let neighbour = Launch::new("persistent").set("--memory", "size=1G,shared=on");
     let neighbour = neighbour.device(SECOND_EDU).boot("ringfence edu");
     let victim = Victim::new(&neighbour);

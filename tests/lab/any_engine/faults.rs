@@ -17,7 +17,7 @@ const NOBODY: [&str; 6] = [
 ];
 
 #[test]
-fn faults_are_unknown_without_the_reader_and_then_logged_or_acted_on() {
+pub fn faults_are_unknown_without_the_reader_and_then_logged_or_acted_on() {
     let _allowed = host::change(
         &format!(
             "chmod 666 /dev/kvm; mkdir -p /run/ringfence; chown 65534 /run/ringfence; ringfence device bind --owner nobody {EDU}"
@@ -70,11 +70,22 @@ fn faults_are_unknown_without_the_reader_and_then_logged_or_acted_on() {
     };
     assert!(works());
     guest.switch_to("single-use,on_fault=quarantine");
+    let held = edu.map_new_page();
+    // As a device would that ignores its bus mastering.
+    let lands_regardless = || {
+        host::sh(&format!("setpci -s {EDU} COMMAND=4:4"));
+        edu.changes(held.phys, || host::make_edu_write(EDU, Some(held.address)))
+    };
+    assert!(lands_regardless());
     make_fault("copy", &[stray, stray]);
     events.expect("\"event\":\"quarantine\"");
     assert!(guest.status().device(EDU)["dma"] == "quarantined" && !works());
+    wait_until("its mappings have gone", || guest.status().count("host_mappings") == 0);
+    assert!(!lands_regardless());
+    // The kernel's report of that must not come under the next policy.
+    std::thread::sleep(std::time::Duration::from_secs(1));
     guest.switch_to("single-use,on_fault=stop");
-    assert!(works());
+    assert!(works() && edu.can_write(&held));
 
     guest.assert_no_kernel_warning();
     guest.process.send(&format!("while sleep 1; do {}; done", edu.line("zero", &[stray])));

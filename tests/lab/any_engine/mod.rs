@@ -1,13 +1,16 @@
 //! Tests that run on the embedded engine, and again on cloud-hypervisor if it is there.
 
+mod advice;
+mod background;
 mod bounce;
 mod console_log;
 mod devices;
 mod disks;
 mod dma_api;
 mod doorbells;
-mod fault_matrix;
-mod faults;
+mod fate;
+pub mod fault_matrix;
+pub mod faults;
 mod flushing;
 mod huge_pages;
 mod imitations;
@@ -19,9 +22,10 @@ mod nics;
 mod own_kernels;
 mod persistent;
 mod polling;
+mod recall;
 mod sandbox;
 mod software;
 mod stopping;
-mod switching;
+pub mod switching;
 mod user_drivers;
 mod wrong_driver;

@@ -29,6 +29,7 @@ fn a_hit_costs_no_exit_and_the_cap_evicts_only_idle_pages() {
         guest.status().count("pinned_bytes") <= (1 + CAP) * PAGE
     });
     assert!(guest.status().count("guest/evictions") >= 7 * CAP);
+    assert_eq!(guest.status().count("since_switch/evictions_when_idle"), 0);
     assert!(edu.can_write(&busy) && !edu.can_write(&idle));
 
     // More pages than the cap are in use, and one that is sent again and again still stays.
@@ -53,6 +54,9 @@ fn idle_pages_are_given_back() {
     edu.unmap(&idle);
 
     wait_until("only the busy page is pinned", || guest.status().count("pinned_bytes") == PAGE);
+    let evicted = ["at_cap", "when_idle"]
+        .map(|cause| guest.status().count(&format!("since_switch/evictions_{cause}")));
+    assert_eq!(evicted, [0, 101]);
     assert_eq!(host::pinned_kib(), 4, "the host's kernel must agree");
     assert!(edu.can_write(&busy) && !edu.can_write(&idle));
     guest.power_off();

@@ -1,7 +1,7 @@
 //! Drivers in a guest's user space, through VFIO on top of the frontend.
 
 use ringfence_lab::host::{self, E1000E, EDU, IGB, NVME};
-use ringfence_lab::{Direction, Edu, Guest, Launch, MIB, Nic, wait_until};
+use ringfence_lab::{Direction, Edu, Guest, Launch, MIB, Nic, PAGE, wait_until};
 
 const HUGE_PAGES: u64 = 16;
 
@@ -55,6 +55,24 @@ fn the_nvme_driver_reads_the_disk(guest: &Guest) {
     assert!(!passed && different.contains("block 390 differs"), "{different}");
 }
 
+/// By the host kernel's own count. The guest's kernel can still map afterwards.
+fn the_hosts_page_tables_stay_bounded(guest: &Guest) {
+    let (before, tables_before) = (guest.status(), host::iommu_table_pages());
+    let mapped = guest.number(&format!("user-edu {} type1 stride", guest.sysfs(EDU)));
+    let (after, made) = (guest.status(), (host::iommu_table_pages() - tables_before) * PAGE);
+    assert!(
+        (1000..10_000).contains(&mapped) && after.count("limits_hit/page_tables") > 0,
+        "{mapped}"
+    );
+    assert!(
+        (mapped * PAGE..=after.since(&before, "page_table_bytes")).contains(&made),
+        "{made}: {after:?}"
+    );
+    assert!(after.count("page_table_bytes") <= after.count("page_table_limit_bytes"));
+    let edu = Edu::in_place_of_its_driver(guest, EDU);
+    assert!(edu.can_write(&edu.map_new_page()));
+}
+
 #[test]
 fn a_process_gets_its_device_and_the_device_only_what_it_mapped() {
     let launch = Launch::new("direct-map").set("--initramfs", "/lab/user-drivers.cpio").vcpus(2);
@@ -75,6 +93,7 @@ fn a_process_gets_its_device_and_the_device_only_what_it_mapped() {
     guest.sh("dmesg | grep 'software policy needs a grant.*switch the tenant'");
     guest.switch_to("shared");
     guest.assert_a_process_is_confined(EDU);
+    the_hosts_page_tables_stay_bounded(&guest);
     guest.power_off();
 }
 

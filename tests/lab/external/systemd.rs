@@ -16,7 +16,7 @@ fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
         host::sysfs(EDU)
     );
     std::fs::write("/tmp/t1.env", settings).unwrap();
-    let boot = "mount -t tmpfs etc /etc; mount -t tmpfs run /run
+    let boot = "mount -t tmpfs etc /etc; mount -t tmpfs run /run; mount -t tmpfs lib /var/lib
         mkdir -p /etc/ringfence/serve /etc/systemd/system
         cp /tmp/t1.env /etc/ringfence/serve; cp /lab/*.service /etc/systemd/system
         cd /etc/systemd/system; echo '[Unit]' | tee sysinit.target basic.target >default.target
@@ -42,6 +42,8 @@ fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
 
     assert_eq!(systemctl("start ringfence-vmm@t1"), "");
     wait_until("the VMM's RAM is pinned", || host::pinned_kib() == 256 << 10);
+    let users = host::sh("ps -o uid= -C ringfence,cloud-hyperviso | sort -u");
+    assert!(users.parse::<u32>().is_ok_and(|user| user > 0), "{users}");
     assert_eq!(systemctl("stop ringfence-vmm@t1"), "");
     assert!(host::sh("cat /tmp/unit.log").contains("Power down"));
     super::fleet::assert_all_is_released(EDU);

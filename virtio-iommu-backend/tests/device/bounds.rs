@@ -107,3 +107,27 @@ fn only_the_last_events_and_rejections_are_kept() {
         (1000, 16, 256)
     );
 }
+
+#[test]
+fn page_tables_are_counted_for_good_and_near_addresses_always_get_theirs() {
+    let driver = Driver::without_endpoints("single-use");
+    driver.plug_into(ENDPOINTS[0], FakeHost::amd());
+    let stride = || {
+        driver.start(false);
+        driver.attach(1, ENDPOINTS[0]);
+        let maps_at = |at: &u64| {
+            driver.map(1, *at, PAGE, 0, BOTH) == S_OK && driver.unmap(1, *at, PAGE) == S_OK
+        };
+        (2048..12_048).map(|index| index << 30).take_while(maps_at).count()
+    };
+    let (first, after_a_reboot, status) = (stride(), stride(), driver.iommu.status());
+    assert!((250..260).contains(&first) && after_a_reboot == first, "{first}, {after_a_reboot}");
+    assert!(
+        (2 * first as u64 * PAGE..=status.page_table_limit_bytes)
+            .contains(&status.page_table_bytes)
+    );
+    assert_eq!(
+        (status.limits_hit["page_tables"], driver.map(1, 3 << 30, PAGE, 0, BOTH)),
+        (2, S_OK)
+    );
+}

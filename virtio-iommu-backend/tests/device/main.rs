@@ -2,6 +2,7 @@
 
 mod bounds;
 mod choosing;
+mod edges;
 mod fail_nth;
 mod hostile;
 mod limits;

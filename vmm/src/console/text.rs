@@ -1,14 +1,14 @@
 //! A console's bytes without what would steer a terminal.
 
-use anstream::adapter::StripStr;
+use anstream::adapter::StripBytes;
 use encoding_rs::{Decoder, UTF_8};
 
 /// It takes a stream in pieces, which may end within a character or an escape.
-pub struct PlainText(Decoder, StripStr);
+pub struct PlainText(Decoder, StripBytes);
 
 impl Default for PlainText {
     fn default() -> Self {
-        Self(UTF_8.new_decoder_without_bom_handling(), StripStr::new())
+        Self(UTF_8.new_decoder_without_bom_handling(), StripBytes::new())
     }
 }
 
@@ -17,8 +17,11 @@ impl PlainText {
         let mut text =
             String::with_capacity(self.0.max_utf8_buffer_length(bytes.len()).unwrap_or(0));
         let _ = self.0.decode_to_string(bytes, &mut text, false);
-        let letters = self.1.strip_next(&text).flat_map(str::chars);
-        letters.filter(|letter| !letter.is_control() || matches!(letter, '\n' | '\t')).collect()
+        let stripped = Vec::from_iter(self.1.strip_next(text.as_bytes()).flatten().copied());
+        String::from_utf8_lossy(&stripped)
+            .chars()
+            .filter(|letter| !letter.is_control() || matches!(letter, '\n' | '\t'))
+            .collect()
     }
 }
 

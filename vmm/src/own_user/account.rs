@@ -8,7 +8,7 @@ use nix::unistd::{Gid, Group, Uid, User, setgroups, setresgid, setresuid};
 use super::run_tool;
 use crate::control::TenantName;
 
-/// The first group of every such user. Nothing but the reader of faults belongs to it.
+/// The first group of every such user. It gives access to nothing but the reader of faults.
 const GROUP: &str = "ringfence-tenants";
 const LONGEST_NAME: usize = 31;
 

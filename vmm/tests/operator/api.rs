@@ -13,8 +13,8 @@ fn every_route_answers_as_described() {
     let fleet = Fleet::new();
     for (path, methods) in description()["paths"].as_object().unwrap() {
         let (method, operation) = methods.as_object().unwrap().iter().next().unwrap();
-        // This route never ends. The test of `ringfence events` reads it.
-        if path == "/tenant.events" {
+        // These never end. The tests of `ringfence events` and `ringfence console` read them.
+        if path == "/tenant.events" || path == "/tenant.console" {
             continue;
         }
         let mut tenant = fleet.launch("t1", "stop_timeout = 0\nlabels = { tier = 'web' }");
@@ -26,8 +26,14 @@ fn every_route_answers_as_described() {
         let example = if example.is_null() { String::new() } else { example.to_string() };
         let (code, body) = fleet.request("t1", &method.to_uppercase(), &url, &example);
         let response = &operation["responses"][code.to_string()];
-        assert!(code < 300 && response.is_object(), "{path}: {code} {body}");
+        let needs_a_guest =
+            ["/tenant.pause", "/tenant.resume", "/tenant.reboot"].contains(&&**path);
+        assert!(
+            (code < 300 || needs_a_guest && code == 409) && response.is_object(),
+            "{path}: {code} {body}"
+        );
         match code {
+            _ if path == "/tenant.log" || path == "/tenant.type" => assert_eq!(body, ""),
             204 => assert_eq!(tenant.0.wait().unwrap().code(), Some(0)),
             _ => assert_conforms(
                 &serde_json::from_str(&body).unwrap(),

@@ -10,7 +10,6 @@ const EXAMPLE: &str = include_str!("../../../ci/packaging/host/example.toml");
 
 fn fleet_with(text: impl AsRef<[u8]>) -> Fleet {
     let fleet = Fleet::new();
-    fs::write(fleet.path("initrd"), "").unwrap();
     fs::write(fleet.path("t1.toml"), text).unwrap();
     fleet
 }
@@ -48,6 +47,7 @@ fn however_it_is_typed_or_saved_it_is_the_same_tenant() {
         ("single-use,max_pinned=1G", "Single_Use, Max-Pinned=1 GiB"),
         ("[\"0000:03:00.0\"]", "'03:00.0'"),
         ("0000:03:00.0", "path=/sys/bus/pci/devices/0000:03:00.0,iommu=ON"),
+        ("\"512M\"", "'0.5Gi'"),
         ("cpus = 2", "CPUS = 'boot=2'"),
         ("[labels]", "[Labels]"),
     ] {
@@ -76,8 +76,14 @@ fn a_mistake_is_named_with_its_line() {
         ("version = 1", "", "line 1: start it with version = 1"),
         ("version = 1", "new = 1\nversion = 2", "line 3: version: this ringfence reads version 1"),
         ("# policy = \"persistent", "policy = \"bounse", "line 3: policy: unknown policy"),
-        ("\"512M\"", "512M", "line 12: "),
-        ("\"512M\"", "512", "line 12: --memory"),
+        ("\"512M\"", "512M", "line 12: text needs quotes; write \"512M\""),
+        (
+            "\"512M\"",
+            "2048",
+            "line 12: memory: 2048 would be bytes; write its unit, as in \"2048M\"",
+        ),
+        ("\"0000:03:00.0\"", "0000:03:00.0", "line 4: text needs quotes; write \"0000:03:00.0\""),
+        ("[\"0000:03:00.0\"]", "03:00.0", "line 4: text needs quotes; write \"03:00.0\""),
         ("cpus = 2", "cpus = 0", "line 11: --cpus"),
         ("cpus = 2", "cpus = 2\nCPUs = 3", "line 12: cpus is given twice"),
         ("\"vmlinux\"", "'absent'", "line 7: --kernel"),

@@ -50,13 +50,30 @@ pub fn wait_until(mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// A bzImage that can be loaded, and has no code.
+fn empty_kernel() -> Vec<u8> {
+    let mut image = vec![0; 4096];
+    // The magic and the version; that it loads high, and where; and how high its initramfs may be.
+    for (offset, bytes) in [
+        (0x202, &b"HdrS\x0f\x02"[..]),
+        (0x211, &[1]),
+        (0x216, &[0x10]),
+        (0x22c, &[0xff, 0xff, 0xff, 0x7f]),
+    ] {
+        image[offset..offset + bytes.len()].copy_from_slice(bytes);
+    }
+    image
+}
+
 pub struct Fleet(tempfile::TempDir);
 
 impl Fleet {
     pub fn new() -> Self {
         LazyLock::force(&ENGINE);
         let fleet = Self(tempfile::tempdir().unwrap());
-        fs::write(fleet.path("vmlinux"), "").unwrap();
+        fs::write(fleet.path("vmlinux"), empty_kernel()).unwrap();
+        fs::write(fleet.path("initrd"), "").unwrap();
+        fs::write(fleet.path("root.img"), [0; 512]).unwrap();
         fs::write(fleet.path("host.toml"), "version = 1").unwrap();
         fleet
     }

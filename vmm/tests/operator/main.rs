@@ -1,6 +1,7 @@
 //! The operator's commands, against real tenants that need neither KVM nor a device.
 
 mod api;
+mod checking;
 mod exporter;
 mod files;
 mod fleet;

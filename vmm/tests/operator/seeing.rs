@@ -92,6 +92,35 @@ fn listeners_that_have_left_free_their_places() {
 }
 
 #[test]
+fn streams_have_a_limit_of_their_own_and_keep_nobody_else_out() {
+    let fleet = Fleet::new();
+    let mut tenant = fleet.launch("t1", "stop_timeout = 0");
+    assert_eq!(fleet.run("policy set t1 bounce").0, 0);
+    let mut followers = Vec::from_iter((0..64).map(|_| fleet.spawn("events t1")));
+    followers.iter_mut().for_each(|it| {
+        assert!(BufReader::new(it.0.stdout.as_mut().unwrap()).lines().next().is_some())
+    });
+    let (code, refusal) = fleet.run("events t1");
+    assert!(code == 1 && refusal.contains("64 streams are open"), "{refusal}");
+    assert_eq!(
+        ["status t1", "policy set t1 shared", "stop t1"].map(|line| fleet.run(line).0),
+        [0; 3]
+    );
+    assert!(tenant.0.wait().unwrap().success());
+}
+
+#[test]
+fn help_and_the_list_name_each_policys_keys() {
+    for line in ["run --help", "policy set --help", "policy list"] {
+        let text = Fleet::new().run(line).1;
+        assert!(
+            text.lines().any(|row| row.starts_with("persistent ") && row.contains(" idle=10s")),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn policies_are_listed_with_what_they_stop() {
     let (_, policies) = Fleet::new().json("policy list");
     assert_eq!(
@@ -110,7 +139,7 @@ fn every_command_has_an_example_and_json_and_a_man_page() {
     assert!(names.contains(&"ringfence-policy-set.1".into()));
     for name in names {
         let words: Vec<_> =
-            name.trim_end_matches(".1").split('-').skip(1).chain(["--help"]).collect();
+            name.trim_end_matches(".1").splitn(3, '-').skip(1).chain(["--help"]).collect();
         let (code, help) = fleet.run(&words.join(" "));
         assert!(code == 0 && help.contains("Example") && help.contains("--json"), "{help}");
     }

@@ -54,3 +54,43 @@ fn a_second_signal_ends_it_at_once_but_a_hangup_does_not() {
     let (code, errors) = ending(tenant);
     assert!(code == 4 && errors.contains("at a second signal"), "{code} {errors}");
 }
+
+#[test]
+fn a_timeout_ends_it_with_4_and_its_last_event_has_its_exit_code() {
+    let fleet = Fleet::new();
+    let mut tenant = fleet.launch("t1", "timeout = '10 min'\nstop_timeout = '1ms'");
+    assert_eq!(fleet.run("wait t1 --timeout 50ms"), (4, "ringfence: t1 still runs\n".into()));
+    let mut events = fleet.spawn("events t1");
+    assert_eq!(fleet.run("policy set t1 shared").0, 0);
+    events.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    tenant.signal(Signal::TERM);
+    assert!(
+        std::io::read_to_string(events.0.stdout.take().unwrap())
+            .unwrap()
+            .contains(r#""event":"ended","exit_code":4"#)
+    );
+    assert_eq!(tenant.0.wait().unwrap().code(), Some(4));
+
+    let (code, errors) = fleet.run("run --config t1.toml --timeout 100ms");
+    assert!(code == 4 && errors.contains("its timeout of 100ms"), "{errors}");
+}
+
+#[test]
+fn a_log_that_nobody_reads_costs_only_lines() {
+    let fleet = Fleet::new();
+    let line = "run --name t1 --engine cloud-hypervisor --kernel vmlinux --stop-timeout 0 -vv";
+    let mut tenant =
+        Running(fleet.command(line).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap());
+    wait_until(|| fleet.run("status t1").0 == 0);
+    wait_until(|| {
+        // The tenant logs each client that talks nonsense.
+        for _ in 0..500 {
+            let mut client =
+                std::os::unix::net::UnixStream::connect(fleet.path("run/t1.sock")).unwrap();
+            std::io::Write::write_all(&mut client, b"?\r\n\r\n").unwrap();
+        }
+        fleet.json("status t1").1["dropped_log_lines"] != 0
+    });
+    tenant.signal(Signal::TERM);
+    assert!(tenant.0.wait().unwrap().success());
+}

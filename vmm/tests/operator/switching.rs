@@ -84,3 +84,23 @@ fn limits_of_host_and_file_refuse_by_name_and_a_refusal_leaves_the_file_as_it_wa
     let status = fleet.run("status a").1;
     assert!(status.contains("0.0 MiB of 64.0 MiB (max_pinned in [limits])"), "{status}");
 }
+
+#[test]
+fn a_trial_ends_by_itself_unless_a_plain_switch_comes_first() {
+    let fleet = Fleet::new();
+    let _tenant = fleet.launch("a", "policy = 'shared'");
+    let try_for = |policy: &str, time: u32| {
+        let body = json!({ "policy": policy, "for_ms": time }).to_string();
+        assert_eq!(fleet.request("a", "PUT", "/api/v1/tenant.set-policy", &body).0, 200);
+    };
+    let state = || {
+        let status = fleet.json("status a").1;
+        json!([status["requested_policy"], status["trial"]["back_to"]])
+    };
+    try_for("persistent", 3_600_000);
+    assert_eq!(state(), json!(["persistent", "shared"]));
+    try_for("bounce", 1);
+    crate::fleet::wait_until(|| state() == json!(["shared", null]));
+    try_for("persistent", 3_600_000);
+    assert_eq!((fleet.run("policy set a bounce").0, state()), (0, json!(["bounce", null])));
+}

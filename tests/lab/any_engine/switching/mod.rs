@@ -1,6 +1,6 @@
 //! Changing a running tenant's policy.
 
 mod leaks;
-mod pairs;
+pub mod pairs;
 mod refusals;
 mod without_a_gap;

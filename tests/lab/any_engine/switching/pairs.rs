@@ -49,7 +49,7 @@ mod long {
 }
 
 #[test]
-fn each_policy_follows_another_under_traffic() {
+pub fn each_policy_follows_another_under_traffic() {
     switch_under_traffic(&each_once(), false);
 }
 

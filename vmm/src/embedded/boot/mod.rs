@@ -111,7 +111,7 @@ impl Images {
     ) -> anyhow::Result<Option<Range<u64>>> {
         ensure!(free.start <= free.end, TOO_SMALL);
         let Some(mut file) = self.initramfs.as_ref() else { return Ok(None) };
-        let size = file.metadata()?.len();
+        let size @ 1.. = file.metadata()?.len() else { return Ok(None) };
         let start = free.end.saturating_sub(size) / PAGE_SIZE * PAGE_SIZE;
         ensure!(start >= free.start, "with its initramfs {TOO_SMALL}");
         file.rewind()?;

@@ -1,0 +1,173 @@
+//! The packaged units, under a real systemd in a container of the emulated host.
+
+use std::process::Command;
+
+use ringfence_lab::host::{self, E1000E, IGB};
+use ringfence_lab::{CMDLINE, Process, wait_until};
+
+use crate::ROOT;
+
+const FAILED: &str = "it failed";
+const EXAMPLE: &str = include_str!("../../ci/packaging/host/example.toml");
+
+struct Container(Process);
+
+impl Container {
+    fn boot() -> Self {
+        let boot = format!(
+            "cd {ROOT}; mount --rbind /dev dev; mount --rbind /sys sys; mount -t proc proc proc; mount -t cgroup2 cgroup2 sys/fs/cgroup
+            echo '[Unit]' | tee etc/systemd/system/sysinit.target etc/systemd/system/basic.target >etc/systemd/system/default.target
+            mount --move . /; container=lab exec chroot . /usr/lib/systemd/systemd"
+        );
+        let namespaces =
+            ["--pid", "--fork", "--kill-child", "--mount", "--cgroup", "sh", "-ec", &boot];
+        let container = Self(Process::spawn(Command::new("unshare").args(namespaces)));
+        wait_until("systemd runs", || {
+            container.sh("systemctl is-active default.target") == "active"
+        });
+        // As udev would, which does not run in a container.
+        container.must(
+            "udevadm verify --no-summary /usr/lib/udev/rules.d/70-ringfence.rules; systemd-tmpfiles --create ringfence.conf
+            chgrp kvm /dev/kvm /dev/vfio/[0-9]*; chmod 660 /dev/kvm /dev/vfio/[0-9]*; man -w ringfence-policy-set
+            systemctl start systemd-journald",
+        );
+        container
+    }
+
+    fn sh(&self, script: &str) -> String {
+        let enter = format!("nsenter --all --root --wd -t $(pgrep -P {})", self.0.id());
+        host::sh(&format!(
+            "{enter} env -i PATH=/usr/bin:/usr/sbin sh -ec '{script}' 2>&1 || echo {FAILED}"
+        ))
+    }
+
+    #[track_caller]
+    fn must(&self, script: &str) -> String {
+        let output = self.sh(script);
+        assert!(!output.ends_with(FAILED), "{script}: {output}\n{}", self.sh("journalctl -n 30"));
+        output
+    }
+
+    #[track_caller]
+    fn assert_does_not_start(&self, name: &str, cause: &str) {
+        assert!(
+            self.sh(&format!("systemctl reset-failed; systemctl start ringfence@{name}"))
+                .ends_with(FAILED)
+        );
+        wait_until(cause, || self.sh("journalctl -n 10").contains(cause));
+    }
+
+    fn may(&self, name: &str, script: &str) -> bool {
+        !self.sh(&format!("setpriv --reuid rf-{name} --regid ringfence-tenants --init-groups sh -ec \"{script}\"")).ends_with(FAILED)
+    }
+}
+
+fn group_file(device: &str) -> String {
+    host::sh(&format!("echo /dev/vfio/$(basename $(readlink {}/iommu_group))", host::sysfs(device)))
+}
+
+/// The example, with its serial line. Its disk is in a folder that only root can enter.
+fn write_tenant(name: &str, device: &str, release: &str) {
+    let text = EXAMPLE
+        .replace("# serial", "stop_timeout = 2\nserial")
+        .replace(
+            "# policy = \"persistent,max_pinned=256M",
+            "policy = \"persistent,on_fault=quarantine",
+        )
+        .replace("t1.log", &format!("{name}.log"))
+        .replace("0000:03:00.0", device)
+        .replace("\"vmlinux", &format!("\"/boot/vmlinuz-{release}"))
+        .replace("\"initrd", &format!("\"/boot/initrd.img-{release}"))
+        .replace("root.img", &format!("/srv/disks/{name}.img"))
+        .replace("cpus = 2", "cpus = 1")
+        .replace("console=ttyS0", &format!("{CMDLINE} loglevel=7 rootdelay=3600"));
+    std::fs::write(format!("{ROOT}/etc/ringfence/tenants/{name}.toml"), text).unwrap();
+}
+
+fn a_tenant_runs_and_is_operated(container: &Container) {
+    container.assert_does_not_start("t1", "cannot open /srv/disks/t1.img");
+    container.must("mkdir -m 700 /srv/disks; truncate -s 1M /srv/disks/t1.img /srv/disks/t2.img; chmod 600 /boot/initrd*");
+    container.must("systemctl start ringfence@t1 ringfence-exporter");
+    wait_until("the guest has loaded the frontend by itself", || {
+        container.sh("ringfence status t1").contains("reaches what the guest maps")
+    });
+    let console = || container.sh("cat /var/log/ringfence/t1.log");
+    wait_until("the guest has loaded igb", || console().contains("igb: Intel"));
+    assert!(console().split("igb: Intel").next().unwrap().contains("policy persistent"));
+    assert!(container.must("ringfence policy set t1 bounce --save").contains("-> bounce"));
+    assert!(container.must("cat /etc/ringfence/tenants/t1.toml").contains("policy = \"bounce\""));
+    assert!(
+        host::sh("curl -s http://127.0.0.1:9754/metrics")
+            .contains("ringfence_faults_known{tenant=\"t1\"} 1")
+    );
+
+    let process = "/proc/$(systemctl show -p MainPID --value ringfence@t1)";
+    let identity = container.must(&format!("grep -E \"^(Uid|CapPrm)\" {process}/status"));
+    let user = container.must("id -u rf-t1");
+    assert_eq!(
+        Vec::from_iter(identity.split_whitespace()),
+        ["Uid:", &user, &user, &user, &user, "CapPrm:", "0000000000000000"]
+    );
+    let bound =
+        container.must(&format!("cat /sys/fs/cgroup$(cut -d : -f 3 {process}/cgroup)/memory.max"));
+    assert!((512 << 20..2 << 30).contains(&bound.parse::<u64>().unwrap()), "{bound}");
+}
+
+/// Each try has its control: the same, by the user whom it is meant for.
+fn tenants_are_kept_apart(container: &Container) {
+    container.must("systemctl start ringfence@t2");
+    for (name, device, other) in [("t1", IGB, "t2"), ("t2", E1000E, "t1")] {
+        for script in [
+            format!("test -r {0} -o -w {0}", group_file(device)),
+            format!("cat /srv/disks/{name}.img >/dev/null"),
+            format!("cat /var/log/ringfence/{name}.log >/dev/null"),
+            format!("ls /run/ringfence/{name}.d"),
+            format!("kill -0 $(systemctl show -p MainPID --value ringfence@{name})"),
+        ] {
+            assert_eq!(
+                [name, other].map(|user| container.may(user, &script)),
+                [true, false],
+                "{script}"
+            );
+        }
+        let ask = format!("RINGFENCE_RUNTIME_DIR=/run/ringfence ringfence status {name}");
+        container.must(&ask);
+        for script in [
+            ask,
+            format!("rm /run/ringfence/{name}.sock"),
+            format!("test -w {}", group_file(host::EDU)),
+        ] {
+            assert!(!container.may(other, &script), "{script}");
+        }
+    }
+}
+
+fn what_a_tenant_no_longer_names_is_taken_back(container: &Container) {
+    container.must("systemctl stop ringfence@t2; sed -i /^devices/d /etc/ringfence/tenants/t2.toml; systemctl start ringfence@t2");
+    assert!(!container.may("t2", &format!("test -w {}", group_file(E1000E))));
+}
+
+fn root_follows_nothing_that_a_tenant_can_replace(container: &Container) {
+    container.must("cd /etc/ringfence/tenants; mv t2.toml /run/ringfence/t1.d/t3.toml; ln -s /run/ringfence/t1.d/t3.toml");
+    container.assert_does_not_start("t3", "could replace /etc/ringfence/tenants/t3.toml");
+    container.must("cd /etc/ringfence/tenants; sed s,/srv/disks/t2.img,/run/ringfence/t1.d/disk, t3.toml >t4.toml");
+    container.assert_does_not_start("t4", "could replace /run/ringfence/t1.d/disk");
+}
+
+pub fn run(release: &str) {
+    write_tenant("t1", IGB, release);
+    write_tenant("t2", E1000E, release);
+    let container = Container::boot();
+    a_tenant_runs_and_is_operated(&container);
+    tenants_are_kept_apart(&container);
+    what_a_tenant_no_longer_names_is_taken_back(&container);
+    root_follows_nothing_that_a_tenant_can_replace(&container);
+    // Nothing in an initramfs listens to the power button.
+    assert_eq!(
+        container.must(
+            "systemctl stop ringfence@t1; systemctl show -p ExecMainStatus --value ringfence@t1"
+        ),
+        "4"
+    );
+    println!("systemd runs tenants as a user each, and keeps them apart");
+}
