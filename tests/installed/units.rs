@@ -115,7 +115,9 @@ fn a_tenant_runs_and_is_operated(container: &Container) {
 
 /// Each try has its control: the same, by the user whom it is meant for.
 fn tenants_are_kept_apart(container: &Container) {
-    container.must("systemctl start ringfence@t2");
+    // The mask that the chmod lowers must not come back with the tenant's entry.
+    container.must("cd /srv/disks; chmod 660 t2.img; setfacl -m u:nobody:rw t2.img; chmod 604 t2.img; systemctl start ringfence@t2");
+    assert_eq!(container.must("getfacl -cp /srv/disks/t2.img | grep -c :---"), "3");
     for (name, device, other) in [("t1", IGB, "t2"), ("t2", E1000E, "t1")] {
         for script in [
             format!("test -r {0} -o -w {0}", group_file(device)),

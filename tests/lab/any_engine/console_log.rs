@@ -20,6 +20,7 @@ fn the_log_of_a_crash_outlasts_a_restart_and_a_reboot_and_is_private() {
     let log = || String::from_utf8_lossy(&fs::read(LOG).unwrap()).into_owned();
     wait_until("it has crashed twice", || log().matches("Kernel panic").count() >= 2);
     wait_until("the log tells of the loop", || tenant.errors().contains("keeps rebooting"));
+    assert_refused(&logging_to(LOG), &[], ["it is in use", "name another file"]);
     assert!(log().starts_with("the last crash\n"));
     assert_eq!(host::sh(&format!("stat -c %a {LOG}")), "600");
 }

@@ -79,7 +79,7 @@ fn our_locks_and_qemus_exclude_each_other() {
     assert!(!qemu_opens(IMAGE, "") && !qemu_opens(IMAGE, "-r"));
     assert_refused(&readonly().set("--engine", "embedded"), &[], ["is in use", "its own image"]);
     let logging = Launch::for_disks().set("--serial", &format!("file={IMAGE}"));
-    assert_refused(&logging, &[], ["it is in use", "name another file"]);
+    assert_refused(&logging, &[], ["it is no log", "name another file"]);
     drop(writer);
     has_ended();
 

@@ -73,7 +73,7 @@ impl Container {
 
     /// Pages that the container could still map, one by one.
     pub fn pages_left(&self, ledger: &Ledger) -> u64 {
-        if self.tables.left(ledger.table_limit, true) < TABLES_FOR_CREDIT {
+        if self.tables.left(ledger.table_limit, ledger.allocator_strays) < TABLES_FOR_CREDIT {
             return 0;
         }
         self.mappings_left().min(ledger.space_limit.saturating_sub(self.load.bytes) / PAGE_SIZE)

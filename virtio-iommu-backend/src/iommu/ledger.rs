@@ -22,6 +22,8 @@ pub struct Ledger {
     /// Bytes for each container, even where nothing limits what is pinned.
     pub space_limit: u64,
     pub table_limit: TableLimit,
+    /// Whether the frontend's own addresses can be anywhere.
+    pub allocator_strays: bool,
     /// Pages that are promised to maps which the guest may queue. Each may need a mapping.
     pub credit: u64,
     /// Each may come to have a queue of maps in each group.

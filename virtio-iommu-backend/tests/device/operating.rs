@@ -49,6 +49,8 @@ fn a_quarantine_takes_the_mappings_away_until_it_is_lifted() {
     iommu.enforce_quarantine();
     driver.map(1, PAGE, PAGE, PAGE, BOTH);
     assert_eq!((host.bytes(), iommu.status().pinned_bytes), (0, 0));
+    iommu.go_back(iommu.policy(), std::time::Duration::from_secs(60));
+    assert_eq!(host.bytes(), 0, "the end of a trial is no operator's word");
     iommu.switch(iommu.policy(), std::time::Duration::from_secs(60));
     assert_eq!(host.translate(0), driver.expected(0, BOTH));
 }
@@ -104,4 +106,22 @@ fn a_stock_driver_that_cannot_run_the_policy_attaches_and_gets_no_dma() {
     driver.iommu.switch("single-use".parse().unwrap(), std::time::Duration::from_secs(60));
     assert_eq!(driver.map(1, 0, PAGE, 0, BOTH), wire::S_OK);
     assert_eq!(driver.hosts[0].translate(0), driver.expected(0, BOTH));
+}
+
+#[test]
+fn a_trial_goes_back_to_a_default_that_the_guest_has_to_fall_back_from() {
+    let (driver, patience) =
+        (Driver::configured(Default::default()), std::time::Duration::from_secs(60));
+    driver.plug(ENDPOINTS[0], 64);
+    driver.start(false);
+    driver.attach(1, ENDPOINTS[0]);
+    let requested = driver.iommu.policy();
+    driver.iommu.switch("single-use,max_pinned=1G".parse().unwrap(), patience);
+    assert_eq!(driver.iommu.policy().name(), "single-use");
+    driver.iommu.go_back(requested, patience);
+    let status = driver.iommu.status();
+    assert_eq!(
+        (&*status.requested_policy, status.policy_in_force.as_deref()),
+        ("bounce", Some("single-use"))
+    );
 }

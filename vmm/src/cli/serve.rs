@@ -70,6 +70,7 @@ impl Serve {
         let socket = control::Socket::claim(&self.name)?;
         let folder = socket.make_folder()?;
         if self.protection.own_user {
+            socket.vouch_for(None).context("cannot note that the tenant has no file")?;
             own_user::enter(&self.name, &folder.0, &Needs::of_devices(&devices))?;
         }
         if !self.protection.no_sandbox {
@@ -97,9 +98,8 @@ impl Serve {
         output.line(&offers, || flags)?;
         systemd::say_ready().context("cannot tell systemd that the sockets are ready")?;
         follow_guest(&engine.shared, &life, &stopped);
-        if tenant.has_failed() {
-            // It would keep the devices, for which the host may be waiting.
-            engine.vmm.does("vmm.shutdown");
+        if tenant.has_failed() && !engine.vmm.does("vmm.shutdown") {
+            log::warn!("end the VMM now: it keeps the devices, for which the host may be waiting");
         }
         drop(exports);
         tenant.conclude(Ok(0)).map(|_| Ending::Done)

@@ -27,13 +27,28 @@ pub fn needs_our_session(config: &Config) -> bool {
     !config.has_our_stdio && may_be_tty && io::stdout().is_terminal() && terminal::may_use_input()
 }
 
-/// Returns the operator's mode if ringfence can serve the serial port, and then has cloud-hypervisor
-/// put that on its standard input and output. It cannot if a client or a virtio console has those.
-pub fn take_serial(config: &mut Config) -> anyhow::Result<Option<SerialMode>> {
+/// Not if a client or a virtio console has cloud-hypervisor's standard input and output.
+fn can_take_serial(config: &Config) -> bool {
     let has_keyboard = io::stdin().is_terminal() && terminal::may_use_input();
     let is_needed = has_virtio_console_on_tty(config) && has_keyboard
         || !passed_values(config, "--debug-console", "tty").is_empty();
-    if !config.is_only_client() || is_needed {
+    config.is_only_client() && !is_needed
+}
+
+/// Whether what the guest prints there passes through ringfence.
+pub fn is_serial_heard(config: &Config) -> bool {
+    match SerialMode::parse(config.machine.serial.as_deref()) {
+        Ok(SerialMode::File(_)) => true,
+        Ok(SerialMode::Null) => config.is_only_client(),
+        Ok(SerialMode::Off) | Err(_) => false,
+        Ok(_) => can_take_serial(config),
+    }
+}
+
+/// Returns the operator's mode if ringfence can serve the serial port, and then has cloud-hypervisor
+/// put that on its standard input and output.
+pub fn take_serial(config: &mut Config) -> anyhow::Result<Option<SerialMode>> {
+    if !can_take_serial(config) {
         return Ok(None);
     }
     let mode = SerialMode::parse(config.machine.serial.as_deref()).context("--serial")?;

@@ -12,13 +12,15 @@ const PAUSE: Duration = Duration::from_millis(20);
 const PAUSE_WITHOUT_DISKS: Duration = Duration::from_millis(200);
 
 fn watch(api: &Api) {
-    let mut paused_by_us = false;
+    let (mut paused_by_us, mut is_half_paused) = (false, false);
     loop {
         thread::sleep(if api.files.has_disks() { PAUSE } else { PAUSE_WITHOUT_DISKS });
-        if api.files.check_room() || api.life.holds_guest() {
+        // After a pause that has failed, the vCPUs stop all the same. Only a whole pause can be ended.
+        if api.files.check_room() || api.life.holds_guest() || is_half_paused {
             // Asked again and again, because a client may boot the guest anew.
-            paused_by_us |=
-                !api.life.is_still() && api.upstream.is("Running") && api.upstream.does("vm.pause");
+            let is_running = !api.life.is_still() && api.upstream.is("Running");
+            is_half_paused = is_running && !api.upstream.does("vm.pause");
+            paused_by_us |= is_running;
         } else if std::mem::take(&mut paused_by_us) && api.upstream.is("Paused") {
             api.upstream.does("vm.resume");
         }

@@ -30,6 +30,7 @@ mod disks;
 pub mod fuzz;
 mod holding;
 mod http;
+mod its_log;
 mod landlock;
 mod log_pipe;
 mod monitor;
@@ -75,6 +76,10 @@ impl Config {
 
     pub fn boots(&self) -> bool {
         command_line::boots(self)
+    }
+
+    pub fn is_serial_heard(&self) -> bool {
+        consoles::is_serial_heard(self)
     }
 
     /// Whether nobody but ringfence makes, stops or inspects the VM.
@@ -138,7 +143,10 @@ impl Engine {
             files.remove(&path);
         }
         let (shape, mut named) = (config.shape()?, NamedFiles::open(&mut config, own_files)?);
-        let launcher = Launcher::new(binary, &config, &named.made, named.stdio.take())?;
+        // A caller that takes us for cloud-hypervisor reads that program's log itself.
+        let log = (!config.standing_in).then(its_log::pipe).transpose();
+        let (log, errors) = log.context("cannot make a pipe for cloud-hypervisor's log")?.unzip();
+        let launcher = Launcher::new(binary, &config, &named.made, named.stdio.take(), errors)?;
         let api_socket = config.api_socket.as_deref().map(ApiSocket::open).transpose()?;
         let landlock = config.sandboxed.then(landlock::Rules::new);
         let landlock = landlock.transpose().context("cannot list / for Landlock")?;
@@ -191,7 +199,8 @@ impl Engine {
         let ((serial, _serial), following) = (serial.unzip(), handle.clone());
         let follow =
             move |bytes: &[u8]| monitor.read(bytes).into_iter().for_each(|it| following.follow(it));
-        let sources = serial.into_iter().chain([(events, Box::new(follow) as _)]).collect();
+        let sources =
+            serial.into_iter().chain(log).chain([(events, Box::new(follow) as _)]).collect();
         let reader = Reader::start(sources).context("cannot follow cloud-hypervisor's events")?;
         Ok(Self { handle, api_socket, reader, _serial, _monitor: fifo, _folder: folder })
     }

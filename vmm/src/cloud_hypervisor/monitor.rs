@@ -44,6 +44,8 @@ pub fn open_callers(text: &str) -> anyhow::Result<(File, Option<PathBuf>)> {
 pub struct Monitor {
     unread: Vec<u8>,
     callers: Option<File>,
+    /// Of this boot. A guest can report them without end.
+    crashes: Vec<&'static Happening>,
 }
 
 fn happenings_in(event: &Value) -> &'static [Happening] {
@@ -75,7 +77,7 @@ impl Monitor {
             // Only a regular file can be emptied.
             let _ = file.set_len(0);
         }
-        Ok(Self { unread: Vec::new(), callers })
+        Ok(Self { callers, ..Self::default() })
     }
 
     pub fn read(&mut self, bytes: &[u8]) -> Vec<&'static Happening> {
@@ -84,13 +86,26 @@ impl Monitor {
         let (mut happenings, mut whole) = (Vec::new(), 0);
         while let Some(event) = events.next() {
             match event {
-                Ok(event) => happenings.extend(happenings_in(&event)),
+                Ok(event) => {
+                    let found = happenings_in(&event);
+                    if found.contains(&Happening::Boot) {
+                        self.crashes.clear();
+                    }
+                    if event["source"] != "guest"
+                        || found.iter().any(|it| !self.crashes.contains(&it))
+                    {
+                        self.crashes.extend(found.iter().filter(|_| event["source"] == "guest"));
+                        let text = [self.unread[whole..events.byte_offset()].trim_ascii(), b"\n\n"]
+                            .concat();
+                        self.callers.iter_mut().for_each(|file| _ = file.write_all(&text));
+                    }
+                    happenings.extend(found);
+                }
                 Err(error) if error.is_eof() && self.unread.len() < MAX_EVENT => break,
                 Err(_) => whole = self.unread.len(),
             }
             whole = whole.max(events.byte_offset());
         }
-        self.callers.iter_mut().for_each(|file| _ = file.write_all(bytes));
         self.unread.drain(..whole);
         happenings
     }
@@ -105,4 +120,18 @@ fn events_are_read_in_any_pieces_and_after_garbage() {
         let read = text.as_bytes().chunks(size).flat_map(|piece| monitor.read(piece));
         assert_eq!(Vec::from_iter(read), [&Happening::Reset; 2]);
     }
+}
+
+#[test]
+fn the_caller_gets_each_event_as_it_was_but_a_panic_only_once_in_a_boot() {
+    let boot = "{\n  \"source\": \"vm\", \"event\": \"booted\"}\n\n";
+    let panic = concat!(
+        r#"{"source": "guest", "event": "panic", "properties": {"event": "panic"}}"#,
+        "\n\n"
+    );
+    let file = tempfile::NamedTempFile::new().unwrap();
+    Monitor::new(file.reopen().ok())
+        .unwrap()
+        .read([boot, panic, panic, boot, panic].concat().as_bytes());
+    assert_eq!(std::fs::read_to_string(&file).unwrap(), [boot, panic].concat().repeat(2));
 }

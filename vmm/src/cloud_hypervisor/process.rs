@@ -97,12 +97,14 @@ impl Launcher {
     /// A fleet engine looks for vCPU threads under the process id that it started. So when we
     /// stand in, that process becomes cloud-hypervisor, and this returns in a child of it.
     /// Call it before starting threads. If nothing is launched, the files in `made` are removed,
-    /// which our sandbox would not allow. `stdio` takes the place of its standard input and output.
+    /// which our sandbox would not allow. `stdio` takes the place of its standard input and output,
+    /// and `errors` that of its standard error.
     pub fn new(
         binary: Binary,
         config: &Config,
         made: &[PathBuf],
         stdio: Option<[File; 2]>,
+        errors: Option<File>,
     ) -> anyhow::Result<Self> {
         let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
         let mut inherited: Vec<_> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
@@ -123,6 +125,7 @@ impl Launcher {
             if let Some([input, output]) = stdio {
                 command.stdin(input).stdout(output);
             }
+            errors.map(|errors| command.stderr(errors));
             return Err(become_it(command, reader.into(), their_end, made));
         }
         let pidfd = child.map_or(Ok(parent), |child| pidfd_open(child, PidfdFlags::empty()))?;

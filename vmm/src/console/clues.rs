@@ -6,6 +6,7 @@ use super::PlainText;
 const PANIC: &str = "Kernel panic - not syncing: ";
 /// Linux's last line, unless it goes on to reboot.
 const LAST_WORDS: &str = "---[ end Kernel panic - not syncing: ";
+const NEW_KERNEL: &str = "Linux version ";
 const ORDERLY_END: &str = "reboot: ";
 const EXIT_CODE: &str = "ringfence-exit=";
 const MAX_LINE: usize = 1024;
@@ -18,6 +19,8 @@ pub struct Clues {
     /// Its message, and the bytes since.
     panic: Option<(String, usize)>,
     has_said_last_words: bool,
+    /// A kernel has started right after a panic, without a reset.
+    pub has_started_kdump: bool,
     pub exit_code: Option<u8>,
 }
 
@@ -45,6 +48,8 @@ impl Clues {
     fn end_line(&mut self) {
         let line = PlainText::default().of(&std::mem::take(&mut self.line));
         let message = message_of(&line);
+        self.has_started_kdump |=
+            message.starts_with(NEW_KERNEL) && self.panic().is_some() && !self.has_said_last_words;
         if !message.is_empty() {
             self.has_said_last_words = message.starts_with(LAST_WORDS);
         }
@@ -88,4 +93,13 @@ fn the_last_exit_code_that_is_one_counts() {
     let mut clues = Clues::default();
     clues.read(b"ringfence-exit=0\nlogin: [ 3.0] ringfence-exit=7\r\nringfence-exit=256\necho ringfence-exit=$?\n");
     assert_eq!(clues.exit_code, Some(7));
+}
+
+#[test]
+fn a_kernel_that_starts_after_a_panic_is_kdumps() {
+    let mut clues = Clues::default();
+    clues.read(b"[ 0.0] Linux version 6\n[ 5.0] Kernel panic - not syncing: x\n");
+    assert!(!clues.has_started_kdump);
+    clues.read(b"[ 0.0] Linux version 6\n[ 9.0] reboot: Restarting system\n");
+    assert!(clues.has_started_kdump);
 }

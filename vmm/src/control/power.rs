@@ -71,7 +71,9 @@ fn reset(tenant: &Tenant, has_booted: impl FnMut() -> bool) -> Reply {
 fn power_cycle(tenant: &Tenant, mut has_booted: impl FnMut() -> bool) -> Reply {
     let (start, timeout) = (Instant::now(), tenant.stop.timeout);
     while start.elapsed() < timeout {
-        if tenant.life.awaits_reboot() {
+        if tenant.life.awaits_reboot() && !tenant.life.can_power_off() {
+            return reset(tenant, has_booted);
+        } else if tenant.life.awaits_reboot() {
             tenant.engine.press_power_button();
         }
         if comes_true(PRESS_PAUSE, &mut has_booted) {

@@ -34,9 +34,10 @@ fn file_link(socket: &Path) -> PathBuf {
     socket.with_extension("file")
 }
 
-/// The file that root launched it from, if it has a user of its own. Such a tenant could name any.
-pub fn file_of(name: &TenantName) -> Option<PathBuf> {
-    fs::read_link(file_link(&path_in(&folder(), name))).ok()
+/// The file that it was launched from. One with a user of its own could claim any, so root's note counts.
+pub fn file_of(name: &TenantName, claimed: Option<PathBuf>) -> Option<PathBuf> {
+    fs::read_link(file_link(&path_in(&folder(), name)))
+        .map_or(claimed, |file| Some(file).filter(|it| it.is_absolute()))
 }
 
 /// Of the tenants that have a socket, running or not.
@@ -108,8 +109,8 @@ impl Socket {
     }
 
     /// For [`file_of`].
-    pub fn vouch_for(&self, file: &Path) -> io::Result<()> {
-        symlink(file, file_link(&self.path))
+    pub fn vouch_for(&self, file: Option<&Path>) -> io::Result<()> {
+        symlink(file.map_or(Ok("none".into()), std::path::absolute)?, file_link(&self.path))
     }
 
     /// A private folder for the tenant's other sockets. A killed tenant's is emptied.

@@ -116,6 +116,10 @@ impl Tenant {
     }
 
     pub async fn fail(&self, ending: Ending, reason: String) {
+        // The guest was in time. Its console is still being written, or its RAM unpinned.
+        if ending == Ending::TimedOut && self.life.has_ended() {
+            return self.engine.stop();
+        }
         self.stop.failure.get_or_init(|| (ending, reason));
         self.cut_off().await;
     }

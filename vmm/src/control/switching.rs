@@ -32,15 +32,6 @@ fn refused(reason: impl ToString) -> Outcome {
     Outcome::Refused { reason: reason.to_string() }
 }
 
-/// A guest that has another policy than it was offered could not be switched to that one.
-fn present_policy(iommu: &Iommu) -> Policy {
-    let (requested, in_force) = (iommu.policy(), iommu.status().policy_in_force);
-    in_force
-        .filter(|it| *it != requested.to_string())
-        .and_then(|it| it.parse().ok())
-        .unwrap_or(requested)
-}
-
 impl Switching {
     pub fn trial(&self) -> Option<TrialStatus> {
         self.trial.lock().as_ref().map(|trial| TrialStatus {
@@ -67,7 +58,7 @@ impl Switching {
             return;
         };
         *self.trial.lock() = match iommu
-            .switch(back_to.clone(), Duration::from_millis(api::DEFAULT_TIMEOUT_MS))
+            .go_back(back_to.clone(), Duration::from_millis(api::DEFAULT_TIMEOUT_MS))
         {
             Outcome::Done { .. } => None,
             Outcome::Refused { reason } | Outcome::TimedOut { reason } => {
@@ -86,7 +77,7 @@ impl Switching {
             return (None, refused("another switch is under way"));
         }
         let earlier = self.trial.lock().as_ref().map(|trial| trial.back_to.clone());
-        let back_to = wish.for_ms.map(|_| earlier.unwrap_or_else(|| present_policy(iommu)));
+        let back_to = wish.for_ms.map(|_| earlier.unwrap_or_else(|| iommu.policy()));
         if let Some(Err(refusal)) = back_to.as_ref().map(|back| iommu.check_way_back(&policy, back))
         {
             return (None, refused(refusal));

@@ -91,6 +91,10 @@ impl Life {
     }
 
     pub fn note_boot(&self) {
+        if self.tell(|story, _| story.has_ended() && !story.has_ended_by_reset) {
+            // A client boots it again.
+            *self.console.clues.lock() = Default::default();
+        }
         let Some(boots) = self.tell(Story::boot) else { return };
         self.events.push(Event::Booted { boots });
         if boots == 1 {
@@ -117,12 +121,14 @@ impl Life {
         let life = self.clone();
         Arc::new(move |crash| match crash {
             Some(_) => life.note_crash(crash),
-            // As after kexec, or a reset that only another VMM has seen.
-            None if life.tell(|story, _| story.recover(true)) => {
-                *life.console.clues.lock() = Default::default();
-                life.note_boot();
+            None => {
+                // As after kexec, or a reset that only another VMM has seen.
+                if life.tell(|story, _| story.recover(true)) {
+                    *life.console.clues.lock() = Default::default();
+                    life.note_boot();
+                }
+                life.story.lock().would_tell = true;
             }
-            None => {}
         })
     }
 
@@ -137,7 +143,7 @@ impl Life {
         *self.console.clues.lock() = Default::default();
         log::info!("the guest reboots");
         if !delay.is_zero() {
-            log::warn!(
+            guest_warn!(
                 "the guest keeps rebooting, so its next boot waits for {}",
                 format_duration(delay)
             );
@@ -192,7 +198,7 @@ impl Life {
 
     /// The guest's next power-off or reset is then followed by a boot.
     pub fn ask_for_reboot(&self) {
-        self.tell(|story, _| story.ask_for_reboot());
+        self.tell(Story::ask_for_reboot);
     }
 
     pub fn awaits_reboot(&self) -> bool {
@@ -200,19 +206,32 @@ impl Life {
     }
 
     pub fn note_stopping(&self) {
-        self.tell(|story, _| story.begin_stop());
+        self.tell(Story::begin_stop);
     }
 
     pub fn can_power_off(&self) -> bool {
-        self.tell(|story, _| story.can_power_off())
+        self.tell(|story, now| story.can_power_off(now))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.story.lock().has_ended()
+    }
+
+    fn follow_console(&self) {
+        let (has_halted, has_dumped) = {
+            let mut clues = self.console.clues.lock();
+            (clues.ends_in_a_panic(), std::mem::take(&mut clues.has_started_kdump))
+        };
+        if has_dumped {
+            self.note_crash(Some(Crash::Dump));
+        } else if self.tell(|story, now| story.watch_console(has_halted, now)) {
+            self.note_crash(None);
+        }
     }
 
     /// Call it a few times a second. Returns whether the guest is to be cut off for its crash.
     pub fn upkeep(&self) -> bool {
-        let has_halted = self.console.clues.lock().ends_in_a_panic();
-        if self.tell(|story, now| story.watch_console(has_halted, now)) {
-            self.note_crash(None);
-        }
+        self.follow_console();
         self.rules.no_reboot && self.tell(|story, now| story.has_crashed_for_a_while(now))
     }
 
@@ -222,6 +241,7 @@ impl Life {
 
     /// The tenant's exit code, given its engine's. Call it when the console has been read to its end.
     pub fn verdict(&self, code: u8) -> anyhow::Result<u8> {
+        self.follow_console();
         if self.story.lock().has_ended_by_reset && self.console.clues.lock().panic().is_some() {
             self.note_crash(None);
         }

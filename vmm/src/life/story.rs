@@ -14,6 +14,8 @@ const FREE_SHORT_BOOTS: u32 = 2;
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 /// For a kernel that has panicked to finish its report, and for a console to prove silent.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+/// For a guest that only its console has called dead to show that it has heard its power button.
+const SIGN_OF_LIFE: Duration = Duration::from_secs(5);
 
 struct Crashed {
     /// `None` if only the console has shown it, which may be wrong.
@@ -32,7 +34,11 @@ pub struct Story {
     pub is_still: bool,
     pub wants_reboot: bool,
     pub has_ended_by_reset: bool,
+    /// Whether this boot has a frontend, which would tell of a panic.
+    pub would_tell: bool,
     is_stopping: bool,
+    /// When it was last asked to power off.
+    asked_at: Option<Instant>,
     /// `None` while it is off.
     booted_at: Option<Instant>,
     crashed: Option<Crashed>,
@@ -67,6 +73,7 @@ impl Story {
         (self.booted_at, self.is_still, self.wants_reboot) =
             (Some(self.delayed_until.unwrap_or(now)), false, false);
         self.boots += 1;
+        (self.would_tell, self.asked_at) = (false, self.asked_at.filter(|_| self.is_stopping));
         Some(self.boots)
     }
 
@@ -135,12 +142,25 @@ impl Story {
         self.wants_reboot
     }
 
-    pub fn ask_for_reboot(&mut self) {
-        (self.wants_reboot, self.is_paused, self.delayed_until) = (!self.is_stopping, false, None);
+    /// For good, as far as ringfence decides that.
+    pub fn has_ended(&self) -> bool {
+        self.has_ended_by_reset || self.boots > 0 && self.booted_at.is_none() && !self.wants_reboot
     }
 
-    pub fn begin_stop(&mut self) {
+    pub fn ask_for_reboot(&mut self, now: Instant) {
+        (self.wants_reboot, self.is_paused, self.delayed_until) = (!self.is_stopping, false, None);
+        self.asked_at = Some(now);
+    }
+
+    pub fn begin_stop(&mut self, now: Instant) {
         (self.is_stopping, self.wants_reboot, self.is_paused) = (true, false, false);
+        self.asked_at = Some(now);
+    }
+
+    /// Not one that only the console has shown, if the kernel had a better way to tell.
+    fn likely_panic(&self) -> Option<&Crashed> {
+        self.told_panic()
+            .or(self.crashed.as_ref().filter(|it| it.told.is_none() && !self.would_tell))
     }
 
     fn told_panic(&self) -> Option<&Crashed> {
@@ -149,15 +169,15 @@ impl Story {
             .filter(|it| matches!(it.told, Some(Crash::Panic | Crash::PanicForGood)))
     }
 
-    pub fn can_power_off(&self) -> bool {
-        self.told_panic().is_none() && self.delayed_until.is_none()
+    pub fn can_power_off(&self, now: Instant) -> bool {
+        let has_had_time = self.asked_at.is_some_and(|at| now - at >= SIGN_OF_LIFE);
+        let is_dead = self.likely_panic().is_some_and(|it| it.told.is_some() || has_had_time);
+        !is_dead && self.delayed_until.is_none()
     }
 
     /// kdump's kernel is left to finish.
     pub fn has_crashed_for_a_while(&self, now: Instant) -> bool {
-        self.crashed
-            .as_ref()
-            .is_some_and(|it| it.told != Some(Crash::Dump) && now - it.at >= LAST_WORDS)
+        self.likely_panic().is_some_and(|it| now - it.at >= LAST_WORDS)
     }
 
     /// A kernel that has panicked for good would spin. The console alone is no proof of one.
@@ -233,13 +253,29 @@ mod tests {
     }
 
     #[test]
+    fn a_guest_that_would_tell_of_a_panic_is_not_cut_off_for_printing_one() {
+        for would_tell in [false, true] {
+            let (mut story, now) = running();
+            story.would_tell = would_tell;
+            story.crash(None, String::new(), now);
+            story.begin_stop(now);
+            assert!(story.can_power_off(now));
+            let later = now + SIGN_OF_LIFE;
+            assert_eq!(
+                [story.can_power_off(later), !story.has_crashed_for_a_while(later)],
+                [would_tell; 2]
+            );
+        }
+    }
+
+    #[test]
     fn the_operators_reboot_passes_no_reboot_once_and_a_stop_overrules_it() {
         let (mut story, now) = running();
-        story.ask_for_reboot();
+        story.ask_for_reboot(now);
         assert!(story.reset(true, now).is_some() && story.boot(now) == Some(2));
         assert!(story.reset(true, now).is_none() && story.boot(now).is_none());
-        story.ask_for_reboot();
-        story.begin_stop();
+        story.ask_for_reboot(now);
+        story.begin_stop(now);
         assert!(!story.power_off());
     }
 }

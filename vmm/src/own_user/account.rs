@@ -1,9 +1,14 @@
 //! Tenants' users. Each stays when its tenant ends, so that no other gets what is left of its access.
 
+use std::ffi::CString;
+use std::path::Path;
 use std::process::Command;
+use std::{io, thread};
 
 use anyhow::{Context, ensure};
-use nix::unistd::{Gid, Group, Uid, User, setgroups, setresgid, setresuid};
+use nix::unistd::{Gid, Group, Uid, User, getgrouplist, setgroups, setresgid, setresuid};
+use rustix::fs::Access;
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use super::run_tool;
 use crate::control::TenantName;
@@ -16,9 +21,11 @@ pub struct Account {
     pub name: String,
     pub uid: u32,
     gid: u32,
+    /// With those that the operator has put it in.
+    groups: Vec<Gid>,
 }
 
-pub fn is_tenants_group(gid: u32) -> bool {
+fn is_tenants_group(gid: u32) -> bool {
     Group::from_name(GROUP).ok().flatten().is_some_and(|group| group.gid.as_raw() == gid)
 }
 
@@ -27,6 +34,31 @@ pub fn is_tenants_user(uid: u32) -> bool {
         .ok()
         .flatten()
         .is_some_and(|user| is_tenants_group(user.gid.as_raw()))
+}
+
+/// The exporter's user too, which faces the network, and which tenants of earlier units run as.
+pub fn is_distrusted(uid: u32) -> bool {
+    is_tenants_user(uid)
+        || User::from_uid(uid.into()).ok().flatten().is_some_and(|user| user.name == "ringfence")
+}
+
+/// The tenants' users in a group. `None` stands for all of them.
+pub fn tenants_in(gid: u32) -> Vec<Option<u32>> {
+    let names = Group::from_gid(gid.into()).ok().flatten().map_or(Vec::new(), |group| group.mem);
+    let users = names
+        .iter()
+        .filter_map(|name| User::from_name(name).ok().flatten())
+        .map(|user| user.uid.as_raw());
+    users
+        .filter(|uid| is_tenants_user(*uid))
+        .map(Some)
+        .chain(is_tenants_group(gid).then_some(None))
+        .collect()
+}
+
+/// `None` until its first start.
+pub fn user_of(tenant: &TenantName) -> Option<u32> {
+    User::from_name(&user_name(&tenant.to_string())).ok().flatten().map(|user| user.uid.as_raw())
 }
 
 /// A tenant's name that does not fit in a user's is replaced by its FNV-1a hash.
@@ -59,15 +91,31 @@ impl Account {
             is_its_own && !user.uid.is_root(),
             "the user {name} is somebody else's; give the tenant another name"
         );
-        Ok(Self { name, uid: user.uid.as_raw(), gid: user.gid.as_raw() })
+        let groups = getgrouplist(&CString::new(&*name)?, user.gid)?;
+        Ok(Self { name, uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups })
+    }
+
+    /// A thread becomes the user and asks, so that groups, ACLs and a file server all have their say.
+    pub fn may(&self, path: &Path, access: Access) -> io::Result<bool> {
+        let ask = || {
+            let (uid, gid) =
+                (rustix::fs::Uid::from_raw(self.uid), rustix::fs::Gid::from_raw(self.gid));
+            set_thread_groups(&Vec::from_iter(
+                self.groups.iter().map(|it| rustix::fs::Gid::from_raw(it.as_raw())),
+            ))?;
+            set_thread_res_gid(gid, gid, gid)?;
+            set_thread_res_uid(uid, uid, uid)?;
+            Ok(rustix::fs::access(path, access).is_ok())
+        };
+        thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, ask)?.join().unwrap_or(Ok(false))
+        })
     }
 
     /// With root go all capabilities.
     pub fn become_it(&self) -> anyhow::Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
-        // Those that the operator has put it in.
-        let groups = nix::unistd::getgrouplist(&std::ffi::CString::new(&*self.name)?, gid)?;
-        let changed = setgroups(&groups)
+        let changed = setgroups(&self.groups)
             .and_then(|()| setresgid(gid, gid, gid))
             .and_then(|()| setresuid(uid, uid, uid));
         changed.with_context(|| format!("cannot become {}", self.name))

@@ -3,36 +3,56 @@
 use std::path::Path;
 use std::process::Command;
 
-use super::account::{is_tenants_group, is_tenants_user};
 use super::run_tool;
 
-/// One that is for a tenant's user, or with `None` for all of them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Who {
+    User(u32),
+    /// `None` for the file's own.
+    Group(Option<u32>),
+}
+
+/// One of those that the list's mask applies to.
 pub struct Entry {
-    pub user: Option<u32>,
-    pub may_write: bool,
+    pub who: Who,
+    /// Such as `r-x`, before and after the mask.
+    pub rights: String,
+    pub effective: String,
 }
 
-/// `options` are those of setfacl.
-pub fn change(path: &Path, options: &[String]) -> anyhow::Result<()> {
-    run_tool(Command::new("setfacl").args(options).arg("--").arg(path)).map(drop)
+fn entry(line: &str) -> Option<Entry> {
+    let (entry, effective) = line.split_once("#effective:")?;
+    let [kind, id, rights] = Vec::from_iter(entry.trim().split(':'))[..] else { return None };
+    let who =
+        if kind == "user" { Who::User(id.parse().ok()?) } else { Who::Group(id.parse().ok()) };
+    Some(Entry { who, rights: rights.into(), effective: effective.into() })
 }
 
-pub fn of_tenants(path: &Path) -> anyhow::Result<Vec<Entry>> {
+/// None for a file without a list.
+pub fn entries(path: &Path) -> anyhow::Result<Vec<Entry>> {
     if rustix::fs::getxattr(path, "system.posix_acl_access", &mut [0u8; 0]).is_err() {
         return Ok(Vec::new());
     }
     let listed = run_tool(
-        Command::new("getfacl")
-            .args(["--access", "--omit-header", "--numeric", "--no-effective", "--"])
-            .arg(path),
+        Command::new("getfacl").args(["--access", "--numeric", "--all-effective", "--"]).arg(path),
     )?;
-    let entry = |line: &str| {
-        let [kind, id, rights] = Vec::from_iter(line.split(':'))[..] else { return None };
-        let (id, may_write) = (id.parse().ok()?, rights.contains('w'));
-        match kind {
-            "user" => is_tenants_user(id).then_some(Entry { user: Some(id), may_write }),
-            _ => is_tenants_group(id).then_some(Entry { user: None, may_write }),
+    Ok(listed.lines().filter_map(entry).collect())
+}
+
+/// Gives a user these rights, or with `None` removes its entry.
+pub fn set(path: &Path, user: u32, rights: Option<&str>) -> anyhow::Result<()> {
+    let modify = |who, rights: &str| match who {
+        Who::User(id) => format!("--modify=user:{id}:{rights}"),
+        Who::Group(id) => {
+            format!("--modify=group:{}:{rights}", id.map_or(String::new(), |id| id.to_string()))
         }
     };
-    Ok(listed.lines().filter_map(entry).collect())
+    // The mask is made anew, which must not bring back what a chmod has taken away.
+    let masked = entries(path)?
+        .into_iter()
+        .filter(|it| it.rights != it.effective)
+        .map(|it| modify(it.who, &it.effective));
+    let change =
+        rights.map_or(format!("--remove=user:{user}"), |rights| modify(Who::User(user), rights));
+    run_tool(Command::new("setfacl").args(masked).arg(change).arg("--").arg(path)).map(drop)
 }

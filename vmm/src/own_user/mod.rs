@@ -25,7 +25,7 @@ mod trust;
 use account::Account;
 use grants::Grants;
 pub use memory::bound_memory;
-pub use needs::Needs;
+pub use needs::{Needs, Use};
 pub use trust::check_safe_for_root;
 
 /// A file in a served tenant's folder, and how its line with the VMM's flags starts.
@@ -61,6 +61,7 @@ pub fn enter(name: &TenantName, folder: &Path, needs: &Needs) -> anyhow::Result<
     chown(folder, Some(account.uid), None)
         .with_context(|| format!("cannot give {} away", folder.display()))?;
     grants.give(needs)?;
+    drop(grants);
     account.become_it()
 }
 
@@ -70,6 +71,7 @@ pub fn become_vmm(name: &TenantName, mut flags: Vec<OsString>) -> anyhow::Result
     let (host, account, folder, mut needs) =
         (HostConfig::load()?, account_of(name)?, control::folder_of(name), Needs::default());
     needs.add_machine(&Default::default(), &flags);
+    needs.check(name)?;
     Grants::open(name, &account)?.give(&needs)?;
     account.become_it()?;
 
@@ -82,8 +84,7 @@ pub fn become_vmm(name: &TenantName, mut flags: Vec<OsString>) -> anyhow::Result
         flags.extend(["--api-socket".into(), folder.join("vmm.sock").into()]);
     }
     flags.extend(settings.trim_start_matches(DEVICES_SETTING).split_whitespace().map(Into::into));
-    bail!(
-        "cannot run cloud-hypervisor: {}",
-        Command::new(Binary::find(&host)?.0).args(flags).exec()
-    )
+    let binary = Binary::find(&host)?;
+    crate::systemd::say_ready().context("cannot tell systemd that the VMM starts")?;
+    bail!("cannot run cloud-hypervisor: {}", Command::new(binary.0).args(flags).exec())
 }

@@ -1,15 +1,22 @@
 //! The files that a tenant's flags name, and what it does with each.
 
 use std::ffi::OsString;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 
+use anyhow::{bail, ensure};
 use ringfence_backend::vfio::{IOMMUFD_FILE, device_file, link_name};
 use ringfence_policies::options;
 
+use super::{account, trust};
+use crate::control::TenantName;
+use crate::disk_file::is_same_file;
 use crate::flags::{DeviceFlag, MachineFlags};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
+    /// Only root reads it.
+    Nothing,
     Read,
     /// A device or a socket, which others may have too.
     Share,
@@ -55,6 +62,43 @@ impl Needs {
             }
             self.add_value(flag, word);
         }
+    }
+
+    /// Refuses what root must not give away. It changes nothing, and reads no file.
+    pub fn check(&self, tenant: &TenantName) -> anyhow::Result<()> {
+        let user = account::user_of(tenant);
+        for (index, (path, need)) in self.0.iter().enumerate() {
+            match trust::weakness_of(path)? {
+                Some(weakness) if user.is_some() && weakness.user == user => continue,
+                Some(weakness) => bail!(trust::refusal(path, &weakness)),
+                None => {}
+            }
+            let Some(metadata) =
+                path.metadata().ok().filter(|_| matches!(need, Use::Own | Use::Log))
+            else {
+                continue;
+            };
+            let is_anothers =
+                Some(metadata.uid()) != user && account::is_tenants_user(metadata.uid());
+            ensure!(
+                !is_anothers,
+                "{} belongs to another tenant's user; give it to root",
+                path.display()
+            );
+            let has_other_use = self
+                .0
+                .iter()
+                .enumerate()
+                .any(|(at, (other, _))| at != index && is_same_file(&metadata, other));
+            let is_unfit =
+                *need == Use::Log && (has_other_use || metadata.file_type().is_block_device());
+            ensure!(
+                !is_unfit,
+                "cannot log to {}: it is a disk, or has another purpose; name another file",
+                path.display()
+            );
+        }
+        Ok(())
     }
 
     fn add_value(&mut self, flag: &str, text: &str) {

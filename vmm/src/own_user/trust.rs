@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
-use super::account::{is_tenants_group, is_tenants_user};
-use super::acl;
+use super::account::{is_distrusted, tenants_in};
+use super::acl::{self, Who};
 
 /// As in Linux.
 const MOST_LINKS: u32 = 40;
@@ -20,13 +20,18 @@ pub struct Weakness {
 }
 
 fn writers(part: &Path, metadata: &Metadata) -> anyhow::Result<Option<Weakness>> {
-    let is_open = metadata.mode() & 0o002 != 0
-        || metadata.mode() & 0o020 != 0 && is_tenants_group(metadata.gid());
-    let mut users = Vec::from_iter(
-        acl::of_tenants(part)?.into_iter().filter(|it| it.may_write).map(|it| it.user),
-    );
-    users.extend(is_open.then_some(None));
-    users.extend(is_tenants_user(metadata.uid()).then_some(Some(metadata.uid())));
+    let entries = acl::entries(part)?;
+    // With a list, the group's bits are its mask.
+    let group = (entries.is_empty() && metadata.mode() & 0o020 != 0).then_some(Who::Group(None));
+    let listed = entries.iter().filter(|it| it.effective.contains('w')).map(|it| it.who);
+    let mut users =
+        Vec::from_iter(listed.chain(group).chain([Who::User(metadata.uid())]).flat_map(|who| {
+            match who {
+                Who::User(uid) => Vec::from_iter(is_distrusted(uid).then_some(Some(uid))),
+                Who::Group(gid) => tenants_in(gid.unwrap_or(metadata.gid())),
+            }
+        }));
+    users.extend((metadata.mode() & 0o002 != 0).then_some(None));
     users.dedup();
     Ok(users
         .first()
@@ -41,8 +46,8 @@ fn find(path: &Path, links_left: u32) -> anyhow::Result<Option<Weakness>> {
     let Ok(of_folder) = folder.metadata() else { return Ok(None) };
     let entry = path.symlink_metadata().ok();
     // In a folder such as /tmp, only its owner can replace an entry. But anyone could have made a second name.
-    let is_held = |it: &Metadata| !is_tenants_user(it.uid()) && (it.is_dir() || it.nlink() == 1);
-    let is_sticky = of_folder.mode() & libc::S_ISVTX != 0 && !is_tenants_user(of_folder.uid());
+    let is_held = |it: &Metadata| !is_distrusted(it.uid()) && (it.is_dir() || it.nlink() == 1);
+    let is_sticky = of_folder.mode() & libc::S_ISVTX != 0 && !is_distrusted(of_folder.uid());
     if let Some(weakness) =
         writers(folder, &of_folder)?.filter(|_| !(is_sticky && entry.as_ref().is_none_or(is_held)))
     {
@@ -63,7 +68,7 @@ pub fn weakness_of(path: &Path) -> anyhow::Result<Option<Weakness>> {
 
 pub fn refusal(path: &Path, Weakness { part, .. }: &Weakness) -> String {
     format!(
-        "a tenant's user could replace {}, because it can write {}; let only root write that",
+        "a tenant's user could replace {}, because it can write {}; give that to root, and let nobody else write it",
         path.display(),
         part.display()
     )

@@ -49,8 +49,13 @@ fn kdump_saves_its_dump_and_the_old_ring_is_charged_to_nobody() {
     guest.sh("head -c 524288 /proc/vmcore >/tmp/dump && grep -q OSRELEASE= /tmp/dump");
     disk.write("/tmp/dump");
     guest.sh(&format!("{} | cmp - /tmp/dump", disk.read_back()));
-    assert_eq!(guest.status().count("crashes"), 1);
-    guest.power_off();
+    assert_eq!(
+        (guest.status().text("guest_state"), guest.status().count("crashes")),
+        (Some("crashed"), 1)
+    );
+    guest.assert_no_kernel_warning();
+    guest.process.send("poweroff -f");
+    assert_eq!({ guest }.process.wait(), Some(1));
 }
 
 mod long {

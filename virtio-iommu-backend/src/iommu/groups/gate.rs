@@ -13,6 +13,8 @@ struct State {
     /// Whether the group's mode has a use for the device's DMA.
     is_wanted: bool,
     is_quarantined: bool,
+    /// Nothing lifts the quarantine of a device that has had an error.
+    is_broken: bool,
     faults: u64,
 }
 
@@ -53,7 +55,9 @@ impl Gate {
     /// After an error, nothing that the device does can be trusted.
     pub fn take_alarm(&self) -> Option<Alarm> {
         let alarm = self.device.take_alarm()?;
-        self.change(|state| state.is_quarantined |= alarm == Alarm::Error);
+        if alarm == Alarm::Error {
+            self.change(|state| (state.is_quarantined, state.is_broken) = (true, true));
+        }
         Some(alarm)
     }
 
@@ -63,7 +67,7 @@ impl Gate {
 
     pub fn lift_quarantine(&self) {
         if self.is_quarantined() {
-            self.change(|state| state.is_quarantined = false);
+            self.change(|state| state.is_quarantined = state.is_broken);
         }
     }
 

@@ -203,6 +203,8 @@ impl Service {
     pub fn take_pin_limit(&mut self) -> Result<(), Refusal> {
         let limit = self.policy.pin_limit(&self.resources());
         self.domains.ledger.wanted_limit = limit;
+        self.domains.ledger.allocator_strays =
+            self.policy.settings.allocator == ringfence_policies::Allocator::Kmalloc;
         self.tune_lent_pages();
         self.domains.ledger.check_pinned(0, limit)?;
         self.domains.ledger.pin_limit = limit;

@@ -38,11 +38,12 @@ impl Service {
         }
     }
 
-    fn check_guest(&self, policy: &Policy) -> Result<(), Refusal> {
+    fn check_guest(&self, policy: &Policy, may_fall_back: bool) -> Result<(), Refusal> {
         match (self.guest, self.would_get(policy).reason) {
             (_, _) if *policy == self.policy => Ok(()),
             _ if self.is_asleep() => Err(unfit(ASLEEP)),
             (_, None) => Ok(()),
+            _ if may_fall_back => Ok(()),
             // The guest's DMA is blocked either way, until it loads the frontend.
             (Guest::NoDriver, _)
                 if self.in_force().policy.is_none() || self.domains.groups.is_empty() =>
@@ -72,12 +73,16 @@ impl Service {
     }
 
     /// All that the host can know for certain. Returns the policy that the frontend has to leave.
-    pub(super) fn check_switch(&self, policy: &Policy) -> Result<Option<Policy>, Refusal> {
+    pub(super) fn check_switch(
+        &self,
+        policy: &Policy,
+        may_fall_back: bool,
+    ) -> Result<Option<Policy>, Refusal> {
         if self.switches.pending.is_some() || self.switches.awaited {
             return Err(unfit("another switch is under way"));
         }
         self.check_host(policy)?;
-        self.check_guest(policy)?;
+        self.check_guest(policy, may_fall_back)?;
         match self.frontend_leaves(policy) {
             Some(_) if self.follows.is_none() => Err(unfit("the guest's frontend cannot switch")),
             from => Ok(from),
@@ -97,7 +102,7 @@ impl Service {
 
     /// A forecast adds the frontend's last word on its drivers, which a real switch asks for afresh.
     pub(super) fn forecast(&self, policy: &Policy) -> Result<Way, Refusal> {
-        let Some(from) = self.check_switch(policy)? else { return Ok(Way::Live) };
+        let Some(from) = self.check_switch(policy, false)? else { return Ok(Way::Live) };
         // Such a policy keeps nothing idle, so all that is pinned is in use.
         if !from.maps_all_ram() && !from.definition.keeps_pages() {
             check_within(self.domains.ledger.pinned, policy.pin_limit(&self.resources()))?;

@@ -43,6 +43,8 @@ pub struct Switches {
     /// Whether a caller has yet to read `last`.
     awaited: bool,
     ended: Arc<Condvar>,
+    /// Whether the switch under way only ends a trial.
+    is_going_back: bool,
 }
 
 impl Switches {
@@ -100,12 +102,22 @@ impl Iommu {
 
     /// Returns when the new policy's protection holds, or when it is clear that the old one stays.
     pub fn switch(&self, policy: Policy, timeout: Duration) -> Outcome {
+        self.change_policy(policy, timeout, false)
+    }
+
+    /// To the policy that was requested before a trial, with whatever the guest then falls back to.
+    /// No operator has looked, so a quarantine stays.
+    pub fn go_back(&self, policy: Policy, timeout: Duration) -> Outcome {
+        self.change_policy(policy, timeout, true)
+    }
+
+    fn change_policy(&self, policy: Policy, timeout: Duration, is_going_back: bool) -> Outcome {
         let deadline = Instant::now() + timeout;
         let Some(mut service) = self.service.try_lock_until(deadline) else {
             let reason = format!("the host was busy pinning; {} stays in force", self.policy());
             return Outcome::TimedOut { reason };
         };
-        let offered = service.offer(policy);
+        let offered = service.offer(policy, is_going_back);
         service.publish();
         if let Err(refusal) = offered {
             return Outcome::Refused { reason: refusal.to_string() };

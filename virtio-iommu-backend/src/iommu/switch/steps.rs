@@ -14,8 +14,9 @@ use crate::iommu::{Refusal, wire};
 const LEFT_BEHIND: Refusal = Refusal::Invalid("the guest left mappings of the old policy behind");
 
 impl Service {
-    pub(super) fn offer(&mut self, to: Policy) -> Result<(), Refusal> {
-        let (was_in_force, from) = (self.check_switch(&to)?, self.policy.clone());
+    pub(super) fn offer(&mut self, to: Policy, is_going_back: bool) -> Result<(), Refusal> {
+        let (was_in_force, from) = (self.check_switch(&to, is_going_back)?, self.policy.clone());
+        self.switches.is_going_back = is_going_back;
         let needs_guest = was_in_force.is_some();
         let way = was_in_force.as_ref().map_or(Way::Live, |it| it.way_to(&to));
         let switching = Switching { from: from.to_string(), to: to.to_string() };
@@ -57,7 +58,9 @@ impl Service {
         self.switches.pending = None;
         if let Outcome::Done { .. } = outcome {
             self.domains.ledger.counters.switches += 1;
-            self.domains.lift_quarantine();
+            if !self.switches.is_going_back {
+                self.domains.lift_quarantine();
+            }
             self.at_switch = self.totals();
         }
         self.domains.ledger.events.push(Event::SwitchEnded { switching, outcome: outcome.clone() });

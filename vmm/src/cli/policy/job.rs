@@ -54,8 +54,7 @@ impl Job {
     /// Ahead of the switch, which goes on whatever becomes of this command.
     async fn save(&self, name: &TenantName) -> anyhow::Result<Option<Saved>> {
         let status: TenantStatus = client::get(name, api::STATUS, self.timeout).await?;
-        let saved = control::file_of(name)
-            .or(status.file)
+        let saved = control::file_of(name, status.file)
             .context("it was not launched with --config, so there is no file to save to")
             .and_then(|path| match self.dry_run {
                 true => tenant_file::with_policy(&path, &self.policy).map(|_| None),

@@ -11,7 +11,7 @@ use crate::console::terminal;
 use crate::control::{self, Folder, Identity, Socket, Tenant, TenantName};
 use crate::flags::DeviceFlag;
 use crate::life::Life;
-use crate::own_user::{self, Needs};
+use crate::own_user::{self, Needs, Use};
 use crate::sandbox::{Files, Role, restrict_calls};
 use crate::{embedded, logging, systemd};
 
@@ -25,28 +25,33 @@ pub struct Place {
 }
 
 impl Run {
-    /// All that needs root.
-    pub(super) fn become_own_user(&self, name: &TenantName) -> anyhow::Result<Place> {
+    /// It changes nothing, and reads no file.
+    pub(super) fn needs_of_own_user(&self, name: &TenantName) -> anyhow::Result<Needs> {
         anyhow::ensure!(
             self.name.is_some(),
             "--own-user makes a user that stays; give the tenant a --name"
         );
         let devices = self.protection.device.iter().map(|text| DeviceFlag::parse(text));
-        let devices = devices.collect::<Result<Vec<_>, _>>().context("--device")?;
-        let memory_bytes = self.for_cloud_hypervisor(Default::default()).shape()?.memory_bytes;
-        let mut needs = Needs::of_devices(&devices);
+        let mut needs =
+            Needs::of_devices(&devices.collect::<Result<Vec<_>, _>>().context("--device")?);
         needs.add_machine(&self.machine, &self.passed_on);
+        needs.0.extend(self.config.iter().map(|file| (file.clone(), Use::Nothing)));
+        needs.check(name).map(|()| needs)
+    }
 
+    /// All that needs root.
+    pub(super) fn become_own_user(
+        &self,
+        name: &TenantName,
+        needs: &Needs,
+    ) -> anyhow::Result<Place> {
+        let memory_bytes = self.for_cloud_hypervisor(Default::default()).shape()?.memory_bytes;
         let socket = Socket::claim(name)?;
         let folder = socket.make_folder()?;
-        if let Some(file) = &self.config {
-            socket
-                .vouch_for(&std::path::absolute(file)?)
-                .context("cannot note the tenant's file")?;
-        }
-        own_user::bound_memory(memory_bytes, devices.len())
+        socket.vouch_for(self.config.as_deref()).context("cannot note the tenant's file")?;
+        own_user::bound_memory(memory_bytes, self.protection.device.len())
             .context("cannot bound the tenant's memory")?;
-        own_user::enter(name, &folder.0, &needs)?;
+        own_user::enter(name, &folder.0, needs)?;
         Ok(Place { socket, folder: Some(folder) })
     }
 

@@ -82,7 +82,13 @@ impl Run {
         let host = HostConfig::load()?;
         let name = self.name.clone().unwrap_or(TenantName::of_process(std::process::id()));
         rlimits::raise_soft_limits();
-        let place = (self.protection.own_user && !self.check).then(|| self.become_own_user(&name));
+        let needs = self
+            .protection
+            .own_user
+            .then(|| self.needs_of_own_user(&name))
+            .transpose()
+            .map_err(placed)?;
+        let place = needs.filter(|_| !self.check).map(|needs| self.become_own_user(&name, &needs));
         let place = place.transpose().map_err(placed)?;
         let plan = self.plan(&file.limits, &host).map_err(placed)?;
         if self.check {

@@ -137,6 +137,14 @@ impl Run {
             let serial = SerialMode::parse(self.machine.serial.as_deref()).map_err(Into::into);
             serial.and_then(|serial| serial.check(&own_files)).context("--serial")?;
         }
+        let is_heard = match &engine {
+            EnginePlan::Embedded(plan) => plan.config.serial != SerialMode::Off,
+            EnginePlan::CloudHypervisor(_, config) => config.is_serial_heard(),
+        };
+        ensure!(
+            is_heard || !self.ending.require_exit_code,
+            "--require-exit-code has to read the serial port, and cannot in this mode; use --serial file="
+        );
         let plan = Plan { engine, policies, terms, devices, assignment, memory_bytes };
         plan.check_devices(self.machine.disk.len(), disk_slots).map(|()| plan)
     }

@@ -1,0 +1,41 @@
+//! cloud-hypervisor's standard error. It would wait for a stuck reader, and it logs without a limit
+//! what a guest makes it do. So its lines go through our log.
+
+use std::fs::File;
+use std::io;
+
+use ringfence_backend::guest_warn;
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use super::pipes::Source;
+use crate::console::PlainText;
+
+const MAX_LINE: usize = 4096;
+/// Its last words, which say why it has failed, lack this.
+const LOGGED: &str = "cloud-hypervisor: ";
+
+fn pass_on(line: &str) {
+    match line.trim_end() {
+        "" => {}
+        line if line.starts_with(LOGGED) => guest_warn!("{line}"),
+        line => log::error!("{LOGGED}{line}"),
+    }
+}
+
+/// Our end, and its own.
+pub fn pipe() -> io::Result<(Source, File)> {
+    let ((reader, writer), mut plain, mut pending) =
+        (pipe_with(PipeFlags::CLOEXEC)?, PlainText::default(), String::new());
+    fcntl_setfl(&reader, OFlags::NONBLOCK)?;
+    let take = move |bytes: &[u8]| {
+        pending += &plain.of(bytes);
+        let whole = if pending.len() > MAX_LINE {
+            pending.len()
+        } else {
+            pending.rfind('\n').map_or(0, |end| end + 1)
+        };
+        pending.drain(..whole).as_str().lines().for_each(pass_on);
+    };
+    Ok(((reader.into(), Box::new(take)), writer.into()))
+}
