@@ -10,7 +10,7 @@ DPDK := /usr/bin/dpdk-testpmd $(foreach driver,net_e1000 mempool_ring, \
 	$(wildcard /usr/lib/*/dpdk/pmds-*/librte_$(driver).so.*.*))
 
 all: $(SHARE)/host.cpio $(SHARE)/guest.cpio $(SHARE)/disk-root.cpio $(SHARE)/user-drivers.cpio
-all: $(SHARE)/devices.cpio $(SHARE)/life.cpio
+all: $(SHARE)/devices.cpio $(SHARE)/life.cpio $(SHARE)/deliver-once.so $(SHARE)/edu.ko
 	$(MAKE) -C tests/bare-metal OUT=$(CURDIR)/$(SHARE)/bare-metal
 
 all: $(if $(wildcard $(SHARE)/released),$(SHARE)/released.cpio)
@@ -41,6 +41,12 @@ $(SHARE)/life.cpio: ci/lab/guest-init $(SHARE)/guest.cpio $(SHARE)/reflect.o
 
 $(SHARE)/reflect.o: tests/xdp/reflect.c
 	bpf-gcc -O2 -Wall -Werror -mcpu=v1 -c -o $@ $<
+
+$(SHARE)/edu.ko: tests/edu-driver/edu.ko
+	strip --strip-debug -o $@ $<
+
+$(SHARE)/deliver-once.so: ci/lab/deliver-once.c
+	gcc -O2 -Wall -Wextra -Werror -shared -fPIC -o $@ $<
 
 # Every build is checked, by sparse too, and any warning fails it.
 %.ko: always

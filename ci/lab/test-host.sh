@@ -32,6 +32,7 @@ wide)
 amd)
     # Debian's own QEMU does not translate for this IOMMU.
     qemu=(env LD_LIBRARY_PATH=/opt/backports/usr/lib/x86_64-linux-gnu /opt/backports/usr/bin/qemu-system-x86_64)
+    qemu+=(-plugin "$share/deliver-once.so")
     iommu=amd-iommu,intremap=on,xtsup=on,dma-remap=on
     edu=edu,dma_mask=0xffffffffffffffff
     cpus=1

@@ -17,7 +17,7 @@ const NOBODY: [&str; 6] = [
 ];
 
 #[test]
-pub fn faults_are_unknown_without_the_reader_and_then_logged_or_acted_on() {
+fn faults_are_unknown_without_the_reader_and_then_logged_or_acted_on() {
     let _allowed = host::change(
         &format!(
             "chmod 666 /dev/kvm; mkdir -p /run/ringfence; chown 65534 /run/ringfence; ringfence device bind --owner nobody {EDU}"
@@ -42,6 +42,7 @@ pub fn faults_are_unknown_without_the_reader_and_then_logged_or_acted_on() {
     wait_until("the tenant hears the reader", || guest.status().0["faults"] == 0);
     let events = Process::spawn(Command::new("ringfence").args(["events", &guest.name]));
     let edu = Edu::of(&guest, EDU);
+    let held = edu.map_new_page();
     let stray = edu.receive(edu.alloc(1), PAGE, Direction::FromDevice, 0).address;
     // The kernel drops reports in a burst, so it takes as many tries as it takes.
     let make_fault = |command: &str, arguments: &[u64]| {
@@ -70,7 +71,6 @@ pub fn faults_are_unknown_without_the_reader_and_then_logged_or_acted_on() {
     };
     assert!(works());
     guest.switch_to("single-use,on_fault=quarantine");
-    let held = edu.map_new_page();
     // As a device would that ignores its bus mastering.
     let lands_regardless = || {
         host::sh(&format!("setpci -s {EDU} COMMAND=4:4"));

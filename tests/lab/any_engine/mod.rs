@@ -10,7 +10,7 @@ mod dma_api;
 mod doorbells;
 mod fate;
 pub mod fault_matrix;
-pub mod faults;
+mod faults;
 mod flushing;
 mod huge_pages;
 mod imitations;

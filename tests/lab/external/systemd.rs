@@ -20,6 +20,7 @@ fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
         mkdir -p /etc/ringfence/serve /etc/systemd/system
         cp /tmp/t1.env /etc/ringfence/serve; cp /lab/*.service /etc/systemd/system
         cd /etc/systemd/system; echo '[Unit]' | tee sysinit.target basic.target >default.target
+        mkdir service.d; printf '[Service]\\nStandardOutput=append:/lab/logs/units.log' >service.d/log.conf
         container=lab exec /usr/lib/systemd/systemd";
     let namespaces =
         ["--pid", "--fork", "--kill-child", "--mount-proc", "--cgroup", "sh", "-ec", boot];

@@ -49,7 +49,13 @@ fn intel(message: &str, on_host: &[String]) -> Option<Fault> {
 fn amd(message: &str, on_host: &[String]) -> Option<Fault> {
     let (source, report) = message.split_once("AMD-Vi: Event logged [IO_PAGE_FAULT")?;
     let named_first = || after(source, " ")?.strip_suffix(':');
-    let logged = after(report, "device=").or_else(named_first)?;
+    // Not in the middle of a line, where the kernel may be quoting somebody.
+    let is_drivers = source.split(' ').count() == 3 && source.ends_with(": ");
+    let logged = if source.is_empty() {
+        after(report, "device=")
+    } else {
+        named_first().filter(|_| is_drivers)
+    }?;
     let flags = hex(after(report, "flags=")?).filter(|flags| flags & AMD_INTERRUPT == 0)?;
     Some(Fault {
         device: device(logged, on_host)?,
@@ -117,6 +123,7 @@ fn reports_of_both_vendors_are_read_and_nothing_else() {
         (format!("vfio-pci 0001:41:00.0: {amd} domain=0x000d address=0x1f00 flags=0x0020]\n DEVICE=+pci"), Some("a write to 0x1f00 by 0001:41:00.0")),
         (format!("{amd} device=0000:41:10.2 domain=0x000d address=0x0 flags=0x0000]"), Some("a read of 0x0 by 0000:41:10.2")),
         (format!("{amd} device=41:10.2 domain=0x000d address=0xfd00 flags=0x0008]"), None),
+        (format!("vfio-pci 0000:41:00.0: no '{amd} device=41:10.2 domain=0x000d address=0x0 flags=0x0000]'"), None),
         ("DMAR: [INTR-REMAP] Request device [00:05.0] fault index 0x1 [fault reason 0x25]".into(), None),
         ("DMAR: [DMA Write NO_PASID] Request device [".into(), None),
     ] {
