@@ -2,10 +2,17 @@
 # The devices and the traffic peer of the hosts that tests run on.
 
 memory=5G
-wide_ports=11
-wide_vectors=32
 edu=edu,dma_mask=0xffffffffffff
 cmdline+=' hugepagesz=1G hugepages=1'
+
+# add_serial SLOT PORTS VECTORS. Only the last port is there, and its queues have the highest vectors in use.
+add_serial() {
+    devices+=(
+        -device "virtio-serial-pci,id=serial$1,addr=$1,max_ports=$2,vectors=$3,disable-legacy=on,iommu_platform=on"
+        -chardev "file,path=/dev/null,id=sink$1" -device "virtserialport,bus=serial$1.0,nr=$(($2 - 1)),chardev=sink$1"
+    )
+}
+
 case $host in
 narrow)
     iommu=intel-iommu,intremap=on,eim=on,aw-bits=39
@@ -26,8 +33,7 @@ unremapped)
 wide)
     # A CPU has about 200 interrupt vectors.
     cpus=7
-    wide_ports=510
-    wide_vectors=1024
+    add_serial d 490 1024
     ;;
 amd)
     # Debian's own QEMU does not translate for this IOMMU.
@@ -59,6 +65,7 @@ truncate -s 512M /tmp/swap.img
 
 add_nic igb igb 3
 add_nic e1000e e1000e 4
+if [ "$host" = wide ]; then add_serial 8 510 1024; else add_serial 8 11 32; fi
 if [ "$host" = standard ]; then
     add_nic vmxnet3 vmxnet3 c
     add_nic virtio-net-pci virtio d disable-legacy=on,iommu_platform=on
@@ -78,8 +85,5 @@ devices+=(
     -device "$edu,addr=5" -device "$edu,addr=6"
     # Two functions without ACS: one IOMMU group.
     -device "$edu,addr=7.0,multifunction=on" -device "$edu,addr=7.1"
-    # Its port's queues come last, so their interrupts use vectors above 16.
-    -device "virtio-serial-pci,id=wide,addr=8,max_ports=$wide_ports,vectors=$wide_vectors,disable-legacy=on,iommu_platform=on"
-    -chardev file,path=/dev/null,id=sink -device "virtserialport,bus=wide.0,nr=$((wide_ports - 1)),chardev=sink"
     -drive "if=none,id=spare,file=$share/nvme.img,format=raw" -device nvme,drive=spare,serial=spare,addr=9
 )

@@ -36,7 +36,7 @@ pub fn run() {
         ("", "login: "),
         ("debian", "Password: "),
         ("lab", "$ "),
-        ("ping -c 3 -w 100 10.0.0.1", " 3 received"),
+        ("sudo ping -c 3 -w 100 10.0.0.1", " 3 received"),
     ] {
         console.send(line);
         console.expect(answer);

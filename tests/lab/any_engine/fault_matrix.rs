@@ -88,8 +88,10 @@ fn overrun(edu: &Edu) -> &'static str {
 fn next_owner(edu: &Edu, deferred: bool) -> &'static str {
     let reaches = |meanwhile: &dyn Fn()| {
         let [read, written] = edu.reaches_next_owner(0, meanwhile);
-        assert_eq!(read, written, "a device that reads the page also writes it");
-        read
+        // Only AMD's IOMMU keeps a device from reading what was mapped for writing alone.
+        let is_amd = std::path::Path::new("/sys/class/iommu/ivhd0").exists();
+        assert!(read == written || written && is_amd, "read: {read}, written: {written}");
+        written
     };
     match reaches(&|| {}) {
         true if deferred && !reaches(&|| flush(edu)) => "lands until the flush",

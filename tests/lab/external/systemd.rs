@@ -16,7 +16,7 @@ fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
         host::sysfs(EDU)
     );
     std::fs::write("/tmp/t1.env", settings).unwrap();
-    let boot = "mount -t tmpfs etc /etc; mount -t tmpfs run /run; mount -t tmpfs lib /var/lib
+    let boot = "cp /etc/passwd /etc/group /tmp; mount -t tmpfs etc /etc; mv /tmp/passwd /tmp/group /etc; mount -t tmpfs run /run; mount -t tmpfs lib /var/lib
         mkdir -p /etc/ringfence/serve /etc/systemd/system
         cp /tmp/t1.env /etc/ringfence/serve; cp /lab/*.service /etc/systemd/system
         cd /etc/systemd/system; echo '[Unit]' | tee sysinit.target basic.target >default.target
