@@ -22,6 +22,13 @@ fn a_costly_tenant_is_advised_and_tries_that_and_its_figures_follow() {
             && advice["causes"].to_string().contains("for each MiB")
     );
 
+    let text = guest.operate("policy advise --for 2s");
+    println!("{text}");
+    assert!(
+        text.ends_with(&format!("ringfence policy set {} bounce --for 60s", guest.name)),
+        "{text}"
+    );
+
     let (code, trial) = run("policy set NAME bounce --for 6s");
     let count = |when: &str, name: &str| trial[when]["load"][name].as_u64().unwrap();
     assert!(code == 0 && trial["after"]["policy"] == "bounce", "{trial:#}");

@@ -36,6 +36,10 @@ fn with_its_outputs_stuck_a_tenant_is_typed_into_paused_rebooted_and_waited_for(
     guest.log_in("");
     assert_eq!(guest.status().count("boots"), 2);
     guest.sh("echo '<0>ringfence-exit=9' >/dev/kmsg");
+    let mut second = launch.attend("console");
+    wait_until("it is attached", || second.errors().contains("Ctrl-] leaves"));
+    second.send("\x1d");
+    assert_eq!((second.wait(), guest.sh("echo still here")), (Some(0), "still here".into()));
     guest.operate("stop");
     assert_eq!([tenant.wait(), waiting.wait()], [Some(9); 2]);
 }

@@ -11,7 +11,7 @@ use kvm_bindings::{
     KVM_DEV_VFIO_FILE, KVM_DEV_VFIO_FILE_ADD, KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQ_ROUTING_MSI,
     KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_create_device,
     kvm_device_attr, kvm_device_type_KVM_DEV_TYPE_VFIO, kvm_irq_routing_entry,
-    kvm_irq_routing_irqchip, kvm_irq_routing_msi, kvm_userspace_memory_region,
+    kvm_irq_routing_irqchip, kvm_irq_routing_msi, kvm_irqchip, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{DeviceFd, Kvm, VmFd};
 use parking_lot::Mutex;
@@ -67,6 +67,13 @@ pub fn create(kvm: &Kvm) -> io::Result<Arc<VmFd>> {
     };
     fd.set_tss_address(layout::KVM_TSS)?;
     fd.create_irq_chip()?;
+    // Linux never programs this machine's PICs. An early interrupt through them would be an exception.
+    for chip_id in [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE] {
+        let mut state = kvm_irqchip { chip_id, ..Default::default() };
+        fd.get_irqchip(&mut state)?;
+        state.chip.pic.imr = u8::MAX;
+        fd.set_irqchip(&state)?;
+    }
     Ok(Arc::new(fd))
 }
 
