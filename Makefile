@@ -6,6 +6,10 @@ CLIPPY = cargo clippy --locked --workspace --features ringfence-fuzz/entry
 demo:
 	@ci/lab/lab demo
 
+demo-density:
+	@ci/lab/lab run standard bench density --chart density.svg
+	@echo "The chart is target/lab/density.svg"
+
 # Making the lab's root is mostly waiting, and its tests leave a core idle. So other work goes on beside both.
 test:
 	@ci/install-tools --prometheus
@@ -110,6 +114,6 @@ bench-allocators bench-frontend: tools
 tools:
 	@ci/install-tools
 
-.PHONY: demo test checks-without-deadlines lint test-unit test-frontend test-lab test-long test-seventh-policy test-external test-installed test-debug-kernel
+.PHONY: demo demo-density test checks-without-deadlines lint test-unit test-frontend test-lab test-long test-seventh-policy test-external test-installed test-debug-kernel
 .PHONY: test-guest-kernels soak fuzz deb shell meter test-meter bench bench-operating bench-copies bench-host-iommu bench-allocators bench-frontend tools
 .NOTPARALLEL:

@@ -133,7 +133,8 @@ static struct result trial(const struct rf_allocator_ops *ops, u32 live)
 	struct result result;
 
 	check(!rf_link_init(&link, RF_CPUS));
-	check(!rf_domain_init(&domain, &link, 1, &geometry, RAM_PAGES));
+	check(!rf_domain_init(&domain, &link, 1, &geometry,
+			      &(struct rf_settings) { .ram_pages = RAM_PAGES }));
 	rf_arena_join(&domain.arena, &owner);
 	allocator = ops->create(&owner);
 	rf_tokens_reset(RAM_PAGES);

@@ -46,6 +46,8 @@ pub struct Contender {
     pub vmm: Vmm,
     pub driver: Driver,
     pub target: Option<Target>,
+    /// Whether its guest reports free pages.
+    pub reports: bool,
 }
 
 const UNPROTECTED: &[&str] = &[BASELINE];
@@ -107,13 +109,17 @@ impl Contender {
         Self { target: Some((multiple, of)), ..self }
     }
 
+    const fn reporting(self) -> Self {
+        Self { reports: true, ..self }
+    }
+
     const fn with(self, driver: Driver) -> Self {
         Self { driver, ..self }
     }
 }
 
 const fn other(part: Part, name: &'static str, vmm: Vmm, driver: Driver) -> Contender {
-    Contender { name, part, vmm, driver, target: None }
+    Contender { name, part, vmm, driver, target: None, reports: false }
 }
 
 pub const fn embedded(part: Part, name: &'static str, policy: &'static str) -> Contender {
@@ -132,7 +138,7 @@ const SHARED_DEFERRED: &str = "shared,invalidation=deferred";
 const SINGLE_USE_DEFERRED: &str = "single-use,invalidation=deferred";
 
 #[rustfmt::skip]
-pub static CONTENDERS: [Contender; 37] = {
+pub static CONTENDERS: [Contender; 39] = {
     use Driver::{StockLazy, StockStrict};
     use Part::*;
     [
@@ -144,6 +150,8 @@ pub static CONTENDERS: [Contender; 37] = {
         embedded(Main, "software", SOFTWARE).reaching(0.6, UNPROTECTED),
         embedded(Main, "shared, deferred", SHARED_DEFERRED).reaching(0.7, UNPROTECTED),
         embedded(Variant, "shared, strict", "shared"),
+        embedded(Variant, "persistent, reporting", PERSISTENT).reporting(),
+        embedded(Variant, "bounce, reporting", BOUNCE).reporting(),
         embedded(Beside, "single-use, deferred", SINGLE_USE_DEFERRED).reaching(2.0, LAZY_PEERS),
         embedded(Main, "single-use, strict", "single-use").reaching(2.0, STRICT_PEERS),
 

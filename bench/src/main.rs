@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 mod chart;
 mod contender;
 mod copies;
+mod density;
 mod disk;
 mod markdown;
 mod meter;
@@ -49,6 +50,11 @@ enum Command {
     Prove { profile: PathBuf },
     /// Times a switch of policy, and `ringfence list`.
     Operating,
+    /// Runs more tenants than the host has memory for, and draws what they hold.
+    Density {
+        #[arg(long)]
+        chart: PathBuf,
+    },
     /// Times a copied byte on this machine.
     Copies,
     /// Runs a disk's workload in a guest.
@@ -73,6 +79,7 @@ fn main() {
         Command::ReportWork { into, base } => meter::report(&into, base.as_deref()),
         Command::Prove { profile } => meter::prove(&read_json(&profile)),
         Command::Operating => operating::run(),
+        Command::Density { chart } => density::run(&chart),
         Command::Copies => copies::run(),
         Command::Disk(job) => job.run(),
     }

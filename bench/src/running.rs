@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Instant;
 
-use ringfence_lab::{CMDLINE, Guest, Process, Status, host, wait_until};
+use ringfence_lab::{CMDLINE, Guest, Process, REPORTING, Status, host, wait_until};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
@@ -75,6 +75,9 @@ fn command(
     };
     let mut command = Command::new("taskset");
     command.args(["-c", &plan.guest_cpus(), &program]).args(flags.split_whitespace());
+    if who.reports {
+        command.args(["--balloon", REPORTING]);
+    }
     command.args([kernel, &plan.kernel, initramfs, &plan.initramfs, append, &cmdline]);
     command
 }
@@ -165,6 +168,7 @@ impl<'a> Running<'a> {
             Driver::Frontend => {
                 let status = self.guest.status();
                 assert_eq!(status.text("policy_in_force"), status.text("requested_policy"));
+                assert_eq!(status.0["balloon"]["reporting"] == true, self.contender.reports);
             }
         }
     }

@@ -5,7 +5,7 @@ MODULES := guest-driver/ringfence.ko tests/edu-driver/edu.ko
 RELEASED := $(SHARE)/released/ringfence.ko
 
 NETWORK := igb $(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
-GUEST := $(MODULES) $(NETWORK) igbvf e1000e vmxnet3 virtio_iommu virtio_blk virtio_net nvme netconsole pvpanic_mmio pvpanic_pci
+GUEST := $(MODULES) $(NETWORK) igbvf e1000e vmxnet3 virtio_iommu virtio_balloon virtio_blk virtio_net nvme netconsole pvpanic_mmio pvpanic_pci
 DPDK := /usr/bin/dpdk-testpmd $(foreach driver,net_e1000 mempool_ring, \
 	$(wildcard /usr/lib/*/dpdk/pmds-*/librte_$(driver).so.*.*))
 

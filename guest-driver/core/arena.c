@@ -160,7 +160,7 @@ int rf_arena_init(struct rf_arena *arena, struct rf_link *link, struct rf_space 
 	*arena = (struct rf_arena) {
 		.link = link,
 		.space = space,
-		.nr_words = BIT_ULL(space->window_shift) / RF_WORD_PAGES,
+		.nr_words = space->arena_pages / RF_WORD_PAGES,
 	};
 	spin_lock_init(&arena->lock);
 	arena->taken = kvcalloc(arena->nr_words, sizeof(u64), GFP_KERNEL);

@@ -34,6 +34,7 @@ int rf_settings_read(struct rf_settings *settings, const struct ringfence_policy
 		.most_granules = le32_to_cpu(reply->most_granules),
 		.idle_ms = le32_to_cpu(reply->idle_ms),
 		.ram_pages = le64_to_cpu(reply->ram_end) >> PAGE_SHIFT,
+		.most_ram_pages = le64_to_cpu(reply->ram_limit) >> PAGE_SHIFT,
 	};
 
 	if (!read.policy || !read.allocator || !read.ram_pages || !read.flush_batch ||

@@ -12,6 +12,17 @@ void rf_reclaim(struct rf_link *link)
 				store->ops->reclaim(store);
 }
 
+void rf_forget(struct rf_link *link, const struct rf_range *ranges, unsigned int count)
+{
+	for (struct rf_domain *domain = smp_load_acquire(&link->domains); domain;
+	     domain = smp_load_acquire(&domain->next)) {
+		rf_for_each_store(store, domain)
+			for (unsigned int i = 0; store->ops->forget && i < count; i++)
+				store->ops->forget(store, ranges[i]);
+		rf_flush_all(domain);
+	}
+}
+
 static __always_inline u64 map(const struct rf_setup *setup, struct rf_txn *txn,
 			       const struct rf_map_request *request,
 			       const struct rf_segment *segment)

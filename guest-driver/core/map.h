@@ -11,6 +11,8 @@ int rf_map(struct rf_domain *domain, const struct rf_map_request *request);
 rf_plain_map rf_map_plain;
 /* Gives back every mapping and address that no buffer uses, in all domains. */
 void rf_reclaim(struct rf_link *link);
+/* Has the host drop the mappings that no buffer uses of these physical pages, in all domains. */
+void rf_forget(struct rf_link *link, const struct rf_range *ranges, unsigned int count);
 
 static inline void rf_give_to_store(struct rf_txn *txn, u64 address, u64 size, bool skip_sync)
 {

@@ -14,7 +14,8 @@ struct rf_settings {
 	u32 granule_order;
 	u32 cache_granules, most_granules;
 	u32 idle_ms;
-	u64 ram_pages;
+	/* Where RAM ends now, and where it may come to end. */
+	u64 ram_pages, most_ram_pages;
 };
 
 #endif

@@ -144,6 +144,16 @@ int rf_domain_wake(struct rf_domain *domain)
 	return error;
 }
 
+int rf_domain_grow(struct rf_domain *domain, u64 ram_pages)
+{
+	int error = 0;
+
+	rf_for_each_store(store, domain)
+		if (store->ops->grow && !store->is_retired)
+			error = store->ops->grow(store, ram_pages) ?: error;
+	return error;
+}
+
 static void free_tables(struct rf_domain *domain)
 {
 	for (unsigned int lane = 0; domain->flush_queues && lane < domain->link->nr_lanes; lane++)
@@ -168,12 +178,12 @@ static bool make_tables(struct rf_domain *domain)
 }
 
 int rf_domain_init(struct rf_domain *domain, struct rf_link *link, u32 id,
-		   const struct rf_geometry *geometry, u64 ram_pages)
+		   const struct rf_geometry *geometry, const struct rf_settings *settings)
 {
 	memset(domain, 0, sizeof(*domain));
 	domain->link = link;
 	domain->id = id;
-	rf_space_init(&domain->space, geometry, ram_pages);
+	rf_space_init(&domain->space, geometry, settings->ram_pages, settings->most_ram_pages);
 	if (!make_tables(domain)) {
 		free_tables(domain);
 		return -ENOMEM;

@@ -13,7 +13,7 @@
 
 /* The host must know domain `id` already. Maps fail until it has adopted a policy. */
 int rf_domain_init(struct rf_domain *domain, struct rf_link *link, u32 id,
-		   const struct rf_geometry *geometry, u64 ram_pages);
+		   const struct rf_geometry *geometry, const struct rf_settings *settings);
 void rf_domain_destroy(struct rf_domain *domain);
 
 /* Gets the stores that these settings need. If they are not adopted, a sweep drops them. */
@@ -26,6 +26,8 @@ void rf_domain_close(struct rf_domain *domain);
 long rf_domain_drop(struct rf_domain *domain, u32 exposure);
 /* For after a reset of the host, once that has the domain's mappings again. */
 int rf_domain_wake(struct rf_domain *domain);
+/* RAM has been added. What a store cannot take of it is mapped buffer by buffer. */
+int rf_domain_grow(struct rf_domain *domain, u64 ram_pages);
 /* Gives back what is left over. With `ages`, RF_AGINGS_PER_IDLE_TIME times in each idle time. */
 void rf_domain_sweep(struct rf_domain *domain, bool ages);
 

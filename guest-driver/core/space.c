@@ -3,15 +3,24 @@
 
 /* 4 GiB, so that the arena has every address of a 32-bit device. */
 #define MIN_WINDOW_SHIFT 20
-/* Tables over RAM are cut into pieces of this many pages. */
-#define RAM_GRANULE 64
+/* Enough for the stores of any two policies. RAM that may never come does not get their room. */
+#define FEWEST_WINDOWS 8
 
-void rf_space_init(struct rf_space *space, const struct rf_geometry *geometry, u64 ram_pages)
+void rf_space_init(struct rf_space *space, const struct rf_geometry *geometry, u64 ram_pages,
+		   u64 most_ram_pages)
 {
+	unsigned int least = max_t(unsigned int, MIN_WINDOW_SHIFT, order_base_2(ram_pages));
+	unsigned int shift = least;
+
+	most_ram_pages = ALIGN(max_t(u64, ram_pages, most_ram_pages), RF_RAM_GRANULE);
+	while (BIT_ULL(shift) < most_ram_pages && (geometry->last + 1) >> (shift + 1) >= FEWEST_WINDOWS)
+		shift++;
 	*space = (struct rf_space) {
 		.geometry = *geometry,
-		.ram_pages = ALIGN(ram_pages, RAM_GRANULE),
-		.window_shift = max_t(unsigned int, MIN_WINDOW_SHIFT, order_base_2(ram_pages)),
+		.arena_pages = BIT_ULL(least),
+		.ram_pages = ALIGN(ram_pages, RF_RAM_GRANULE),
+		.window_pages = min_t(u64, most_ram_pages, BIT_ULL(shift)),
+		.window_shift = shift,
 	};
 }
 
@@ -34,7 +43,7 @@ static u64 find_windows(const struct rf_space *space, unsigned int count, bool t
 		u64 first = window << space->window_shift;
 
 		if (space->windows[window] || (space->is_tainted[window] && !takes_tainted) ||
-		    !rf_space_usable(space, first, first + space->ram_pages - 1))
+		    !rf_space_usable(space, first, first + space->window_pages - 1))
 			run = 0;
 		else if (++run == count)
 			return window + 1 - count;
@@ -68,7 +77,7 @@ bool rf_space_disown(struct rf_space *space, const struct rf_owner *owner, bool 
 			continue;
 		WRITE_ONCE(space->windows[window], NULL);
 		space->is_tainted[window] |= taint;
-		*range = (struct rf_range) { window << space->window_shift, space->ram_pages };
+		*range = (struct rf_range) { window << space->window_shift, space->window_pages };
 		if (window == RF_WINDOWS)
 			*range = space->above;
 		return true;

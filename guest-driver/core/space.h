@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * A domain's I/O addresses, cut into equal windows that each span the guest's RAM.
+ * A domain's I/O addresses, cut into equal windows that each span the RAM that the guest may get.
  * Window 0 is the arena's. The others are claimed by whoever derives addresses from physical
  * ones, so the top bits of an address say who owns it. Addresses here count pages; 0 is none.
  */
@@ -11,6 +11,8 @@
 
 #define RF_WINDOWS 64
 #define RF_MAX_HOLES 32
+/* Tables over RAM are cut into pieces of this many pages. */
+#define RF_RAM_GRANULE 64
 /* Read, write, and both: an identity address keeps its access in its top bits. */
 #define RF_ACCESS_KINDS 3
 #define RF_BOTH_WAYS (VIRTIO_IOMMU_MAP_F_READ | VIRTIO_IOMMU_MAP_F_WRITE)
@@ -42,7 +44,10 @@ struct rf_owner;
 
 struct rf_space {
 	unsigned int window_shift;
-	u64 ram_pages;
+	/* The arena has the start of window 0. */
+	u64 arena_pages;
+	/* The RAM that there was at the start, and what a window has room for. */
+	u64 ram_pages, window_pages;
 	/* The last entry stands for all addresses above the windows. */
 	struct rf_owner *windows[RF_WINDOWS + 1];
 	/* What the owner of that entry uses. */
@@ -52,7 +57,8 @@ struct rf_space {
 	struct rf_geometry geometry;
 };
 
-void rf_space_init(struct rf_space *space, const struct rf_geometry *geometry, u64 ram_pages);
+void rf_space_init(struct rf_space *space, const struct rf_geometry *geometry, u64 ram_pages,
+		   u64 most_ram_pages);
 bool rf_space_usable(const struct rf_space *space, u64 first, u64 last);
 /* Claims the lowest `count` adjacent free windows. Returns their first page, or 0. */
 u64 rf_space_claim(struct rf_space *space, struct rf_owner *owner, unsigned int count);
@@ -62,13 +68,19 @@ bool rf_space_claim_above(struct rf_space *space, struct rf_owner *owner, struct
 bool rf_space_disown(struct rf_space *space, const struct rf_owner *owner, bool taint,
 		     struct rf_range *range);
 
+/* How much of this RAM a window spans. */
+static inline u64 rf_space_spanned(const struct rf_space *space, u64 ram_pages)
+{
+	return min_t(u64, ALIGN(ram_pages, RF_RAM_GRANULE), space->window_pages);
+}
+
 /* The span's address in the windows at `base`, or 0 if they cannot serve it. */
 static inline u64 rf_space_identity(const struct rf_space *space, u64 base, unsigned int window,
 				    const struct rf_span *span)
 {
 	u64 io_page = base + ((u64)window << space->window_shift) + span->pfn;
 
-	if (!base || span->pfn + span->pages > space->ram_pages ||
+	if (!base || span->pfn + span->pages > space->window_pages ||
 	    io_page + span->pages - 1 > span->limit)
 		return 0;
 	return io_page;

@@ -136,6 +136,9 @@ int rf_store_get(struct rf_store **found, struct rf_domain *domain, const struct
 		if (store->ops == pattern.ops && store->exposure == pattern.exposure &&
 		    store->shape == pattern.shape) {
 			*found = store;
+			/* RAM may have come while it was retired. It works without that too. */
+			if (store->ops->grow)
+				store->ops->grow(store, settings->ram_pages);
 			return 0;
 		}
 	}

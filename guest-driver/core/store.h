@@ -63,6 +63,8 @@ struct rf_store_ops {
 		     const struct rf_settings *settings);
 	/* Gives back what it may not keep. Comes a grace period after `tune`, and each second. */
 	void (*sweep)(struct rf_store *store, bool ages);
+	/* RAM now ends at this page. After a failure the store serves only what it did. */
+	int (*grow)(struct rf_store *store, u64 ram_pages);
 	/* Tells a host that was reset what it has forgotten, apart from the maps of buffers. */
 	int (*wake)(struct rf_store *store);
 	/* The store has no addresses any more. */
@@ -82,6 +84,8 @@ struct rf_store_ops {
 	void (*sync_for_device)(struct rf_store *store, u64 address, u64 size);
 	/* Gives back every mapping and address that no buffer uses. */
 	void (*reclaim)(struct rf_store *store);
+	/* Queues the unmaps of what it keeps idle of these physical pages. */
+	void (*forget)(struct rf_store *store, struct rf_range pages);
 };
 
 #define rf_for_each_store(store, domain) \
@@ -129,13 +133,14 @@ static inline u64 rf_store_hold_plain(struct rf_store *store, u64 address, u32 a
 /* NULL for an address that nobody has, such as one that an unbound driver left. */
 static inline struct rf_store *rf_store_at(struct rf_domain *domain, u64 address)
 {
-	u64 io_page = address >> PAGE_SHIFT, window = io_page >> domain->space.window_shift;
+	const struct rf_space *space = &domain->space;
+	u64 io_page = address >> PAGE_SHIFT;
 	struct rf_owner *owner;
 
-	if (window)
-		owner = READ_ONCE(domain->space.windows[min_t(u64, window, RF_WINDOWS)]);
-	else
+	if (io_page < space->arena_pages)
 		owner = READ_ONCE(domain->arena.word_owners[io_page / RF_WORD_PAGES]);
+	else
+		owner = READ_ONCE(space->windows[min_t(u64, io_page >> space->window_shift, RF_WINDOWS)]);
 	return owner ? container_of(owner, struct rf_store, owner) : NULL;
 }
 

@@ -42,6 +42,7 @@ struct ringfence_config {
 #define RINGFENCE_T_SWITCH		0x83
 #define RINGFENCE_T_HOLDINGS		0x84
 #define RINGFENCE_T_SLEEP		0x85
+#define RINGFENCE_T_MEMORY		0x86
 
 #define RINGFENCE_POLICY_DIRECT_MAP	0
 #define RINGFENCE_POLICY_SINGLE_USE	1
@@ -104,7 +105,9 @@ struct ringfence_policy {
 	__le32 flags;
 	/* With those in use, it keeps within this many. The host's limits then refuse nothing. */
 	__le32 most_granules;
-	__u8 reserved1[24];
+	/* RAM that is added later will end below this address, as far as the host knows. */
+	__le64 ram_limit;
+	__u8 reserved1[16];
 };
 
 /* In the reply to BEGIN: the domains have to be empty at COMMIT, and again at UNDO. */
@@ -138,7 +141,7 @@ struct ringfence_holdings {
 #define RINGFENCE_OP_UNMAP		2
 /*
  * Maps the RAM among these pages at `phys`, each page at its physical address plus `address`.
- * Without `pages`, that is all RAM below `ram_end`.
+ * Without `pages`, that is all RAM below the policy's `ram_end`.
  */
 #define RINGFENCE_OP_MAP_RAM		3
 /*
@@ -194,6 +197,38 @@ struct ringfence_sleep_reply {
 	/* Of the whole domain. */
 	__le32 mappings;
 	struct ringfence_op ops[];
+};
+
+#define RINGFENCE_MEMORY_RANGES		16
+#define RINGFENCE_MEMORY_RANGE_PAGES	1024
+
+struct ringfence_memory_range {
+	__le64 phys;
+	__le32 pages;
+	__le32 reserved;
+};
+
+/* Gives up the contents of `count` ranges, which follow it, and asks what the host wants. */
+struct ringfence_memory {
+	__le32 type;
+	__le32 count;
+	/* RINGFENCE_MEMORY_F_REPORT if the driver reports free pages. */
+	__le32 flags;
+	__le32 reserved;
+	/* What its balloon holds. */
+	__le64 balloon_pages;
+};
+
+#define RINGFENCE_MEMORY_F_REPORT		1
+#define RINGFENCE_MEMORY_F_DEFLATE_ON_OOM	2
+
+/* The reply to MEMORY, ahead of the tail. A configuration interrupt comes when it changes. */
+struct ringfence_memory_reply {
+	__le64 balloon_pages;
+	/* Of the RAM that there is now. */
+	__le64 ram_end;
+	__le32 flags;
+	__le32 reserved;
 };
 
 struct ringfence_share_counters {

@@ -154,7 +154,7 @@ static struct rf_group *create_group(struct rf_frontend *frontend, struct pci_de
 	group->host_domain = description->group;
 	group->devices[0] = pdev;
 	error = rf_domain_init(&group->domain, &frontend->link, description->group,
-			       &description->geometry, frontend->settings.ram_pages);
+			       &description->geometry, &frontend->settings);
 	if (error)
 		goto free_group;
 	error = rf_group_start(group);

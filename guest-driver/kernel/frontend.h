@@ -12,6 +12,7 @@
 
 #include "../core/setup.h"
 #include "compat.h"
+#include "memory.h"
 
 /* The host's limit on endpoints. */
 #define RF_MAX_DEVICES 32
@@ -55,6 +56,7 @@ struct rf_frontend {
 	struct virtqueue *event_queue;
 	struct virtio_iommu_fault events[16];
 	struct notifier_block on_panic;
+	struct rf_memory memory;
 };
 
 /* Devices that the host cannot isolate from each other, and their domain. */

@@ -16,6 +16,7 @@ static void stop_work(struct rf_frontend *frontend)
 	cancel_delayed_work_sync(&frontend->upkeep);
 	cancel_delayed_work_sync(&frontend->recover);
 	cancel_work_sync(&frontend->give_up);
+	cancel_delayed_work_sync(&frontend->memory.follow);
 }
 
 static int ringfence_probe(struct virtio_device *vdev)
@@ -35,6 +36,7 @@ static int ringfence_probe(struct virtio_device *vdev)
 	INIT_WORK(&frontend->follow_offer, rf_follow_offer);
 	INIT_DELAYED_WORK(&frontend->upkeep, rf_upkeep);
 	INIT_DELAYED_WORK(&frontend->recover, rf_recover);
+	rf_memory_init(&frontend->memory);
 
 	nr_lanes = rf_lanes_of(vdev);
 	if (!nr_lanes)
@@ -53,6 +55,7 @@ static int ringfence_probe(struct virtio_device *vdev)
 	rf_crash_watch(frontend);
 	frontend->last_aging = jiffies;
 	queue_delayed_work(rf_workqueue, &frontend->upkeep, 0);
+	rf_memory_start(&frontend->memory);
 	dev_info(&vdev->dev, "policy %s, %u lanes\n", frontend->settings.policy->name, nr_lanes);
 	return 0;
 
@@ -69,6 +72,7 @@ static void ringfence_remove(struct virtio_device *vdev)
 	struct rf_frontend *frontend = vdev->priv;
 
 	rf_crash_unwatch(frontend);
+	rf_memory_stop(&frontend->memory);
 	stop_work(frontend);
 	rf_iommu_unregister(frontend);
 	rf_transport_stop(frontend);
@@ -88,7 +92,10 @@ static void ringfence_shutdown(struct device *dev)
 
 static void ringfence_config_changed(struct virtio_device *vdev)
 {
-	queue_work(rf_workqueue, &((struct rf_frontend *)vdev->priv)->follow_offer);
+	struct rf_frontend *frontend = vdev->priv;
+
+	queue_work(rf_workqueue, &frontend->follow_offer);
+	rf_memory_ask(&frontend->memory);
 }
 
 static const unsigned int features[] = {

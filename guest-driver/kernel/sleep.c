@@ -237,5 +237,6 @@ int rf_restore(struct virtio_device *vdev)
 		reopen(group, group->keepsake->is_lost ? RF_EVERY_BUFFER :
 			      RINGFENCE_EXPOSES_TOO_MUCH & ~rf_settings_exposure(&settings), true);
 	rf_sweep_and_report(frontend, false);
+	rf_memory_wake(&frontend->memory);
 	return 0;
 }

@@ -200,7 +200,7 @@ static bool go_ahead(struct attempt *attempt)
 
 	if (rf_settings_read(&target, &attempt->offer))
 		return false;
-	/* The windows span the RAM that there was at the start, whatever a later HELLO found. */
+	/* The offer has the RAM that there was at HELLO. */
 	target.ram_pages = attempt->frontend->settings.ram_pages;
 	if (cross(attempt, &target, RINGFENCE_SWITCH_COMMIT) || try_nics(attempt))
 		return false;

@@ -2,7 +2,8 @@
 /*
  * Each seed picks a policy that maps pages, an allocator and a host, and runs random DMA API calls
  * against them: on one thread, compared exactly with a count of each page's users, and then on
- * several. Meanwhile the policy changes under the buffers, and drivers leave some behind.
+ * several. Meanwhile the policy changes under the buffers, drivers leave some behind, RAM is added,
+ * and pages are given back.
  */
 #include <pthread.h>
 
@@ -30,6 +31,8 @@ struct list {
 static struct {
 	u64 seed;
 	struct ringfence_policy policy;
+	/* What the frontend has been told of RAM, and of how far that may grow. */
+	u64 ram_pages, ram_limit;
 	bool has_room_for_kmalloc;
 	/* Whether buffers of an earlier policy may still be mapped. */
 	bool has_switched;
@@ -139,7 +142,8 @@ static void choose_policy(u8 id, u8 allocator)
 		.granule_order = id == RINGFENCE_POLICY_PERSISTENT && one_in(2) ? 2 : 0,
 		.flush_batch = 1 + random_below(one_in(2) ? 8 : RINGFENCE_BATCH_MAX),
 		.cache_granules = 1 + random_below(one_in(2) ? 64 : 2048),
-		.ram_end = RAM_PAGES * PAGE_SIZE,
+		.ram_end = run.ram_pages * PAGE_SIZE,
+		.ram_limit = run.ram_limit,
 	};
 	run.policy.most_granules = one_in(2) ? run.policy.cache_granules : UINT32_MAX;
 }
@@ -188,6 +192,29 @@ static void check_against_model(void)
 	check_nothing_else_is_reachable(0);
 }
 
+/* Afterwards the host maps only those of the pages that have users. */
+static void give_pages_back(void)
+{
+	struct rf_range range = { .first = random_below(RAM_PAGES) };
+
+	range.pages = 1 + random_below(RAM_PAGES - range.first);
+	rf_forget(&run.link, &range, 1);
+	for (u64 pfn = range.first; !run.threaded && pfn < range.first + range.pages; pfn++)
+		for (u32 access = 1; access <= RF_ACCESS_KINDS; access++)
+			check(!host_aliases(pfn, access) || granule_has_users(pfn, access));
+}
+
+/* Buffers there were mapped one by one so far. */
+static void add_ram(void)
+{
+	run.ram_pages = min_t(u64, run.ram_pages + RF_RAM_GRANULE, RAM_PAGES);
+	run.policy.ram_end = run.ram_pages * PAGE_SIZE;
+	check(!rf_domain_grow(&run.domain, run.ram_pages));
+	rf_for_each_store(store, &run.domain)
+		if (store->ops == &rf_cache && !store->is_retired)
+			check(rf_cache_of(store)->ram_pages == run.ram_pages);
+}
+
 /* `may_sweep` is for one thread only. */
 static void step(struct list *lists, bool may_sweep)
 {
@@ -202,7 +229,11 @@ static void step(struct list *lists, bool may_sweep)
 		expire_timers();
 	if (one_in(500))
 		rf_reclaim(&run.link);
+	if (one_in(100))
+		give_pages_back();
 	rcu_read_unlock();
+	if (may_sweep && one_in(400))
+		add_ram();
 	if (may_sweep && one_in(30))
 		rf_domain_sweep(&run.domain, one_in(3));
 }
@@ -302,6 +333,8 @@ static unsigned int start(u64 seed)
 	run.seed = seed;
 	random_state = seed;
 	run.scarce = one_in(3);
+	run.ram_pages = one_in(2) ? RAM_PAGES : RF_RAM_GRANULE;
+	run.ram_limit = one_in(2) ? RAM_PAGES * PAGE_SIZE : BIT_ULL(32 + random_below(12));
 	choose_policy(seed % 4, seed / 4 % 4);
 	width = widths[random_below(ARRAY_SIZE(widths))];
 	if (run.policy.allocator == RINGFENCE_ALLOCATOR_KMALLOC)

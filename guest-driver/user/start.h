@@ -35,8 +35,10 @@ static inline void start_domain(struct rf_domain *domain, struct rf_link *link, 
 				const struct rf_geometry *geometry,
 				const struct ringfence_policy *policy)
 {
-	check(!rf_link_init(link, lanes));
-	check(!rf_domain_init(domain, link, 1, geometry, policy->ram_end >> PAGE_SHIFT));
+	struct rf_settings settings;
+
+	check(!rf_link_init(link, lanes) && !rf_settings_read(&settings, policy));
+	check(!rf_domain_init(domain, link, 1, geometry, &settings));
 	adopt_policy(domain, policy);
 }
 

@@ -157,6 +157,30 @@ COMMAND(reallocate)
 	return got == freed ? 0 : -EBUSY;
 }
 
+/* phys: frees pages from `alloc`. */
+COMMAND(free)
+{
+	devm_free_pages(edu->dev, (unsigned long)phys_to_virt(arg[0]));
+	return 0;
+}
+
+/* phys, size: allocates blocks of this size until it has the one that `free` gave up. */
+COMMAND(take_back)
+{
+	gfp_t gfp = (GFP_KERNEL & ~__GFP_RECLAIM) | __GFP_MEMALLOC | __GFP_NOWARN;
+	unsigned long wanted = (unsigned long)phys_to_virt(arg[0]), got;
+	struct page *page, *next;
+	LIST_HEAD(others);
+
+	while ((got = __get_free_pages(gfp, get_order(arg[1]))) && got != wanted)
+		list_add(&virt_to_page((void *)got)->lru, &others);
+	list_for_each_entry_safe(page, next, &others, lru) {
+		list_del(&page->lru);
+		__free_pages(page, get_order(arg[1]));
+	}
+	return got == wanted ? 0 : -EBUSY;
+}
+
 /* address, size, direction */
 COMMAND(for_cpu)
 {
@@ -380,7 +404,7 @@ static const struct edu_command commands[] = {
 	ENTRY(map_list), ENTRY(list_address), ENTRY(unmap_list),
 	ENTRY(coherent), ENTRY(coherent_phys), ENTRY(free_coherent), ENTRY(hold), ENTRY(release),
 	ENTRY(read), ENTRY(write), ENTRY(write_by_port), ENTRY(zero), ENTRY(copy), ENTRY(interrupts),
-	ENTRY(hold_rtnl), ENTRY(map_as), ENTRY(unmap_as), ENTRY(pin), ENTRY(reallocate), ENTRY(deliver),
+	ENTRY(hold_rtnl), ENTRY(map_as), ENTRY(unmap_as), ENTRY(pin), ENTRY(reallocate), ENTRY(free), ENTRY(take_back), ENTRY(deliver),
 	ENTRY(fetch), {}
 };
 

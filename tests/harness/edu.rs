@@ -168,6 +168,19 @@ impl<'a> Edu<'a> {
         [self.word_from(|inbox| self.run("deliver", &[inbox])) == secret, overwritten]
     }
 
+    /// Receives in a block, and frees that. Once `await_return` has returned, it allocates the block
+    /// again. Returns whether the device's write then arrives there.
+    pub fn reaches_a_block_that_was_given_back(&self, await_return: impl FnOnce()) -> bool {
+        // The page allocator's largest, which it can neither merge nor keep for one CPU.
+        const BLOCK: u64 = 1024 * PAGE;
+        let phys = self.alloc(BLOCK / PAGE);
+        self.receive(phys, PAGE, Direction::FromDevice, 0);
+        self.run("free", &[phys]);
+        await_return();
+        self.run("take_back", &[phys, BLOCK]);
+        self.changes(phys, || _ = self.receive(phys, PAGE, Direction::FromDevice, 0))
+    }
+
     /// Whether the device, given some bytes to read, gets the word behind them by its own choice.
     pub fn reads_a_neighbour(&self) -> bool {
         let buffer = self.map(self.alloc(1), 64, Direction::ToDevice);

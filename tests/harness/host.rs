@@ -119,10 +119,14 @@ impl Drop for Changed {
 
 /// Gives the igb to the host's own driver, and a virtual function of it to vfio-pci.
 pub fn make_virtual_function() -> [Changed; 2] {
+    make_virtual_functions(1)
+}
+
+pub fn make_virtual_functions(count: u64) -> [Changed; 2] {
     let (unbound, igb) = (unbind(IGB), sysfs(IGB));
     let made = change(
         &format!(
-            "modprobe igb; echo 1 >{igb}/sriov_numvfs; link=$(ls {igb}/net)
+            "modprobe igb; echo {count} >{igb}/sriov_numvfs; link=$(ls {igb}/net)
             ip link set $link mtu 9000 up; until grep -qx 1 {igb}/net/$link/carrier; do sleep 0.2; done"
         ),
         &format!("echo 0 >{igb}/sriov_numvfs; rmmod igb"),

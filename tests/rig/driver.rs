@@ -216,6 +216,18 @@ impl Driver {
         self.send(wire::Holdings { r#type, endpoint, lasting, reserved: 0, wider, dropped })
     }
 
+    /// Each range is an address and a number of pages. Returns the status, and what the host wants.
+    pub fn give_back(&self, balloon_pages: u64, ranges: &[(u64, u32)]) -> (u8, wire::MemoryReply) {
+        let (r#type, count) = (wire::T_MEMORY.into(), ranges.len() as u32);
+        let head = wire::Memory { r#type, count, balloon_pages, ..Default::default() };
+        let range = |&(phys, pages)| wire::MemoryRange { phys, pages, reserved: 0 };
+        let request =
+            [head.as_bytes(), Vec::from_iter(ranges.iter().map(range)).as_bytes()].concat();
+        let reply = self.exchange(&request, size_of::<wire::MemoryReply>() + wire::TAIL_SIZE);
+        let read = wire::MemoryReply::read_from_prefix(&reply);
+        read.map_or((UNANSWERED, Default::default()), |(wish, tail)| (tail[0], wish))
+    }
+
     pub fn hello_as(&self, version: u32, policies: u32, flags: u32) -> u8 {
         let hello = wire::Hello { r#type: wire::T_HELLO.into(), version, policies, flags };
         self.status_of(hello.as_bytes(), size_of::<wire::Policy>())

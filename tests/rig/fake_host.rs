@@ -89,6 +89,15 @@ impl FakeHost {
         (state.gate_open && address - start < size).then_some((host + address - start, access))
     }
 
+    /// Whether a mapping has this host address, even behind a closed gate.
+    pub fn pins(&self, memory: u64) -> bool {
+        self.state
+            .lock()
+            .mappings
+            .values()
+            .any(|(size, host, _)| memory.wrapping_sub(*host) < *size)
+    }
+
     pub fn bytes(&self) -> u64 {
         self.state.lock().mappings.values().map(|(size, ..)| size).sum()
     }

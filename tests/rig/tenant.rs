@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use ringfence_backend::iommu::status::{Direction, Fault};
-use ringfence_backend::iommu::{Endpoint, Outcome, wire};
+use ringfence_backend::iommu::{Endpoint, IommuConfig, Outcome, wire};
 use ringfence_backend::pci::{Irq, PciFunction, new_eventfd};
 use ringfence_backend::ram::GuestRam;
 use ringfence_backend::trapped::{TrappedDevice, Traps};
 use ringfence_backend::virtio::VirtioDevice;
 use ringfence_policies::nic::PROFILES;
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 use zerocopy::IntoBytes;
 
 use crate::driver::{Driver, PAGE, REGION, wait_until};
@@ -69,6 +69,7 @@ pub enum Step {
     Write { page: u8, word: u8, value: u64 },
     Register { device: u8, offset: u16, value: u32 },
     Holdings { device: u8, lasting: u32, wider: u64, dropped: u64 },
+    GiveBack { page: u16, pages: u8 },
 }
 
 pub struct Device {
@@ -113,7 +114,9 @@ impl Op {
 impl Tenant {
     /// The tenant has no devices yet.
     pub fn new(policy: u8) -> Self {
-        let driver = Driver::without_endpoints(POLICIES[usize::from(policy) % POLICIES.len()]);
+        let policy = POLICIES[usize::from(policy) % POLICIES.len()].parse().unwrap();
+        let balloon = Some(Default::default());
+        let driver = Driver::configured(IommuConfig { policy, balloon, ..Default::default() });
         driver.iommu.set_hears_faults(true);
         let devices = [(); DEVICES].map(|()| Device {
             host: FakeHost::new(64),
@@ -166,6 +169,18 @@ impl Tenant {
             + produced as usize % wire::MAP_QUEUE_OPS * size_of::<wire::Op>();
         ram.write_slice(op.encode().as_bytes(), GuestAddress(queue + slot as u64)).unwrap();
         ram.write_obj(produced.wrapping_add(1), GuestAddress(queue)).unwrap();
+    }
+
+    /// A page that loses its contents has been replaced, so no host may have it pinned afterwards.
+    fn give_back(&self, first: u64, pages: u8) {
+        let ram = &self.driver.ram;
+        let last_words = (1..=u64::from(pages)).map(|page| GuestAddress(first + page * PAGE - 8));
+        let marked: Vec<_> = last_words.filter(|at| ram.write_obj(u64::MAX, *at).is_ok()).collect();
+        self.driver.give_back(0, &[(first, pages.into())]);
+        for at in marked.into_iter().filter(|at| ram.read_obj::<u64>(*at).unwrap() == 0) {
+            let memory = ram.get_host_address(at).unwrap() as u64;
+            assert!(!self.devices.iter().any(|it| it.host.pins(memory)), "{at:x?} was replaced");
+        }
     }
 
     /// Whatever is refused, the invariants have to hold.
@@ -239,6 +254,7 @@ impl Tenant {
             Step::Holdings { device, lasting, wider, dropped } => {
                 _ = driver.report(id(device), lasting, wider, dropped)
             }
+            Step::GiveBack { page, pages } => self.give_back(phys(page), pages),
             Step::QueueMap { queue, op } => self.queue_map(phys(queue.into()), op),
             Step::Write { page, word, value } => {
                 driver

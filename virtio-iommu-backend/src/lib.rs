@@ -1,6 +1,7 @@
 //! ringfence's devices: a virtio-iommu and the assigned devices behind it, as PCI functions
 //! that any engine can present to a guest.
 
+pub mod backing;
 pub mod host_iommu;
 pub mod iommu;
 pub mod pci;

@@ -1,6 +1,8 @@
 //! The guest's RAM.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
 use vm_memory::{
     AtomicInteger, Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap,
@@ -71,4 +73,15 @@ pub(crate) fn write(ram: &GuestRam, phys: u64, bytes: &[u8]) -> Result<(), Guest
 #[inline]
 pub(crate) fn contains(ram: &GuestRam, phys: u64, length: usize) -> bool {
     slice(ram, phys, length).is_some() || ram.check_range(GuestAddress(phys), length)
+}
+
+/// Has the process own each page, as a write would, without changing it. Before Linux 6.2, a
+/// read-only pin can get the shared page of zeros, which the guest's next write replaces.
+pub(crate) fn make_own(memory: &VolatileSlice) {
+    for offset in (0..memory.len()).step_by(ringfence_policies::PAGE_SIZE as usize) {
+        if let Ok(byte) = memory.get_atomic_ref::<AtomicU8>(offset) {
+            // It needs the right to write even where it finds another value.
+            let _ = byte.compare_exchange(0, 0, Relaxed, Relaxed);
+        }
+    }
 }

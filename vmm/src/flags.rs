@@ -8,16 +8,18 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
+use ringfence_backend::iommu::BalloonConfig;
 use ringfence_backend::vfio::Backend;
 use ringfence_policies::Policy;
 use ringfence_policies::options::{self, OptionError, Pair};
 
+use crate::balloon;
 use crate::config_text::host_iommu;
 use crate::control::{Label, api};
 use crate::host::device::locate;
 use crate::host_config::HostConfig;
 use crate::life::Rules;
-use crate::spelling::spelt_out;
+use crate::spelling::{self, spelt_out};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum EngineName {
@@ -68,6 +70,9 @@ pub struct MachineFlags {
     /// [size=]<bytes>[,shared=on][,hugepages=on][,hugepage_size=<bytes>][,prefault=on][,thp=off][,mergeable=on] [default: size=512M]
     #[arg(long)]
     pub memory: Option<String>,
+    /// Memory for the host to have back: [size=]<bytes>[,free_page_reporting=on][,deflate_on_oom=on]
+    #[arg(long)]
+    pub balloon: Option<String>,
     /// tty, pty, null, off, file=<path> or socket=<path>. `ringfence logs` has its end in any mode but off [default: null]
     #[arg(long)]
     pub serial: Option<String>,
@@ -84,12 +89,18 @@ impl MachineFlags {
     pub fn spell_out(&mut self) -> anyhow::Result<()> {
         let cpus = self.cpus.iter_mut().map(|text| ("--cpus", "boot", text));
         let memory = self.memory.iter_mut().map(|text| ("--memory", "size", text));
+        let balloon = self.balloon.iter_mut().map(|text| ("--balloon", "size", text));
         let serial = self.serial.iter_mut().map(|text| ("--serial", "", text));
         let disks = self.disk.iter_mut().map(|text| ("--disk", "path", text));
-        for (flag, first_key, text) in cpus.chain(memory).chain(serial).chain(disks) {
+        for (flag, first_key, text) in cpus.chain(memory).chain(balloon).chain(serial).chain(disks)
+        {
             *text = spelt_out(text, first_key, "".as_ref()).context(flag)?;
         }
         Ok(())
+    }
+
+    pub fn balloon(&self) -> anyhow::Result<Option<BalloonConfig>> {
+        self.balloon.as_deref().map(balloon::parse).transpose().context("--balloon")
     }
 
     /// Those that the flags name for the guest to start from.
@@ -181,6 +192,11 @@ pub fn stop_timeout(text: &str) -> options::Result<Duration> {
 
 pub fn run_timeout(text: &str) -> options::Result<Duration> {
     time("timeout", text, Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 3600))
+}
+
+/// Of a guest's memory.
+pub fn memory_size(text: &str) -> anyhow::Result<u64> {
+    spelling::bytes("size", text.trim())
 }
 
 /// For how long something is watched or tried.

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+mod balloon;
 mod cli;
 mod cloud_hypervisor;
 mod config_text;

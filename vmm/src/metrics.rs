@@ -67,6 +67,26 @@ const METRICS: &[Metric] = &[
         one(it.host.leaked_buffers)
     }),
     ("memory_bytes", "The guest's RAM.", |tenant, _| one(tenant.memory_bytes)),
+    ("resident_bytes", "What of it is in the host's memory.", |tenant, _| {
+        one(tenant.host_memory.map(|it| it.resident_bytes))
+    }),
+    ("swapped_bytes", "What of it is in the host's swap.", |tenant, _| {
+        one(tenant.host_memory.map(|it| it.swapped_bytes))
+    }),
+    ("returned_bytes", "What of it the guest has given back, or never touched.", |tenant, _| {
+        one(tenant.host_memory.map(|it| it.returned_bytes))
+    }),
+    (
+        "balloon_wanted_bytes",
+        "What the guest is to do without. Absent without a balloon.",
+        |_, it| one(it.balloon.as_ref().map(|it| it.wanted_bytes)),
+    ),
+    ("balloon_held_bytes", "What it says that it does without.", |_, it| {
+        one(it.balloon.as_ref().map(|it| it.held_bytes))
+    }),
+    ("pinned_frames", "The guest's 2 MiB frames in which a page is pinned.", |_, it| {
+        one(it.pinned_frames)
+    }),
     (
         "pinned_bytes",
         "Pinned memory, as the memlock limit counts it.",

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, NO_FAULT_READER, Refusal};
+use ringfence_backend::iommu::{
+    BalloonConfig, Endpoint, Iommu, IommuConfig, NO_FAULT_READER, Refusal,
+};
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::pci::registers::read_u16;
 use ringfence_backend::trapped::{TrappedDevice, Traps};
@@ -14,7 +16,7 @@ use ringfence_policies::nic::Profile;
 use ringfence_policies::{Invalidation, OnFault, Trapping};
 
 use crate::flags::{Assignment, DeviceFlag};
-use crate::host::faults;
+use crate::host::{faults, spare_memory};
 use crate::life::Life;
 use crate::outcome::Ending;
 use crate::policy_choice::Terms;
@@ -45,16 +47,35 @@ pub struct ProtectedDevice {
     iommu: Arc<Iommu>,
 }
 
+/// What the IOMMU has to know of a machine before its guest runs.
+#[derive(Clone, Copy, Default)]
+pub struct Sizing {
+    pub vcpus: u16,
+    pub balloon: Option<BalloonConfig>,
+    /// The most RAM that may be added.
+    pub hotplug_bytes: u64,
+}
+
 pub fn new_iommu(
     Terms { policy, limits }: Terms,
-    vcpus: u16,
+    Sizing { vcpus, balloon, hotplug_bytes }: Sizing,
     stock_driver: Option<Invalidation>,
     life: &Arc<Life>,
 ) -> anyhow::Result<Arc<Iommu>> {
     let (memlock, events, crash_watcher) =
         (rlimits::memlock(), life.events.clone(), Some(life.crash_watcher()));
-    let config =
-        IommuConfig { policy, limits, vcpus, stock_driver, memlock, events, crash_watcher };
+    let config = IommuConfig {
+        policy,
+        limits,
+        vcpus,
+        stock_driver,
+        memlock,
+        events,
+        crash_watcher,
+        balloon,
+        hotplug_bytes,
+        spare_memory: Some(spare_memory::gauge()),
+    };
     let iommu = Arc::new(Iommu::new(config));
     iommu.start_poller().context("cannot start the poller's thread")?;
     Ok(iommu)

@@ -8,13 +8,18 @@ use ringfence_policies::options::{self, Pair, format_size};
 /// A bare number below this was meant as megabytes.
 const SMALLEST_RAM: u64 = 4 << 20;
 
-fn size(key: &str, value: &str) -> anyhow::Result<String> {
+pub fn bytes(key: &str, value: &str) -> anyhow::Result<u64> {
     let bytes = Pair { key, value }.size()?;
     let lacks_unit = value.parse::<u64>().is_ok() && (1..SMALLEST_RAM).contains(&bytes);
     ensure!(
         key != "size" || !lacks_unit,
         "{value} would be bytes; write its unit, as in \"{value}M\""
     );
+    Ok(bytes)
+}
+
+fn size(key: &str, value: &str) -> anyhow::Result<String> {
+    let bytes = bytes(key, value)?;
     // cloud-hypervisor knows no larger unit.
     Ok(if bytes > 0 && bytes % (1 << 30) == 0 {
         format!("{}G", bytes >> 30)

@@ -34,7 +34,9 @@ static u64 identity_alloc(struct rf_allocator *allocator, unsigned int lane,
 	u64 io_page = rf_space_identity(identity->space, identity->first_page, span->access - 1,
 					span);
 
-	if (io_page && claim(identity, io_page, span->pages))
+	/* Its bits span the RAM that there was at the start. */
+	if (io_page && span->pfn + span->pages <= identity->space->ram_pages &&
+	    claim(identity, io_page, span->pages))
 		return io_page;
 	return rf_allocator_alloc(identity->fallback, lane, span);
 }

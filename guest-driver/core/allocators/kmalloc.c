@@ -19,8 +19,11 @@ static u64 kmalloc_alloc(struct rf_allocator *allocator, unsigned int lane,
 	/* A power of two is aligned to its size, so the range crosses no DMA boundary. */
 	if (derived->first_page && 2 * derived->first_page - 1 <= span->limit && !span->is_retry)
 		token = rf_token_alloc(roundup_pow_of_two(span->pages));
-	if (token)
+	if (token && rf_token_to_phys(token) < derived->first_page)
 		return derived->first_page + rf_token_to_phys(token);
+	/* It is in RAM that came later, past the range. */
+	if (token)
+		rf_token_free(rf_token_to_phys(token));
 	return rf_allocator_alloc(derived->fallback, lane, span);
 }
 
@@ -42,7 +45,9 @@ static struct rf_allocator *kmalloc_create(struct rf_owner *owner)
 
 	if (!rf_space_usable(space, first_page, 2 * first_page - 1))
 		return NULL;
-	if (!rf_space_claim_above(space, owner, (struct rf_range) { first_page, first_page }))
+	first_page = max_t(u64, first_page, (u64)RF_WINDOWS << space->window_shift);
+	if (!rf_space_usable(space, first_page, 2 * first_page - 1) ||
+	    !rf_space_claim_above(space, owner, (struct rf_range) { first_page, first_page }))
 		first_page = 0;
 	return rf_derived_create(&rf_kmalloc, owner, first_page, 0);
 }

@@ -106,15 +106,16 @@ static void put_page_mapping(struct rf_cache *cache, struct rf_txn *txn, struct 
 	}
 }
 
-static void put_pages(struct rf_cache *cache, struct rf_txn *txn, struct rf_leaf **leaves,
-		      u64 index, u32 pages)
+static void put_in_leaf(struct rf_cache *cache, struct rf_txn *txn, struct rf_leaf *leaf, u64 granule)
 {
-	for (u64 i = index; i < index + pages; i++) {
-		struct rf_leaf *leaf = smp_load_acquire(&leaves[i / RF_LEAF_PAGES]);
+	if (!WARN_ONCE(!leaf, "ringfence: unmap of an address that was never mapped\n"))
+		put_page_mapping(cache, txn, leaf, granule % RF_LEAF_PAGES);
+}
 
-		if (!WARN_ONCE(!leaf, "ringfence: unmap of an address that was never mapped\n"))
-			put_page_mapping(cache, txn, leaf, i % RF_LEAF_PAGES);
-	}
+static void put_pages(struct rf_cache *cache, struct rf_txn *txn, u64 kind, u64 first, u32 count)
+{
+	for (u64 granule = first; granule < first + count; granule++)
+		put_in_leaf(cache, txn, rf_leaf_find(cache, granule, kind), granule);
 }
 
 static u32 granules_of(const struct rf_cache *cache, u64 first_page, u32 pages)
@@ -138,27 +139,26 @@ static u64 share(struct rf_store *store, struct rf_txn *txn, const struct rf_map
 	struct rf_cache *cache = rf_cache_of(store);
 	u64 identity = rf_space_identity(space, smp_load_acquire(&cache->first_page),
 					 span.access - 1, &span);
-	struct rf_leaf **leaves = identity ? cache->identity_leaves : cache->borrowing_leaves;
+	u64 kind = span.access - 1 + (identity ? 0 : RF_ACCESS_KINDS);
 	u64 first = span.pfn >> cache->granule_order;
-	u64 index = (span.access - 1) * cache->nr_granules + first;
 	u64 within_leaf = BIT_ULL(rf_leaf_order(cache)) - 1;
 	u32 got, count = granules_of(cache, span.pfn, span.pages);
 	struct rf_leaf *leaf = NULL;
 
-	if ((first + count) << cache->granule_order > space->ram_pages || is_too_long(cache, &span))
+	if ((first + count) << cache->granule_order > smp_load_acquire(&cache->ram_pages) ||
+	    is_too_long(cache, &span))
 		return 0;
 	/* Borrowed ranges are not adjacent, so a buffer has to lie within one. */
 	if (!identity && first % RF_LEAF_PAGES + count > RF_LEAF_PAGES)
 		return 0;
 
 	for (got = 0; got < count; got++) {
-		struct rf_leaf **slot = &leaves[(index + got) / RF_LEAF_PAGES];
-
-		leaf = smp_load_acquire(slot);
+		leaf = rf_leaf_find(cache, first + got, kind);
 		if (!leaf) {
 			u64 io_page = identity + ((u64)got << cache->granule_order);
 
-			leaf = rf_leaf_create(cache, slot, identity ? io_page & ~within_leaf : 0);
+			leaf = rf_leaf_create(cache, rf_leaf_index(first + got, kind),
+					      identity ? io_page & ~within_leaf : 0);
 		}
 		if (!leaf || !get_page_mapping(cache, txn, leaf, first + got, &span))
 			break;
@@ -172,7 +172,7 @@ static u64 share(struct rf_store *store, struct rf_txn *txn, const struct rf_map
 	}
 
 	rf_txn_commit(txn);
-	put_pages(cache, txn, leaves, index, got);
+	put_pages(cache, txn, kind, first, got);
 	return 0;
 }
 
@@ -189,17 +189,28 @@ static void cache_unmap(struct rf_store *store, struct rf_txn *txn, u64 address,
 	unsigned int shift = store->domain->space.window_shift;
 	struct rf_cache *cache = rf_cache_of(store);
 	u64 io_page = address >> PAGE_SHIFT;
-	u64 index = (io_page & (BIT_ULL(shift) - 1)) >> cache->granule_order;
-	struct rf_leaf **leaves = cache->identity_leaves;
+	u64 first = (io_page & (BIT_ULL(shift) - 1)) >> cache->granule_order;
+	u32 count = granules_of(cache, io_page, rf_pages_of(address, size));
 
-	if (io_page >> shift) {
-		index += ((io_page - READ_ONCE(cache->first_page)) >> shift) * cache->nr_granules;
-	} else {
-		leaves = &cache->borrowers[io_page >> rf_leaf_order(cache)];
-		index %= RF_LEAF_PAGES;
+	if (!(io_page >> shift)) {
+		struct rf_leaf *leaf = smp_load_acquire(&cache->borrowers[io_page >> rf_leaf_order(cache)]);
+
+		for (u32 i = 0; i < count; i++)
+			put_in_leaf(cache, txn, leaf, first + i);
+	} else if (!WARN_ONCE((first + count) << cache->granule_order > smp_load_acquire(&cache->ram_pages),
+			      "ringfence: unmap of an address past RAM\n")) {
+		put_pages(cache, txn, (io_page - READ_ONCE(cache->first_page)) >> shift, first, count);
 	}
-	put_pages(cache, txn, leaves, index,
-		  granules_of(cache, io_page, rf_pages_of(address, size)));
+}
+
+static void cache_forget(struct rf_store *store, struct rf_range pages)
+{
+	rf_evict_range(rf_cache_of(store), pages);
+}
+
+static int cache_grow(struct rf_store *store, u64 ram_pages)
+{
+	return rf_leaves_span(rf_cache_of(store), ram_pages);
 }
 
 static void cache_reclaim(struct rf_store *store)
@@ -264,24 +275,17 @@ static int cache_start(struct rf_store *store, const struct rf_settings *setting
 {
 	const struct rf_space *space = &store->domain->space;
 	struct rf_cache *cache = rf_cache_of(store);
-	u64 nr_slots;
 
 	spin_lock_init(&cache->leaves_lock);
 	cache->granule_order = settings->granule_order;
-	cache->nr_granules = ALIGN(space->ram_pages, BIT_ULL(rf_leaf_order(cache))) >>
-			     cache->granule_order;
-	cache->nr_pages = cache->granule_order ? 0 : cache->nr_granules;
 	claim_windows(cache);
-	nr_slots = RF_ACCESS_KINDS * cache->nr_granules / RF_LEAF_PAGES;
-	cache->nr_borrowers = BIT_ULL(space->window_shift - rf_leaf_order(cache));
-	cache->identity_leaves = kvcalloc(nr_slots, sizeof(struct rf_leaf *), GFP_KERNEL);
-	cache->borrowing_leaves = kvcalloc(nr_slots, sizeof(struct rf_leaf *), GFP_KERNEL);
+	cache->nr_borrowers = space->arena_pages >> rf_leaf_order(cache);
 	cache->borrowers = kvcalloc(cache->nr_borrowers, sizeof(struct rf_leaf *), GFP_KERNEL);
 	cache->mapped.unsummed = alloc_percpu(long);
 	cache->busy = alloc_percpu(long);
-	if (!cache->identity_leaves || !cache->borrowing_leaves || !cache->borrowers)
+	if (!cache->borrowers || !cache->mapped.unsummed || !cache->busy)
 		return -ENOMEM;
-	return cache->mapped.unsummed && cache->busy ? 0 : -ENOMEM;
+	return rf_leaves_span(cache, settings->ram_pages);
 }
 
 static void cache_stop(struct rf_store *store)
@@ -294,8 +298,7 @@ static void cache_stop(struct rf_store *store)
 		cache->leaves = leaf->next;
 		kfree(leaf);
 	}
-	kvfree(cache->identity_leaves);
-	kvfree(cache->borrowing_leaves);
+	kvfree(cache->table);
 	kvfree(cache->borrowers);
 	free_percpu(cache->mapped.unsummed);
 	free_percpu(cache->busy);
@@ -308,8 +311,10 @@ const struct rf_store_ops rf_cache = {
 	.start = cache_start,
 	.tune = cache_tune,
 	.sweep = cache_sweep,
+	.grow = cache_grow,
 	.stop = cache_stop,
 	.unmap = cache_unmap,
 	.unmap_one = rf_cache_unmap_one,
 	.reclaim = cache_reclaim,
+	.forget = cache_forget,
 };

@@ -18,10 +18,10 @@ static inline u64 rf_direct_address(struct rf_store *store, u64 phys)
 	return container_of(store, struct rf_direct, store)->base + phys;
 }
 
-/* False if this byte is in RAM that came later, or the device cannot reach it in the window. */
+/* False if this byte lies past what is mapped, or the device cannot reach it in the window. */
 static inline bool rf_direct_serves(struct rf_store *store, u64 phys, u64 dma_mask)
 {
-	return phys < container_of(store, struct rf_direct, store)->size &&
+	return phys < smp_load_acquire(&container_of(store, struct rf_direct, store)->size) &&
 	       rf_direct_address(store, phys) <= dma_mask;
 }
 

@@ -6,6 +6,19 @@
 /* Evicting several pages at once spreads the exit over the misses that follow. */
 #define CAP_SHARE_PER_EVICTION 16
 
+/* `old` is the state in which the page was found idle. False if it has changed since. */
+static bool evict(struct rf_cache *cache, struct rf_txn *txn, struct rf_leaf *leaf, unsigned int slot,
+		  int old)
+{
+	atomic_t *state = &leaf->states[slot];
+
+	if (!atomic_try_cmpxchg(state, &old, old | RF_QUEUED))
+		return false;
+	rf_flush_add(txn, rf_slot_page(cache, leaf, slot), 1U << cache->granule_order, state,
+		     &cache->mapped);
+	return true;
+}
+
 /* Evicts the leaf's idle pages of at least this age, and ages the other idle ones. */
 static unsigned int evict_leaf(struct rf_cache *cache, struct rf_txn *txn, struct rf_leaf *leaf,
 			       int age)
@@ -18,13 +31,10 @@ static unsigned int evict_leaf(struct rf_cache *cache, struct rf_txn *txn, struc
 
 		if ((old & ~RF_AGE_MASK) != RF_LIVE)
 			continue;
-		if ((old & RF_AGE_MASK) < age * RF_AGE_ONE) {
+		if ((old & RF_AGE_MASK) < age * RF_AGE_ONE)
 			atomic_try_cmpxchg(state, &old, old + RF_AGE_ONE);
-		} else if (atomic_try_cmpxchg(state, &old, old | RF_QUEUED)) {
-			rf_flush_add(txn, rf_slot_page(cache, leaf, slot),
-				     1U << cache->granule_order, state, &cache->mapped);
-			evicted++;
-		}
+		else
+			evicted += evict(cache, txn, leaf, slot, old);
 	}
 	rf_count(txn->domain->link, evictions, evicted);
 	if (age == RF_AGINGS_PER_IDLE_TIME)
@@ -91,4 +101,39 @@ void rf_evict_all(struct rf_cache *cache)
 {
 	rf_for_each_leaf(leaf, cache)
 		evict_in_turn(cache, leaf, 0);
+}
+
+/* Of the granules from `first` up to `end`, which one leaf has. */
+static void evict_among(struct rf_cache *cache, struct rf_leaf *leaf, u64 first, u64 end)
+{
+	struct rf_txn txn = { .domain = cache->store.domain };
+
+	for (u64 granule = first; granule < end; granule++) {
+		unsigned int slot = granule % RF_LEAF_PAGES;
+		int old;
+
+		do {
+			old = atomic_read(&leaf->states[slot]);
+		} while ((old & ~RF_AGE_MASK) == RF_LIVE && !evict(cache, &txn, leaf, slot, old));
+	}
+	rf_txn_end(&txn);
+}
+
+void rf_evict_range(struct rf_cache *cache, struct rf_range pages)
+{
+	u64 end = min_t(u64, pages.first + pages.pages, smp_load_acquire(&cache->ram_pages));
+	u64 first = pages.first >> cache->granule_order;
+
+	if (pages.first >= end)
+		return;
+	end = ((end - 1) >> cache->granule_order) + 1;
+	for (u64 next; first < end; first = next) {
+		next = min_t(u64, ALIGN(first + 1, RF_LEAF_PAGES), end);
+		for (unsigned int kind = 0; kind < RF_LEAF_KINDS; kind++) {
+			struct rf_leaf *leaf = rf_leaf_find(cache, first, kind);
+
+			if (leaf)
+				evict_among(cache, leaf, first, next);
+		}
+	}
 }

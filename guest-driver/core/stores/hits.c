@@ -10,10 +10,9 @@
 static __always_inline struct rf_leaf *leaf_of(struct rf_cache *cache, u64 window, u64 first,
 					       u64 last)
 {
-	if (unlikely((first ^ last) >= RF_LEAF_PAGES || last >= cache->nr_pages))
+	if (unlikely((first ^ last) >= RF_LEAF_PAGES || last >= smp_load_acquire(&cache->nr_pages)))
 		return NULL;
-	return smp_load_acquire(&cache->identity_leaves[(window * cache->nr_pages + first) /
-							RF_LEAF_PAGES]);
+	return rf_leaf_find(cache, first, window);
 }
 
 static __always_inline u64 address_in(const struct rf_leaf *leaf, u64 phys)

@@ -1,7 +1,37 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "leaves.h"
 
-struct rf_leaf *rf_leaf_create(struct rf_cache *cache, struct rf_leaf **slot, u64 io_page)
+static u64 entries_for(const struct rf_cache *cache, u64 ram_pages)
+{
+	return (ALIGN(ram_pages, BIT_ULL(rf_leaf_order(cache))) >> rf_leaf_order(cache)) * RF_LEAF_KINDS;
+}
+
+int rf_leaves_span(struct rf_cache *cache, u64 ram_pages)
+{
+	struct rf_leaf **old = cache->table, **table;
+	unsigned long flags;
+
+	ram_pages = rf_space_spanned(&cache->store.domain->space, ram_pages);
+	if (ram_pages <= cache->ram_pages)
+		return 0;
+	table = kvcalloc(entries_for(cache, ram_pages), sizeof(*table), GFP_KERNEL);
+	if (!table)
+		return -ENOMEM;
+
+	spin_lock_irqsave(&cache->leaves_lock, flags);
+	rf_for_each_leaf(leaf, cache)
+		table[leaf->index] = leaf;
+	smp_store_release(&cache->table, table);
+	spin_unlock_irqrestore(&cache->leaves_lock, flags);
+	smp_store_release(&cache->ram_pages, ram_pages);
+	smp_store_release(&cache->nr_pages, cache->granule_order ? 0 : ram_pages);
+	if (old)
+		synchronize_rcu_expedited();
+	kvfree(old);
+	return 0;
+}
+
+struct rf_leaf *rf_leaf_create(struct rf_cache *cache, u64 index, u64 io_page)
 {
 	struct rf_leaf *leaf = kzalloc(sizeof(*leaf), GFP_ATOMIC | __GFP_NOWARN), *other;
 	unsigned long flags;
@@ -9,15 +39,15 @@ struct rf_leaf *rf_leaf_create(struct rf_cache *cache, struct rf_leaf **slot, u6
 	if (!leaf)
 		return NULL;
 	leaf->io_page = io_page;
-	leaf->slot = slot;
+	leaf->index = index;
 	spin_lock_irqsave(&cache->leaves_lock, flags);
-	other = *slot;
+	other = cache->table[index];
 	if (!other) {
 		leaf->next = cache->leaves;
 		if (leaf->next)
 			leaf->next->previous = leaf;
 		smp_store_release(&cache->leaves, leaf);
-		smp_store_release(slot, leaf);
+		smp_store_release(&cache->table[index], leaf);
 		WRITE_ONCE(cache->nr_leaves, cache->nr_leaves + 1);
 	}
 	spin_unlock_irqrestore(&cache->leaves_lock, flags);
@@ -93,7 +123,7 @@ static void remove_leaf(struct rf_cache *cache, struct rf_leaf *leaf)
 	u64 io_page = READ_ONCE(leaf->io_page), range = io_page >> rf_leaf_order(cache);
 
 	lockdep_assert_held(&cache->leaves_lock);
-	WRITE_ONCE(*leaf->slot, NULL);
+	WRITE_ONCE(cache->table[leaf->index], NULL);
 	smp_store_release(place, leaf->next);
 	if (leaf->next)
 		leaf->next->previous = leaf->previous;

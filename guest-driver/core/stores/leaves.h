@@ -14,14 +14,16 @@
 
 #define RF_LEAF_ORDER 6
 #define RF_LEAF_PAGES (1U << RF_LEAF_ORDER)
+/* The same pages can have an identity leaf for each access, and then a borrowing one for each. */
+#define RF_LEAF_KINDS (2 * RF_ACCESS_KINDS)
 
 struct rf_leaf {
 	/* Of its first page, or 0 until it has borrowed. */
 	u64 io_page;
 	atomic_t states[RF_LEAF_PAGES];
 	struct rf_leaf *next, *previous;
-	/* Where the cache's tables have it. */
-	struct rf_leaf **slot;
+	/* Where the cache's table has it. */
+	u64 index;
 	struct rcu_head rcu;
 };
 
@@ -32,14 +34,14 @@ struct rf_cache {
 	/* Their sum is the pages that have users. */
 	long __percpu *busy;
 	unsigned int granule_order;
-	/* The granules of RAM, in whole leaves. */
-	u64 nr_granules;
-	/* The same if they are the CPU's pages, and else 0. */
+	/* The RAM that the table spans. Both grow, after the table. */
+	u64 ram_pages;
+	/* The same if the granules are the CPU's pages, and else 0. */
 	u64 nr_pages;
 	/* The identity windows, or 0. */
 	u64 first_page;
-	/* Both by access, and then by the leaf's place in RAM. */
-	struct rf_leaf **identity_leaves, **borrowing_leaves;
+	/* By rf_leaf_index(). Read under RCU, and written under `leaves_lock`. */
+	struct rf_leaf **table;
 	/* By I/O page >> rf_leaf_order(). */
 	struct rf_leaf **borrowers;
 	u64 nr_borrowers;
@@ -66,8 +68,10 @@ struct rf_cache {
 	for (struct rf_leaf *leaf = smp_load_acquire(&(cache)->leaves); leaf; \
 	     leaf = smp_load_acquire(&leaf->next))
 
-/* The leaf for this slot, or NULL if memory is short. */
-struct rf_leaf *rf_leaf_create(struct rf_cache *cache, struct rf_leaf **slot, u64 io_page);
+/* Makes the table span this RAM, as far as the windows do. It may sleep. */
+int rf_leaves_span(struct rf_cache *cache, u64 ram_pages);
+/* The leaf with this index, or NULL if memory is short. */
+struct rf_leaf *rf_leaf_create(struct rf_cache *cache, u64 index, u64 io_page);
 /* Gives a leaf addresses from the arena. The caller owns one of its pages. */
 bool rf_leaf_borrow(struct rf_cache *cache, struct rf_leaf *leaf, u64 limit);
 /* Goes round all leaves, one for each call. NULL if there is none. */
@@ -78,6 +82,16 @@ void rf_leaves_prune(struct rf_cache *cache);
 static inline struct rf_cache *rf_cache_of(struct rf_store *store)
 {
 	return container_of(store, struct rf_cache, store);
+}
+
+static inline u64 rf_leaf_index(u64 granule, u64 kind)
+{
+	return granule / RF_LEAF_PAGES * RF_LEAF_KINDS + kind;
+}
+
+static inline struct rf_leaf *rf_leaf_find(struct rf_cache *cache, u64 granule, u64 kind)
+{
+	return smp_load_acquire(&smp_load_acquire(&cache->table)[rf_leaf_index(granule, kind)]);
 }
 
 /* Of the I/O pages that a leaf spans. */

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ringfence_lab::host::{self, EDU, IGB};
-use ringfence_lab::{Edu, Launch, Nic, wait_until};
+use ringfence_lab::{Direction, Edu, Launch, MIB, Nic, PAGE, wait_until};
 
 use crate::bad_input::assert_refused;
 
@@ -72,7 +72,7 @@ fn what_cannot_work_is_refused_up_front() {
     let virtio_mem = "size=512M,hotplug_method=virtio-mem,hotplug_size=1G";
     for (launch, words) in [
         (launch.clone().set("--memory", virtio_mem), ["virtio-mem", "hotplug_method=acpi"]),
-        (launch.clone().with("--balloon", "size=0"), ["balloon", "remove it"]),
+        (launch.clone().with("--balloon", "size=512M"), ["balloon", "make it smaller"]),
         (launch.with("--restore", "source_url=file:///tmp"), ["not protected", "vm.restore"]),
     ] {
         assert_refused(&launch, &[], words);
@@ -115,4 +115,35 @@ fn ram_and_a_vcpu_that_were_added_later_do_not_get_in_the_way_of_a_switch() {
     }
     assert_eq!(guest.status().count("host/refused"), 0);
     guest.power_off();
+}
+
+#[test]
+fn added_ram_needs_no_more_requests_than_boot_ram() {
+    let Some(launch) = tenant() else { return };
+    for policy in ["persistent,idle=3600s", "direct-map"] {
+        let launch =
+            launch.clone().set("--policy", policy).set("--memory", "size=512M,hotplug_size=8G");
+        let launch = launch
+            .set("--api-socket", "path=/tmp/added.sock")
+            .cmdline("memhp_default_state=online");
+        let guest = launch.device(EDU).boot("ringfence edu");
+        let edu = Edu::of(&guest, EDU);
+        edu.run("mask", &[48]);
+        host::sh("/lab/external/ch-remote --api-socket /tmp/added.sock resize --memory 1G");
+        let mut phys = 0;
+        wait_until("the guest uses its new RAM", || {
+            phys = edu.alloc(1);
+            phys >= 1 << 32
+        });
+        if policy == "direct-map" {
+            wait_until("that is mapped too", || guest.status().count("pinned_bytes") >= 1024 * MIB);
+        }
+        let receive =
+            || edu.changes(phys, || _ = edu.receive(phys, PAGE, Direction::FromDevice, 0));
+        assert!(receive());
+        let before = guest.status();
+        assert!(receive() && receive());
+        assert_eq!(guest.status().requests_since(&before), 0, "{policy}");
+        guest.power_off();
+    }
 }

@@ -1,5 +1,6 @@
 //! Tests that need programs from no package registry. Each skips, and says so, without its own.
 
+mod balloon;
 mod ch_remote;
 mod engine;
 pub mod fleet;

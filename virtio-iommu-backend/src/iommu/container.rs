@@ -7,6 +7,7 @@ use super::Refusal;
 use super::ledger::Ledger;
 use super::mappings::Mapping;
 use super::page_tables::PageTables;
+use super::spare;
 use crate::host_iommu::{Access, HostIommu, HostLimits};
 use crate::ram::{self, GuestRam};
 
@@ -107,6 +108,9 @@ impl Container {
     ) -> Result<(), Refusal> {
         let last = address + (memory.len() as u64 - 1);
         self.tables.admit(address, last, ledger.table_limit, may_stray)?;
+        if !access.write {
+            ram::make_own(&memory);
+        }
         ledger.counters.map_ioctls += 1;
         self.is_used = true;
         self.host.map(address, memory, access).map_err(Refusal::Host)?;
@@ -122,18 +126,23 @@ impl Container {
         ram: &GuestRam,
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
-        if let Some(memory) = mapping.sole_piece(ram) {
+        if let Some(memory) = mapping.sole_piece(ram).filter(|_| !mapping.is_wholesale) {
             self.check_room(Load { mappings: 1, bytes: memory.len() as u64 }, ledger)?;
             return self.pin(mapping.first, memory, mapping.access, mapping.may_stray, ledger);
         }
         self.check_room(Load::of(&[*mapping], ram), ledger)?;
         let mut made = Load::default();
         for piece in mapping.pieces(ram) {
+            // The first check is for all of it. Others may take memory while we pin.
+            let end = if made.mappings == 0 { mapping.target().end } else { piece.end };
+            let spare = ledger.spare_memory.as_ref().filter(|_| mapping.is_wholesale);
+            let has_room = spare::check_room(spare, ram, piece.start..end);
             let size = piece.end - piece.start;
             let address = mapping.first + (piece.start - mapping.phys);
             let result = ram::slice(ram, piece.start, size as usize)
                 .ok_or_else(|| Refusal::Host(std::io::Error::other("the memory is no longer RAM")))
                 .and_then(|memory| {
+                    has_room?;
                     self.pin(address, memory, mapping.access, mapping.may_stray, ledger)
                 });
             if let Err(refusal) = result {

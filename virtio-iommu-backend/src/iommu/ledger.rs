@@ -7,7 +7,7 @@ use ringfence_policies::{PAGE_SIZE, PinLimit, PinLimiter};
 use super::events::{Event, Events};
 use super::page_tables::TableLimit;
 use super::status::{HostCounters, Rejection};
-use super::{Refusal, wire};
+use super::{Refusal, SpareMemory, wire};
 use crate::guest_warn;
 
 const REJECTIONS_KEPT: usize = 16;
@@ -19,6 +19,7 @@ pub struct Ledger {
     /// The policy's. It is lower than `pin_limit` while a switch has yet to get below it.
     pub wanted_limit: Option<PinLimit>,
     pub limits_hit: BTreeMap<&'static str, u64>,
+    pub spare_memory: Option<SpareMemory>,
     /// Bytes for each container, even where nothing limits what is pinned.
     pub space_limit: u64,
     pub table_limit: TableLimit,
@@ -67,6 +68,7 @@ impl Ledger {
             Refusal::MappingLimit(_) => "host_mappings",
             Refusal::SpaceLimit(_) => "mapped_bytes",
             Refusal::TableLimit => "page_tables",
+            Refusal::NoMemory(_) => "host_memory",
             _ => "host_kernel",
         }
     }

@@ -3,8 +3,9 @@
 //! `groups` (what each device reaches), `container` (the host's budget), and then a
 //! [`HostIommu`](crate::host_iommu::HostIommu).
 //! A request starts at a kick in `device`, or in `poller`. A trapped register comes in through `registers`.
-//! The operator comes in through `operating` and `switch`, and sees `board`.
+//! The operator comes in through `operating`, `switch` and `balloon`, and sees `board`.
 
+mod balloon;
 mod board;
 mod container;
 mod counters;
@@ -28,15 +29,18 @@ mod registers;
 mod request;
 mod service;
 mod software;
+mod spare;
 pub mod status;
 mod switch;
 pub mod wire;
 
+pub use balloon::BalloonConfig;
 pub use crash::{Crash, CrashWatcher};
 pub use device::Iommu;
 pub use figures::Figures;
 pub use groups::{Endpoint, MAX_ENDPOINTS};
 pub use refusal::Refusal;
 pub use service::IommuConfig;
+pub use spare::{Spare, SpareMemory};
 pub use status::Outcome;
 pub use switch::NO_FAULT_READER;

@@ -15,6 +15,8 @@ use crate::ram::{self, GuestRam};
 /// The lock is fair, so only a single request that pins or unpins much can take longer.
 const STATUS_PATIENCE: Duration = Duration::from_millis(200);
 const GLANCE: Duration = Duration::from_millis(5);
+/// The host's huge page.
+const FRAME: u64 = 2 << 20;
 
 /// These wait for the request that is being served.
 impl Iommu {
@@ -52,7 +54,11 @@ impl Iommu {
     }
 
     pub fn set_ram(&self, ram: GuestRam) -> Result<(), Refusal> {
-        self.change(|service| service.domains.set_ram(Arc::new(ram)))
+        self.change(|service| {
+            let result = service.domains.set_ram(Arc::new(ram));
+            service.tell_of_memory();
+            result
+        })
     }
 }
 
@@ -67,8 +73,12 @@ impl Iommu {
         self.board.limits.on_fault_under(&self.board.snapshot().policy)
     }
 
+    pub fn ram(&self) -> Arc<GuestRam> {
+        self.board.snapshot().ram.clone()
+    }
+
     pub fn ram_bytes(&self) -> u64 {
-        ram::size(&self.board.snapshot().ram)
+        ram::size(&self.ram())
     }
 
     /// Those that are still kept.
@@ -98,11 +108,20 @@ impl Iommu {
         self.board.was_busy.store(service.is_none(), Relaxed);
         let Some(service) = service else {
             let reachable_bytes = self.ram_bytes();
-            return Protection { busy: true, reachable_bytes, ..self.board.status() };
+            let pinned_frames = reachable_bytes.div_ceil(FRAME);
+            return Protection {
+                busy: true,
+                reachable_bytes,
+                pinned_frames,
+                ..self.board.status()
+            };
         };
         service.publish();
-        let (status, reachable) = (self.board.status(), service.domains.reachable());
+        let (status, mut reachable) = (self.board.status(), service.domains.reachable());
         drop(service);
-        Protection { reachable_bytes: status::distinct_bytes(reachable), ..status }
+        reachable.sort_unstable_by_key(|range| range.start);
+        let [reachable_bytes, pinned_frames] =
+            [1, FRAME].map(|unit| status::distinct_units(&reachable, unit));
+        Protection { reachable_bytes, pinned_frames, ..status }
     }
 }

@@ -34,6 +34,10 @@ pub enum Refusal {
         "a group's addresses are so scattered that their page tables have reached the limit; only a restart of the tenant frees those"
     )]
     TableLimit,
+    #[error("{0}")]
+    NoMemory(String),
+    #[error("the host refused to free the guest's pages: {0}")]
+    Discard(io::Error),
     #[error("the host refused a map: {0}")]
     Host(io::Error),
     #[error("DMA is halted until the guest resets its IOMMU: {0}")]
@@ -47,14 +51,16 @@ impl Refusal {
             Self::Unsupported(_) | Self::Unfit(_) => wire::S_UNSUPP,
             Self::NoEndpoint(_) | Self::NoDomain(_) | Self::NoSwitch => wire::S_NOENT,
             Self::Range { .. } => wire::S_RANGE,
-            Self::MappingLimit(_) | Self::PinLimit(_) | Self::SpaceLimit(_) | Self::TableLimit => {
-                wire::S_NOMEM
-            }
+            Self::MappingLimit(_)
+            | Self::PinLimit(_)
+            | Self::SpaceLimit(_)
+            | Self::TableLimit
+            | Self::NoMemory(_) => wire::S_NOMEM,
             Self::Host(error) => match error.kind() {
                 io::ErrorKind::OutOfMemory | io::ErrorKind::StorageFull => wire::S_NOMEM,
                 _ => wire::S_DEVERR,
             },
-            Self::Halted(_) => wire::S_DEVERR,
+            Self::Halted(_) | Self::Discard(_) => wire::S_DEVERR,
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Decodes the host's own copy of a request, which the guest can no longer change.
 
-use ringfence_policies::Guest;
+use std::ops::Range;
+
+use ringfence_policies::{Guest, PAGE_SIZE};
 use zerocopy::FromBytes;
 
 use super::mappings::Mapping;
@@ -30,6 +32,7 @@ pub enum Request<'a> {
     Sleep { domain: u32, from_address: u64 },
     Batch { domain: u32, ops: &'a [wire::Op] },
     Counters { cpu: u32, phys: u64, size: usize },
+    Memory { word: wire::Memory, given_up: Vec<Range<u64>> },
 }
 
 pub fn has(features: u64, bit: u32) -> bool {
@@ -48,6 +51,7 @@ pub fn reply_size(request_type: u8, features: u64) -> Option<usize> {
             wire::F_EXTENSION,
             size_of::<wire::SleepReply>() + wire::SLEEP_OPS * size_of::<wire::Op>(),
         ),
+        wire::T_MEMORY => (wire::F_EXTENSION, size_of::<wire::MemoryReply>()),
         wire::T_COUNTERS | wire::T_HOLDINGS => (wire::F_EXTENSION, 0),
         _ => return None,
     };
@@ -95,6 +99,14 @@ pub fn map_op(&Mapping { first, last, phys, access, .. }: &Mapping) -> wire::Op 
         phys,
         ..Default::default()
     }
+}
+
+fn given_up(
+    &wire::MemoryRange { phys, pages, .. }: &wire::MemoryRange,
+) -> Result<Range<u64>, Refusal> {
+    require(pages <= wire::MEMORY_RANGE_PAGES, "a range that is given back has over 1024 pages")?;
+    let end = phys.checked_add(u64::from(pages) * PAGE_SIZE).filter(|_| phys % PAGE_SIZE == 0);
+    Ok(phys..end.ok_or(Refusal::Invalid("a range that is given back is unaligned or wraps"))?)
 }
 
 impl<'a> Request<'a> {
@@ -146,6 +158,17 @@ impl<'a> Request<'a> {
                 let (ops, _) = <[wire::Op]>::ref_from_prefix_with_elems(rest, count as usize)
                     .map_err(|_| Refusal::Invalid("a batch is shorter than its count"))?;
                 Self::Batch { domain, ops }
+            }
+            wire::T_MEMORY => {
+                let word: wire::Memory = read(bytes)?;
+                let (count, rest) = (word.count as usize, &bytes[size_of::<wire::Memory>()..]);
+                require(count <= wire::MEMORY_RANGES, "over 16 ranges are given back at once")?;
+                let (ranges, _) = <[wire::MemoryRange]>::ref_from_prefix_with_elems(rest, count)
+                    .map_err(|_| Refusal::Invalid("a MEMORY request is shorter than its count"))?;
+                Self::Memory {
+                    word,
+                    given_up: ranges.iter().map(given_up).collect::<Result<_, _>>()?,
+                }
             }
             wire::T_COUNTERS => {
                 let wire::ShareCounters { cpu, phys, size, .. } = read(bytes)?;

@@ -36,6 +36,12 @@ pub struct Protection {
     pub pin_limit_bytes: Option<u64>,
     #[serde(default)]
     pub pin_limit_by: Option<PinLimiter>,
+    /// The guest's 2 MiB frames in which a page is pinned. The host can neither swap nor merge one whole.
+    #[serde(default)]
+    pub pinned_frames: u64,
+    /// `None` unless the operator has asked for memory back.
+    #[serde(default)]
+    pub balloon: Option<BalloonStatus>,
     /// Guest RAM that some device can reach now.
     pub reachable_bytes: u64,
     /// The unit in which the policy in force maps.
@@ -58,6 +64,19 @@ pub struct Protection {
     pub host: HostCounters,
     /// The guest's own word. `None` unless it runs `ringfence.ko`.
     pub guest: Option<GuestCounters>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct BalloonStatus {
+    /// What the guest is to do without, and what it says that it does.
+    pub wanted_bytes: u64,
+    pub held_bytes: u64,
+    pub free_page_reporting: bool,
+    pub deflate_on_oom: bool,
+    /// Whether the guest reports its free pages now.
+    pub reporting: bool,
+    /// Why memory does not come back as asked.
+    pub reason: Option<String>,
 }
 
 /// The `[limits]` of the host and of the tenant's file together. `None` is no limit.
@@ -204,7 +223,7 @@ pub struct HostCounters {
     /// Kicks of a request queue.
     pub exits: u64,
     pub requests: u64,
-    /// The requests among them in which the frontend only says what its drivers hold.
+    /// The requests among them in which the frontend says what its drivers hold, or gives memory back.
     #[serde(default)]
     pub reports: u64,
     pub maps: u64,
@@ -308,13 +327,13 @@ impl From<wire::Counters> for GuestCounters {
     }
 }
 
-/// The size of the ranges' union.
-pub(super) fn distinct_bytes(mut ranges: Vec<Range<u64>>) -> u64 {
-    ranges.sort_unstable_by_key(|range| range.start);
-    let (mut bytes, mut covered) = (0, 0);
+/// How many units of this size the ranges touch. They must be in the order of their starts.
+pub(super) fn distinct_units(ranges: &[Range<u64>], unit: u64) -> u64 {
+    let (mut units, mut covered) = (0, 0);
     for range in ranges {
-        bytes += range.end.saturating_sub(range.start.max(covered));
-        covered = covered.max(range.end);
+        let (start, end) = (range.start / unit, range.end.div_ceil(unit));
+        units += end.saturating_sub(start.max(covered));
+        covered = covered.max(end);
     }
-    bytes
+    units
 }

@@ -87,6 +87,7 @@ constants! {
         T_SWITCH: u8 = 0x83;
         T_HOLDINGS: u8 = 0x84;
         T_SLEEP: u8 = 0x85;
+        T_MEMORY: u8 = 0x86;
 
         HELLO_F_SWITCH: u32 = 1;
         HELLO_F_IN_PLACE: u32 = 2;
@@ -97,6 +98,10 @@ constants! {
         SWITCH_UNDO: u32 = 4;
         SWITCH_END: u32 = 5;
         POLICY_F_EMPTY: u32 = 1;
+        MEMORY_RANGES: usize = 16;
+        MEMORY_RANGE_PAGES: u32 = 1024;
+        MEMORY_F_REPORT: u32 = 1;
+        MEMORY_F_DEFLATE_ON_OOM: u32 = 2;
 
         OP_MAP: u8 = 1;
         OP_UNMAP: u8 = 2;
@@ -162,7 +167,7 @@ structures! {
     Policy = "ringfence_policy" {
         generation: u32, id: u8, allocator: u8, deferred: u8, granule_order: u8, flush_batch: u32,
         flush_delay_us: u32, cache_granules: u32, idle_ms: u32, ram_end: u64, flags: u32,
-        most_granules: u32, reserved1: [u8; 24],
+        most_granules: u32, ram_limit: u64, reserved1: [u8; 16],
     }
     Holdings = "ringfence_holdings" {
         r#type: u32, endpoint: u32, lasting: u32, reserved: u32, wider: u64, dropped: u64,
@@ -172,6 +177,13 @@ structures! {
     BatchReply = "ringfence_batch_reply" { done: u32, }
     Sleep = "ringfence_sleep" { r#type: u32, domain: u32, from_address: u64, }
     SleepReply = "ringfence_sleep_reply" { count: u32, mappings: u32, }
+    Memory = "ringfence_memory" {
+        r#type: u32, count: u32, flags: u32, reserved: u32, balloon_pages: u64,
+    }
+    MemoryRange = "ringfence_memory_range" { phys: u64, pages: u32, reserved: u32, }
+    MemoryReply = "ringfence_memory_reply" {
+        balloon_pages: u64, ram_end: u64, flags: u32, reserved: u32,
+    }
     ShareCounters = "ringfence_share_counters" {
         r#type: u32, cpu: u32, phys: u64, size: u32, reserved: u32,
     }

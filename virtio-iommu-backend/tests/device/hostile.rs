@@ -18,7 +18,7 @@ fn word() -> impl Strategy<Value = u32> {
 proptest! {
     #[test]
     fn any_request(
-        requests in vec((prop_oneof![0..7u32, 0x80..0x84u32], vec(word(), 0..24), 0..1100usize), 1..20),
+        requests in vec((prop_oneof![0..7u32, 0x80..0x87u32], vec(word(), 0..24), 0..1100usize), 1..20),
     ) {
         let driver = Driver::with("direct-map", 64);
         driver.start(true);

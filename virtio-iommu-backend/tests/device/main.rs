@@ -4,6 +4,7 @@ mod bounds;
 mod choosing;
 mod edges;
 mod fail_nth;
+mod giving_back;
 mod hostile;
 mod limits;
 mod map_queues;

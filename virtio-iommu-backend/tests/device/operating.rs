@@ -72,7 +72,7 @@ fn added_ram_does_not_interrupt_a_device_that_reaches_all_ram() {
 }
 
 #[test]
-fn a_frontends_window_holds_only_the_ram_that_it_was_told_of() {
+fn a_frontends_window_gets_added_ram_only_if_it_names_the_pages() {
     let driver = with_half_its_ram("direct-map");
     driver.start(true);
     driver.hello(!0, 0);
@@ -80,7 +80,7 @@ fn a_frontends_window_holds_only_the_ram_that_it_was_told_of() {
     driver.iommu.set_ram(driver.ram.clone()).unwrap();
     let slice = op(wire::OP_MAP_RAM, 2 << 32, u32::MAX, REGION - PAGE);
     assert_eq!(driver.batch(1, &[op(wire::OP_MAP_RAM, 1 << 32, 0, 0), slice]), (wire::S_OK, 2));
-    assert_eq!(driver.hosts[0].bytes(), REGION + PAGE);
+    assert_eq!(driver.hosts[0].bytes(), REGION + (PAGE + REGION));
 }
 
 #[test]

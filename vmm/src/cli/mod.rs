@@ -21,6 +21,7 @@ mod output;
 mod policy;
 mod power;
 mod probe;
+mod resize;
 mod run;
 mod serve;
 mod status;
@@ -64,6 +65,7 @@ enum Command {
     Reboot(power::Reboot),
     Pause(power::Pause),
     Resume(power::Resume),
+    Resize(resize::Resize),
     Top(top::Top),
     Events(events::Events),
     Policy(policy::Policy),
@@ -116,6 +118,7 @@ impl Cli {
             Command::Reboot(it) => it.execute(output).map(Into::into),
             Command::Pause(it) => it.execute(output).map(Into::into),
             Command::Resume(it) => it.execute(output).map(Into::into),
+            Command::Resize(it) => it.execute(output).map(Into::into),
             Command::Stop(it) => it.execute(output).map(Into::into),
             Command::Top(it) => it.execute(output).map(Into::into),
             Command::Events(it) => it.execute().map(Into::into),

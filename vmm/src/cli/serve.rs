@@ -14,12 +14,13 @@ use super::output::Output;
 use crate::cloud_hypervisor::Upstream;
 use crate::control::{self, EngineHandle, Identity, Tenant, TenantName};
 use crate::export::{Exports, Shared};
-use crate::flags::{DeviceFlag, ProtectionFlags};
+use crate::flags::{DeviceFlag, MachineFlags, ProtectionFlags, memory_size};
 use crate::host_config::HostConfig;
 use crate::life::Life;
 use crate::outcome::Ending;
 use crate::own_user::{self, Needs};
 use crate::policy_choice::PolicyChoice;
+use crate::protected::Sizing;
 use crate::sandbox::{Files, confine_server};
 use crate::{logging, rlimits, systemd};
 
@@ -40,6 +41,12 @@ pub struct Serve {
     /// The most vCPUs that the guest will have; each gets a request queue
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     vcpus: u16,
+    /// Memory for the host to have back: [size=]<bytes>[,free_page_reporting=on][,deflate_on_oom=on]. The VMM must have no balloon of its own
+    #[arg(long)]
+    balloon: Option<String>,
+    /// The most RAM that the VMM may add later, which is then as fast as the rest
+    #[arg(long, value_parser = memory_size)]
+    hotplug_size: Option<u64>,
     /// cloud-hypervisor's --api-socket, through which a stop presses the guest's power button [default: vmm.sock, beside the devices' sockets]
     #[arg(long)]
     vmm_api: Option<PathBuf>,
@@ -65,6 +72,11 @@ impl Serve {
         let devices = DeviceFlag::parse_all(&self.protection.device, &terms.policy, true);
         let devices = devices.context("--device")?;
         ensure!(!devices.is_empty(), "there is nothing to serve; give --device");
+        let mut machine = MachineFlags { balloon: self.balloon, ..Default::default() };
+        let balloon = machine.spell_out().and_then(|()| machine.balloon())?;
+        balloon.map_or(Ok(()), |it| it.check(u64::MAX, &terms.policy)).context("--balloon")?;
+        let sizing =
+            Sizing { vcpus: self.vcpus, balloon, hotplug_bytes: self.hotplug_size.unwrap_or(0) };
         rlimits::raise_soft_limits();
 
         let socket = control::Socket::claim(&self.name)?;
@@ -79,7 +91,7 @@ impl Serve {
         logging::stop_waiting()?;
         let life = Arc::<Life>::default();
         let mut exports =
-            Exports::new(&folder.0, terms, self.vcpus, self.protection.assignment(&host), &life)?;
+            Exports::new(&folder.0, terms, sizing, self.protection.assignment(&host), &life)?;
         // The size of the guest's RAM is known only once the VMM connects.
         let offers = exports.add(&devices, &[], 0)?;
         let (stop, stopped) = mpsc::channel();

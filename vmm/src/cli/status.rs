@@ -68,6 +68,29 @@ fn pinned(status: &TenantStatus) -> String {
     format!("{} of {most}", mebibytes(pinned_bytes))
 }
 
+fn memory_rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
+    let mut rows = Vec::from_iter(status.host_memory.map(|it| {
+        let [resident, swapped, returned] =
+            [it.resident_bytes, it.swapped_bytes, it.returned_bytes].map(mebibytes);
+        (
+            "memory",
+            format!("{resident} resident, {swapped} swapped, {returned} returned or never touched"),
+        )
+    }));
+    if let Some(balloon) = &status.protection.balloon {
+        let [held, wanted] = [balloon.held_bytes, balloon.wanted_bytes].map(mebibytes);
+        let reports = if balloon.reporting { "; the guest reports its free pages" } else { "" };
+        rows.push(("balloon", format!("{held} of {wanted}{reports}")));
+        rows.extend(balloon.reason.clone().map(|reason| ("  but", reason)));
+    }
+    rows.push(("pinned", pinned(status)));
+    rows.push((
+        "  frames",
+        format!("{} of 2 MiB have a pinned page", status.protection.pinned_frames),
+    ));
+    rows
+}
+
 fn limits(limits: &LimitsStatus) -> impl Iterator<Item = (&'static str, String)> {
     let lines = [
         limits.max_pinned_bytes.map(|bytes| format!("max_pinned = {}", format_size(bytes))),
@@ -177,8 +200,8 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
             rows.push(("stopped", format!("{queues}, until the driver resets the device")));
         }
     }
+    rows.extend(memory_rows(status));
     rows.extend([
-        ("pinned", pinned(status)),
         ("reachable", reachable(protection)),
         ("mappings", protection.host_mappings.to_string()),
         ("faults", count_or_unknown(protection.faults)),

@@ -10,6 +10,7 @@ use crossterm::{cursor, execute, queue, style, terminal};
 
 use super::list::{self, Answers};
 use super::output::{Output, mebibytes};
+use crate::control::api::TenantStatus;
 use crate::control::{self, Label, client};
 use crate::outcome::Ending;
 
@@ -41,9 +42,12 @@ impl Screen {
 
     fn draw(&self, answers: &Answers) -> io::Result<()> {
         let running = answers.iter().filter_map(|(_, answer)| answer.as_ref().ok());
-        let pinned = mebibytes(running.map(|status| status.protection.pinned_bytes).sum());
+        let sum = |bytes: fn(&TenantStatus) -> u64| mebibytes(running.clone().map(bytes).sum());
+        let promised = sum(|it| it.memory_bytes);
+        let resident = sum(|it| it.host_memory.map_or(0, |it| it.resident_bytes));
+        let pinned = sum(|it| it.protection.pinned_bytes);
         let text = format!(
-            "tenants: {}, pinned: {pinned}; q ends this\n\n{}",
+            "tenants: {}, RAM: {promised}, resident: {resident}, pinned: {pinned}; q ends this\n\n{}",
             answers.len(),
             list::as_table(answers)
         );

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::http::{Request, Response};
 use super::landlock::Rules;
+use super::resizing;
 use super::snapshot::{self, StandIn};
 use super::upstream::{ROOT, Upstream};
 use super::vm_config::{self, Shape, items};
@@ -143,10 +144,7 @@ impl Api {
                 self.upstream.forward(&request)
             }
             ("PUT", "vm.resize") if !exports.is_empty() => {
-                if let Some(bytes) = json_object(&request)?["desired_ram"].as_u64() {
-                    exports.check_fit(bytes)?;
-                }
-                self.upstream.forward(&request)
+                resizing::resize(json_object(&request)?, exports, &self.upstream)
             }
             ("PUT", "vm.delete") => self.upstream.forward(&request).inspect(|response| {
                 if response.is_success() {
@@ -157,6 +155,9 @@ impl Api {
                 let mut body = json_object(&request)?;
                 if action == "vm.add-vdpa" {
                     vm_config::check_vdpa(&body)?;
+                }
+                if action == "vm.add-vdpa" || action == "vm.add-user-device" {
+                    exports.shared.iommu.keep_all_memory(vm_config::FOREIGN_DMA);
                 }
                 if action == "vm.add-disk" {
                     self.files.adopt_disk(&mut body)?;
@@ -174,13 +175,13 @@ impl Api {
         if iommu.status().host.switches > 0 {
             policies.insist_on(iommu.policy());
         }
-        Exports::new(
-            &self.folder,
-            policies.for_tenant(&shape.words)?,
-            shape.vcpus,
-            self.assignment,
-            &self.life,
-        )
+        let terms = policies.for_tenant(&shape.words)?;
+        shape.sizing.balloon.map_or(Ok(()), |it| it.check(shape.memory_bytes, &terms.policy))?;
+        let fresh = Exports::new(&self.folder, terms, shape.sizing, self.assignment, &self.life)?;
+        if shape.has_foreign_dma {
+            fresh.shared.iommu.keep_all_memory(vm_config::FOREIGN_DMA);
+        }
+        Ok(fresh)
     }
 
     fn create(&self, exports: &mut Exports, request: &Request) -> anyhow::Result<Response> {
@@ -198,9 +199,9 @@ impl Api {
 
         self.files.adopt(&mut vm)?;
 
-        let shape = Shape::of(&vm);
+        let shape = resizing::take_balloon(&mut vm)?;
         let mut fresh = self.fresh_exports(&shape)?;
-        if !flags.is_empty() {
+        if !flags.is_empty() || shape.sizing.balloon.is_some() {
             shape.check_takes_devices()?;
             let offers = fresh.add(&flags, &shape.used_slots, shape.memory_bytes)?;
             let ours = offers.iter().map(vm_config::user_device);
@@ -293,6 +294,7 @@ impl Api {
         config["devices"] = items(&all).iter().filter_map(offer).filter_map(describe).collect();
         config["user_devices"] =
             items(&all).iter().filter(|it| offer(it).is_none()).cloned().collect();
+        resizing::show_balloon(&mut info, &exports.shared.iommu);
         Ok(Response { body: info.to_string().into(), ..response })
     }
 }

@@ -116,13 +116,22 @@ pub fn shape(config: &Config) -> anyhow::Result<Shape> {
         "memory": parsed(&machine.memory).context("--memory")?,
         "payload": { "cmdline": machine.cmdline },
         "platform": values("--platform").next(),
-        "balloon": has_flag(config, "--balloon").then_some(true),
+        "vdpa": values("--vdpa").collect::<Value>(),
+        "user_devices": values("--user-device").collect::<Value>(),
         "pvmemcontrol": has_flag(config, "--pvmemcontrol").then_some(true),
         "anything_with_a_slot": all.filter_map(|text| to_json(text).ok()).collect::<Value>(),
     });
     vm["memory"]["zones"] = values("--memory-zone").collect();
     values("--vdpa").try_for_each(|device| vm_config::check_vdpa(&device))?;
-    Ok(Shape::of(&vm))
+    let mut shape = Shape::of(&vm);
+    // A VM that can never get a device keeps cloud-hypervisor's balloon, which needs no frontend.
+    if boots(config)
+        && shape.can_share_memory()
+        && (config.has_devices || config.api_socket.is_some())
+    {
+        shape.sizing.balloon = machine.balloon()?;
+    }
+    Ok(shape)
 }
 
 /// As `vm_config::remove_own_iommu`. What has no such key stays as it was typed.
@@ -162,6 +171,8 @@ pub fn arguments(
         true => Some(shared(machine.memory.as_deref().unwrap_or("size=512M"))?),
         false => machine.memory.clone(),
     };
+    let is_ours = shape(config)?.sizing.balloon.is_some();
+    let its_balloon = machine.balloon.clone().filter(|_| !is_ours);
     add("--api-socket", Some(api_socket.into()));
     add("--kernel", machine.kernel.clone().map(Into::into));
     add("--initramfs", machine.initramfs.clone().map(Into::into));
@@ -169,6 +180,7 @@ pub fn arguments(
         ("--cmdline", &machine.cmdline),
         ("--cpus", &machine.cpus),
         ("--memory", &memory),
+        ("--balloon", &its_balloon),
         ("--serial", &machine.serial),
         ("--console", &console),
     ] {
@@ -244,6 +256,18 @@ mod tests {
     }
 
     #[test]
+    fn a_vm_that_has_a_device_never_gets_the_stock_balloon() {
+        for has_devices in [false, true] {
+            let config =
+                Config { has_devices, ..config("size=1G", "--firmware f --balloon size=0") };
+            let config = config.with_one_balloon();
+            let passed = arguments(&config, &[], "s".as_ref()).unwrap();
+            assert_eq!(passed.contains(&"--balloon=size=0".into()), !has_devices, "{passed:?}");
+            assert_eq!(shape(&config).unwrap().sizing.balloon.is_some(), has_devices);
+        }
+    }
+
+    #[test]
     fn a_disks_switches_are_read_as_the_api_has_them() {
         let disk = to_json("path=d,direct=on,readonly=off").unwrap();
         assert_eq!(disk, json!({ "path": "d", "direct": true, "readonly": false }));
@@ -254,7 +278,7 @@ mod tests {
         for (memory, flags, cause) in [
             ("size=1G,hotplug_method=virtio-mem,hotplug_size=1G", "-v", "virtio-mem"),
             ("size=1G,mergeable=on", "-v", "mergeable"),
-            ("size=1G", "--balloon size=0", "balloon"),
+            ("size=1G", "--pvmemcontrol", "pvmemcontrol"),
             ("size=0", "--memory-zone id=a,size=1G,file=/template", "private"),
         ] {
             let error = shape(&config(memory, flags)).unwrap().check_takes_devices().unwrap_err();

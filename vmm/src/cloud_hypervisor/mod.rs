@@ -38,6 +38,7 @@ mod named_files;
 mod pipes;
 mod process;
 mod proxy;
+mod resizing;
 mod snapshot;
 mod upstream;
 mod vm_config;
@@ -67,9 +68,17 @@ pub struct Config {
     pub sandboxed: bool,
     /// Whether its standard input and output are ringfence's ends of the serial port.
     pub has_our_stdio: bool,
+    pub has_devices: bool,
 }
 
 impl Config {
+    /// A tenant file may have its balloon among the engine's flags.
+    pub fn with_one_balloon(mut self) -> Self {
+        let passed_on = command_line::take_flag(&mut self, "--balloon");
+        self.machine.balloon = self.machine.balloon.or(passed_on);
+        self
+    }
+
     pub fn shape(&self) -> anyhow::Result<Shape> {
         command_line::shape(self)
     }
@@ -167,10 +176,13 @@ impl Engine {
         let mut exports = Exports::new(
             &folder.0,
             policies.for_tenant(&shape.words)?,
-            shape.vcpus,
+            shape.sizing,
             config.assignment,
             &life,
         )?;
+        if shape.has_foreign_dma {
+            exports.shared.iommu.keep_all_memory(vm_config::FOREIGN_DMA);
+        }
         let offers = exports.add(devices, &shape.used_slots, shape.memory_bytes)?;
 
         let HandedOver { files, mut monitor, serial } =

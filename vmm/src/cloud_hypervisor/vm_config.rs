@@ -5,16 +5,22 @@ use serde_json::{Value, json};
 
 use crate::export::Offer;
 use crate::flags::{DEFAULT_MEMORY, DeviceFlag};
+use crate::protected::Sizing;
+
+pub const FOREIGN_DMA: &str =
+    "a vDPA or vfio-user device that ringfence does not protect may have all RAM pinned";
 
 /// What we need to know of a VM before it gets a device.
 #[derive(Default)]
 pub struct Shape {
-    pub vcpus: u16,
+    pub sizing: Sizing,
     pub memory_bytes: u64,
     pub used_slots: Vec<u8>,
     /// Where the tenant may name its policy.
     pub words: String,
     obstacle: Option<&'static str>,
+    /// Whether a device that is not ours may have all RAM pinned.
+    pub has_foreign_dma: bool,
 }
 
 pub fn items(list: &Value) -> &[Value] {
@@ -44,7 +50,7 @@ fn obstacle(vm: &Value) -> Option<&'static str> {
         Some("virtio-mem cannot tell us which RAM is plugged; use hotplug_method=acpi")
     } else if !vm["balloon"].is_null() || !vm["pvmemcontrol"].is_null() {
         Some(
-            "a balloon or pvmemcontrol would swap pages that the device still has mapped; remove it",
+            "cloud-hypervisor's own balloon or pvmemcontrol would replace pages that the device still has mapped; remove it",
         )
     } else if anywhere(|part| part["mergeable"] == true) {
         Some("mergeable memory cannot be shared with us; turn it off")
@@ -62,12 +68,22 @@ impl Shape {
         let size = vm["memory"]["size"].as_u64().unwrap_or(DEFAULT_MEMORY);
         let words = items(&vm["platform"]["oem_strings"]).iter().chain([&vm["payload"]["cmdline"]]);
         Self {
-            vcpus: vcpus[0].max(vcpus[1]).try_into().unwrap_or(u16::MAX),
+            sizing: Sizing {
+                vcpus: vcpus[0].max(vcpus[1]).try_into().unwrap_or(u16::MAX),
+                balloon: None,
+                hotplug_bytes: vm["memory"]["hotplug_size"].as_u64().unwrap_or(0),
+            },
+            has_foreign_dma: ["vdpa", "user_devices"].iter().any(|key| !items(&vm[key]).is_empty()),
             memory_bytes: zones.fold(size, u64::saturating_add),
             used_slots: slots_in(vm),
             words: words.filter_map(Value::as_str).collect::<Vec<_>>().join(" "),
             obstacle: obstacle(vm),
         }
+    }
+
+    /// Whether ringfence can give the VM a balloon in the place of cloud-hypervisor's.
+    pub fn can_share_memory(&self) -> bool {
+        self.obstacle.is_none()
     }
 
     pub fn check_takes_devices(&self) -> anyhow::Result<()> {

@@ -20,6 +20,7 @@ pub const LOAD: &str = "tenant.load";
 pub const PAUSE: &str = "tenant.pause";
 pub const RESUME: &str = "tenant.resume";
 pub const REBOOT: &str = "tenant.reboot";
+pub const RESIZE: &str = "tenant.resize";
 pub const LOG: &str = "tenant.log";
 pub const CONSOLE: &str = "tenant.console";
 pub const TYPE: &str = "tenant.type";
@@ -40,6 +41,9 @@ pub struct TenantStatus {
     pub engine: String,
     pub vcpus: u16,
     pub memory_bytes: u64,
+    /// `None` until it has been measured.
+    #[serde(default)]
+    pub host_memory: Option<HostMemory>,
     /// Kicks and trapped accesses, in the last second.
     pub exits_per_second: u64,
     /// Whether the guest has been asked to power off.
@@ -65,6 +69,23 @@ pub struct TenantStatus {
     pub life: LifeStatus,
     #[serde(flatten)]
     pub protection: Protection,
+}
+
+/// Where the guest's RAM is. The three add up to all of it.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct HostMemory {
+    pub resident_bytes: u64,
+    pub swapped_bytes: u64,
+    /// Given back, or never touched.
+    pub returned_bytes: u64,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Resize {
+    /// What the guest is to keep of its RAM.
+    pub size_bytes: u64,
+    pub timeout_ms: Option<u64>,
 }
 
 /// Of a policy that is set only for a time.

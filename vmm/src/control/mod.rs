@@ -8,6 +8,7 @@ mod labels;
 mod name;
 mod power;
 mod replies;
+mod resizing;
 mod routes;
 mod server;
 mod socket;
@@ -16,6 +17,7 @@ mod streams;
 mod switching;
 mod tenant;
 mod upkeep;
+mod usage;
 
 pub use labels::{Label, Labels};
 pub use name::TenantName;

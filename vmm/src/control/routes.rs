@@ -8,7 +8,7 @@ use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
 
 use super::replies::{Failure, Reply, Response, body_of, no_content, on_a_thread, with_json};
-use super::{Tenant, api, power, streams, switching};
+use super::{Tenant, api, power, resizing, streams, switching};
 
 const GETS: [&str; 8] = [
     api::STATUS,
@@ -20,13 +20,15 @@ const GETS: [&str; 8] = [
     "vmm.ping",
     "vm.info",
 ];
-const PUTS: [&str; 8] = [
+const PUTS: [&str; 10] = [
     api::SET_POLICY,
     api::STOP,
     api::PAUSE,
     api::RESUME,
     api::REBOOT,
     api::TYPE,
+    api::RESIZE,
+    "vm.resize",
     "vm.shutdown",
     "vmm.shutdown",
 ];
@@ -62,6 +64,8 @@ pub async fn route(request: Request<Incoming>, tenant: Arc<Tenant>) -> Reply {
         api::PAUSE => power::pause(&tenant).await,
         api::RESUME => power::resume(tenant).await,
         api::REBOOT => power::reboot(&body_of(request).await?, tenant).await,
+        api::RESIZE => resizing::resize(&body_of(request).await?, tenant).await,
+        "vm.resize" => resizing::resize_vm(&body_of(request).await?, tenant).await,
         "vmm.ping" => ok(ping()),
         "vm.info" => ok(info(&tenant)),
         api::STOP => Ok(last_response(Then::Stop)),
@@ -85,7 +89,7 @@ fn info(tenant: &Tenant) -> Value {
             _ if tenant.life.is_still() => "Paused",
             _ => "Running",
         },
-        "memory_actual_size": status.memory_bytes,
+        "memory_actual_size": status.memory_bytes.saturating_sub(status.protection.balloon.as_ref().map_or(0, |it| it.held_bytes)),
         "config": {
             "cpus": { "boot_vcpus": status.vcpus, "max_vcpus": status.vcpus },
             "memory": { "size": status.memory_bytes },

@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 use super::replies::Failure;
 use super::routes::{self, Then};
 use super::streams::Seat;
-use super::{Socket, Tenant, stop, upkeep};
+use super::{Socket, Tenant, stop, upkeep, usage};
 
 const MAX_CLIENTS: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,6 +31,7 @@ pub fn serve(socket: &Socket, tenant: Tenant) -> anyhow::Result<Arc<Tenant>> {
         let context = runtime.enter();
         stop::stop_on_signals(&tenant)?;
         upkeep::start(&tenant)?;
+        usage::start(tenant.clone())?;
         socket.listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(socket.listener.try_clone()?)?;
         drop(context);

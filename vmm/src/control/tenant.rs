@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringfence_backend::iommu::{Figures, Iommu};
 
-use super::api::TenantStatus;
+use super::api::{HostMemory, TenantStatus};
 use super::replies::Failure;
 use super::stop::Stop;
 use super::streams::Streams;
@@ -59,6 +59,7 @@ pub struct Tenant {
     labels: Labels,
     file: Option<PathBuf>,
     pub(super) per_second: Mutex<Figures>,
+    pub(super) host_memory: Mutex<Option<HostMemory>>,
     pub(super) hears_faults: AtomicBool,
     pub(super) stop: Stop,
     pub(super) streams: Streams,
@@ -78,6 +79,7 @@ impl Tenant {
             labels,
             file,
             per_second,
+            host_memory: Mutex::default(),
             hears_faults,
             stop,
             streams,
@@ -98,6 +100,7 @@ impl Tenant {
             engine: self.engine.name().into(),
             vcpus: self.engine.vcpus(),
             memory_bytes: self.engine.memory_bytes(),
+            host_memory: *self.host_memory.lock(),
             exits_per_second: per_second.exits,
             stopping: self.stop.has_begun(),
             full_disks: self.full_disks(),

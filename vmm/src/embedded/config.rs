@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use ringfence_backend::iommu::BalloonConfig;
 use ringfence_policies::PAGE_SIZE;
 use ringfence_policies::options::{self, OptionError, Result, format_size};
 
@@ -22,6 +23,7 @@ pub struct Config {
     pub boot: BootConfig,
     pub vcpus: u8,
     pub memory: MemoryConfig,
+    pub balloon: Option<BalloonConfig>,
     pub serial: SerialMode,
     pub disks: Vec<DiskConfig>,
 }
@@ -86,6 +88,7 @@ impl Config {
                 cmdline: text(&flags.cmdline),
             },
             memory,
+            balloon: flags.balloon()?,
             disks,
         })
     }

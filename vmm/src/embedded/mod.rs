@@ -17,7 +17,7 @@ use crate::control::EngineHandle;
 use crate::flags::{Assignment, DeviceFlag};
 use crate::life::Life;
 use crate::policy_choice::Terms;
-use crate::protected::{self, IOMMU_SLOT, ProtectedDevice};
+use crate::protected::{self, IOMMU_SLOT, ProtectedDevice, Sizing};
 use crate::slots::{PciAddress, Slots};
 
 mod acpi;
@@ -60,7 +60,7 @@ pub struct Engine {
     life: Arc<Life>,
     serial: Option<Arc<SerialPort>>,
     assigned: Vec<ProtectedDevice>,
-    /// Where the guest finds the IOMMU, unless every device is hidden from it.
+    /// Where the guest finds the IOMMU, unless it has neither a balloon nor a device to show.
     iommu_address: Option<PciAddress>,
     /// The IOMMU and the disks.
     emulated: Vec<(PciAddress, Arc<dyn PciFunction>)>,
@@ -102,11 +102,13 @@ impl Engine {
         let named = devices.iter().map(|device| device.slot);
         let mut slots =
             Slots::reserving(named.chain(config.disks.iter().map(|disk| disk.slot)).flatten())?;
-        let visible = devices.iter().any(|device| device.iommu);
+        let visible = config.balloon.is_some() || devices.iter().any(|device| device.iommu);
         let iommu_slot = visible.then(|| slots.take(IOMMU_SLOT)).transpose()?;
         let iommu_address = iommu_slot.map(|slot| PciAddress::new(slot, 0));
 
-        let iommu = protected::new_iommu(terms, config.vcpus.into(), Some(stock_driver), &life)?;
+        let sizing =
+            Sizing { vcpus: config.vcpus.into(), balloon: config.balloon, hotplug_bytes: 0 };
+        let iommu = protected::new_iommu(terms, sizing, Some(stock_driver), &life)?;
         let assigned =
             protected::open(&iommu, devices, &mut slots, protected::Engine::Embedded, assignment)?;
         let memory_bytes = config.memory.size;

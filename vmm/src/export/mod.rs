@@ -11,7 +11,7 @@ use ringfence_policies::FitError;
 use crate::flags::{Assignment, DeviceFlag};
 use crate::life::Life;
 use crate::policy_choice::Terms;
-use crate::protected::{self, Engine, IOMMU_SLOT, ProtectedDevice};
+use crate::protected::{self, Engine, IOMMU_SLOT, ProtectedDevice, Sizing};
 use crate::slots::{PciAddress, Slots};
 
 mod connection;
@@ -66,12 +66,13 @@ impl Exports {
     pub fn new(
         folder: &Path,
         terms: Terms,
-        vcpus: u16,
+        sizing: Sizing,
         assignment: Assignment,
         life: &Arc<Life>,
     ) -> anyhow::Result<Self> {
-        let iommu = protected::new_iommu(terms, vcpus, None, life)?;
-        let shared = Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus });
+        let iommu = protected::new_iommu(terms, sizing, None, life)?;
+        let shared =
+            Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus: sizing.vcpus });
         Ok(Self {
             shared,
             assignment,
@@ -86,11 +87,16 @@ impl Exports {
         self.offered.is_empty() && self.leaving.is_empty()
     }
 
+    pub fn has_devices(&self) -> bool {
+        self.offered.iter().chain(&self.leaving).any(|(offer, _)| offer.device.is_some())
+    }
+
     pub fn find(&self, id: &str) -> Option<&Offer> {
         self.offered.iter().map(|(offer, _)| offer).find(|offer| offer.id == id)
     }
 
-    /// Offers all of the devices or none. The IOMMU comes first, with the first that needs it.
+    /// Offers all of the devices or none. The IOMMU comes first, with the first that needs it, or
+    /// for a balloon.
     pub fn add(
         &mut self,
         flags: &[DeviceFlag],
@@ -109,7 +115,8 @@ impl Exports {
             self.refused_slots.clear();
         }
         self.refused_slots.iter().for_each(|slot| slots.avoid(*slot));
-        let needs_iommu = flags.iter().any(|flag| flag.iommu) && self.find(IOMMU_ID).is_none();
+        let has_use = self.shared.iommu.balloon().is_some() || flags.iter().any(|flag| flag.iommu);
+        let needs_iommu = has_use && self.find(IOMMU_ID).is_none();
         let iommu_slot = needs_iommu.then(|| slots.take(IOMMU_SLOT)).transpose()?;
         let iommu = self.shared.iommu.clone();
         let devices = protected::open(

@@ -135,7 +135,8 @@ impl Drop for Lease<'_> {
 #[test]
 fn a_region_stays_while_it_is_held_and_yields_to_the_next_boots() {
     let ram = SharedRam::new(
-        crate::protected::new_iommu(Default::default(), 1, None, &Arc::default()).unwrap(),
+        crate::protected::new_iommu(Default::default(), Default::default(), None, &Arc::default())
+            .unwrap(),
     );
     let [old, new] = [(); 2].map(|()| tempfile::tempfile().unwrap());
     let lease = |file: &File, pages| {

@@ -10,3 +10,5 @@ pub mod handover;
 mod kernel_log;
 mod namespaces;
 mod routes;
+pub mod spare_memory;
+pub mod statistics;

@@ -32,7 +32,7 @@ const FOR_ALL: &[c_long] = &[
     // The console's log, which is made private and loses its oldest lines.
     SYS_fchmod, SYS_ftruncate,
     // Memory.
-    SYS_brk, SYS_madvise, SYS_mremap, SYS_munmap,
+    SYS_brk, SYS_madvise, SYS_mincore, SYS_mremap, SYS_munmap, SYS_fstatfs,
     // Threads, signals and time.
     SYS_futex, SYS_rseq, SYS_set_robust_list, SYS_sched_getaffinity, SYS_sched_yield, SYS_getpid,
     SYS_getpgrp, SYS_gettid, SYS_exit, SYS_exit_group, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn,
@@ -47,7 +47,7 @@ const FOR_A_SERVER: &[c_long] = &[
     // A server's sockets.
     SYS_bind, SYS_listen, SYS_getsockname, SYS_socketpair, SYS_unlinkat, SYS_lstat,
     // The VMM's disks and logs, and the pipes and links that stand in for them.
-    SYS_flock, SYS_fstatfs, SYS_fgetxattr, SYS_geteuid, SYS_getegid, SYS_mknodat, SYS_symlink,
+    SYS_flock, SYS_fgetxattr, SYS_geteuid, SYS_getegid, SYS_mknodat, SYS_symlink,
     // The VMM, whose descriptor it has already.
     SYS_pidfd_send_signal, SYS_wait4,
 ];

@@ -9,6 +9,7 @@ use ringfence_policies::options::{Pair, same_name};
 use ringfence_policies::{Limits, Policy};
 use toml::de::{DeTable, DeValue};
 
+use crate::balloon;
 use crate::config_text::{self, Text, host_iommu, list, read_keys, scalar};
 use crate::control::{Label, TenantName};
 use crate::flags::{DeviceFlag, EngineName, MachineFlags, run_timeout, stop_timeout};
@@ -22,8 +23,8 @@ mod save;
 pub use save::{Saved, save_policy, with_policy};
 
 /// How many of the keys, from the first on, are good names for labels too.
-const LABEL_NAMES: usize = 7;
-const KEYS: [&str; 21] = [
+const LABEL_NAMES: usize = 8;
+const KEYS: [&str; 22] = [
     "version",
     "name",
     "stop_timeout",
@@ -31,6 +32,7 @@ const KEYS: [&str; 21] = [
     "timeout",
     "no_reboot",
     "require_exit_code",
+    "balloon",
     "labels",
     "engine",
     "policy",
@@ -152,6 +154,10 @@ impl TenantFile {
             "cmdline" => machine.cmdline = Some(text()?),
             "cpus" => machine.cpus = Some(spelt_out(&text()?, "boot", folder)?),
             "memory" => machine.memory = Some(spelt_out(&text()?, "size", folder)?),
+            "balloon" => {
+                machine.balloon = Some(spelt_out(&text()?, "size", folder)?);
+                machine.balloon.as_deref().map(balloon::parse).transpose()?;
+            }
             "serial" => machine.serial = Some(spelt_out(&text()?, "", folder)?),
             "disks" => {
                 let disks = list(value)?.into_iter().map(|disk| spelt_out(&disk, "path", folder));

@@ -17,6 +17,7 @@ use crate::ram::{self, GuestRam};
 
 mod attachment;
 mod choosing;
+mod giving_back;
 mod quarantine;
 mod queued_maps;
 mod translation;

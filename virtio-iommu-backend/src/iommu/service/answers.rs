@@ -41,7 +41,12 @@ impl Service {
         // These change only figures, and have to be quick.
         let is_routine = matches!(
             request[0],
-            wire::T_BATCH | wire::T_MAP | wire::T_UNMAP | wire::T_PROBE | wire::T_SLEEP
+            wire::T_BATCH
+                | wire::T_MAP
+                | wire::T_UNMAP
+                | wire::T_PROBE
+                | wire::T_SLEEP
+                | wire::T_MEMORY
         );
         if !is_routine {
             self.publish();
@@ -104,6 +109,9 @@ impl Service {
                 self.list_for_sleep(domain, from_address, reply);
                 Ok(())
             }
+            Request::Memory { word, given_up } => {
+                self.take_memory(word, &given_up).map(|wish| reply.extend(wish.as_bytes()))
+            }
             Request::Holdings(holdings) => self.take_holdings(holdings),
             Request::Batch { domain, ops } => {
                 let mut done = 0;
@@ -135,9 +143,18 @@ impl Service {
             cache_granules: policy.cache_granules(&self.resources()),
             idle_ms: settings.idle.as_millis() as u32,
             ram_end: self.ram_end,
+            ram_limit: self.ram_limit(),
             flags: if empties { wire::POLICY_F_EMPTY } else { 0 },
             most_granules: policy.most_granules(&self.resources()),
             ..Default::default()
+        }
+    }
+
+    /// VMMs add RAM above 4 GiB, and align it. A GiB more covers that.
+    fn ram_limit(&self) -> u64 {
+        match self.hotplug_bytes {
+            0 => self.ram_end,
+            bytes => (self.ram_end.max(4 << 30) + (1 << 30)).saturating_add(bytes),
         }
     }
 
@@ -191,8 +208,11 @@ impl Service {
                 }
                 wire::OP_MAP_RAM if self.policy_in_force()?.maps_all_ram() => {
                     let end = op.phys.saturating_add(u64::from(op.pages) * PAGE_SIZE);
-                    let within =
-                        if op.pages > 0 { op.phys..end.min(self.ram_end) } else { 0..self.ram_end };
+                    let within = if op.pages > 0 {
+                        op.phys..end.min(ram::end(self.domains.ram()))
+                    } else {
+                        0..self.ram_end
+                    };
                     mapped += within.end.saturating_sub(within.start);
                     self.domains.map_ram(domain, within, op.address)?;
                 }

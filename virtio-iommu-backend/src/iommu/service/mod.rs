@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use ringfence_policies::{Guest, HostResources, InForce, Invalidation, Limits, Policy};
 
+use super::balloon::Balloon;
 use super::board::Board;
 use super::counters::SharedCounters;
 use super::domains::Domains;
@@ -12,7 +13,7 @@ use super::events::{Event, Events};
 use super::groups::Mode;
 use super::request::{Follows, has};
 use super::switch::Switches;
-use super::{CrashWatcher, Figures, Refusal, wire};
+use super::{BalloonConfig, CrashWatcher, Figures, Refusal, SpareMemory, wire};
 use crate::guest_warn;
 use crate::ram;
 use crate::virtio::Interrupt;
@@ -39,6 +40,11 @@ pub struct IommuConfig {
     /// The tenant's, which may outlast this IOMMU.
     pub events: Events,
     pub crash_watcher: Option<CrashWatcher>,
+    pub balloon: Option<BalloonConfig>,
+    /// The most RAM that may be added while the guest runs.
+    pub hotplug_bytes: u64,
+    /// Without it, all RAM is pinned unchecked.
+    pub spare_memory: Option<SpareMemory>,
 }
 
 pub struct Service {
@@ -51,8 +57,10 @@ pub struct Service {
     pub guest: Guest,
     /// `None` if the guest's frontend does not follow offers of another policy.
     pub follows: Option<Follows>,
-    /// At the frontend's HELLO. Its windows span no more, so it maps later RAM buffer by buffer.
+    /// At the frontend's HELLO.
     ram_end: u64,
+    hotplug_bytes: u64,
+    pub balloon: Balloon,
     /// From the frontend's SLEEP until a driver starts, or the machine is reset.
     has_gone_to_sleep: bool,
     /// Whether a stock driver's last map was refused as an attempt at that.
@@ -74,6 +82,7 @@ impl Service {
         let IommuConfig { policy, limits, memlock, stock_driver, vcpus, events, .. } = config;
         let mut domains = Domains::default();
         (domains.ledger.vcpus, domains.ledger.events) = (vcpus.into(), events);
+        domains.ledger.spare_memory = config.spare_memory;
         let mut service = Self {
             board: Arc::new(Board::new(limits, domains.ledger.events.clone())),
             domains,
@@ -83,6 +92,8 @@ impl Service {
             guest: Guest::NoDriver,
             follows: None,
             ram_end: 0,
+            hotplug_bytes: config.hotplug_bytes,
+            balloon: Balloon { config: config.balloon, ..Balloon::default() },
             has_gone_to_sleep: false,
             wants_passthrough: false,
             switches: Switches::default(),
@@ -223,7 +234,7 @@ impl Service {
         self.at_switch = self.totals();
         let limit = self.policy.pin_limit(&self.resources());
         (self.domains.ledger.pin_limit, self.domains.ledger.wanted_limit) = (limit, limit);
-        (self.ram_end, self.wants_passthrough) = (0, false);
+        (self.ram_end, self.wants_passthrough, self.balloon.word) = (0, false, None);
         self.has_gone_to_sleep &= !power_on;
         let bypass = power_on || self.domains.bypass();
         if let Err(refusal) = self.domains.reset(bypass).and(self.retrap()) {

@@ -48,7 +48,7 @@ impl Service {
         members.map(|(group, it)| group.describe(it, self.domains.mode_for(it))).collect()
     }
 
-    /// All but the faults, and the reachable bytes, which take too long to add up under the lock.
+    /// All but the faults, and what is reachable, which takes too long to add up under the lock.
     fn status(&self) -> Protection {
         let InForce { policy, reason } = self.in_force();
         let policy = self.switches.still_weaker().cloned().or(policy);
@@ -76,6 +76,8 @@ impl Service {
             pin_limit_bytes: ledger.pin_limit.map(|limit| limit.bytes),
             pin_limit_by: ledger.pin_limit.map(|limit| limit.by),
             reachable_bytes: 0,
+            pinned_frames: 0,
+            balloon: self.balloon_status(),
             host_mappings: groups.iter().map(|group| group.container.mappings()).sum(),
             page_table_bytes: groups.iter().map(|group| group.container.tables.bytes()).sum(),
             page_table_limit_bytes: groups.len() as u64 * ledger.table_limit.bytes(),

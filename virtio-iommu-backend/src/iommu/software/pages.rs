@@ -134,6 +134,23 @@ impl Pages {
         Ok(())
     }
 
+    /// Unmaps the idle pages in this guest-physical range.
+    pub fn forget(
+        &mut self,
+        range: &Range<u64>,
+        container: &mut Container,
+        ledger: &mut Ledger,
+    ) -> Result<(), Refusal> {
+        for written in [false, true] {
+            let [start, end] = [range.start, range.end]
+                .map(|phys| self.address_of(phys.min(self.window), written));
+            let idle = self.mapped.range(start..end).filter(|(_, page)| page.users == 0);
+            let addresses: Vec<_> = idle.map(|(address, _)| *address).collect();
+            self.unmap(&addresses, container, ledger)?;
+        }
+        Ok(())
+    }
+
     /// Unmaps some idle pages of at least this age, and says how many.
     pub fn evict(
         &mut self,

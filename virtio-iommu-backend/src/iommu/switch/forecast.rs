@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ringfence_policies::{Guest, OnFault, Policy, Way};
 
-use crate::iommu::Refusal;
 use crate::iommu::ledger::check_within;
 use crate::iommu::request::Follows;
 use crate::iommu::service::{ASLEEP, Service};
+use crate::iommu::{Refusal, spare};
 use crate::ram;
 
 pub const NO_FAULT_READER: &str = "on_fault needs the host's kernel log, which this tenant cannot read; start ringfence-faults.service, or use on_fault=log";
@@ -24,6 +24,7 @@ impl Service {
     fn check_host(&self, policy: &Policy) -> Result<(), Refusal> {
         let (groups, limits) = (&self.domains.groups, &self.board.limits);
         limits.admit(policy).map_err(unfit)?;
+        self.check_balloon_allows(policy)?;
         if self.domains.has_bypass_domain() && !policy.maps_all_ram() {
             return Err(unfit("the guest bypasses its IOMMU; boot it without iommu.passthrough"));
         }
@@ -31,6 +32,8 @@ impl Service {
         if !groups.is_empty() {
             let ram = self.domains.ram();
             policy.check_fit(&self.resources(), ram::size(ram), ram::end(ram)).map_err(unfit)?;
+            let spare = self.domains.ledger.spare_memory.as_ref().filter(|_| policy.maps_all_ram());
+            spare::check_room(spare, ram, 0..u64::MAX)?;
         }
         match policy.settings.on_fault == OnFault::Log || self.board.hears_faults.load(Relaxed) {
             true => Ok(()),

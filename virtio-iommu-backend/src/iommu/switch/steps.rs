@@ -65,6 +65,9 @@ impl Service {
         }
         self.domains.ledger.events.push(Event::SwitchEnded { switching, outcome: outcome.clone() });
         self.switches.last = Some(outcome);
+        if self.balloon.config.is_some() {
+            self.tell_of_memory();
+        }
         self.publish();
         self.switches.ended.notify_all();
     }

@@ -39,6 +39,7 @@ impl Run {
             "cmdline": machine.cmdline,
             "cpus": machine.cpus,
             "memory": machine.memory,
+            "balloon": machine.balloon,
             "serial": machine.serial,
             "disks": machine.disk,
             "engine_flags": self.passed_on.iter().map(|word| word.to_string_lossy()).collect::<Value>(),

@@ -132,6 +132,7 @@ impl Run {
             ("--cmdline", "cmdline", fill(&mut machine.cmdline, &file.machine.cmdline)),
             ("--cpus", "cpus", fill(&mut machine.cpus, &file.machine.cpus)),
             ("--memory", "memory", fill(&mut machine.memory, &file.machine.memory)),
+            ("--balloon", "balloon", fill(&mut machine.balloon, &file.machine.balloon)),
             ("--serial", "serial", fill(&mut machine.serial, &file.machine.serial)),
             ("--disk", "disks", fill(&mut machine.disk, &file.machine.disk)),
         ];

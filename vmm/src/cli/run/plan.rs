@@ -31,6 +31,7 @@ pub struct Plan {
     pub devices: Vec<DeviceFlag>,
     pub assignment: Assignment,
     memory_bytes: u64,
+    has_balloon: bool,
 }
 
 impl Plan {
@@ -73,8 +74,9 @@ impl Plan {
             EnginePlan::Embedded(_) => self.groups().unwrap_or(count),
             EnginePlan::CloudHypervisor(..) => count,
         };
-        let needed =
-            of_devices + disks + usize::from(self.devices.iter().any(|device| device.iommu));
+        let needed = of_devices
+            + disks
+            + usize::from(self.has_balloon || self.devices.iter().any(|device| device.iommu));
         let mut slots = Slots::reserving(named.iter().copied())?;
         (named.len()..needed).try_for_each(|_| slots.take(1).map(drop))?;
         Ok(self.check_fit(None)?)
@@ -115,13 +117,14 @@ impl Run {
             "--cmdline has {length} bytes; keep it under {MAX_CMDLINE}"
         );
 
-        let (engine, (terms, devices), memory_bytes, disk_slots);
+        let (engine, (terms, devices), memory_bytes, disk_slots, balloon);
         if self.engine.unwrap_or_default() == EngineName::Embedded {
             self.refuse_other_engines_flags()?;
             let config = embedded::Config::parse(&self.machine)?;
             (terms, devices) = choose(&config.boot.cmdline)?;
             (memory_bytes, disk_slots) =
                 (config.memory.size, config.disks.iter().filter_map(|disk| disk.slot).collect());
+            balloon = config.balloon;
             engine =
                 EnginePlan::Embedded(embedded::Plan::new(config, &devices, &terms.policy)?.into());
         } else {
@@ -130,9 +133,11 @@ impl Run {
             let shape = config.shape()?;
             (terms, devices) = choose(&shape.words)?;
             config.check(&devices, &own_files)?;
-            (memory_bytes, disk_slots) = (shape.memory_bytes, shape.used_slots);
+            (memory_bytes, disk_slots, balloon) =
+                (shape.memory_bytes, shape.used_slots, shape.sizing.balloon);
             engine = EnginePlan::CloudHypervisor(binary, config.into());
         }
+        balloon.map_or(Ok(()), |it| it.check(memory_bytes, &terms.policy)).context("--balloon")?;
         if !self.standing_in {
             let serial = SerialMode::parse(self.machine.serial.as_deref()).map_err(Into::into);
             serial.and_then(|serial| serial.check(&own_files)).context("--serial")?;
@@ -145,7 +150,15 @@ impl Run {
             is_heard || !self.ending.require_exit_code,
             "--require-exit-code has to read the serial port, and cannot in this mode; use --serial file="
         );
-        let plan = Plan { engine, policies, terms, devices, assignment, memory_bytes };
+        let plan = Plan {
+            engine,
+            policies,
+            terms,
+            devices,
+            assignment,
+            memory_bytes,
+            has_balloon: balloon.is_some(),
+        };
         plan.check_devices(self.machine.disk.len(), disk_slots).map(|()| plan)
     }
 
@@ -158,7 +171,9 @@ impl Run {
             assignment,
             sandboxed: !self.protection.no_sandbox,
             has_our_stdio: false,
+            has_devices: !self.protection.device.is_empty(),
         }
+        .with_one_balloon()
     }
 
     fn refuse_other_engines_flags(&self) -> anyhow::Result<()> {

@@ -1,0 +1,150 @@
+//! What the operator wants back of the guest's RAM, and the MEMORY request in which it comes.
+
+use std::ops::Range;
+
+use ringfence_policies::options::format_size;
+use ringfence_policies::{PAGE_SIZE, Policy};
+
+use super::service::Service;
+use super::status::BalloonStatus;
+use super::{Iommu, Refusal, wire};
+use crate::ram;
+
+const PINS_ALL: &str = "direct-map pins all RAM, so none can go back; choose another policy";
+const NO_FRONTEND: &str =
+    "the guest has no frontend that gives memory back; load or update ringfence.ko";
+const NO_REPORTS: &str = "the guest's kernel reports no free pages; it needs CONFIG_PAGE_REPORTING, no page poisoning and no other balloon";
+
+/// The keys of cloud-hypervisor's `--balloon`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BalloonConfig {
+    /// Bytes that the guest is to do without.
+    pub size: u64,
+    pub free_page_reporting: bool,
+    pub deflate_on_oom: bool,
+}
+
+impl BalloonConfig {
+    pub fn check(&self, ram_bytes: u64, policy: &Policy) -> Result<(), Refusal> {
+        if self.size > 0 && policy.maps_all_ram() {
+            return Err(Refusal::Unsupported(PINS_ALL));
+        } else if self.size > 0 && self.size >= ram_bytes {
+            let [size, ram] = [self.size, ram_bytes].map(format_size);
+            return Err(Refusal::Unfit(format!(
+                "a balloon of {size} would leave nothing of {ram}; make it smaller"
+            )));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub struct Balloon {
+    /// Without one, the host backs all RAM, whatever the guest says.
+    pub config: Option<BalloonConfig>,
+    /// Why none may go back, if someone else has pinned it.
+    pub kept_for: Option<&'static str>,
+    /// The frontend's last request.
+    pub word: Option<wire::Memory>,
+}
+
+impl Service {
+    fn why_memory_stays(&self) -> Option<&'static str> {
+        let mut policies = self.switches.policies().chain([&self.policy]);
+        self.balloon.kept_for.or(policies.any(Policy::maps_all_ram).then_some(PINS_ALL))
+    }
+
+    pub(super) fn take_memory(
+        &mut self,
+        word: wire::Memory,
+        given_up: &[Range<u64>],
+    ) -> Result<wire::MemoryReply, Refusal> {
+        self.domains.ledger.counters.reports += 1;
+        self.balloon.word = Some(word);
+        let config = self.balloon.config.filter(|_| self.why_memory_stays().is_none());
+        // The guest may not have heard yet that its pages are not wanted.
+        if config.is_some() && !given_up.is_empty() {
+            self.domains.give_back(given_up)?;
+        }
+        let BalloonConfig { size, free_page_reporting, deflate_on_oom } =
+            config.unwrap_or_default();
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        Ok(wire::MemoryReply {
+            balloon_pages: size / PAGE_SIZE,
+            ram_end: ram::end(self.domains.ram()),
+            flags: flag(free_page_reporting, wire::MEMORY_F_REPORT)
+                | flag(deflate_on_oom, wire::MEMORY_F_DEFLATE_ON_OOM),
+            reserved: 0,
+        })
+    }
+
+    /// Call it when the reply to MEMORY may have changed.
+    pub(super) fn tell_of_memory(&self) {
+        let interrupt = self.config_interrupt.as_ref().filter(|_| self.balloon.word.is_some());
+        interrupt.inspect(|it| it.signal());
+    }
+
+    pub(super) fn check_balloon_allows(&self, policy: &Policy) -> Result<(), Refusal> {
+        match self.balloon.config.map_or(0, |it| it.size) {
+            size @ 1.. if policy.maps_all_ram() => Err(Refusal::Unfit(format!(
+                "{} pins all RAM, and the balloon takes {} of it; give that back with `ringfence resize` first",
+                policy.name(),
+                format_size(size)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn balloon_status(&self) -> Option<BalloonStatus> {
+        let BalloonConfig { size, free_page_reporting, deflate_on_oom } = self.balloon.config?;
+        let word = self.balloon.word;
+        let reporting = word.is_some_and(|it| it.flags & wire::MEMORY_F_REPORT != 0);
+        let held = word.map_or(0, |it| it.balloon_pages.saturating_mul(PAGE_SIZE));
+        let reason = self
+            .why_memory_stays()
+            .or(word.is_none().then_some(NO_FRONTEND))
+            .or((free_page_reporting && !reporting).then_some(NO_REPORTS));
+        Some(BalloonStatus {
+            wanted_bytes: size / PAGE_SIZE * PAGE_SIZE,
+            held_bytes: held.min(ram::size(self.domains.ram())),
+            free_page_reporting,
+            deflate_on_oom,
+            reporting,
+            reason: reason.map(Into::into),
+        })
+    }
+}
+
+impl Iommu {
+    /// Sets what the guest is to do without, of so much RAM. It waits for the request that is being served.
+    pub fn set_balloon(&self, size: u64, ram_bytes: u64) -> Result<(), Refusal> {
+        self.change(|service| {
+            if let Some(reason) = service.why_memory_stays().filter(|_| size > 0) {
+                return Err(Refusal::Unsupported(reason));
+            }
+            let config = BalloonConfig { size, ..service.balloon.config.unwrap_or_default() };
+            config.check(ram_bytes, &service.policy)?;
+            service.balloon.config = Some(config);
+            service.tell_of_memory();
+            Ok(())
+        })
+    }
+
+    /// Fails unless the guest can follow a change now.
+    pub fn check_follows_balloon(&self) -> Result<(), Refusal> {
+        self.service.lock().balloon.word.map(drop).ok_or(Refusal::Unsupported(NO_FRONTEND))
+    }
+
+    /// Call it before anything else pins the guest's RAM. From then on, no page goes back.
+    pub fn keep_all_memory(&self, reason: &'static str) {
+        self.change(|service| {
+            service.balloon.kept_for = Some(reason);
+            service.tell_of_memory();
+        });
+    }
+
+    /// As of the last status or upkeep.
+    pub fn balloon(&self) -> Option<BalloonStatus> {
+        self.board.snapshot().status.balloon.clone()
+    }
+}

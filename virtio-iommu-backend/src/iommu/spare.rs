@@ -1,0 +1,50 @@
+//! Whether the host has the memory to pin RAM that it does not back yet. The kernel would not refuse
+//! such a pin, but kill a process for it.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use ringfence_policies::options::format_size;
+
+use super::Refusal;
+use crate::backing;
+use crate::ram::GuestRam;
+
+/// For the tenant's process itself.
+const MARGIN: u64 = 32 << 20;
+/// The CPU's, KVM's and the IOMMU's page tables take up to this share of what they map.
+const TABLE_SHARE: u64 = 128;
+
+/// Memory that the tenant can get without any swapping.
+pub struct Spare {
+    pub bytes: u64,
+    /// Whose it is, such as "the host".
+    pub of: String,
+}
+
+pub type SpareMemory = Arc<dyn Fn() -> io::Result<Spare> + Send + Sync>;
+
+pub fn check_room(
+    spare: Option<&SpareMemory>,
+    ram: &GuestRam,
+    range: Range<u64>,
+) -> Result<(), Refusal> {
+    let Some(spare) = spare else { return Ok(()) };
+    let unknown = |error| {
+        Refusal::NoMemory(format!("cannot tell whether there is memory to pin all RAM: {error}"))
+    };
+    let absent = backing::absent_bytes(ram, range).map_err(unknown)?;
+    if absent == 0 {
+        return Ok(());
+    }
+    let (needed, Spare { bytes, of }) =
+        (absent + absent / TABLE_SHARE + MARGIN, spare().map_err(unknown)?);
+    if needed <= bytes {
+        return Ok(());
+    }
+    let [needed, left] = [needed.next_multiple_of(1 << 20), bytes >> 20 << 20].map(format_size);
+    Err(Refusal::NoMemory(format!(
+        "to pin all RAM takes {needed} more of memory, and {of} has {left} left; make room, or choose another policy"
+    )))
+}
