@@ -168,15 +168,16 @@ impl<'a> Edu<'a> {
         [self.word_from(|inbox| self.run("deliver", &[inbox])) == secret, overwritten]
     }
 
-    /// Receives in a block, and frees that. Once `await_return` has returned, it allocates the block
-    /// again. Returns whether the device's write then arrives there.
-    pub fn reaches_a_block_that_was_given_back(&self, await_return: impl FnOnce()) -> bool {
+    /// Receives in a block, frees it, and allocates it again once the host has replaced it.
+    /// Returns whether the device's write then arrives there.
+    pub fn reaches_a_block_that_was_given_back(&self) -> bool {
         // The page allocator's largest, which it can neither merge nor keep for one CPU.
         const BLOCK: u64 = 1024 * PAGE;
         let phys = self.alloc(BLOCK / PAGE);
         self.receive(phys, PAGE, Direction::FromDevice, 0);
+        self.run("poke", &[phys, CANARY]);
         self.run("free", &[phys]);
-        await_return();
+        crate::wait_until("the host has replaced the page", || self.run("peek", &[phys]) == 0);
         self.run("take_back", &[phys, BLOCK]);
         self.changes(phys, || _ = self.receive(phys, PAGE, Direction::FromDevice, 0))
     }

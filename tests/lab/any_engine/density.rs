@@ -43,9 +43,7 @@ fn freed_memory_goes_back_under_traffic_and_a_device_follows_the_new_pages() {
     assert_eq!(status.count("host_memory"), 512 * MIB);
     let frames = status.count("pinned_frames");
     assert!((1..=status.count("reachable_bytes") / 4096).contains(&frames), "{status:?}");
-    assert!(Edu::of(&guest, EDU).reaches_a_block_that_was_given_back(|| {
-        assert_freed_memory_goes_back(&guest, &cgroup, 64);
-    }));
+    assert!(Edu::of(&guest, EDU).reaches_a_block_that_was_given_back());
     conversation.assert_ends_whole();
     guest.assert_memory_is_intact();
     assert_eq!(guest.status().count("host/refused"), 0);

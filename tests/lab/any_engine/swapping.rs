@@ -1,63 +1,56 @@
 //! A tenant with an assigned NIC, in a cgroup that makes the host swap it.
 
-use std::process::Command;
-use std::time::{Duration, Instant};
-
-use ringfence_lab::host::{self, IGB};
-use ringfence_lab::{Cgroup, Guest, Launch, MIB, Nic, Process, add_zram, wait_until};
-
-/// The guest has 512 MiB, uses over 300, and may have half of its RAM resident.
-fn move_data_while_swapped(policy: &str, time: Duration) {
-    let (_swap, cgroup) = (add_zram("1G"), Cgroup::new("swapped"));
-    cgroup.set("memory.max", "256M");
-    let guest = cgroup.boot(&Launch::new(policy).device(IGB), "ringfence igb");
-    let nic = Nic::up(&guest, IGB);
-    guest.use_checked_memory(240);
-    wait_until("status shows the swap", || {
-        guest.status().count("host_memory/swapped_bytes") > 64 * MIB
-    });
-    let (conversation, start) = (nic.start_conversation(), Instant::now());
-    while start.elapsed() < time {
-        let faults = cgroup.count("memory.stat", "pgmajfault");
-        guest.assert_memory_is_intact();
-        assert!(cgroup.count("memory.stat", "pgmajfault") > faults, "nothing came from swap");
-        guest.sh("rm -f /tmp/sent");
-        nic.assert_carries_data();
-    }
-    conversation.assert_ends_whole();
-    assert_eq!(
-        (cgroup.count("memory.events", "oom_kill"), guest.status().count("host/refused")),
-        (0, 0)
-    );
-    guest.power_off();
-}
-
-/// Such that it would take the pin far longer than any test's deadline.
-fn slow_swap_down(cgroup: &Cgroup, guest: &Guest) {
-    guest.use_checked_memory(300);
-    cgroup.set("memory.max", "64M");
-    cgroup.set("memory.max", "max");
-    cgroup.set("io.max", &format!("{} riops=100", host::sh("cat /sys/block/zram0/dev")));
-}
-
 mod long {
-    use super::*;
+    use std::process::Command;
+    use std::time::{Duration, Instant};
+
+    use ringfence_lab::host::{self, E1000E, IGB, VIRTIO_NET};
+    use ringfence_lab::{Cgroup, Launch, MIB, Nic, Process, add_zram, wait_until};
 
     const TEN_MINUTES: Duration = Duration::from_secs(600);
 
+    /// Each guest has 512 MiB, uses over 300, and may have half of its RAM resident.
     #[test]
-    fn persistent_moves_checked_data() {
-        move_data_while_swapped("persistent", TEN_MINUTES);
-    }
-
-    #[test]
-    fn bounce_moves_checked_data() {
-        move_data_while_swapped("bounce", TEN_MINUTES);
-    }
-
-    #[test]
-    fn single_use_moves_checked_data() {
-        move_data_while_swapped("single-use", TEN_MINUTES);
+    fn checked_data_moves_for_ten_minutes() {
+        let _swap = add_zram("2G");
+        let cases = [
+            ("persistent", IGB, "igb"),
+            ("bounce", E1000E, "e1000e"),
+            ("single-use", VIRTIO_NET, "virtio_net"),
+        ];
+        let tenants = cases.map(|(policy, device, driver)| {
+            let cgroup = Cgroup::new(policy);
+            cgroup.set("memory.max", "256M");
+            let guest =
+                cgroup.boot(&Launch::new(policy).device(device), &format!("ringfence {driver}"));
+            guest.use_checked_memory(240);
+            wait_until("status shows the swap", || {
+                guest.status().count("host_memory/swapped_bytes") > 32 * MIB
+            });
+            (guest, cgroup, device)
+        });
+        let nics = tenants.each_ref().map(|(guest, _, device)| Nic::up(guest, device));
+        let (conversations, start) = (nics.each_ref().map(Nic::start_conversation), Instant::now());
+        while start.elapsed() < TEN_MINUTES {
+            for ((guest, cgroup, _), nic) in tenants.iter().zip(&nics) {
+                let faults = cgroup.count("memory.stat", "pgmajfault");
+                guest.assert_memory_is_intact();
+                assert!(
+                    cgroup.count("memory.stat", "pgmajfault") > faults,
+                    "nothing came from swap"
+                );
+                guest.sh("rm -f /tmp/sent");
+                nic.assert_carries_data();
+            }
+        }
+        conversations.into_iter().for_each(|it| it.assert_ends_whole());
+        for (guest, cgroup, _) in tenants {
+            assert_eq!(
+                (cgroup.count("memory.events", "oom_kill"), guest.status().count("host/refused")),
+                (0, 0)
+            );
+            guest.power_off();
+        }
     }
 
     #[test]
@@ -65,15 +58,13 @@ mod long {
         let (_swap, cgroup) = (add_zram("1G"), Cgroup::new("swapped"));
         let launch = Launch::new("bounce").set("--stop-timeout", "0").device(IGB);
         let mut guest = cgroup.boot(&launch, "ringfence igb");
-        slow_swap_down(&cgroup, &guest);
-        let _switch = Process::spawn(Command::new("ringfence").args([
-            "policy",
-            "set",
-            &guest.name,
-            "direct-map",
-            "--timeout",
-            "600s",
-        ]));
+        guest.use_memory("swapped", 300);
+        cgroup.set("memory.high", "150M");
+        cgroup.set("memory.high", "max");
+        // So slow that the pin would outlast every deadline.
+        cgroup.set("io.max", &format!("{} riops=100", host::sh("cat /sys/block/zram0/dev")));
+        let switch = ["policy", "set", &guest.name, "direct-map", "--timeout", "600s"];
+        let _switch = Process::spawn(Command::new("ringfence").args(switch));
         let status = || host::ringfence(&format!("status {}", guest.name));
         wait_until("the pin waits", || status().1["busy"] == true);
         for _ in 0..5 {

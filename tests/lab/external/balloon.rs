@@ -19,13 +19,7 @@ fn device_follows_its_page(real: &str, is_stock: bool) -> bool {
     vmm.args(machine.split(' ')).args(["--cmdline", CMDLINE]).args(balloon(is_stock));
     let guest = Guest::new("served", Process::spawn(vmm.args(server.expect("\n").split(' '))));
     guest.log_in("ringfence virtio_balloon edu");
-    let follows = Edu::of(&guest, EDU).reaches_a_block_that_was_given_back(|| {
-        let before = guest.resident_mib();
-        guest.use_memory("freed", 200);
-        wait_until("status shows it", || guest.resident_mib() > 200);
-        guest.free_memory("freed");
-        wait_until("it is back", || guest.resident_mib() < before.min(190));
-    });
+    let follows = Edu::of(&guest, EDU).reaches_a_block_that_was_given_back();
     drop((guest, server));
     fleet::assert_all_is_released(EDU);
     follows
