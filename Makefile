@@ -57,7 +57,7 @@ test-seventh-policy:
 test-external: target/lab/released
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
 	$(if $(KVM_UNIT_TESTS),,$(error set KVM_UNIT_TESTS to a built checkout of kvm-unit-tests))
-	@ci/lab/lab test external:: failing_calls::long::hot_add:: wide_host::
+	@ci/lab/lab test external:: failing_calls::long::hot_add:: wide_host:: fleet_host::
 	@LAB_ENGINE=cloud-hypervisor LAB_DEADLINE=14400 ci/lab/lab test any_engine:: --skip ::own_kernels::
 
 test-guest-kernels:

@@ -30,11 +30,8 @@ fn launch(policy: &str, device: &str) -> Launch {
     Launch::new(policy).set("--memory", &format!("size={TENANT_MIB}M")).device(device)
 }
 
-/// Returns once checked data flows, which it does until the guest ends.
-fn serve(guest: &Guest, number: u64) {
+fn nic_of(guest: &Guest, number: u64) -> Nic<'_> {
     Nic::named(guest, "eth0".into(), &format!("10.0.0.{}", 20 + number))
-        .start_conversation()
-        .assert_goes_past(0);
 }
 
 fn add_point(points: &mut Vec<Point>, guests: &[Guest]) {
@@ -57,7 +54,7 @@ fn passthrough() -> Vec<Point> {
             break;
         }
         guests.push(launch.boot("igbvf"));
-        serve(&guests[number as usize], number);
+        nic_of(&guests[number as usize], number).start_echo();
         wait_until("status is fresh", || guests[number as usize].resident_mib() == TENANT_MIB);
         add_point(&mut points, &guests);
     }
@@ -85,16 +82,16 @@ fn protected() -> Vec<Point> {
     for number in 0..TENANTS {
         let launch = launch("bounce", &virtual_function(number)).set("--balloon", REPORTING);
         let guest = launch.boot("ringfence igbvf");
-        serve(&guest, number);
+        nic_of(&guest, number).start_echo();
         slowest = slowest.max(burst(&guest));
         guests.push(guest);
         add_point(&mut points, &guests);
     }
     let pinned: u64 = guests.iter().map(|it| it.status().count("pinned_bytes")).sum();
-    for conversation in guests.iter().map(ringfence_lab::Conversation) {
-        conversation.assert_goes_past(conversation.heard());
-        conversation.assert_ends_whole();
-    }
+    guests
+        .iter()
+        .zip(0..)
+        .for_each(|(guest, number)| nic_of(guest, number).assert_echo_ends_whole());
     println!("\nAll serve traffic, with every byte intact, and pin {} MiB together.", pinned / MIB);
     println!(
         "Each used and freed {BURST_MIB} MiB, of which nine tenths were back within {slowest:.0} s."

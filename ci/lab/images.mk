@@ -16,7 +16,7 @@ all: $(SHARE)/devices.cpio $(SHARE)/life.cpio $(SHARE)/deliver-once.so $(SHARE)/
 all: $(if $(wildcard $(SHARE)/released),$(SHARE)/released.cpio)
 
 $(SHARE)/host.cpio: ci/lab/host-init always
-	ci/lab/make-initramfs $@ $< virtio_blk crc32c_generic ext4 9pnet_virtio 9p virtio_console
+	ci/lab/make-initramfs $@ $< virtio_blk crc32c_generic ext4 9pnet_virtio 9p virtio_console overlay
 
 $(SHARE)/guest.cpio: ci/lab/guest-init $(MODULES)
 	ci/lab/make-initramfs $@ $< $(GUEST)

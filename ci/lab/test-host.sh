@@ -35,6 +35,10 @@ wide)
     cpus=7
     add_serial d 490 1024
     ;;
+fleet)
+    # shellcheck disable=SC2054 # the commas are QEMU's
+    devices+=(-drive if=none,id=fleet,file=/cache/fleet.img,format=raw,readonly=on -device "virtio-blk-pci,drive=fleet,addr=1c,$by_ports")
+    ;;
 amd)
     # Debian's own QEMU does not translate for this IOMMU.
     qemu=(env LD_LIBRARY_PATH=/opt/backports/usr/lib/x86_64-linux-gnu /opt/backports/usr/bin/qemu-system-x86_64)

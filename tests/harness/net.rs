@@ -3,6 +3,7 @@
 use crate::{Guest, host};
 
 const PEER: &str = "10.0.0.1";
+const TALK: &str = "until [ -e /tmp/enough ]; do head -c 16000 /dev/urandom; sleep 0.4; done";
 
 /// A stall ends before the harness's deadline, so that the guest can still say where it is.
 #[track_caller]
@@ -11,7 +12,7 @@ fn run_or_explain(guest: &Guest, seconds: u32, command: &str) {
     guest.sh(&format!("timeout {seconds} {command} || {{ {state}; false; }}"));
 }
 
-pub struct Conversation<'a>(pub &'a Guest);
+pub struct Conversation<'a>(&'a Guest);
 
 impl Conversation<'_> {
     /// The bytes that have come back.
@@ -115,12 +116,31 @@ impl<'a> Nic<'a> {
 
     /// One connection, on which random bytes go to the peer and come back at a steady pace.
     pub fn start_conversation(&self) -> Conversation<'a> {
-        let talk = "until [ -e /tmp/enough ]; do head -c 16000 /dev/urandom; sleep 0.4; done";
         self.guest.sh("echo 1 >/proc/sys/net/core/high_order_alloc_disable; : >/tmp/heard");
         self.guest.sh(&format!(
-            "({{ {talk} | tee /tmp/said | socat -t 120 - TCP:{PEER}:8 >/tmp/heard; touch /tmp/ended; }} &)"
+            "({{ {TALK} | tee /tmp/said | socat -t 120 - TCP:{PEER}:8 >/tmp/heard; touch /tmp/ended; }} &)"
         ));
         Conversation(self.guest)
+    }
+
+    /// The same, compared as it comes. It keeps no pages, each of which would hold 2 MiB back from the host.
+    pub fn start_echo(&self) {
+        self.guest.sh("echo 1 >/proc/sys/net/core/high_order_alloc_disable; mkfifo /tmp/copy");
+        self.guest.sh(&format!(
+            "({{ {TALK} | tee /tmp/copy | socat -t 120 - TCP:{PEER}:8 | cmp - /tmp/copy; echo $? >/tmp/compared; }} &)"
+        ));
+    }
+
+    /// The echo still flows, and then ends with every byte intact.
+    #[track_caller]
+    pub fn assert_echo_ends_whole(&self) {
+        let before = self.packets();
+        crate::wait_until("traffic flows", || self.packets() > before + 20);
+        self.guest.sh("[ ! -e /tmp/compared ] && touch /tmp/enough");
+        assert_eq!(
+            self.guest.sh("until cat /tmp/compared 2>/dev/null | grep .; do sleep 0.2; done"),
+            "0"
+        );
     }
 
     pub fn link_changes(&self) -> u64 {

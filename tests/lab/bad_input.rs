@@ -104,7 +104,7 @@ fn a_cloud_hypervisor_that_is_missing_or_too_old() {
         ("", ["not in PATH", "set CLOUD_HYPERVISOR"]),
         ("/absent", ["cannot run /absent", "set CLOUD_HYPERVISOR"]),
         ("/usr/bin/true", ["is not cloud-hypervisor", "set CLOUD_HYPERVISOR"]),
-        ("/tmp/old", ["v41, which is too old", "install v53"]),
+        ("/tmp/old", ["v41, which is too old", "install v51"]),
     ] {
         let launch = tenant().set("--engine", "cloud-hypervisor");
         assert_refused(&launch, &["env", &format!("CLOUD_HYPERVISOR={binary}")], words);

@@ -8,6 +8,7 @@ mod disks;
 mod embedded;
 mod external;
 mod failing_calls;
+mod fleet_host;
 mod flood;
 mod narrow_host;
 mod preparing;

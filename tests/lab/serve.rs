@@ -8,24 +8,28 @@ use ringfence_lab::{CMDLINE, Edu, Guest, Nic, Process};
 use rustix::process::Signal;
 use serde_json::json;
 
+use crate::any_engine::fault_matrix::{inside_the_guest, manuals_rows, patient};
+
 const QEMU_ROOT: &str = "/opt/backports";
 
-fn serve(name: &str) -> Process {
+fn serve(name: &str, flags: &[&str]) -> Process {
     let devices = [IGB, EDU].map(|address| format!("path={}", host::sysfs(address)));
     Process::spawn(
         Command::new("ringfence")
-            .args(["serve", "--name", name, "--stop-timeout", "2s", "--device"])
+            .args(["serve", "--name", name, "--stop-timeout", "2s"])
+            .args(flags)
+            .arg("--device")
             .args(devices),
     )
 }
 
-fn start_qemu(server: &Process) -> Process {
+fn start_qemu(server: &Process, accelerator: &str) -> Process {
     let mut qemu = Command::new(format!("{QEMU_ROOT}/usr/bin/qemu-system-x86_64"));
     qemu.env("LD_LIBRARY_PATH", format!("{QEMU_ROOT}/usr/lib/x86_64-linux-gnu"));
-    let machine = "-accel kvm -M q35,memory-backend=ram -cpu host -nodefaults -display none \
+    let machine = "-M q35,memory-backend=ram -cpu host -nodefaults -display none \
         -serial stdio -object memory-backend-memfd,id=ram,size=512M,share=on -L /usr/share/seabios \
         -kernel /boot/vmlinux -initrd /lab/guest.cpio -append";
-    qemu.args(machine.split_whitespace()).arg(CMDLINE);
+    qemu.args(["-accel", accelerator]).args(machine.split_whitespace()).arg(CMDLINE);
     for offer in server.expect("\n").split(' ').skip(1) {
         let keys: BTreeMap<_, _> =
             offer.split(',').filter_map(|pair| pair.split_once('=')).collect();
@@ -39,8 +43,8 @@ fn start_qemu(server: &Process) -> Process {
 
 #[test]
 fn another_vmm_gets_protected_devices() {
-    let mut server = serve("served");
-    let guest = Guest::new("served", start_qemu(&server));
+    let mut server = serve("served", &[]);
+    let guest = Guest::new("served", start_qemu(&server, "kvm"));
     guest.log_in("edu igb");
     let edu = Edu::of(&guest, EDU);
     assert!(!edu.can_write(&edu.map_new_page()), "DMA is blocked until the frontend is there");
@@ -57,4 +61,29 @@ fn another_vmm_gets_protected_devices() {
     assert_eq!(server.wait(), Some(4));
     assert!(!host::is_bus_master(EDU) && !host::is_bus_master(IGB));
     assert_eq!(host::sh("ls /run/ringfence | grep -c served || true"), "0");
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_xen_guest_passes_the_fault_matrix_and_its_switches() {
+        let server = serve("xen", &["--may-trap", "--policy", "direct-map"]);
+        let guest =
+            Guest::new("xen", start_qemu(&server, "kvm,xen-version=0x40011,kernel-irqchip=split"));
+        guest.log_in("ringfence edu igb");
+        assert_eq!(guest.sh("cat /sys/hypervisor/type /sys/hypervisor/guest_type"), "xen\nHVM");
+        let (edu, nic) = (Edu::of(&guest, EDU), Nic::up(&guest, IGB));
+        for (policy, expected) in manuals_rows() {
+            guest.switch_to(&patient(policy));
+            assert_eq!(
+                inside_the_guest(&edu, policy.contains("deferred")),
+                expected[..7],
+                "{policy}"
+            );
+            nic.change("true");
+            nic.assert_carries_data();
+        }
+        guest.power_off();
+    }
 }

@@ -1,7 +1,9 @@
 //! Memory that goes back to the host, by free page reporting and by a target size.
 
+use std::time::{Duration, Instant};
+
 use ringfence_lab::host::{self, EDU, IGB};
-use ringfence_lab::{Cgroup, Edu, Guest, Launch, MIB, Nic, REPORTING, wait_until};
+use ringfence_lab::{Cgroup, Edu, Guest, Launch, MIB, Nic, REPORTING, assert_becomes, wait_until};
 
 /// Its mappings stay until something takes them away.
 const PERSISTENT: &str = "persistent,idle=3600s";
@@ -11,13 +13,18 @@ fn reporting(policy: &str, memory: &str) -> Launch {
 }
 
 /// Nine tenths of what the guest frees have to go, by the host kernel's account and by status.
-fn assert_freed_memory_goes_back(guest: &Guest, cgroup: &Cgroup, mib: u64) {
+/// Returns the time that it took.
+fn assert_freed_memory_goes_back(guest: &Guest, cgroup: &Cgroup, mib: u64) -> Duration {
     guest.use_memory("freed", mib);
     let before = cgroup.used_mib();
     wait_until("status shows it", || guest.resident_mib().abs_diff(cgroup.used_mib()) < 32);
+    let start = Instant::now();
     guest.free_memory("freed");
-    wait_until("it is back", || cgroup.used_mib() + mib * 9 / 10 <= before);
+    let kept = before - mib * 9 / 10;
+    assert_becomes("the MiB that the host backs", kept, || cgroup.used_mib().max(kept));
+    let time = start.elapsed();
     wait_until("status shows that", || guest.resident_mib() + mib * 8 / 10 <= before);
+    time
 }
 
 /// The exit code, and the reason for a failure.
@@ -36,7 +43,7 @@ fn freed_memory_goes_back_under_traffic_and_a_device_follows_the_new_pages() {
     let guest = cgroup.boot(&reporting(PERSISTENT, "size=512M").device(EDU), "ringfence igb edu");
     let nic = Nic::up(&guest, IGB);
     guest.use_checked_memory(8);
-    let conversation = nic.start_conversation();
+    nic.start_echo();
     assert_freed_memory_goes_back(&guest, &cgroup, 200);
 
     let status = guest.status();
@@ -44,7 +51,7 @@ fn freed_memory_goes_back_under_traffic_and_a_device_follows_the_new_pages() {
     let frames = status.count("pinned_frames");
     assert!((1..=status.count("reachable_bytes") / 4096).contains(&frames), "{status:?}");
     assert!(Edu::of(&guest, EDU).reaches_a_block_that_was_given_back());
-    conversation.assert_ends_whole();
+    nic.assert_echo_ends_whole();
     guest.assert_memory_is_intact();
     assert_eq!(guest.status().count("host/refused"), 0);
 
@@ -97,7 +104,7 @@ mod long {
         guest.use_checked_memory(32);
         assert!(guest.status().0["balloon"]["reason"].as_str().unwrap().contains("pins all RAM"));
         assert_eq!(resize(&guest, "512M").0, 3);
-        let conversation = nic.start_conversation();
+        nic.start_echo();
         let others = [
             "bounce",
             PERSISTENT,
@@ -110,15 +117,14 @@ mod long {
         for policy in others {
             guest.switch_to(policy);
             wait_until("what direct-map pinned is back", || cgroup.used_mib() < 400);
-            assert_freed_memory_goes_back(&guest, &cgroup, 600);
-            conversation.assert_goes_past(conversation.heard());
+            println!("{policy}: {:.0?}", assert_freed_memory_goes_back(&guest, &cgroup, 600));
             guest.assert_memory_is_intact();
             if policy == PERSISTENT {
                 guest.switch_to("direct-map");
                 assert!(cgroup.used_mib() >= 1024);
             }
         }
-        conversation.assert_ends_whole();
+        nic.assert_echo_ends_whole();
         guest.power_off();
     }
 

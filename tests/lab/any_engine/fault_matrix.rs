@@ -12,7 +12,7 @@ const ATTACKER_RAM: u64 = 256 * MIB;
 const SECRET: u64 = 0x5ec2_e75e_c2e7;
 
 /// The policy and the ten cells of each row.
-fn manuals_rows() -> Vec<(&'static str, Vec<&'static str>)> {
+pub fn manuals_rows() -> Vec<(&'static str, Vec<&'static str>)> {
     let table = MANUAL.lines().skip_while(|line| !line.starts_with("| policy | bad address |"));
     let rows = table.skip(2).take_while(|line| line.starts_with('|')).map(|line| {
         let mut cells = line.split('|').map(str::trim).filter(|cell| !cell.is_empty());

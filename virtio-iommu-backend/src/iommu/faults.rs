@@ -58,7 +58,8 @@ impl Iommu {
             guest_warn!("the IOMMU blocked {fault}, which may be left from an earlier driver");
             return None;
         }
-        let (action, endpoint) = (self.board.limits.on_fault_under(&snapshot.policy), gate.id);
+        let (action, endpoint) =
+            (self.board.limits.on_fault_under(&snapshot.policy), gate.guest_address());
         let in_guest_terms = snapshot.policy.definition.reach != Reach::Checked;
         gate.count_fault(action != OnFault::Log);
         self.board.faults.fetch_add(1, Relaxed);

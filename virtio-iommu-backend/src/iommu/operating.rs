@@ -47,6 +47,11 @@ impl Iommu {
         self.change(|service| service.domains.remove_endpoint(id))
     }
 
+    /// For a VMM that chooses a device's address in the guest itself.
+    pub fn place(&self, id: u32, guest_address: u32) {
+        self.change(|service| service.domains.groups.place(id, guest_address));
+    }
+
     /// Whether the policy can serve this much RAM with the groups that were added.
     pub fn check_fit(&self, ram: u64, ram_end: u64) -> Result<(), FitError> {
         let service = self.service.lock();

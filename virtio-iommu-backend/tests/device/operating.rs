@@ -125,3 +125,16 @@ fn a_trial_goes_back_to_a_default_that_the_guest_has_to_fall_back_from() {
         ("bounce", Some("single-use"))
     );
 }
+
+#[test]
+fn the_guest_knows_a_device_by_the_address_that_its_vmm_gave_it() {
+    let (driver, elsewhere) = (Driver::default(), 5 << 3);
+    driver.iommu.place(ENDPOINTS[0], ENDPOINTS[1]);
+    driver.iommu.place(ENDPOINTS[1], elsewhere);
+    assert_eq!(driver.attach(1, ENDPOINTS[0]), wire::S_NOENT);
+    assert_eq!(driver.attach(1, elsewhere), wire::S_OK);
+    driver.map(1, 0, PAGE, 0, BOTH);
+    assert_eq!(driver.hosts.iter().map(|it| it.bytes()).collect::<Vec<_>>(), [0, PAGE]);
+    let devices = driver.iommu.status().devices.into_iter().map(|it| it.guest_address);
+    assert_eq!(Vec::from_iter(devices), ["0000:00:11.0", "0000:00:05.0"]);
+}

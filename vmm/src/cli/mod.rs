@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use log::LevelFilter;
 
+use crate::cloud_hypervisor::move_parent_when_told;
 use crate::outcome::Ending;
 
 mod arguments;
@@ -73,6 +74,11 @@ enum Command {
     Host(host::Host),
     Device(device::DeviceCommand),
     Manual(manual::Manual),
+    /// A stand-in runs this by itself
+    #[command(hide = true)]
+    FollowCgroup {
+        leader: u32,
+    },
 }
 
 impl Cli {
@@ -127,6 +133,9 @@ impl Cli {
             Command::Host(it) => it.execute(output).map(Into::into),
             Command::Device(it) => it.execute(output).map(Into::into),
             Command::Manual(it) => it.execute().map(Into::into),
+            Command::FollowCgroup { leader } => {
+                move_parent_when_told(leader).map(|()| ExitCode::SUCCESS)
+            }
         };
         result.unwrap_or_else(|error| report(&error, output).into())
     }

@@ -91,7 +91,7 @@ impl Serve {
         logging::stop_waiting()?;
         let life = Arc::<Life>::default();
         let mut exports =
-            Exports::new(&folder.0, terms, sizing, self.protection.assignment(&host), &life)?;
+            Exports::new(&folder.0, terms, sizing, self.protection.assignment(&host), None, &life)?;
         // The size of the guest's RAM is known only once the VMM connects.
         let offers = exports.add(&devices, &[], 0)?;
         let (stop, stopped) = mpsc::channel();

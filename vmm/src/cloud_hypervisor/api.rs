@@ -9,6 +9,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use super::cgroup::Follower;
 use super::http::{Request, Response};
 use super::landlock::Rules;
 use super::resizing;
@@ -16,11 +17,13 @@ use super::snapshot::{self, StandIn};
 use super::upstream::{ROOT, Upstream};
 use super::vm_config::{self, Shape, items};
 use super::vm_files::VmFiles;
-use crate::export::{Exports, Offer, Shared};
+use crate::export::{Exports, Locator, Offer, Shared};
 use crate::flags::Assignment;
 use crate::life::Life;
 use crate::policy_choice::PolicyChoice;
 
+/// cloud-hypervisor's own, in the tenant's folder.
+pub const SOCKET: &str = "vmm.sock";
 const CHANGE_FILES: [&str; 5] =
     ["vm.create", "vm.restore", "vm.add-disk", "vm.remove-device", "vm.delete"];
 
@@ -31,6 +34,9 @@ pub struct Api {
     pub life: Arc<Life>,
     policies: Mutex<PolicyChoice>,
     assignment: Assignment,
+    locator: Option<Locator>,
+    /// Until the VM boots.
+    pub follower: Mutex<Option<Follower>>,
     landlock: Option<Rules>,
     /// Held for a whole request, as cloud-hypervisor too serves one at a time.
     exports: Mutex<Exports>,
@@ -58,15 +64,18 @@ impl Api {
         files: VmFiles,
         policies: PolicyChoice,
         landlock: Option<Rules>,
+        locator: Option<Locator>,
         life: Arc<Life>,
     ) -> Self {
         Self {
             folder: folder.into(),
-            upstream: Upstream::new(folder.join("vmm.sock")),
+            upstream: Upstream::new(folder.join(SOCKET)),
             files,
             life,
             policies: policies.into(),
             assignment: exports.assignment,
+            locator,
+            follower: None.into(),
             landlock,
             shared: exports.shared.clone().into(),
             exports: Mutex::new(exports),
@@ -104,6 +113,9 @@ impl Api {
         let action = action(&request.target).to_owned();
         // cloud-hypervisor gets the name that we judged, however the client spelt the rest.
         request.target = format!("{ROOT}{action}");
+        if action == "vm.boot" || action == "vm.restore" {
+            self.follower.lock().take().into_iter().for_each(Follower::follow);
+        }
         match (request.method.as_str(), action.as_str()) {
             ("GET", "vm.info") => self.info(exports, &request),
             ("PUT", "vm.create") => self.create(exports, &request),
@@ -177,7 +189,14 @@ impl Api {
         }
         let terms = policies.for_tenant(&shape.words)?;
         shape.sizing.balloon.map_or(Ok(()), |it| it.check(shape.memory_bytes, &terms.policy))?;
-        let fresh = Exports::new(&self.folder, terms, shape.sizing, self.assignment, &self.life)?;
+        let fresh = Exports::new(
+            &self.folder,
+            terms,
+            shape.sizing,
+            self.assignment,
+            self.locator.clone(),
+            &self.life,
+        )?;
         if shape.has_foreign_dma {
             fresh.shared.iommu.keep_all_memory(vm_config::FOREIGN_DMA);
         }
@@ -239,7 +258,13 @@ impl Api {
         let info: Value = serde_json::from_slice(&response.body)?;
         let (shape, used_slots) = (Shape::of(&info["config"]), vm_config::slots_in(&info));
         shape.check_takes_devices()?;
-        exports.reap(&used_slots);
+        let present = vm_config::slots_by_id(&info);
+        let is_still_there = |offer: &Offer| {
+            offer
+                .named_slot()
+                .map_or(present.contains_key(&offer.id), |slot| used_slots.contains(&slot))
+        };
+        exports.reap(is_still_there);
         if exports.is_empty() {
             *exports = self.fresh_exports(&shape)?;
         }
@@ -253,11 +278,12 @@ impl Api {
             );
             if !added.as_ref().is_ok_and(Response::is_success) {
                 offers[index..].iter().for_each(|refused| exports.take_back(refused));
-                exports.reap(&used_slots);
+                exports.reap(is_still_there);
                 return added;
             }
             response = added?;
         }
+        exports.shared.find_devices();
         Ok(response)
     }
 
@@ -286,8 +312,9 @@ impl Api {
             return Ok(Response { body: info.to_string().into(), ..response });
         }
         let offer = |device: &Value| exports.find(device["id"].as_str()?);
-        let describe = |Offer { id, slot, device, .. }: &Offer| {
-            let path = device.as_ref()?.to_string_lossy();
+        let describe = |offer: &Offer| {
+            let (id, slot, path) =
+                (&offer.id, offer.named_slot(), offer.device.as_ref()?.to_string_lossy());
             Some(json!({ "path": path, "id": id, "pci_segment": 0, "pci_device_id": slot }))
         };
         let all = config["user_devices"].take();

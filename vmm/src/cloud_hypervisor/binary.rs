@@ -14,12 +14,17 @@ use crate::host_config::HostConfig;
 
 const VARIABLE: &str = "CLOUD_HYPERVISOR";
 /// The oldest that the lab's tests have run against.
-const OLDEST: u32 = 53;
+const OLDEST: u32 = 51;
+/// From this one on, it takes a slot for each device, and can outlast its guest's power-off.
+const FULLY_STEERED: u32 = 53;
 /// Set while a candidate is asked for its version, so that a copy of ringfence does not ask again.
 const ASKING: &str = "RINGFENCE_ASKS_VERSION";
 const FIX: &str = "set CLOUD_HYPERVISOR, or cloud_hypervisor in /etc/ringfence/host.toml";
 
-pub struct Binary(pub PathBuf);
+pub struct Binary {
+    pub path: PathBuf,
+    pub is_fully_steered: bool,
+}
 
 /// The file is ringfence itself if that was installed under that name.
 fn is_another_program(path: &Path) -> bool {
@@ -54,7 +59,9 @@ impl Binary {
             Err(error) => bail!("cannot run {name}: {error}; {FIX}"),
         };
         match major_version(&String::from_utf8_lossy(&answer)) {
-            Some(OLDEST..) => Ok(Self(path)),
+            Some(version @ OLDEST..) => {
+                Ok(Self { path, is_fully_steered: version >= FULLY_STEERED })
+            }
             Some(old) => bail!("{name} is v{old}, which is too old; install v{OLDEST} or later"),
             None => bail!("{name} is not cloud-hypervisor; {FIX}"),
         }
@@ -66,7 +73,7 @@ impl Binary {
             matches!(argument.to_str(), Some("--version" | "-V" | "--help" | "-h"))
         };
         match arguments.iter().find(is_question) {
-            Some(question) => Err(Command::new(&self.0).arg(question).exec().into()),
+            Some(question) => Err(Command::new(&self.path).arg(question).exec().into()),
             None => Ok(()),
         }
     }

@@ -23,6 +23,7 @@ use crate::sandbox::{Files, confine_server, has_landlock};
 
 mod api;
 mod binary;
+mod cgroup;
 mod command_line;
 mod consoles;
 mod disks;
@@ -36,6 +37,7 @@ mod log_pipe;
 mod monitor;
 mod named_files;
 mod pipes;
+mod pod;
 mod process;
 mod proxy;
 mod resizing;
@@ -46,9 +48,12 @@ mod vm_files;
 
 use api::Api;
 pub use binary::Binary;
+pub use cgroup::move_parent_when_told;
 use monitor::Happening;
+pub use monitor::answer_callers_pipe;
 use named_files::{HandedOver, NamedFiles};
 use pipes::{Fifo, Reader};
+pub use pod::Pod;
 use process::{Launcher, Process};
 use proxy::ApiSocket;
 pub use upstream::Upstream;
@@ -69,6 +74,8 @@ pub struct Config {
     /// Whether its standard input and output are ringfence's ends of the serial port.
     pub has_our_stdio: bool,
     pub has_devices: bool,
+    /// As its [`Binary`] is.
+    pub is_fully_steered: bool,
 }
 
 impl Config {
@@ -91,9 +98,9 @@ impl Config {
         consoles::is_serial_heard(self)
     }
 
-    /// Whether nobody but ringfence makes, stops or inspects the VM.
+    /// Whether nobody but ringfence makes, stops or inspects the VM, not even its guest's power-off.
     fn is_only_client(&self) -> bool {
-        self.boots() && !self.standing_in && self.api_socket.is_none()
+        self.is_fully_steered && self.boots() && !self.standing_in && self.api_socket.is_none()
     }
 
     /// All that can be refused without opening a device or claiming a file.
@@ -148,6 +155,9 @@ impl Engine {
     /// Call it before starting threads. It forks.
     pub fn start(binary: Binary, mut config: Config, around: Surroundings) -> anyhow::Result<Self> {
         let Surroundings { devices, policies, own_files, folder, mut files, life } = around;
+        config.is_fully_steered = binary.is_fully_steered;
+        let locator =
+            (!binary.is_fully_steered).then(|| Upstream::locator(folder.0.join(api::SOCKET)));
         if let Ok(SerialMode::Socket(path)) = SerialMode::parse(config.machine.serial.as_deref()) {
             files.remove(&path);
         }
@@ -157,6 +167,9 @@ impl Engine {
         let (log, errors) = log.context("cannot make a pipe for cloud-hypervisor's log")?.unzip();
         let launcher = Launcher::new(binary, &config, &named.made, named.stdio.take(), errors)?;
         let api_socket = config.api_socket.as_deref().map(ApiSocket::open).transpose()?;
+        let follower =
+            (config.standing_in && !config.boots()).then(cgroup::Follower::start).transpose();
+        let follower = follower.context("cannot prepare to follow cloud-hypervisor's cgroup")?;
         let landlock = config.sandboxed.then(landlock::Rules::new);
         let landlock = landlock.transpose().context("cannot list / for Landlock")?;
         let its_landlock = landlock.clone().filter(|_| has_landlock());
@@ -178,6 +191,7 @@ impl Engine {
             policies.for_tenant(&shape.words)?,
             shape.sizing,
             config.assignment,
+            locator.clone(),
             &life,
         )?;
         if shape.has_foreign_dma {
@@ -189,8 +203,16 @@ impl Engine {
             named.hand_over(&mut config, &folder.0, &life.console)?;
         let (fifo, events) = Fifo::make(&folder.0.join("events.pipe"))
             .context("cannot make the event monitor's pipe")?;
-        let api =
-            Arc::new(Api::new(&folder.0, exports, files, policies, its_landlock.clone(), life));
+        let api = Arc::new(Api::new(
+            &folder.0,
+            exports,
+            files,
+            policies,
+            its_landlock.clone(),
+            locator,
+            life,
+        ));
+        *api.follower.lock() = follower;
         let mut arguments = command_line::arguments(&config, &offers, &api.upstream.path)?;
         arguments.extend(
             its_landlock.iter().flat_map(|rules| command_line::landlock_flags(&config, rules)),
@@ -238,7 +260,10 @@ impl Handle {
     fn follow(&self, happening: &Happening) {
         let life = &self.api.life;
         match *happening {
-            Happening::Boot => life.note_boot(),
+            Happening::Boot => {
+                self.api.shared().find_devices();
+                life.note_boot();
+            }
             Happening::Still(is_still) => life.note_still(is_still),
             Happening::Crash(crash) => life.crash_watcher()(Some(crash)),
             // cloud-hypervisor cannot be kept from starting the next boot, which ends at once.

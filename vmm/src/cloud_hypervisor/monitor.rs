@@ -1,8 +1,10 @@
 //! cloud-hypervisor's event monitor, from which the guest's life is known. A caller's own gets a copy.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::RawFd;
+use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
@@ -12,6 +14,7 @@ use rustix::fs::{OFlags, fcntl_setfl};
 use serde_json::{Deserializer, Value};
 
 use super::process::adopt;
+use super::{Config, command_line};
 
 const MAX_EVENT: usize = 64 << 10;
 
@@ -38,6 +41,14 @@ pub fn open_callers(text: &str) -> anyhow::Result<(File, Option<PathBuf>)> {
         _ => bail!("give path= or fd="),
     };
     open().context("--event-monitor")
+}
+
+/// libvirt waits until its pipe has a writer, so this comes before anything that can fail.
+pub fn answer_callers_pipe(passed_on: &[OsString]) -> Option<File> {
+    let config = Config { passed_on: passed_on.into(), ..Config::default() };
+    let path = command_line::passed_values(&config, "--event-monitor", "path").pop()?;
+    let is_pipe = std::fs::metadata(&path).ok()?.file_type().is_fifo();
+    is_pipe.then(|| File::options().write(true).open(path).ok())?
 }
 
 #[derive(Default)]

@@ -121,7 +121,7 @@ impl Launcher {
             if !config.standing_in {
                 leave_signals_to_parent(config)?;
             }
-            let mut command = Command::new(binary.0);
+            let mut command = Command::new(binary.path);
             if let Some([input, output]) = stdio {
                 command.stdin(input).stdout(output);
             }

@@ -2,6 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,25 +10,36 @@ use anyhow::Context;
 use serde_json::Value;
 
 use super::http::{Request, Response, Stream};
+use super::vm_config;
+use crate::export::Locator;
 
 pub const ROOT: &str = "/api/v1/";
 /// For cloud-hypervisor to make its socket.
 const START_PATIENCE: Duration = Duration::from_secs(30);
+const LOCATOR_PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Upstream {
     pub path: PathBuf,
     /// Until then, a socket that is not there is waited for.
     expected_by: Instant,
+    /// For an answer. `None` is for as long as it takes.
+    patience: Option<Duration>,
 }
 
 impl Upstream {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, expected_by: Instant::now() + START_PATIENCE }
+        Self { path, expected_by: Instant::now() + START_PATIENCE, patience: None }
     }
 
     /// Of a cloud-hypervisor that someone else starts, if they do.
     pub fn of_another(path: PathBuf) -> Self {
-        Self { path, expected_by: Instant::now() }
+        Self { path, expected_by: Instant::now(), patience: None }
+    }
+
+    /// A vCPU may wait for its answer, while cloud-hypervisor waits for that vCPU.
+    pub fn locator(path: PathBuf) -> Locator {
+        let upstream = Self { patience: Some(LOCATOR_PATIENCE), ..Self::of_another(path) };
+        Arc::new(move || vm_config::slots_by_id(&upstream.info().unwrap_or_default()))
     }
 
     /// Whether a call without a body was carried out.
@@ -68,6 +80,9 @@ impl Upstream {
                 result => break result.context("cannot reach cloud-hypervisor")?,
             }
         };
+        if self.patience.is_some() {
+            socket.set_read_timeout(self.patience)?;
+        }
         let mut stream = Stream::new(socket);
         stream.send_request(request).context("cannot reach cloud-hypervisor")?;
         stream.read_response().context("cloud-hypervisor did not answer")

@@ -1,5 +1,7 @@
 //! Reading and changing a VM's configuration, in the JSON of cloud-hypervisor's API.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
 
@@ -27,15 +29,24 @@ pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// Of a node of the device tree, on the first segment.
+fn slot_of(node: &Value) -> Option<u8> {
+    u8::from_str_radix(node["pci_bdf"].as_str()?.strip_prefix("0000:00:")?.get(..2)?, 16).ok()
+}
+
+/// From the answer to `vm.info`.
+pub fn slots_by_id(info: &Value) -> BTreeMap<String, u8> {
+    let nodes = info["device_tree"].as_object().into_iter().flatten();
+    nodes.filter_map(|(id, node)| Some((id.clone(), slot_of(node)?))).collect()
+}
+
 /// The slots on the first segment that anything in here names or has.
 pub fn slots_in(value: &Value) -> Vec<u8> {
     let named =
         value["pci_device_id"].as_u64().filter(|_| value["pci_segment"].as_u64().unwrap_or(0) == 0);
-    let address = value["pci_bdf"].as_str().and_then(|address| address.strip_prefix("0000:00:"));
-    let had = address.and_then(|address| u8::from_str_radix(address.get(..2)?, 16).ok());
     let children =
         value.as_object().into_iter().flat_map(|fields| fields.values()).chain(items(value));
-    let own = named.and_then(|slot| slot.try_into().ok()).into_iter().chain(had);
+    let own = named.and_then(|slot| slot.try_into().ok()).into_iter().chain(slot_of(value));
     own.chain(children.flat_map(slots_in)).collect()
 }
 
@@ -155,7 +166,7 @@ pub fn device_flag(device: &Value) -> anyhow::Result<DeviceFlag> {
 
 /// A `UserDeviceConfig`.
 pub fn user_device(offer: &Offer) -> Value {
-    json!({ "socket": offer.socket.to_string_lossy(), "id": offer.id, "pci_device_id": offer.slot })
+    json!({ "socket": offer.socket.to_string_lossy(), "id": offer.id, "pci_device_id": offer.named_slot() })
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ mod usage;
 pub use labels::{Label, Labels};
 pub use name::TenantName;
 pub use server::serve;
-pub use socket::{Folder, Socket, file_of, folder_of, names};
+pub use socket::{Folder, Socket, file_of, folder_of, is_running, names};
 pub use tenant::{EngineHandle, Identity, Tenant};
 
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {

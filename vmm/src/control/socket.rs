@@ -40,6 +40,10 @@ pub fn file_of(name: &TenantName, claimed: Option<PathBuf>) -> Option<PathBuf> {
         .map_or(claimed, |file| Some(file).filter(|it| it.is_absolute()))
 }
 
+pub fn is_running(name: &TenantName) -> bool {
+    UnixStream::connect(path_in(&folder(), name)).is_ok()
+}
+
 /// Of the tenants that have a socket, running or not.
 pub fn names() -> anyhow::Result<Vec<TenantName>> {
     let entries = match fs::read_dir(folder()) {

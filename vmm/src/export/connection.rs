@@ -12,7 +12,8 @@ use vfio_bindings::bindings::vfio::*;
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, ServerBackend};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::ram::{Lease, SharedRam};
+use super::Shared;
+use super::ram::Lease;
 
 /// By VFIO's index.
 pub const IRQS: [Irq; 3] = [Irq::Intx, Irq::Msi, Irq::MsiX];
@@ -20,15 +21,16 @@ pub const IRQS: [Irq; 3] = [Irq::Intx, Irq::Msi, Irq::MsiX];
 /// When it ends, the function is reset before the RAM is let go.
 pub struct Connection<'a> {
     function: &'a dyn PciFunction,
-    ram: &'a SharedRam,
+    shared: &'a Shared,
+    is_iommu: bool,
     leases: Vec<Lease<'a>>,
     used: bool,
     msix_enabled: bool,
 }
 
 impl<'a> Connection<'a> {
-    pub fn new(function: &'a dyn PciFunction, ram: &'a SharedRam) -> Self {
-        Self { function, ram, leases: Vec::new(), used: false, msix_enabled: false }
+    pub fn new(function: &'a dyn PciFunction, shared: &'a Shared, is_iommu: bool) -> Self {
+        Self { function, shared, is_iommu, leases: Vec::new(), used: false, msix_enabled: false }
     }
 
     /// VMMs send MSI-X vectors a few at a time, in any order, and some without an eventfd. VFIO
@@ -83,7 +85,12 @@ impl ServerBackend for Connection<'_> {
         self.used = true;
         match (config_offset(region, offset, data.len()), region) {
             (Some(offset), _) => self.function.write_config(offset, data),
-            (None, 0..6) => self.function.write_bar(region as u8, offset, data),
+            (None, 0..6) => {
+                if self.is_iommu {
+                    self.shared.find_devices();
+                }
+                self.function.write_bar(region as u8, offset, data);
+            }
             _ => {}
         }
         Ok(())
@@ -104,7 +111,7 @@ impl ServerBackend for Connection<'_> {
                 && !file.metadata().is_ok_and(|it| !it.is_file())
         };
         if let Some(file) = file.filter(is_ram) {
-            match self.ram.lease(file, offset, address, size) {
+            match self.shared.ram.lease(file, offset, address, size) {
                 Ok(lease) => self.leases.push(lease),
                 Err(error) => guest_warn!("no device can use the RAM at {address:#x}: {error:#}"),
             }
@@ -162,5 +169,6 @@ impl Drop for Connection<'_> {
         if self.used {
             self.function.reset();
         }
+        self.shared.placement.doubt();
     }
 }

@@ -96,7 +96,7 @@ impl Listener {
         let serve = move || {
             // The VMM connects again at each boot of its guest.
             loop {
-                match server.run(&mut Connection::new(&*function, &shared.ram)) {
+                match server.run(&mut Connection::new(&*function, &shared, device.is_none())) {
                     // The socket was closed.
                     Err(SocketAccept(error)) if error.kind() == ErrorKind::InvalidInput => break,
                     Err(SocketAccept(error)) => {

@@ -16,9 +16,12 @@ use crate::slots::{PciAddress, Slots};
 
 mod connection;
 mod listener;
+mod placement;
 mod ram;
 
 use listener::Listener;
+pub use placement::Locator;
+use placement::Placement;
 use ram::SharedRam;
 
 const IOMMU_ID: &str = "_ringfence";
@@ -31,8 +34,11 @@ const PLENTY_OF_SLOTS: usize = 16;
 pub struct Offer {
     pub id: String,
     pub socket: PathBuf,
-    /// The IOMMU knows a device by its address, so the VMM may not choose another.
+    /// The IOMMU knows a device by its address, so the VMM may not choose another unnoticed.
     pub slot: u8,
+    /// False for a VMM that takes no slot, and is asked for the one that it chose.
+    #[serde(skip)]
+    pub names_slot: bool,
     /// The host's device; `None` for the IOMMU.
     pub device: Option<PathBuf>,
 }
@@ -40,7 +46,12 @@ pub struct Offer {
 impl Offer {
     /// For cloud-hypervisor's `--user-device`.
     pub fn flag_value(&self) -> String {
-        format!("socket={},id={},pci_device_id={}", self.socket.display(), self.id, self.slot)
+        let slot = self.named_slot().map_or(String::new(), |slot| format!(",pci_device_id={slot}"));
+        format!("socket={},id={}{slot}", self.socket.display(), self.id)
+    }
+
+    pub fn named_slot(&self) -> Option<u8> {
+        self.names_slot.then_some(self.slot)
     }
 }
 
@@ -48,6 +59,14 @@ pub struct Shared {
     pub iommu: Arc<Iommu>,
     pub ram: SharedRam,
     pub vcpus: u16,
+    placement: Placement,
+}
+
+impl Shared {
+    /// Call it when the VMM has put a device on its bus.
+    pub fn find_devices(&self) {
+        self.placement.settle(&self.iommu);
+    }
 }
 
 /// When it is dropped, all DMA stops, even if the VMM is still there.
@@ -68,11 +87,16 @@ impl Exports {
         terms: Terms,
         sizing: Sizing,
         assignment: Assignment,
+        locator: Option<Locator>,
         life: &Arc<Life>,
     ) -> anyhow::Result<Self> {
         let iommu = protected::new_iommu(terms, sizing, None, life)?;
-        let shared =
-            Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus: sizing.vcpus });
+        let shared = Arc::new(Shared {
+            ram: SharedRam::new(iommu.clone()),
+            iommu,
+            vcpus: sizing.vcpus,
+            placement: Placement::new(locator),
+        });
         Ok(Self {
             shared,
             assignment,
@@ -103,6 +127,10 @@ impl Exports {
         used_slots: &[u8],
         memory_bytes: u64,
     ) -> anyhow::Result<Vec<Offer>> {
+        ensure!(
+            self.shared.placement.is_ours() || flags.iter().all(|flag| flag.slot.is_none()),
+            "this cloud-hypervisor chooses its slots itself; remove pci_device_id, or install v53"
+        );
         let mut slots = Slots::reserving(flags.iter().filter_map(|flag| flag.slot))?;
         let ours = self.offered.iter().chain(&self.leaving).map(|(offer, _)| offer.slot);
         for slot in ours.chain(used_slots.iter().copied()) {
@@ -134,6 +162,9 @@ impl Exports {
         if let Err(error) = self.listen(iommu_slot, devices, &mut added) {
             added.iter().for_each(|(_, listener)| _ = listener.end());
             return Err(error);
+        }
+        for (offer, _) in added.iter().filter(|(offer, _)| offer.device.is_some()) {
+            self.shared.placement.expect(&offer.id, PciAddress::new(offer.slot, 0));
         }
         let offers = added.iter().map(|(offer, _)| offer.clone()).collect();
         self.offered.extend(added);
@@ -171,7 +202,13 @@ impl Exports {
 
     fn offer(&self, id: String, slot: u8, device: Option<PathBuf>) -> anyhow::Result<Offer> {
         ensure!(self.find(&id).is_none(), "the id {id} is taken; choose another");
-        Ok(Offer { id, socket: self.folder.join(format!("slot{slot}.sock")), slot, device })
+        Ok(Offer {
+            id,
+            socket: self.folder.join(format!("slot{slot}.sock")),
+            slot,
+            names_slot: self.shared.placement.is_ours(),
+            device,
+        })
     }
 
     /// Takes no new connection. The device goes back to the host when the VMM lets go of it.
@@ -179,6 +216,7 @@ impl Exports {
         if let Some(index) = self.offered.iter().position(|(offer, _)| offer.id == id) {
             let (offer, listener) = self.offered.remove(index);
             listener.close();
+            self.shared.placement.forget(id);
             self.leaving.push((offer, listener));
         }
     }
@@ -190,15 +228,14 @@ impl Exports {
     }
 
     /// Waits for the retired functions to go, except those that the guest or the VMM still has.
-    pub fn reap(&mut self, used_slots: &[u8]) {
-        self.leaving
-            .retain(|(offer, listener)| used_slots.contains(&offer.slot) || !listener.end());
+    pub fn reap(&mut self, is_still_there: impl Fn(&Offer) -> bool) {
+        self.leaving.retain(|(offer, listener)| is_still_there(offer) || !listener.end());
     }
 
     /// For when the VMM has dropped its machine.
     pub fn clear(&mut self) {
         self.leaving.append(&mut self.offered);
-        self.reap(&[]);
+        self.reap(|_| false);
     }
 }
 

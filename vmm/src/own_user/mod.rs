@@ -86,5 +86,5 @@ pub fn become_vmm(name: &TenantName, mut flags: Vec<OsString>) -> anyhow::Result
     flags.extend(settings.trim_start_matches(DEVICES_SETTING).split_whitespace().map(Into::into));
     let binary = Binary::find(&host)?;
     crate::systemd::say_ready().context("cannot tell systemd that the VMM starts")?;
-    bail!("cannot run cloud-hypervisor: {}", Command::new(binary.0).args(flags).exec())
+    bail!("cannot run cloud-hypervisor: {}", Command::new(binary.path).args(flags).exec())
 }

@@ -9,9 +9,8 @@ use crate::iommu::{Refusal, probe, wire};
 impl Domains {
     /// An endpoint that the guest can see.
     pub fn find(&self, id: u32) -> Result<(usize, usize), Refusal> {
-        let is_visible =
-            |&(group, at): &(usize, usize)| !self.groups[group].members[at].endpoint.hidden;
-        self.groups.position(id).filter(is_visible).ok_or(Refusal::NoEndpoint(id))
+        let member = self.groups.at(id).filter(|member| !member.endpoint.hidden);
+        member.and_then(|it| self.groups.position(it.endpoint.id)).ok_or(Refusal::NoEndpoint(id))
     }
 
     pub fn probe(&self, endpoint: u32, extension: bool) -> Result<Vec<u8>, Refusal> {

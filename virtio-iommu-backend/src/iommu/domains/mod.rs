@@ -147,8 +147,10 @@ impl Domains {
         }
         let names = std::mem::take(&mut self.ledger.stopped);
         let members = self.groups.members().filter(|member| !member.is_withdrawn);
-        let endpoints = members.map(|member| &member.endpoint);
-        endpoints.filter(|endpoint| names.contains(&endpoint.name)).map(|it| it.id).collect()
+        members
+            .filter(|it| names.contains(&it.endpoint.name))
+            .map(|it| it.gate.guest_address())
+            .collect()
     }
 
     fn drop_unused_domains(&mut self) {

@@ -8,7 +8,8 @@ use crate::trapped::TrappedDevice;
 
 #[derive(Clone)]
 pub struct Endpoint {
-    /// The device's guest PCI address: bus << 8 | device << 3 | function.
+    /// The device's guest PCI address: bus << 8 | device << 3 | function. If it is
+    /// [placed](crate::iommu::Iommu::place) elsewhere, the host goes on knowing it by this.
     pub id: u32,
     /// What status and logs call it.
     pub name: String,

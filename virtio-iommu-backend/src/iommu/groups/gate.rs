@@ -1,6 +1,8 @@
 //! An endpoint's gate and its faults. A fault closes the gate without waiting for any request.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
@@ -19,7 +21,8 @@ struct State {
 }
 
 pub struct Gate {
-    pub id: u32,
+    /// Its PCI address in the guest. That is the endpoint's id, unless a VMM has put it elsewhere.
+    guest_address: AtomicU32,
     pub name: String,
     device: Arc<dyn DmaGate>,
     state: Mutex<State>,
@@ -28,7 +31,15 @@ pub struct Gate {
 impl Gate {
     pub fn of(endpoint: &Endpoint) -> Self {
         let (name, device) = (endpoint.name.clone(), endpoint.gate.clone());
-        Self { id: endpoint.id, name, device, state: Mutex::default() }
+        Self { guest_address: endpoint.id.into(), name, device, state: Mutex::default() }
+    }
+
+    pub fn guest_address(&self) -> u32 {
+        self.guest_address.load(Relaxed)
+    }
+
+    pub fn set_guest_address(&self, address: u32) {
+        self.guest_address.store(address, Relaxed);
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {

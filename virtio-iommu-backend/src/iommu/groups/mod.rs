@@ -59,6 +59,18 @@ impl Groups {
         self.members().find(|member| member.endpoint.id == id)
     }
 
+    /// By the address that the guest knows.
+    pub fn at(&self, guest_address: u32) -> Option<&Member> {
+        self.members().find(|member| member.gate.guest_address() == guest_address)
+    }
+
+    /// Whoever had that address has left it, and takes the one that comes free.
+    pub fn place(&self, id: u32, guest_address: u32) {
+        let Some(Member { gate, .. }) = self.member(id) else { return };
+        self.at(guest_address).inspect(|it| it.gate.set_guest_address(gate.guest_address()));
+        gate.set_guest_address(guest_address);
+    }
+
     /// The addresses that lie within every group's first and last.
     pub fn input_range(&self) -> RangeInclusive<u64> {
         let spans = self.iter().map(|group| group.container.limits().span());

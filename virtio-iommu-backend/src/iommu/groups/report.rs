@@ -9,7 +9,7 @@ use crate::iommu::status::{DeviceStatus, Dma, Trapped};
 impl Group {
     /// `wanted` is the mode that the guest has asked for the member. Its gate adds the faults.
     pub fn describe(&self, member: &Member, wanted: Mode) -> DeviceStatus {
-        let (id, trap) = (member.endpoint.id, member.endpoint.trapped.as_ref());
+        let (id, trap) = (member.gate.guest_address(), member.endpoint.trapped.as_ref());
         DeviceStatus {
             host_address: member.endpoint.name.clone(),
             guest_address: format!("0000:{:02x}:{:02x}.{}", id >> 8, id >> 3 & 0x1f, id & 7),

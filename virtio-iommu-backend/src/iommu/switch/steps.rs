@@ -138,7 +138,7 @@ impl Service {
             }
             (wire::SWITCH_BUSY, Phase::Begun | Phase::Undone(_)) => {
                 self.check_arrival()?;
-                let member = self.domains.groups.member(value as u32);
+                let member = self.domains.groups.at(value as u32);
                 let reason = holds_memory(member.map_or("a device", |it| &it.endpoint.name));
                 self.end_switch(Outcome::Refused { reason });
             }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::output::Output;
+use crate::cloud_hypervisor::{Pod, answer_callers_pipe};
 use crate::control::TenantName;
 use crate::flags::{EndingFlags, EngineName, MachineFlags, ProtectionFlags};
 use crate::host_config::HostConfig;
@@ -55,6 +56,11 @@ pub struct Run {
 impl Run {
     /// Returns the exit code.
     pub fn execute(mut self, output: Output) -> anyhow::Result<u8> {
+        let _monitor = self.standing_in.then(|| answer_callers_pipe(&self.passed_on));
+        if let Some(pod) = self.standing_in.then(Pod::of_caller).flatten() {
+            self.name = self.name.or_else(|| pod.tenant_name());
+            self.protection.label.splice(..0, pod.labels());
+        }
         if self.protection.own_user {
             self.config
                 .iter()

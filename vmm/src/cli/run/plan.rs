@@ -170,8 +170,8 @@ impl Run {
             standing_in: self.standing_in,
             assignment,
             sandboxed: !self.protection.no_sandbox,
-            has_our_stdio: false,
             has_devices: !self.protection.device.is_empty(),
+            ..Default::default()
         }
         .with_one_balloon()
     }

@@ -1,0 +1,10 @@
+apiVersion: node.k8s.io/v1
+kind: RuntimeClass
+metadata:
+  name: kata-ringfence
+handler: kata-ringfence
+# Kata's own for cloud-hypervisor, and 16 MiB for ringfence's process.
+overhead:
+  podFixed:
+    cpu: 250m
+    memory: 146Mi

@@ -1,0 +1,108 @@
+//! Kata's sandboxes under containerd, with the cloud-hypervisor that Kata ships.
+
+use ringfence_lab::host::{self, IGB_VF};
+use ringfence_lab::{Guest, Nic, wait_until};
+
+use super::containerd::{Containerd, GO, RUST, Runtime};
+use super::{assert_nothing_is_left, tenants};
+
+fn with_policy(policy: &str) -> String {
+    format!(
+        "--annotation io.katacontainers.config.hypervisor.kernel_params=ringfence.policy={policy}"
+    )
+}
+
+fn delete(mut pod: Guest) {
+    host::sh(&format!(
+        "ctr -n k8s.io tasks kill --signal KILL {}",
+        pod.name.trim_start_matches("lab_")
+    ));
+    assert_eq!(pod.process.wait(), Some(137));
+    assert_nothing_is_left(IGB_VF);
+}
+
+fn a_vf_is_handed_in_as_a_device(runtime: Runtime) {
+    let Some(containerd) = Containerd::start(runtime) else { return };
+    let _function = host::make_virtual_function();
+    let group = host::sh(&format!("basename $(readlink {}/iommu_group)", host::sysfs(IGB_VF)));
+    let device = format!("--device /dev/vfio/{group}");
+
+    let mut refused =
+        containerd.spawn_pod("greedy", &format!("{device} {}", with_policy("direct-map")));
+    assert_eq!(refused.wait(), Some(1));
+    assert!(
+        refused.errors().contains("[limits] does not allow direct-map"),
+        "{}",
+        refused.errors()
+    );
+    assert_nothing_is_left(IGB_VF);
+
+    let pod = containerd.run_pod("web", &device);
+    assert_eq!(tenants(), ["lab_web"]);
+    assert_eq!(pod.status().0["labels"]["pod"], "web");
+    let nic = Nic::up(&pod, IGB_VF);
+    nic.assert_carries_data();
+    assert_eq!(pod.status().text("policy_in_force"), Some("bounce"));
+    assert!(pod.status().count("guest/bytes_copied") >= 2_000_000);
+
+    pod.switch_to("persistent");
+    nic.assert_carries_data();
+    pod.use_memory("freed", 300);
+    wait_until("status shows that", || pod.resident_mib() > 350);
+    let before = pod.resident_mib();
+    pod.free_memory("freed");
+    wait_until("it is back", || pod.resident_mib() + 250 <= before);
+    nic.assert_carries_data();
+    delete(pod);
+}
+
+/// Gives the VF to the host's own driver, and returns its interface.
+pub fn vf_as_an_interface() -> String {
+    let device = host::sysfs(IGB_VF);
+    host::sh(&format!(
+        "modprobe igbvf; echo {IGB_VF} >{device}/driver/unbind; echo igbvf >{device}/driver_override
+        echo {IGB_VF} >/sys/bus/pci/drivers_probe; ls {device}/net"
+    ))
+}
+
+fn a_vf_is_the_pods_own_interface(runtime: Runtime) {
+    let Some(containerd) = Containerd::start(runtime) else { return };
+    let _function = host::make_virtual_function();
+    // What a CNI plug-in does.
+    let _network = host::change(
+        &format!(
+            "ip netns add pod; ip link set {} netns pod name net1
+            ip -n pod addr add 10.0.0.5/24 dev net1; ip -n pod link set net1 up",
+            vf_as_an_interface()
+        ),
+        "ip netns delete pod",
+    );
+    let pod = containerd
+        .run_pod("own", &format!("--with-ns network:/run/netns/pod {}", with_policy("shared")));
+    assert!(pod.sh("ip addr show net1").contains("10.0.0.5/24"), "Kata's agent has set it up");
+    Nic::named(&pod, "net1".into(), "10.0.0.5").assert_carries_data();
+    assert_eq!(pod.status().text("policy_in_force"), Some("shared"));
+    assert_eq!(pod.status().device(IGB_VF)["dma"], "translated");
+    delete(pod);
+    assert!(host::sh(&format!("readlink {}/driver", host::sysfs(IGB_VF))).ends_with("igbvf"));
+}
+
+#[test]
+fn go_takes_a_vf_as_a_device() {
+    a_vf_is_handed_in_as_a_device(GO);
+}
+
+#[test]
+fn go_takes_a_vf_as_an_interface() {
+    a_vf_is_the_pods_own_interface(GO);
+}
+
+#[test]
+fn runtime_rs_takes_a_vf_as_a_device() {
+    a_vf_is_handed_in_as_a_device(RUST);
+}
+
+#[test]
+fn runtime_rs_takes_a_vf_as_an_interface() {
+    a_vf_is_the_pods_own_interface(RUST);
+}
