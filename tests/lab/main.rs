@@ -14,6 +14,7 @@ mod narrow_host;
 mod preparing;
 mod probing;
 mod serve;
+mod standing_in;
 mod stock_driver;
 mod unremapped_host;
 mod wide_host;

@@ -9,6 +9,8 @@ use serde_json::json;
 use super::{install_stand_in, write};
 
 pub const IMAGE: &str = "docker.io/library/busybox:1.37";
+/// As a lab guest has on its console.
+pub const SHELL: &str = "echo lab guest ready; exec sh -i 2>&1";
 const CONFIGURATION: &str = "/etc/ringfence/kata/configuration.toml";
 
 /// Each with its shim and its own configuration, below /opt/kata.
@@ -40,6 +42,7 @@ kernel_params = "cgroup_no_v1=all systemd.unified_cgroup_hierarchy=1 mitigations
 pub struct Containerd {
     runtime: Runtime,
     _daemon: Process,
+    _syslog: Process,
     _mounts: Changed,
 }
 
@@ -67,7 +70,7 @@ impl Containerd {
         let kata = host::external("KATA")?;
         let _mounts = host::change(
             &format!(
-                "modprobe -a tun loop; mkdir -p /opt/kata /var/lib/containerd /dev/shm; mount --bind {kata} /opt/kata; mount -t tmpfs images /var/lib/containerd"
+                "modprobe tun; mkdir -p /opt/kata /var/lib/containerd /dev/shm; mount --bind {kata} /opt/kata; mount -t tmpfs images /var/lib/containerd"
             ),
             "umount -Rl /opt/kata /var/lib/containerd",
         );
@@ -103,6 +106,12 @@ impl Containerd {
                 )
             ),
         );
+        // The Go runtime does not start without one.
+        let _syslog = Process::spawn(Command::new("socat").args([
+            "-u",
+            "UNIX-RECV:/dev/log,unlink-early",
+            "-",
+        ]));
         let _daemon = Process::spawn(
             Command::new("containerd")
                 .env_remove("RINGFENCE_HOST_CONFIG")
@@ -112,20 +121,18 @@ impl Containerd {
             host::sh("ctr version >/dev/null 2>&1 || echo no").is_empty()
         });
         import_image();
-        Some(Self { runtime, _daemon, _mounts })
+        Some(Self { runtime, _daemon, _syslog, _mounts })
     }
 
     /// A sandbox with a shell, under the annotations that containerd gives a pod's.
     pub fn spawn_pod(&self, name: &str, flags: &str) -> Process {
         let line = format!(
-            "-n k8s.io run --rm --tty --privileged --privileged-without-host-devices --runtime {} \
+            "-n k8s.io run --rm --privileged --privileged-without-host-devices --runtime {} \
             --runtime-config-path {CONFIGURATION} --annotation io.kubernetes.cri.sandbox-namespace=lab \
             --annotation io.kubernetes.cri.sandbox-name={name} {flags} {IMAGE} {name} sh -c",
             self.runtime.shim()
         );
-        Process::spawn(
-            Command::new("ctr").args(line.split_whitespace()).arg("echo lab guest ready; exec sh"),
-        )
+        Process::spawn(Command::new("ctr").args(line.split_whitespace()).arg(SHELL))
     }
 
     pub fn run_pod(&self, name: &str, flags: &str) -> Guest {

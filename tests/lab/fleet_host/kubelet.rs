@@ -6,7 +6,7 @@ use ringfence_lab::host::{self, IGB_VF};
 use ringfence_lab::{Guest, Nic, Process, wait_until};
 use serde_json::json;
 
-use super::containerd::{Containerd, RUST};
+use super::containerd::{Containerd, RUST, SHELL};
 use super::kata::vf_as_an_interface;
 use super::{assert_nothing_is_left, tenants, write};
 
@@ -53,11 +53,8 @@ fn a_static_pod_runs_under_its_policy_and_leaves_nothing() {
     wait_until("the container runs", || !host::sh(find).is_empty());
     assert_eq!(tenants(), ["default_example-node"]);
     let mut exec = Command::new("ctr");
-    exec.args(["-n", "k8s.io", "tasks", "exec", "--tty", "--exec-id", "shell", &host::sh(find)]);
-    let pod = Guest::new(
-        "default_example-node",
-        Process::spawn(exec.args(["sh", "-c", "echo lab guest ready; exec sh"])),
-    );
+    exec.args(["-n", "k8s.io", "tasks", "exec", "--exec-id", "shell", &host::sh(find)]);
+    let pod = Guest::new("default_example-node", Process::spawn(exec.args(["sh", "-c", SHELL])));
     pod.log_in("");
     Nic::named(&pod, "eth0".into(), "10.0.0.5").assert_carries_data();
     assert_eq!(pod.status().text("policy_in_force"), Some("persistent"));

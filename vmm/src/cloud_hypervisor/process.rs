@@ -128,6 +128,10 @@ impl Launcher {
             errors.map(|errors| command.stderr(errors));
             return Err(become_it(command, reader.into(), their_end, made));
         }
+        if config.standing_in {
+            // Kata kills its whole process group. We end with cloud-hypervisor anyway, and clean up first.
+            setsid()?;
+        }
         let pidfd = child.map_or(Ok(parent), |child| pidfd_open(child, PidfdFlags::empty()))?;
         let process = Process { pidfd, child, asked_to_stop: false.into(), _lifeline: lifeline };
         Ok(Self { inherited, arguments: Some(writer.into()), process: Some(process) })

@@ -6,5 +6,6 @@ mod exporter;
 mod files;
 mod fleet;
 mod seeing;
+mod standing_in;
 mod stopping;
 mod switching;
