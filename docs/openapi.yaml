@@ -110,6 +110,26 @@ paths:
             example: { force: false }
             schema: { type: object, properties: { force: { type: boolean, default: false, description: Reset it at once } } }
       responses: { "204": { description: It boots again }, "409": *refused, "504": *late }
+  /tenant.resize:
+    put:
+      summary: Take memory from the guest or give it back, and answer once it has that size
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { size_bytes: 268435456, timeout_ms: 30000 }
+            schema:
+              type: object
+              required: [size_bytes]
+              additionalProperties: false
+              properties:
+                size_bytes: { type: integer, description: What the guest is to keep of its RAM }
+                timeout_ms: { type: integer, default: 30000, maximum: 3600000 }
+      responses:
+        "204": { description: It has that size }
+        "400": &senseless { description: The request makes no sense, content: *causes }
+        "409": &unfit { description: "Refused for the size, the policy or the guest's driver", content: *causes }
+        "504": { description: It has not come so far yet. It goes on trying., content: *causes }
   /tenant.stop:
     put:
       summary: Press the guest's power button, as SIGTERM does, and cut it off after the tenant's stop timeout
@@ -150,6 +170,19 @@ paths:
                       cpus: { type: object, properties: { boot_vcpus: { type: integer }, max_vcpus: { type: integer } } }
                       memory: { type: object, properties: { size: { type: integer } } }
                       devices: { type: array, items: { type: object, properties: { path: { type: string } } } }
+  /vm.resize:
+    put:
+      summary: A part of cloud-hypervisor's. It answers once the guest is asked.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { desired_balloon: 268435456 }
+            schema:
+              type: object
+              required: [desired_balloon]
+              properties: { desired_balloon: { type: integer, description: Bytes that the guest is to do without } }
+      responses: { "204": { description: The guest is asked }, "400": *senseless, "409": *unfit }
   /vm.shutdown:
     put:
       summary: End the tenant, without waiting for its guest
@@ -171,6 +204,23 @@ components:
         engine: { type: string, enum: [embedded, cloud-hypervisor, external] }
         vcpus: { type: integer }
         memory_bytes: { type: integer }
+        host_memory:
+          type: [object, "null"]
+          description: Where that RAM is. Null until it has been measured.
+          properties:
+            resident_bytes: { type: integer }
+            swapped_bytes: { type: integer }
+            returned_bytes: { type: integer, description: "Given back, or never touched" }
+        balloon:
+          type: [object, "null"]
+          description: Null unless memory was asked back
+          properties:
+            wanted_bytes: { type: integer, description: What the guest is to do without }
+            held_bytes: { type: integer, description: What it says that it does without }
+            free_page_reporting: { type: boolean }
+            deflate_on_oom: { type: boolean }
+            reporting: { type: boolean, description: Whether the guest reports its free pages now }
+            reason: { type: [string, "null"], description: Why memory does not come back as asked }
         guest_state: { type: string, enum: ["off", running, paused, crashed, rebooting] }
         boots: { type: integer }
         crashes: { type: integer }
@@ -211,6 +261,7 @@ components:
         pinned_bytes: { type: integer, description: "As the memlock limit counts it: a page that is mapped twice counts twice" }
         pin_limit_bytes: { type: [integer, "null"], description: The lowest limit }
         pin_limit_by: { type: [string, "null"], enum: [policy, limits, memlock, null] }
+        pinned_frames: { type: integer, description: The guest's 2 MiB frames in which a page is pinned }
         reachable_bytes: { type: integer, description: Guest RAM that some device can reach now }
         granule_bytes: { type: integer, description: The unit in which the policy in force maps }
         host_mappings: { type: integer }
@@ -279,7 +330,7 @@ components:
       properties:
         exits: { type: integer, description: Kicks of a request queue }
         requests: { type: integer }
-        reports: { type: integer, description: The requests among them in which the frontend only says what its drivers hold }
+        reports: { type: integer, description: "The requests among them in which the frontend says what its drivers hold, or gives memory back" }
         maps: { type: integer }
         unmaps: { type: integer }
         map_ioctls: { type: integer }

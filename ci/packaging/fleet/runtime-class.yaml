@@ -3,7 +3,7 @@ kind: RuntimeClass
 metadata:
   name: kata-ringfence
 handler: kata-ringfence
-# Kata's own for cloud-hypervisor, and 16 MiB for ringfence's process.
+# What kata-deploy sets for cloud-hypervisor, and 16 MiB for ringfence's process.
 overhead:
   podFixed:
     cpu: 250m

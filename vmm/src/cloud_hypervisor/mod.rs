@@ -69,6 +69,8 @@ pub struct Config {
     pub api_socket: Option<String>,
     /// Whether the caller takes us for cloud-hypervisor.
     pub standing_in: bool,
+    /// Whether that caller is a pod's shim.
+    pub runs_a_pod: bool,
     pub assignment: Assignment,
     pub sandboxed: bool,
     /// Whether its standard input and output are ringfence's ends of the serial port.

@@ -19,8 +19,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, setsid, wait,
-    waitpid,
+    Pid, PidfdFlags, Signal, WaitOptions, getpid, getppid, pidfd_open, pidfd_send_signal, setsid,
+    wait, waitpid,
 };
 
 use super::{Binary, Config, consoles};
@@ -42,6 +42,8 @@ pub struct Process {
     pidfd: OwnedFd,
     /// Unless it is our parent.
     child: Option<Pid>,
+    /// The caller, if it is a pod's shim.
+    shim: Option<OwnedFd>,
     asked_to_stop: AtomicBool,
     _lifeline: OwnedFd,
 }
@@ -112,6 +114,8 @@ impl Launcher {
         let (their_end, lifeline) = pipe_with(PipeFlags::CLOEXEC)?;
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
         let parent = pidfd_open(getpid(), PidfdFlags::empty())?;
+        let shim = getppid().filter(|_| config.runs_a_pod);
+        let shim = shim.map(|pid| pidfd_open(pid, PidfdFlags::empty())).transpose()?;
         // SAFETY: the process has one thread, so the child starts with no lock held.
         let forked = unsafe { libc::fork() };
         ensure!(forked >= 0, "cannot fork: {}", io::Error::last_os_error());
@@ -133,7 +137,8 @@ impl Launcher {
             setsid()?;
         }
         let pidfd = child.map_or(Ok(parent), |child| pidfd_open(child, PidfdFlags::empty()))?;
-        let process = Process { pidfd, child, asked_to_stop: false.into(), _lifeline: lifeline };
+        let process =
+            Process { pidfd, child, shim, asked_to_stop: false.into(), _lifeline: lifeline };
         Ok(Self { inherited, arguments: Some(writer.into()), process: Some(process) })
     }
 
@@ -186,6 +191,12 @@ impl Process {
     }
 
     pub fn wait(&self) -> anyhow::Result<u8> {
+        // Nobody else can manage that VM, and runtime-rs leaves behind one that has failed to start.
+        if let Some(shim) = &self.shim {
+            let mut either = [&self.pidfd, shim].map(|fd| PollFd::new(fd, PollFlags::IN));
+            retry_on_intr(|| poll(&mut either, None))?;
+            self.stop();
+        }
         retry_on_intr(|| poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], None))?;
         let Some(child) = self.child else { return Ok(0) };
         let (_, status) =

@@ -27,7 +27,7 @@ fn every_route_answers_as_described() {
         let (code, body) = fleet.request("t1", &method.to_uppercase(), &url, &example);
         let response = &operation["responses"][code.to_string()];
         let needs_a_guest =
-            ["/tenant.pause", "/tenant.resume", "/tenant.reboot"].contains(&&**path);
+            ["pause", "resume", "reboot", "resize"].iter().any(|action| path.ends_with(action));
         assert!(
             (code < 300 || needs_a_guest && code == 409) && response.is_object(),
             "{path}: {code} {body}"

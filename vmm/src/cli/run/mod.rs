@@ -51,6 +51,8 @@ pub struct Run {
     pub passed_on: Vec<OsString>,
     #[arg(skip)]
     pub standing_in: bool,
+    #[arg(skip)]
+    pub runs_a_pod: bool,
 }
 
 impl Run {
@@ -60,6 +62,7 @@ impl Run {
         if let Some(pod) = self.standing_in.then(Pod::of_caller).flatten() {
             self.name = self.name.or_else(|| pod.tenant_name());
             self.protection.label.splice(..0, pod.labels());
+            self.runs_a_pod = true;
         }
         if self.protection.own_user {
             self.config

@@ -168,6 +168,7 @@ impl Run {
             passed_on: self.passed_on.clone(),
             api_socket: self.api_socket.clone(),
             standing_in: self.standing_in,
+            runs_a_pod: self.runs_a_pod,
             assignment,
             sandboxed: !self.protection.no_sandbox,
             has_devices: !self.protection.device.is_empty(),
