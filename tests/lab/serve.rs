@@ -23,13 +23,15 @@ fn serve(name: &str, flags: &[&str]) -> Process {
     )
 }
 
-fn start_qemu(server: &Process, accelerator: &str) -> Process {
+fn start_qemu(server: &Process, accelerator: &str, kernel: &str) -> Process {
     let mut qemu = Command::new(format!("{QEMU_ROOT}/usr/bin/qemu-system-x86_64"));
     qemu.env("LD_LIBRARY_PATH", format!("{QEMU_ROOT}/usr/lib/x86_64-linux-gnu"));
     let machine = "-M q35,memory-backend=ram -cpu host -nodefaults -display none \
         -serial stdio -object memory-backend-memfd,id=ram,size=512M,share=on -L /usr/share/seabios \
-        -kernel /boot/vmlinux -initrd /lab/guest.cpio -append";
-    qemu.args(["-accel", accelerator]).args(machine.split_whitespace()).arg(CMDLINE);
+        -initrd /lab/guest.cpio -append";
+    qemu.args(["-accel", accelerator, "-kernel", kernel]).args(machine.split_whitespace());
+    // For a Xen guest, QEMU would unplug the NIC as if it were an emulated one.
+    qemu.arg(format!("{CMDLINE} xen_emul_unplug=never"));
     for offer in server.expect("\n").split(' ').skip(1) {
         let keys: BTreeMap<_, _> =
             offer.split(',').filter_map(|pair| pair.split_once('=')).collect();
@@ -44,7 +46,7 @@ fn start_qemu(server: &Process, accelerator: &str) -> Process {
 #[test]
 fn another_vmm_gets_protected_devices() {
     let mut server = serve("served", &[]);
-    let guest = Guest::new("served", start_qemu(&server, "kvm"));
+    let guest = Guest::new("served", start_qemu(&server, "kvm", "/boot/vmlinux"));
     guest.log_in("edu igb");
     let edu = Edu::of(&guest, EDU);
     assert!(!edu.can_write(&edu.map_new_page()), "DMA is blocked until the frontend is there");
@@ -69,8 +71,10 @@ mod long {
     #[test]
     fn a_xen_guest_passes_the_fault_matrix_and_its_switches() {
         let server = serve("xen", &["--may-trap", "--policy", "direct-map"]);
-        let guest =
-            Guest::new("xen", start_qemu(&server, "kvm,xen-version=0x40011,kernel-irqchip=split"));
+        // From a vmlinux, it would be a PVH guest.
+        let qemu =
+            start_qemu(&server, "kvm,xen-version=0x40011,kernel-irqchip=split", "/boot/bzImage");
+        let guest = Guest::new("xen", qemu);
         guest.log_in("ringfence edu igb");
         assert_eq!(guest.sh("cat /sys/hypervisor/type /sys/hypervisor/guest_type"), "xen\nHVM");
         let (edu, nic) = (Edu::of(&guest, EDU), Nic::up(&guest, IGB));
