@@ -14,7 +14,7 @@ pub const SHELL: &str = "echo lab guest ready; exec sh -i 2>&1";
 const CONFIGURATION: &str = "/etc/ringfence/kata/configuration.toml";
 
 /// Each with its shim and its own configuration, below /opt/kata.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Runtime(&'static str, &'static str);
 
 pub const GO: Runtime = Runtime("bin", "configuration-clh.toml");
@@ -72,7 +72,7 @@ impl Containerd {
             &format!(
                 "modprobe tun; mkdir -p /opt/kata /var/lib/containerd /dev/shm; mount --bind {kata} /opt/kata; mount -t tmpfs images /var/lib/containerd"
             ),
-            "umount -Rl /opt/kata /var/lib/containerd",
+            "umount -Rl /opt/kata /var/lib/containerd; rm -r /etc/ringfence/kata",
         );
         install_stand_in(
             "/opt/kata/bin/cloud-hypervisor",
@@ -82,7 +82,7 @@ impl Containerd {
             "/etc/ringfence/kata/config.d/50-ringfence.toml",
             include_str!("../../../ci/packaging/fleet/kata.toml"),
         );
-        let patience = match runtime.0 == GO.0 {
+        let patience = match runtime == GO {
             true => "[agent.kata]\ndial_timeout = 150\n",
             false => "[agent.kata]\ndial_timeout_ms = 1000\nreconnect_timeout_ms = 150000\n",
         };

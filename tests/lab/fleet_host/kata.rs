@@ -1,10 +1,10 @@
 //! Kata's sandboxes under containerd, with the cloud-hypervisor that Kata ships.
 
 use ringfence_lab::host::{self, IGB_VF};
-use ringfence_lab::{Guest, Nic, wait_until};
+use ringfence_lab::{Guest, Nic, assert_becomes};
 
 use super::containerd::{Containerd, GO, RUST, Runtime};
-use super::{assert_nothing_is_left, tenants};
+use super::{assert_nothing_is_left, tenants, write};
 
 fn with_policy(policy: &str) -> String {
     format!(
@@ -47,11 +47,14 @@ fn a_vf_is_handed_in_as_a_device(runtime: Runtime) {
 
     pod.switch_to("persistent");
     nic.assert_carries_data();
+    // By the host kernel's account, because status can be a second old.
+    let vmm = host::sh(&format!("ps -o ppid= {}", pod.status().count("pid")));
+    let read = format!("awk '/RssShmem/ {{ print $2 }}' /proc/{}/status", vmm.trim());
+    let resident_mib = || host::sh(&read).parse::<u64>().unwrap() / 1024;
     pod.use_memory("freed", 300);
-    wait_until("status shows that", || pod.resident_mib() > 350);
-    let before = pod.resident_mib();
+    let kept = resident_mib() - 250;
     pod.free_memory("freed");
-    wait_until("it is back", || pod.resident_mib() + 250 <= before);
+    assert_becomes("the MiB that the host backs", kept, || resident_mib().max(kept));
     nic.assert_carries_data();
     delete(pod);
 }
@@ -68,6 +71,10 @@ pub fn vf_as_an_interface() -> String {
 fn a_vf_is_the_pods_own_interface(runtime: Runtime) {
     let Some(containerd) = Containerd::start(runtime) else { return };
     let _function = host::make_virtual_function();
+    if runtime == GO {
+        let drop_in = include_str!("../../../ci/packaging/fleet/kata-go-interfaces.toml");
+        write("/etc/ringfence/kata/config.d/60-interfaces.toml", drop_in);
+    }
     // What a CNI plug-in does.
     let _network = host::change(
         &format!(

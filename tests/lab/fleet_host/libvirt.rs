@@ -107,11 +107,11 @@ mod long {
 
     #[test]
     fn the_qemu_driver_runs_a_domain_that_uses_serve() {
-        let wrapper = "#!/bin/sh\nLD_LIBRARY_PATH=/opt/backports/usr/lib/x86_64-linux-gnu exec /opt/backports/usr/bin/qemu-system-x86_64 -L /usr/share/seabios \"$@\"\n";
+        let wrapper = "#!/bin/sh\nexport LD_LIBRARY_PATH=/opt/backports/usr/lib/x86_64-linux-gnu\nQEMU_MODULE_DIR=$LD_LIBRARY_PATH/qemu exec /opt/backports/usr/bin/qemu-system-x86_64 -L /usr/share/seabios \"$@\"\n";
         write("/opt/qemu-with-vfio-user", wrapper);
         // What the packages' scripts and units would do.
         host::sh(
-            "chmod +x /opt/qemu-with-vfio-user; useradd --system --user-group libvirt-qemu; groupadd --force kvm",
+            "chmod +x /opt/qemu-with-vfio-user; useradd --system --user-group libvirt-qemu; groupadd --force kvm; chmod 666 /dev/kvm",
         );
         write("/etc/libvirt/qemu.conf", "stdio_handler = 'file'\nnamespaces = []\n");
         write("/etc/libvirt/libvirtd.conf", "auth_unix_rw = 'none'\n");
