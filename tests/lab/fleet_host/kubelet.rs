@@ -40,6 +40,8 @@ fn a_static_pod_runs_under_its_policy_and_leaves_nothing() {
     write("/etc/cni/net.d/10-sriov.conf", &network.to_string());
     let example = include_str!("../../../ci/packaging/fleet/pod.yaml");
     let (pod, _) = example.split_once("      resources:").unwrap();
+    // Such a kubelet panics at a RuntimeClass.
+    let pod = pod.replace("  runtimeClassName: kata-ringfence\n", "");
     write(MANIFEST, &format!("{pod}      securityContext: {{privileged: true}}\n"));
     let Some(_containerd) = Containerd::start(RUST) else { return };
     let _state = host::change(

@@ -67,7 +67,7 @@ fn the_ch_driver_runs_a_domain_on_the_stand_in() {
     install_stand_in(&real, "");
     let _installed = host::change(
         &format!(
-            "mkdir -p /opt/libvirt; mount --bind {libvirt} /opt/libvirt; ln -s /usr/lib/ringfence/cloud-hypervisor /usr/local/bin"
+            "mkdir -p /opt/libvirt /var/log/libvirt/ch; mount --bind {libvirt} /opt/libvirt; ln -s /usr/lib/ringfence/cloud-hypervisor /usr/local/bin"
         ),
         "umount -l /opt/libvirt; rm /usr/local/bin/cloud-hypervisor",
     );
@@ -88,6 +88,7 @@ fn the_ch_driver_runs_a_domain_on_the_stand_in() {
         assert!(virsh.run("start t1 2>&1 || echo exit $?").ends_with("exit 1"));
         assert!(host::sh("tail -n 3 /var/log/libvirt/ch/t1.log").contains(reason));
         assert_eq!(virsh.run("domstate t1"), "shut off");
+        assert_nothing_is_left(IGB);
     }
 
     install_stand_in(&real, "");

@@ -23,6 +23,7 @@ use crate::sandbox::{Files, confine_server, has_landlock};
 
 mod api;
 mod binary;
+mod caller;
 mod cgroup;
 mod command_line;
 mod consoles;
@@ -48,6 +49,7 @@ mod vm_files;
 
 use api::Api;
 pub use binary::Binary;
+use caller::Caller;
 pub use cgroup::move_parent_when_told;
 use monitor::Happening;
 pub use monitor::answer_callers_pipe;
@@ -126,6 +128,7 @@ impl Config {
 pub struct Engine {
     handle: Arc<Handle>,
     api_socket: Option<ApiSocket>,
+    caller: Option<Caller>,
     reader: Reader,
     _serial: Option<Attached>,
     _monitor: Fifo,
@@ -163,12 +166,15 @@ impl Engine {
         if let Ok(SerialMode::Socket(path)) = SerialMode::parse(config.machine.serial.as_deref()) {
             files.remove(&path);
         }
+        let shim = Caller::shim(&config).context("cannot watch the pod's shim")?;
+        let pipe = monitor::callers_pipe(&config);
         let (shape, mut named) = (config.shape()?, NamedFiles::open(&mut config, own_files)?);
         // A caller that takes us for cloud-hypervisor reads that program's log itself.
         let log = (!config.standing_in).then(its_log::pipe).transpose();
         let (log, errors) = log.context("cannot make a pipe for cloud-hypervisor's log")?.unzip();
         let launcher = Launcher::new(binary, &config, &named.made, named.stdio.take(), errors)?;
         let api_socket = config.api_socket.as_deref().map(ApiSocket::open).transpose()?;
+        let caller = shim.or_else(|| Caller::by_files(api_socket.as_ref()?, pipe?));
         let follower =
             (config.standing_in && !config.boots()).then(cgroup::Follower::start).transpose();
         let follower = follower.context("cannot prepare to follow cloud-hypervisor's cgroup")?;
@@ -238,7 +244,7 @@ impl Engine {
         let sources =
             serial.into_iter().chain(log).chain([(events, Box::new(follow) as _)]).collect();
         let reader = Reader::start(sources).context("cannot follow cloud-hypervisor's events")?;
-        Ok(Self { handle, api_socket, reader, _serial, _monitor: fifo, _folder: folder })
+        Ok(Self { handle, api_socket, caller, reader, _serial, _monitor: fifo, _folder: folder })
     }
 
     pub fn handle(&self) -> Arc<dyn EngineHandle> {
@@ -247,6 +253,9 @@ impl Engine {
 
     /// Returns cloud-hypervisor's exit code.
     pub fn wait(self) -> anyhow::Result<u8> {
+        if let Some(caller) = &self.caller {
+            self.handle.process.stop_when(|| caller.has_left())?;
+        }
         let code = self.handle.process.wait();
         drop((self.api_socket, self.reader));
         self.handle.api.finish();

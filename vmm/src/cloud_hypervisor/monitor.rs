@@ -43,12 +43,16 @@ pub fn open_callers(text: &str) -> anyhow::Result<(File, Option<PathBuf>)> {
     open().context("--event-monitor")
 }
 
+/// The named pipe of `--event-monitor`, if it is one.
+pub fn callers_pipe(config: &Config) -> Option<PathBuf> {
+    let path = PathBuf::from(command_line::passed_values(config, "--event-monitor", "path").pop()?);
+    path.metadata().ok()?.file_type().is_fifo().then_some(path)
+}
+
 /// libvirt waits until its pipe has a writer, so this comes before anything that can fail.
 pub fn answer_callers_pipe(passed_on: &[OsString]) -> Option<File> {
     let config = Config { passed_on: passed_on.into(), ..Config::default() };
-    let path = command_line::passed_values(&config, "--event-monitor", "path").pop()?;
-    let is_pipe = std::fs::metadata(&path).ok()?.file_type().is_fifo();
-    is_pipe.then(|| File::options().write(true).open(path).ok())?
+    File::options().write(true).open(callers_pipe(&config)?).ok()
 }
 
 #[derive(Default)]

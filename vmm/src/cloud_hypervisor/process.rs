@@ -15,12 +15,12 @@ use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitOptions, getpid, getppid, pidfd_open, pidfd_send_signal, setsid,
-    wait, waitpid,
+    Pid, PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, setsid, wait,
+    waitpid,
 };
 
 use super::{Binary, Config, consoles};
@@ -42,8 +42,6 @@ pub struct Process {
     pidfd: OwnedFd,
     /// Unless it is our parent.
     child: Option<Pid>,
-    /// The caller, if it is a pod's shim.
-    shim: Option<OwnedFd>,
     asked_to_stop: AtomicBool,
     _lifeline: OwnedFd,
 }
@@ -114,8 +112,6 @@ impl Launcher {
         let (their_end, lifeline) = pipe_with(PipeFlags::CLOEXEC)?;
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
         let parent = pidfd_open(getpid(), PidfdFlags::empty())?;
-        let shim = getppid().filter(|_| config.runs_a_pod);
-        let shim = shim.map(|pid| pidfd_open(pid, PidfdFlags::empty())).transpose()?;
         // SAFETY: the process has one thread, so the child starts with no lock held.
         let forked = unsafe { libc::fork() };
         ensure!(forked >= 0, "cannot fork: {}", io::Error::last_os_error());
@@ -137,8 +133,7 @@ impl Launcher {
             setsid()?;
         }
         let pidfd = child.map_or(Ok(parent), |child| pidfd_open(child, PidfdFlags::empty()))?;
-        let process =
-            Process { pidfd, child, shim, asked_to_stop: false.into(), _lifeline: lifeline };
+        let process = Process { pidfd, child, asked_to_stop: false.into(), _lifeline: lifeline };
         Ok(Self { inherited, arguments: Some(writer.into()), process: Some(process) })
     }
 
@@ -190,13 +185,21 @@ impl Process {
         let _ = pidfd_send_signal(&self.pidfd, Signal::TERM);
     }
 
-    pub fn wait(&self) -> anyhow::Result<u8> {
-        // Nobody else can manage that VM, and runtime-rs leaves behind one that has failed to start.
-        if let Some(shim) = &self.shim {
-            let mut either = [&self.pidfd, shim].map(|fd| PollFd::new(fd, PollFlags::IN));
-            retry_on_intr(|| poll(&mut either, None))?;
-            self.stop();
+    /// Returns when the process has ended, or has been told to because of this condition.
+    pub fn stop_when(&self, holds: impl Fn() -> bool) -> io::Result<()> {
+        let glance = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+        let mut itself = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        while retry_on_intr(|| poll(&mut itself, Some(&glance)))? == 0 {
+            if holds() {
+                log::warn!("the caller has given this VM up, so it ends");
+                self.stop();
+                break;
+            }
         }
+        Ok(())
+    }
+
+    pub fn wait(&self) -> anyhow::Result<u8> {
         retry_on_intr(|| poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], None))?;
         let Some(child) = self.child else { return Ok(0) };
         let (_, status) =

@@ -44,6 +44,8 @@ const FOR_A_VMM: &[c_long] = &[SYS_fdatasync];
 const FOR_A_SERVER: &[c_long] = &[
     // Finding and opening devices, as far as Landlock allows.
     SYS_open, SYS_openat, SYS_getdents64, SYS_getcwd, SYS_capget, SYS_readlink, SYS_readlinkat,
+    // `realpath` needs these for a path that ends in a slash or a dot.
+    SYS_faccessat, SYS_faccessat2,
     // A server's sockets.
     SYS_bind, SYS_listen, SYS_getsockname, SYS_socketpair, SYS_unlinkat, SYS_lstat,
     // The VMM's disks and logs, and the pipes and links that stand in for them.
