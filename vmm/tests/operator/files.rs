@@ -70,6 +70,15 @@ fn a_stop_timeout_is_read_in_any_spelling_and_is_still_a_good_label() {
 }
 
 #[test]
+fn a_balloon_is_read_in_any_spelling_and_is_still_a_good_label() {
+    let with = |line: &str| tenant(EXAMPLE.replace("cpus = 2", line), "")["balloon"].take();
+    let plain = with("balloon = 'size=128M,free_page_reporting=on'");
+    assert_eq!(plain, "size=128M,free_page_reporting=on");
+    assert_eq!(with("Balloon = '128 MiB, Free-Page-Reporting = ON'"), plain);
+    assert_eq!(tenant(EXAMPLE.replace("tier", "balloon"), "")["labels"]["balloon"], "web");
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line() {
     for (from, to, message) in [
         ("memory =", "memroy =", "line 12: unknown key \"memroy\" (did you mean \"memory\"?)"),
@@ -88,8 +97,8 @@ fn a_mistake_is_named_with_its_line() {
         ("cpus = 2", "cpus = 2\nCPUs = 3", "line 12: cpus is given twice"),
         ("\"vmlinux\"", "'absent'", "line 7: --kernel"),
         ("0000:03:00.0", "03:00", "line 4: devices: \"03:00\" is neither"),
-        ("\"web\"", "\"\\u001b[2J\"", "line 16: label \"tier\""),
-        ("tier =", "policy =", "line 16: policy would be a label"),
+        ("\"web\"", "\"\\u001b[2J\"", "line 17: label \"tier\""),
+        ("tier =", "policy =", "line 17: policy would be a label"),
         ("cpus = 2", "name = '../x'", "line 11: name: use up to 64"),
     ] {
         let (code, text) =
