@@ -37,7 +37,7 @@ pub fn spelt_out(text: &str, first_key: &str, folder: &Path) -> anyhow::Result<S
             parts.push(part.to_lowercase());
             continue;
         };
-        let (key, value) = (key.trim().to_lowercase(), value.trim());
+        let (key, value) = (key.trim().to_lowercase().replace('-', "_"), value.trim());
         let value = match &*key {
             "size" | "hugepage_size" | "hotplug_size" => size(&key, value.trim_matches('"'))?,
             "path" | "file" | "socket" if !value.is_empty() => {

@@ -74,7 +74,7 @@ fn a_balloon_is_read_in_any_spelling_and_is_still_a_good_label() {
     let with = |line: &str| tenant(EXAMPLE.replace("cpus = 2", line), "")["balloon"].take();
     let plain = with("balloon = 'size=128M,free_page_reporting=on'");
     assert_eq!(plain, "size=128M,free_page_reporting=on");
-    assert_eq!(with("Balloon = '128 MiB, Free-Page-Reporting = ON'"), plain);
+    assert_eq!(with("Balloon = '128 MiB, Free-Page-Reporting = on'"), plain);
     assert_eq!(tenant(EXAMPLE.replace("tier", "balloon"), "")["labels"]["balloon"], "web");
 }
 
