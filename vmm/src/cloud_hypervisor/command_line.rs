@@ -203,7 +203,7 @@ pub fn arguments(
 
 /// Those by which ringfence follows the guest's life.
 pub fn life_flags(config: &Config, monitor: &Path) -> Vec<OsString> {
-    let wanted = [("--pvpanic", boots(config)), ("--no-shutdown", config.is_only_client())];
+    let wanted = [("--pvpanic", boots(config)), ("--no-shutdown", config.outlasts_a_power_off())];
     let missing =
         wanted.into_iter().filter(|(flag, is_wanted)| *is_wanted && !has_flag(config, flag));
     let monitor = format!("--event-monitor=path=\"{}\"", monitor.display());

@@ -104,7 +104,12 @@ impl Config {
 
     /// Whether nobody but ringfence makes, stops or inspects the VM, not even its guest's power-off.
     fn is_only_client(&self) -> bool {
-        self.is_fully_steered && self.boots() && !self.standing_in && self.api_socket.is_none()
+        self.boots() && !self.standing_in && self.api_socket.is_none()
+    }
+
+    /// Then the guest can boot again. The answer is known only once the engine starts.
+    fn outlasts_a_power_off(&self) -> bool {
+        self.is_fully_steered && self.is_only_client()
     }
 
     /// All that can be refused without opening a device or claiming a file.
@@ -152,8 +157,7 @@ struct Handle {
     /// Until a stop has shown that its signal was for us alone.
     may_share_signal: AtomicBool,
     is_stopping: AtomicBool,
-    /// Then cloud-hypervisor outlasts a power-off, so that the guest can boot again.
-    is_only_client: bool,
+    outlasts_a_power_off: bool,
 }
 
 impl Engine {
@@ -236,7 +240,7 @@ impl Engine {
             api,
             may_share_signal: (!config.standing_in && consoles::needs_our_session(&config)).into(),
             is_stopping: false.into(),
-            is_only_client: config.is_only_client(),
+            outlasts_a_power_off: config.outlasts_a_power_off(),
         });
         let ((serial, _serial), following) = (serial.unzip(), handle.clone());
         let follow =
@@ -282,9 +286,9 @@ impl Handle {
             Happening::Reset => {}
             Happening::PowerOff => {
                 let boots_again = life.note_power_off()
-                    && self.is_only_client
+                    && self.outlasts_a_power_off
                     && self.api.upstream.does("vm.boot");
-                if self.is_only_client && !boots_again {
+                if self.outlasts_a_power_off && !boots_again {
                     self.stop();
                 }
             }
@@ -326,7 +330,7 @@ impl EngineHandle for Handle {
     }
 
     fn outlasts_a_power_off(&self) -> bool {
-        self.is_only_client
+        self.outlasts_a_power_off
     }
 
     fn reset(&self) -> anyhow::Result<()> {

@@ -110,3 +110,9 @@ fn a_mistake_is_named_with_its_line() {
     let (_, text) = fleet_with(b"version = 1\n# \xe9").run("run --config t1.toml --check");
     assert!(text.contains("line 2: it is not UTF-8"), "{text}");
 }
+
+#[test]
+fn a_job_on_cloud_hypervisor_may_require_its_exit_code() {
+    let flags = " --engine cloud-hypervisor --serial tty --require-exit-code";
+    assert_eq!(tenant(EXAMPLE, flags)["engine"], "cloud-hypervisor");
+}
