@@ -201,6 +201,26 @@ pub fn arguments(
     Ok(arguments)
 }
 
+/// v51 takes each flag only once, with all its values. These are the lists that ringfence adds to.
+pub fn with_lists_joined(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    for list in ["--disk", "--user-device", "--landlock-rules"] {
+        let all = Config { passed_on: std::mem::take(&mut arguments), ..Config::default() };
+        let mut values = Vec::new();
+        for Word { whole, flag, value } in passed_words(&all) {
+            match value {
+                None if *whole == list => {}
+                // On its own, a value with a hyphen would become a flag.
+                Some(value) if flag == list && !value.starts_with('-') => values.push(value.into()),
+                _ => arguments.push(whole.clone()),
+            }
+        }
+        if !values.is_empty() {
+            arguments.extend([list.into()].into_iter().chain(values));
+        }
+    }
+    arguments
+}
+
 /// Those by which ringfence follows the guest's life.
 pub fn life_flags(config: &Config, monitor: &Path) -> Vec<OsString> {
     let wanted = [("--pvpanic", boots(config)), ("--no-shutdown", config.outlasts_a_power_off())];
@@ -265,6 +285,15 @@ mod tests {
             assert_eq!(passed.contains(&"--balloon=size=0".into()), !has_devices, "{passed:?}");
             assert_eq!(shape(&config).unwrap().sizing.balloon.is_some(), has_devices);
         }
+    }
+
+    #[test]
+    fn an_old_version_gets_each_list_once() {
+        let given =
+            "--user-device=a=1 --disk=b=2 -v --user-device c=3 d=4 --disk=--device=e --net f";
+        let joined = with_lists_joined(given.split(' ').map(Into::into).collect());
+        let expected = "-v --disk=--device=e --net f --disk b=2 --user-device a=1 c=3 d=4";
+        assert_eq!(joined.join(" ".as_ref()), expected);
     }
 
     #[test]

@@ -230,6 +230,9 @@ impl Engine {
             its_landlock.iter().flat_map(|rules| command_line::landlock_flags(&config, rules)),
         );
         arguments.extend(command_line::life_flags(&config, &fifo.0));
+        if !config.is_fully_steered {
+            arguments = command_line::with_lists_joined(arguments);
+        }
         holding::start(api.clone()).context("cannot watch the disks' room")?;
         let process = launcher.launch(arguments)?;
         if let Some(socket) = &api_socket {
