@@ -64,10 +64,7 @@ fn passthrough() -> Vec<Point> {
 
 /// Returns the seconds until nine tenths of the burst were back with the host.
 fn burst(guest: &Guest) -> f64 {
-    let resident = || -> u64 {
-        let read = format!("awk '/RssAnon/ {{ print $2 }}' /proc/{}/status", guest.process.id());
-        host::sh(&read).parse::<u64>().unwrap() * 1024 / MIB
-    };
+    let resident = || host::process_bytes(guest.process.id().into(), &["RssAnon"]) / MIB;
     guest.use_memory("burst", BURST_MIB);
     let (before, start) = (resident(), Instant::now());
     guest.free_memory("burst");

@@ -52,8 +52,13 @@ pub fn holdings(pid: u64) -> [u64; 3] {
 }
 
 pub fn pinned_bytes(pid: u64) -> u64 {
+    process_bytes(pid, &["VmLck", "VmPin"])
+}
+
+/// The sum of these lines of a process's status in /proc.
+pub fn process_bytes(pid: u64, keys: &[&str]) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let lines = status.lines().filter(|it| it.starts_with("VmLck") || it.starts_with("VmPin"));
+    let lines = status.lines().filter(|line| keys.iter().any(|key| line.starts_with(key)));
     lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum::<u64>() << 10
 }
 

@@ -1,7 +1,7 @@
 //! Kata's sandboxes under containerd, with the cloud-hypervisor that Kata ships.
 
 use ringfence_lab::host::{self, IGB_VF};
-use ringfence_lab::{Guest, Nic, assert_becomes};
+use ringfence_lab::{Guest, MIB, Nic, assert_becomes};
 
 use super::containerd::{Containerd, GO, RUST, Runtime};
 use super::{assert_nothing_is_left, tenants, write};
@@ -49,8 +49,7 @@ fn a_vf_is_handed_in_as_a_device(runtime: Runtime) {
     nic.assert_carries_data();
     // By the host kernel's account, because status can be a second old.
     let vmm = host::sh(&format!("ps -o ppid= {}", pod.status().count("pid")));
-    let read = format!("awk '/RssShmem/ {{ print $2 }}' /proc/{}/status", vmm.trim());
-    let resident_mib = || host::sh(&read).parse::<u64>().unwrap() / 1024;
+    let resident_mib = || host::process_bytes(vmm.trim().parse().unwrap(), &["RssShmem"]) / MIB;
     pod.use_memory("freed", 300);
     let kept = resident_mib() - 250;
     pod.free_memory("freed");
