@@ -297,6 +297,7 @@ components:
         exits: { type: integer }
         host_changes: { type: integer, description: Mappings that the host made or removed }
         bytes_copied: { type: integer }
+        maps_in_place: { type: integer, description: Maps that bounce did not copy }
         evictions_at_cap: { type: integer }
         evictions_when_idle: { type: integer }
     Device:
@@ -313,6 +314,18 @@ components:
         trapped: { type: [string, "null"], enum: [receive-doorbells, doorbells, registers, null] }
         stopped_queues: { type: array, items: { type: string }, description: "After a rejection, until the driver sets them up again" }
         kept_in_place: { type: integer, description: Those of its IOMMU group }
+        driver: { type: [string, "null"], description: "Its driver in the guest, by the frontend's word" }
+        copying: &copying
+          type: [object, "null"]
+          description: What the policy copies for that driver. Null without a driver, or if the policy copies nothing.
+          required: [copied, in_place, reason, maps_in_place]
+          properties:
+            copied: &kinds
+              type: array
+              items: { type: string, enum: [transmit, receive-buffers, receive-pages, xdp-pages, reads, writes, kernel-writes, other, shared] }
+            in_place: *kinds
+            reason: { type: string, description: Why those in place are not copied }
+            maps_in_place: { type: integer, description: "For its IOMMU group, since the frontend started" }
     Rejection:
       type: object
       required: [device, queue, address, cause, reason]
@@ -330,7 +343,7 @@ components:
       properties:
         exits: { type: integer, description: Kicks of a request queue }
         requests: { type: integer }
-        reports: { type: integer, description: "The requests among them in which the frontend says what its drivers hold, or gives memory back" }
+        reports: { type: integer, description: "The requests among them in which the frontend says which drivers it has and what they hold, or gives memory back" }
         maps: { type: integer }
         unmaps: { type: integer }
         map_ioctls: { type: integer }
@@ -377,6 +390,16 @@ components:
         usable: { type: boolean }
         switch: { type: [string, "null"], enum: [live, drain, restart, null], description: How a switch to it would go }
         reason: { type: [string, "null"] }
+        devices:
+          type: array
+          description: What it would copy for each device that has a driver. Empty unless the policy copies.
+          items:
+            type: object
+            required: [host_address, driver, copying]
+            properties:
+              host_address: { type: string }
+              driver: { type: string }
+              copying: *copying
     Switched:
       type: object
       required: [from, to, outcome]

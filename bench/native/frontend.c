@@ -56,6 +56,7 @@ static double nanoseconds_per_turn(void)
 	struct timespec start, end;
 
 	shared_locks = moved_lines = 0;
+	rf_cpu_is_in_interrupt = true;
 	clock_gettime(CLOCK_MONOTONIC, &start);
 	for (unsigned int turn = 0; turn < TURNS; turn++) {
 		struct rf_segment *ring = rings[rf_cpu = turn % CPUS];
@@ -64,6 +65,7 @@ static double nanoseconds_per_turn(void)
 			.count = 1,
 			.access = VIRTIO_IOMMU_MAP_F_READ,
 			.dma_mask = U64_MAX,
+			.traits = RF_COPIED(RINGFENCE_KIND_TRANSMIT),
 		};
 
 		unmap(&ring[(turn / CPUS + RING - 16) % RING]);

@@ -41,6 +41,8 @@ int rf_settings_read(struct rf_settings *settings, const struct ringfence_policy
 	    read.flush_batch > RINGFENCE_BATCH_MAX || read.granule_order > RF_HUGE_ORDER ||
 	    read.most_granules < read.cache_granules)
 		return -EINVAL;
+	if (le32_to_cpu(reply->flags) & RINGFENCE_POLICY_F_COPY_ALL)
+		read.policy = read.policy->copying_all ?: read.policy;
 	read.deferred = reply->deferred && !read.policy->is_strict;
 	*settings = read;
 	return 0;

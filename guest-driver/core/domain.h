@@ -21,11 +21,11 @@ enum rf_lack {
 struct rf_store;
 
 /*
- * Maps a plain buffer: one from dma_map_page(), which its driver syncs, for a device that is no disk
- * and asks for no alignment. `stores` are a setup's. The address, or 0.
+ * Maps a plain buffer: one from dma_map_page() with no special attribute, for a device that asks for
+ * no alignment. `stores` are a setup's, and traits.h has the `traits`. The address, or 0.
  */
 typedef u64 rf_plain_map(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
-			 u64 dma_mask, bool skip_sync);
+			 u64 dma_mask, u32 traits);
 
 /* A policy, and the stores that it has in one domain. */
 struct rf_setup {
@@ -58,6 +58,8 @@ struct rf_domain {
 	struct rf_space space;
 	struct rf_arena arena;
 	atomic_t coherent_pages;
+	/* Its share of the counter `in_place`. */
+	long __percpu *maps_in_place;
 	/* The latest, for the log. */
 	enum rf_lack lack;
 	/* One is in use, and the next is prepared in the other. */

@@ -103,10 +103,10 @@ int rf_map(struct rf_domain *domain, const struct rf_map_request *request)
 }
 
 u64 rf_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access, u64 dma_mask,
-		 bool skip_sync)
+		 u32 traits)
 {
 	struct rf_segment segment = { phys, size };
-	struct rf_map_request request = { &segment, 1, access, dma_mask, .skip_sync = skip_sync };
+	struct rf_map_request request = { &segment, 1, access, dma_mask, .traits = traits };
 
 	return rf_map(stores[0]->domain, &request) ? 0 : segment.address;
 }

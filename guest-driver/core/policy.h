@@ -20,6 +20,8 @@ struct rf_policy {
 		   const struct rf_map_request *request, const struct rf_segment *segment);
 	/* Optional: a short way to what rf_map_plain() gives, which ends there if it finds none. */
 	rf_plain_map *map_plain;
+	/* Optional: what runs in its place under RINGFENCE_POLICY_F_COPY_ALL. */
+	const struct rf_policy *copying_all;
 };
 
 #endif

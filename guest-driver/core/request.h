@@ -4,9 +4,7 @@
 #define RF_REQUEST_H
 
 #include "space.h"
-
-/* Every store serves a buffer of up to this size from what its vCPU has at hand. */
-#define RF_QUICK_BYTES (64 << 10)
+#include "traits.h"
 
 struct rf_segment {
 	u64 phys;
@@ -27,13 +25,12 @@ struct rf_map_request {
 	bool coherent;
 	/* The coherent segment's `phys` is an address from vmalloc(), with pages all over RAM. */
 	bool is_scattered;
-	/* The buffer stays the CPU's until a sync for the device. */
-	bool skip_sync;
+	/* Those of its driver, and RF_SKIPS_SYNC. */
+	u32 traits;
 	/* The driver has said that it shares the buffer with its device, and never syncs. */
 	bool never_syncs;
 	/* From a scatter list, not from dma_map_page() or dma_map_single(). */
 	bool is_list;
-	bool for_storage;
 };
 
 /* An empty buffer still gets an address, and so a page. */

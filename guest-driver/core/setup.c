@@ -159,6 +159,7 @@ static void free_tables(struct rf_domain *domain)
 	for (unsigned int lane = 0; domain->flush_queues && lane < domain->link->nr_lanes; lane++)
 		rf_flush_queue_destroy(domain->flush_queues[lane]);
 	kfree(domain->flush_queues);
+	free_percpu(domain->maps_in_place);
 	rf_arena_destroy(&domain->arena);
 }
 
@@ -167,7 +168,9 @@ static bool make_tables(struct rf_domain *domain)
 	struct rf_link *link = domain->link;
 
 	domain->flush_queues = kcalloc(link->nr_lanes, sizeof(*domain->flush_queues), GFP_KERNEL);
-	if (!domain->flush_queues || rf_arena_init(&domain->arena, link, &domain->space))
+	domain->maps_in_place = alloc_percpu(long);
+	if (!domain->flush_queues || !domain->maps_in_place ||
+	    rf_arena_init(&domain->arena, link, &domain->space))
 		return false;
 	for (unsigned int lane = 0; lane < link->nr_lanes; lane++) {
 		domain->flush_queues[lane] = rf_flush_queue_create(domain, lane);

@@ -15,7 +15,8 @@
 #define RF_AGINGS_PER_IDLE_TIME 2
 
 /* What a buffer exposes if it is mapped where it is. */
-#define RF_EXPOSES_PAGES (RINGFENCE_EXPOSES_READS | RINGFENCE_EXPOSES_WRITES)
+#define RF_EXPOSES_PAGES \
+	(RINGFENCE_EXPOSES_READS | RINGFENCE_EXPOSES_WRITES | RINGFENCE_EXPOSES_UNCOPIED)
 
 /* A store as a policy wants it. */
 struct rf_store_use {

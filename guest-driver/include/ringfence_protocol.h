@@ -10,7 +10,7 @@
 
 #define RINGFENCE_F_EXTENSION		23
 #define RINGFENCE_MAGIC			0x434e4652 /* "RFNC" */
-#define RINGFENCE_VERSION		2
+#define RINGFENCE_VERSION		3
 
 #define RINGFENCE_CONFIG_OFFSET		64
 #define RINGFENCE_CONFIG_F_VIOT		1
@@ -43,6 +43,7 @@ struct ringfence_config {
 #define RINGFENCE_T_HOLDINGS		0x84
 #define RINGFENCE_T_SLEEP		0x85
 #define RINGFENCE_T_MEMORY		0x86
+#define RINGFENCE_T_DRIVER		0x87
 
 #define RINGFENCE_POLICY_DIRECT_MAP	0
 #define RINGFENCE_POLICY_SINGLE_USE	1
@@ -66,8 +67,6 @@ struct ringfence_hello {
 
 /* The frontend follows offers of another policy. */
 #define RINGFENCE_HELLO_F_SWITCH	1
-/* Under bounce, the frontend maps a buffer in place wherever a copy could go stale. */
-#define RINGFENCE_HELLO_F_IN_PLACE	2
 
 /* The steps of a switch, and their values. The reply to BEGIN has the new policy. */
 #define RINGFENCE_SWITCH_BEGIN		1
@@ -112,6 +111,8 @@ struct ringfence_policy {
 
 /* In the reply to BEGIN: the domains have to be empty at COMMIT, and again at UNDO. */
 #define RINGFENCE_POLICY_F_EMPTY	1
+/* Under bounce: copy every buffer that can be copied, whatever its driver. */
+#define RINGFENCE_POLICY_F_COPY_ALL	2
 
 /* What a mapped buffer lets its device reach: its own bytes, or a copy of them; */
 #define RINGFENCE_EXPOSES_ITSELF	1
@@ -121,6 +122,8 @@ struct ringfence_policy {
 /* the rest of a granule that is larger than a page; and all RAM. */
 #define RINGFENCE_EXPOSES_GRANULE	8
 #define RINGFENCE_EXPOSES_RAM		16
+/* Also its own pages, where bounce does not know that a copy is safe. */
+#define RINGFENCE_EXPOSES_UNCOPIED	32
 /* No buffer that exposes this may stay under a policy that does not. */
 #define RINGFENCE_EXPOSES_TOO_MUCH	(RINGFENCE_EXPOSES_GRANULE | RINGFENCE_EXPOSES_RAM)
 
@@ -135,6 +138,32 @@ struct ringfence_holdings {
 	__le64 wider;
 	/* Buffers that unbound drivers have left since the last request. They are unmapped. */
 	__le64 dropped;
+};
+
+/* The kinds of buffer on a driver's data path. A NIC has packets to send; */
+#define RINGFENCE_KIND_TRANSMIT		1
+/* receive buffers that are handed over by their map and unmap; */
+#define RINGFENCE_KIND_RECEIVE_BUFFERS	2
+/* receive pages that stay mapped and are handed over by syncs; and those of XDP, mapped both ways. */
+#define RINGFENCE_KIND_RECEIVE_PAGES	4
+#define RINGFENCE_KIND_XDP_PAGES	8
+/* A disk has reads, writes from files and processes, and writes from the kernel's own memory. */
+#define RINGFENCE_KIND_READS		16
+#define RINGFENCE_KIND_WRITES		32
+#define RINGFENCE_KIND_KERNEL_WRITES	64
+
+/* An endpoint's driver, and what bounce does for it. It is sent when it changes. */
+struct ringfence_driver {
+	__le32 type;
+	__le32 endpoint;
+	/* The kinds that bounce copies without COPY_ALL, and the driver's other kinds. */
+	__le32 copied;
+	__le32 in_place;
+	/* Buffers that bounce has mapped in place for the endpoint's group. */
+	__le64 maps_in_place;
+	/* Both are ASCII, padded with zeros. The name is empty while no driver is bound. */
+	char name[32];
+	char reason[128];
 };
 
 #define RINGFENCE_OP_MAP		1

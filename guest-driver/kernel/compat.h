@@ -25,12 +25,14 @@
 /* The parameters that say what is to be mapped, its address, and the names of the operations. */
 #if RF_SINCE(6, 19)
 #define RF_BUFFER phys_addr_t phys
+#define RF_BUFFER_ARGUMENTS phys
 #define rf_buffer_phys() phys
 #define rf_is_device_memory(attrs) ((attrs) & DMA_ATTR_MMIO)
 #define rf_map_op map_phys
 #define rf_unmap_op unmap_phys
 #else
 #define RF_BUFFER struct page *page, unsigned long offset
+#define RF_BUFFER_ARGUMENTS page, offset
 #define rf_buffer_phys() (page_to_phys(page) + offset)
 #define rf_is_device_memory(attrs) false
 #define rf_map_op map_page

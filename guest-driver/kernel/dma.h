@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What the two files of the DMA API share. */
+/* What the files of the DMA API share. */
 #ifndef RF_DMA_H
 #define RF_DMA_H
 
@@ -8,6 +8,16 @@
 
 /* dma_ops.c */
 void rf_log_failure(struct device *dev);
+dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
+		       enum dma_data_direction direction, unsigned long attrs);
+void rf_unmap_page(struct device *dev, dma_addr_t address, size_t size,
+		   enum dma_data_direction direction, unsigned long attrs);
+
+/* forgotten.c */
+dma_addr_t rf_map_and_tag(struct device *dev, RF_BUFFER, size_t size,
+			  enum dma_data_direction direction, unsigned long attrs);
+void rf_unmap_tagged(struct device *dev, dma_addr_t address, size_t size,
+		     enum dma_data_direction direction, unsigned long attrs);
 
 /* dma_memory.c */
 struct page *rf_alloc_pages(struct device *dev, size_t size, dma_addr_t *address,
@@ -23,12 +33,20 @@ int rf_mmap(struct device *dev, struct vm_area_struct *vma, void *memory, dma_ad
 int rf_get_sgtable(struct device *dev, struct sg_table *table, void *memory, dma_addr_t address,
 		   size_t size, unsigned long attrs);
 
+static inline struct rf_device *device_of(struct device *dev)
+{
+	/* As rf_device_of(), without its test: a device that has our operations has an IOMMU. */
+	return dev->iommu->priv;
+}
+
 static inline struct rf_domain *domain_of(struct device *dev)
 {
-	/* As rf_group_of(), without its test: a device that has our operations has an IOMMU. */
-	struct rf_group *group = dev->iommu->priv;
+	return &device_of(dev)->group->domain;
+}
 
-	return &group->domain;
+static inline u32 traits_for(struct device *dev, unsigned long attrs)
+{
+	return device_of(dev)->traits | (attrs & DMA_ATTR_SKIP_CPU_SYNC ? RF_SKIPS_SYNC : 0);
 }
 
 static inline u64 mask_of(struct device *dev)
@@ -54,9 +72,8 @@ static inline struct rf_map_request request_for(struct device *dev, struct rf_se
 		.access = access_for(direction),
 		.dma_mask = mask_of(dev),
 		.align_mask = dma_get_min_align_mask(dev),
-		.skip_sync = attrs & DMA_ATTR_SKIP_CPU_SYNC,
+		.traits = traits_for(dev, attrs),
 		.never_syncs = attrs & DMA_ATTR_REQUIRE_COHERENT,
-		.for_storage = rf_is_disk(to_pci_dev(dev)),
 	};
 }
 

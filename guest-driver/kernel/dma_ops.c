@@ -35,6 +35,10 @@ static dma_addr_t rf_map_resource(struct device *dev, phys_addr_t phys, size_t s
 {
 	return refuse_device_memory(dev);
 }
+
+#define RESOURCE_MEMBER .map_resource = rf_map_resource,
+#else
+#define RESOURCE_MEMBER
 #endif
 
 /* A section of RCU without the two calls of rcu_read_lock(), unless locks sleep on this kernel. */
@@ -91,12 +95,11 @@ static noinline dma_addr_t map_by_request(struct device *dev, u64 phys, size_t s
 
 static bool is_plain(struct device *dev, unsigned long attrs)
 {
-	return !(attrs & ~PLAIN_ATTRIBUTES) && !rf_is_disk(to_pci_dev(dev)) &&
-	       !dma_get_min_align_mask(dev) && !dev->bus_dma_limit;
+	return !(attrs & ~PLAIN_ATTRIBUTES) && !dma_get_min_align_mask(dev) && !dev->bus_dma_limit;
 }
 
-static dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
-			      enum dma_data_direction direction, unsigned long attrs)
+dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
+		       enum dma_data_direction direction, unsigned long attrs)
 {
 	const struct rf_setup *setup;
 	u64 address;
@@ -108,7 +111,7 @@ static dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
 		return map_by_request(dev, rf_buffer_phys(), size, direction, attrs);
 	}
 	address = setup->map_plain(setup->stores, rf_buffer_phys(), size, access_for(direction),
-				   to_pci_dev(dev)->dma_mask, attrs & DMA_ATTR_SKIP_CPU_SYNC);
+				   to_pci_dev(dev)->dma_mask, traits_for(dev, attrs));
 	end_brief_read();
 	if (likely(address))
 		return address;
@@ -116,8 +119,8 @@ static dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
 	return DMA_MAPPING_ERROR;
 }
 
-static void rf_unmap_page(struct device *dev, dma_addr_t address, size_t size,
-			  enum dma_data_direction direction, unsigned long attrs)
+void rf_unmap_page(struct device *dev, dma_addr_t address, size_t size,
+		   enum dma_data_direction direction, unsigned long attrs)
 {
 	/* e1000e and igbvf unmap a receive buffer even if its map failed. */
 	if (unlikely(address == DMA_MAPPING_ERROR))
@@ -227,16 +230,10 @@ static int rf_dma_supported(struct device *dev, u64 mask)
 	return mask >= MIN_DMA_MASK;
 }
 
-/* Any mask works, but identity addresses need the host's whole width. */
-static u64 rf_get_required_mask(struct device *dev)
-{
-	return DMA_BIT_MASK(fls64(domain_of(dev)->space.geometry.last) + PAGE_SHIFT);
-}
-
-/* Drivers ask once, so these two hold under every policy. */
+/* Drivers ask once, so these two hold under every policy. The first is that of Linux's own IOMMUs. */
 static size_t rf_opt_mapping_size(void)
 {
-	return RF_QUICK_BYTES;
+	return SZ_128K;
 }
 
 /* The arena's ranges are aligned, its first page is withheld, and MSIs take some of its last. */
@@ -245,26 +242,26 @@ static size_t rf_max_mapping_size(struct device *dev)
 	return min_t(u64, mask_of(dev), U32_MAX) / 4 + 1;
 }
 
-const struct dma_map_ops rf_dma_ops = {
-	.rf_map_op = rf_map_page,
-	.rf_unmap_op = rf_unmap_page,
-#ifdef RF_HAS_MAP_RESOURCE
-	.map_resource = rf_map_resource,
-#endif
-	.map_sg = rf_map_sg,
-	.unmap_sg = rf_unmap_sg,
-	.alloc = rf_alloc,
-	.free = rf_free,
-	.alloc_pages_op = rf_alloc_pages,
-	.free_pages = rf_free_pages,
-	.mmap = rf_mmap,
-	.get_sgtable = rf_get_sgtable,
-	.sync_single_for_cpu = rf_sync_single_for_cpu,
-	.sync_single_for_device = rf_sync_single_for_device,
-	.sync_sg_for_cpu = rf_sync_sg_for_cpu,
-	.sync_sg_for_device = rf_sync_sg_for_device,
-	.dma_supported = rf_dma_supported,
-	.get_required_mask = rf_get_required_mask,
-	.opt_mapping_size = rf_opt_mapping_size,
-	.max_mapping_size = rf_max_mapping_size,
-};
+#define DMA_OPS(map_one, unmap_one) { \
+	.rf_map_op = map_one, \
+	.rf_unmap_op = unmap_one, \
+	RESOURCE_MEMBER \
+	.map_sg = rf_map_sg, \
+	.unmap_sg = rf_unmap_sg, \
+	.alloc = rf_alloc, \
+	.free = rf_free, \
+	.alloc_pages_op = rf_alloc_pages, \
+	.free_pages = rf_free_pages, \
+	.mmap = rf_mmap, \
+	.get_sgtable = rf_get_sgtable, \
+	.sync_single_for_cpu = rf_sync_single_for_cpu, \
+	.sync_single_for_device = rf_sync_single_for_device, \
+	.sync_sg_for_cpu = rf_sync_sg_for_cpu, \
+	.sync_sg_for_device = rf_sync_sg_for_device, \
+	.dma_supported = rf_dma_supported, \
+	.opt_mapping_size = rf_opt_mapping_size, \
+	.max_mapping_size = rf_max_mapping_size, \
+}
+
+const struct dma_map_ops rf_dma_ops = DMA_OPS(rf_map_page, rf_unmap_page);
+const struct dma_map_ops rf_forgetful_ops = DMA_OPS(rf_map_and_tag, rf_unmap_tagged);

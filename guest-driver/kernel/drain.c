@@ -43,8 +43,15 @@ static void restart(struct rf_group *group, u32 unwanted, struct rf_pause *pause
 {
 	for (unsigned int i = 0; i < group->nr_devices; i++)
 		rf_pause_nics(pause, group->devices[i]);
+	rf_forgotten_sweep(group);
 	await(group, unwanted, jiffies + CLOSED_PATIENCE);
 	rf_domain_note_closed(&group->domain);
+}
+
+/* A restart gains nothing if the new buffers would go in place too. */
+static u32 unwanted_in(struct rf_group *group, u32 unwanted, u32 forbidden)
+{
+	return (unwanted & ~rf_uncopied_exposure(group)) | forbidden;
 }
 
 /*
@@ -61,7 +68,7 @@ struct rf_group *rf_drain(struct rf_frontend *frontend, u32 unwanted, u32 forbid
 	rf_for_each_group(group, frontend) {
 		if (rf_has_running_nic(group))
 			continue;
-		if (!await(group, unwanted,
+		if (!await(group, unwanted_in(group, unwanted, forbidden),
 			   start + (rf_is_storage(group) ? DISK_PATIENCE : TRANSFER_PATIENCE)) &&
 		    rf_domain_buffers(&group->domain, forbidden))
 			return group;
@@ -69,7 +76,7 @@ struct rf_group *rf_drain(struct rf_frontend *frontend, u32 unwanted, u32 forbid
 	rf_for_each_group(group, frontend) {
 		if (!rf_has_running_nic(group))
 			continue;
-		if (!await(group, unwanted, start + TRANSFER_PATIENCE))
+		if (!await(group, unwanted_in(group, unwanted, forbidden), start + TRANSFER_PATIENCE))
 			restart(group, unwanted, pause);
 		if (rf_domain_buffers(&group->domain, forbidden))
 			return group;

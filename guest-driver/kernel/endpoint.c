@@ -174,13 +174,12 @@ free_group:
 	return ERR_PTR(error);
 }
 
-struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev *pdev)
+static struct rf_group *join_group(struct rf_frontend *frontend, struct pci_dev *pdev)
 {
 	struct description description;
 	struct rf_group *group;
 	int error;
 
-	guard(mutex)(&frontend->groups_lock);
 	error = describe(frontend, pdev, &description);
 	if (error)
 		return ERR_PTR(error);
@@ -202,8 +201,27 @@ struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev
 	return group;
 }
 
-void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev)
+int rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev *pdev)
 {
+	struct rf_device *device = kzalloc(sizeof(*device), GFP_KERNEL);
+	struct rf_group *group;
+
+	guard(mutex)(&frontend->groups_lock);
+	group = device ? join_group(frontend, pdev) : ERR_PTR(-ENOMEM);
+	if (IS_ERR(group)) {
+		kfree(device);
+		return PTR_ERR(group);
+	}
+	device->group = group;
+	device->is_reported = true;
+	rf_forgotten_init(&device->forgotten);
+	dev_iommu_priv_set(&pdev->dev, device);
+	return 0;
+}
+
+void rf_endpoint_detach(struct pci_dev *pdev)
+{
+	struct rf_group *group = rf_group_of(&pdev->dev);
 	struct rf_frontend *frontend = group->frontend;
 	u32 domain;
 
@@ -223,4 +241,5 @@ void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev)
 		kfree(group);
 	}
 	send_membership(frontend, VIRTIO_IOMMU_T_DETACH, domain, pdev);
+	kfree(rf_device_of(&pdev->dev));
 }

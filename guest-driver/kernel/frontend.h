@@ -12,6 +12,7 @@
 
 #include "../core/setup.h"
 #include "compat.h"
+#include "forgotten.h"
 #include "memory.h"
 
 /* The host's limit on endpoints. */
@@ -78,14 +79,30 @@ struct rf_group {
 	struct rf_keepsake *keepsake;
 };
 
+/* A protected device. The IOMMU core keeps it for us, as the device's private data. */
+struct rf_device {
+	struct rf_group *group;
+	/* Its driver's, from the table. */
+	u32 traits;
+	/* The next two are covered by groups_lock. */
+	struct ringfence_driver report;
+	bool is_reported;
+	struct rf_forgotten forgotten;
+};
+
 /* It stands still while the guest goes to sleep, sleeps and wakes. */
 extern struct workqueue_struct *rf_workqueue;
 
 #define rf_for_each_group(group, frontend) list_for_each_entry(group, &(frontend)->groups, node)
 
-static inline struct rf_group *rf_group_of(struct device *dev)
+static inline struct rf_device *rf_device_of(struct device *dev)
 {
 	return dev_iommu_priv_get(dev);
+}
+
+static inline struct rf_group *rf_group_of(struct device *dev)
+{
+	return rf_device_of(dev)->group;
 }
 
 static inline bool rf_is_disk(struct pci_dev *pdev)
@@ -124,8 +141,21 @@ void rf_group_queue_maps(struct rf_group *group);
 /* Attaches all of its devices to this domain of the host. */
 int rf_group_move(struct rf_group *group, u32 host_domain);
 bool rf_protects(struct rf_frontend *frontend, struct pci_dev *pdev);
-struct rf_group *rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev *pdev);
-void rf_endpoint_detach(struct rf_group *group, struct pci_dev *pdev);
+/* From the first until the second, rf_device_of() finds the device. */
+int rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev *pdev);
+void rf_endpoint_detach(struct pci_dev *pdev);
+
+/* binding.c */
+/* Looks the driver up in the table, ahead of its probe. NULL says that the driver has gone. */
+void rf_note_driver(struct device *dev, const struct device_driver *driver);
+/* The rest need groups_lock. This one tells the host what has changed, or all after its reset. */
+void rf_drivers_report(struct rf_group *group, bool was_reset);
+/* What the group's new buffers may expose beyond its policy, because none of them is copied. */
+u32 rf_uncopied_exposure(struct rf_group *group);
+
+/* paging.c */
+void rf_paging_allow(void);
+void rf_paging_leave(void);
 
 /* iommu.c */
 int rf_iommu_register(struct rf_frontend *frontend);
@@ -218,10 +248,14 @@ void rf_events_arrived(struct virtqueue *queue);
 
 /* dma_ops.c */
 extern const struct dma_map_ops rf_dma_ops;
+/* For the drivers of forgotten.c, so that no other pays for it. */
+extern const struct dma_map_ops rf_forgetful_ops;
 
 static inline bool rf_serves(struct device *dev)
 {
-	return get_dma_ops(dev) == &rf_dma_ops;
+	const struct dma_map_ops *ops = get_dma_ops(dev);
+
+	return ops == &rf_dma_ops || ops == &rf_forgetful_ops;
 }
 
 /* crash.c */

@@ -43,7 +43,7 @@ int rf_greet(struct rf_frontend *frontend, struct rf_settings *settings)
 		.type = cpu_to_le32(RINGFENCE_T_HELLO),
 		.version = cpu_to_le32(RINGFENCE_VERSION),
 		.policies = cpu_to_le32(rf_policy_mask()),
-		.flags = cpu_to_le32(RINGFENCE_HELLO_F_SWITCH | RINGFENCE_HELLO_F_IN_PLACE),
+		.flags = cpu_to_le32(RINGFENCE_HELLO_F_SWITCH),
 	};
 	struct ringfence_policy policy;
 	int error = rf_transport_start(frontend);

@@ -28,7 +28,7 @@ static u32 lasting_exposure(struct rf_group *group)
 	bool keeps_all = !rf_is_storage(group) && !rf_has_running_nic(group);
 	u32 lasting = 0;
 
-	for (u32 bit = RINGFENCE_EXPOSES_ITSELF; bit <= RINGFENCE_EXPOSES_RAM; bit <<= 1)
+	for (u32 bit = RINGFENCE_EXPOSES_ITSELF; bit <= RINGFENCE_EXPOSES_UNCOPIED; bit <<= 1)
 		if (rf_is_sure_to_keep(group, bit) ||
 		    (keeps_all && rf_domain_buffers(&group->domain, bit)))
 			lasting |= bit;
@@ -37,7 +37,7 @@ static u32 lasting_exposure(struct rf_group *group)
 
 void rf_holdings_report(struct rf_group *group, long dropped)
 {
-	u32 allowed = rf_settings_exposure(&group->frontend->settings);
+	u32 allowed = rf_settings_exposure(&group->frontend->settings) | rf_uncopied_exposure(group);
 	struct ringfence_holdings holdings = {
 		.type = cpu_to_le32(RINGFENCE_T_HOLDINGS),
 		.endpoint = cpu_to_le32(rf_endpoint_id(group->devices[0])),
@@ -104,7 +104,13 @@ static void drop_leftovers(struct rf_group *group, struct device *dev)
 
 static int device_changed(struct notifier_block *block, unsigned long event, void *dev)
 {
-	if (event == BUS_NOTIFY_UNBOUND_DRIVER && group_behind(dev))
+	if (!group_behind(dev))
+		return NOTIFY_DONE;
+	if (event == BUS_NOTIFY_BIND_DRIVER)
+		rf_note_driver(dev, ((struct device *)dev)->driver);
+	if (event == BUS_NOTIFY_UNBOUND_DRIVER || event == BUS_NOTIFY_DRIVER_NOT_BOUND)
+		rf_note_driver(dev, NULL);
+	if (event == BUS_NOTIFY_UNBOUND_DRIVER)
 		drop_leftovers(group_behind(dev), dev);
 	return NOTIFY_DONE;
 }

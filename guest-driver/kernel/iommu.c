@@ -11,8 +11,15 @@
 /* probe_device gets no pointer to its IOMMU, and a guest has one ringfence device. */
 static struct rf_frontend *registered;
 
+/* amdgpu's debugfs calls it unchecked. All groups share the default domain, so it has no answer. */
+static phys_addr_t no_translation(struct iommu_domain *domain, dma_addr_t address)
+{
+	return 0;
+}
+
 static const struct iommu_domain_ops default_domain_ops = {
 	.attach_dev = rf_attach_default,
+	.iova_to_phys = no_translation,
 	RF_FREE_DOMAIN_MEMBER
 };
 
@@ -50,14 +57,13 @@ static void get_resv_regions(struct device *dev, struct list_head *regions)
 
 static struct iommu_device *probe_device(struct device *dev)
 {
-	struct rf_group *group;
+	int error;
 
 	if (!registered || !dev_is_pci(dev))
 		return ERR_PTR(-ENODEV);
-	group = rf_endpoint_attach(registered, to_pci_dev(dev));
-	if (IS_ERR(group))
-		return ERR_CAST(group);
-	dev_iommu_priv_set(dev, group);
+	error = rf_endpoint_attach(registered, to_pci_dev(dev));
+	if (error)
+		return ERR_PTR(error);
 	/* So that it shuts down ahead of the IOMMU: a disk needs DMA for that. */
 	if (!device_link_add(dev, &registered->vdev->dev, DL_FLAG_STATELESS))
 		dev_err(dev, "ringfence cannot link to it, so its shutdown may lack DMA\n");
@@ -68,7 +74,7 @@ static void release_device(struct device *dev)
 {
 	device_link_remove(dev, &rf_group_of(dev)->frontend->vdev->dev);
 	set_dma_ops(dev, NULL);
-	rf_endpoint_detach(rf_group_of(dev), to_pci_dev(dev));
+	rf_endpoint_detach(to_pci_dev(dev));
 }
 
 static struct iommu_group *device_group(struct device *dev)

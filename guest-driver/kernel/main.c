@@ -143,8 +143,10 @@ static int __init ringfence_init(void)
 	if (!ringfence_driver.driver.bus->shutdown)
 		ringfence_driver.driver.shutdown = ringfence_shutdown;
 	error = rf_stock_watch(&ringfence_driver);
-	if (!error)
+	if (!error) {
+		rf_paging_allow();
 		return 0;
+	}
 
 	unregister_virtio_driver(&ringfence_driver);
 unwatch:
@@ -157,6 +159,7 @@ module_init(ringfence_init);
 
 static void __exit ringfence_exit(void)
 {
+	rf_paging_leave();
 	rf_stock_unwatch();
 	unregister_virtio_driver(&ringfence_driver);
 	rf_holdings_unwatch();

@@ -35,12 +35,36 @@ struct rf_timer {
 /* Also with bottom halves off, as they are for every transmit. */
 #define rf_in_interrupt() in_interrupt()
 
-/* Whether a process has pinned the page for a device. A page with very many users looks so too. */
-static inline bool rf_is_pinned(u64 phys)
+/* NULL for slab memory, whose fields mean other things, and for what is not RAM. */
+static inline struct folio *rf_folio_at(u64 phys)
 {
 	struct page *page = pfn_valid(PHYS_PFN(phys)) ? pfn_to_page(PHYS_PFN(phys)) : NULL;
 
-	return page && !PageSlab(page) && folio_maybe_dma_pinned(page_folio(page));
+	return page && !folio_test_slab(page_folio(page)) ? page_folio(page) : NULL;
+}
+
+/* Whether a process has pinned the page for a device. A page with very many users looks so too. */
+static inline bool rf_is_pinned(u64 phys)
+{
+	struct folio *folio = rf_folio_at(phys);
+
+	return folio && folio_maybe_dma_pinned(folio);
+}
+
+/* Whether the page belongs to a file or to a process. */
+static inline bool rf_is_user_data(u64 phys)
+{
+	struct folio *folio = rf_folio_at(phys);
+
+	return folio && READ_ONCE(folio->mapping);
+}
+
+/* Whether the page is as the allocator gave it out: it has one owner, and is nobody's data. */
+static inline bool rf_is_fresh(u64 phys)
+{
+	struct folio *folio = rf_folio_at(phys);
+
+	return folio && folio_ref_count(folio) == 1 && !folio->mapping;
 }
 
 /* Zeroed pages. The first one's number, or 0. */

@@ -233,9 +233,11 @@ int rf_restore(struct virtio_device *vdev)
 				    send(group, keepsake->ops, keepsake->nr_maps);
 	}
 	rf_transport_cut_off(frontend, false);
-	rf_for_each_group(group, frontend)
+	rf_for_each_group(group, frontend) {
 		reopen(group, group->keepsake->is_lost ? RF_EVERY_BUFFER :
 			      RINGFENCE_EXPOSES_TOO_MUCH & ~rf_settings_exposure(&settings), true);
+		rf_drivers_report(group, true);
+	}
 	rf_sweep_and_report(frontend, false);
 	rf_memory_wake(&frontend->memory);
 	return 0;

@@ -33,6 +33,8 @@ void rf_traffic_read(struct rf_frontend *frontend)
 	struct rf_group *group;
 
 	guard(mutex)(&frontend->groups_lock);
+	rf_for_each_group(group, frontend)
+		rf_drivers_report(group, false);
 	if (!rf_lock_rtnl())
 		return;
 	rf_for_each_group(group, frontend)

@@ -8,10 +8,12 @@ void rf_sweep_and_report(struct rf_frontend *frontend, bool ages)
 
 	lockdep_assert_held(&frontend->groups_lock);
 	rf_for_each_group(group, frontend) {
+		rf_forgotten_sweep(group);
 		rf_domain_sweep(&group->domain, ages);
 		/* dma_set_mask() has Linux make every sync again. */
 		rf_tell_of_syncs(&group->domain);
 		rf_holdings_report(group, 0);
+		rf_drivers_report(group, false);
 	}
 }
 

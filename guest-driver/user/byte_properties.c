@@ -5,6 +5,7 @@
  */
 #include <pthread.h>
 
+#include "../core/drivers.h"
 #include "../core/stores/grants.h"
 #include "../core/stores/pool_tables.h"
 #include "model_host.h"
@@ -23,7 +24,7 @@ struct buffer {
 	u8 *memory, *expected;
 	struct rf_segment segment;
 	u32 access;
-	bool is_in_place;
+	bool is_in_place, unmaps_late;
 };
 
 static struct {
@@ -77,57 +78,98 @@ static bool sometimes_post(struct buffer *buffer, u64 offset)
 	return post;
 }
 
-/* The manual's table of what bounce maps in place. */
-static bool must_be_in_place(const struct rf_map_request *request, bool is_whole)
+/* Between them they have every trait. The test's own is not in the table. */
+static const char *const drivers[] = {
+	"igb", "e1000", "ena", "vmxnet3", "bnxt_en", "ionic", "nvme", "ahci", "xhci_hcd", "unknown",
+};
+
+/* As the manual's table tells the kinds apart. 0 for any other buffer. */
+static u32 manuals_kind(const struct rf_map_request *request)
 {
-	if (request->never_syncs || (rf_pages_are_pinned && request->access == (READS | WRITES)))
-		return true;
-	if (!is_whole || rf_cpu_is_in_interrupt || (request->skip_sync && !request->is_list))
-		return false;
-	return !request->for_storage || request->segments->size > 16 * PAGE_SIZE;
+	u32 kinds = rf_copied_kinds(request->traits) | rf_in_place_kinds(request->traits);
+	bool skips = request->traits & RF_SKIPS_SYNC, is_packet = !request->is_list;
+	u32 access = request->access, matches = 0;
+
+	if (is_packet && access == READS && rf_cpu_is_in_interrupt)
+		matches |= RINGFENCE_KIND_TRANSMIT;
+	if (is_packet && !skips &&
+	    (access == WRITES || (access != READS && request->traits & RF_RECEIVES_BOTH_WAYS)))
+		matches |= RINGFENCE_KIND_RECEIVE_BUFFERS;
+	if (is_packet && skips && access != READS)
+		matches |= access == WRITES ? RINGFENCE_KIND_RECEIVE_PAGES : RINGFENCE_KIND_XDP_PAGES;
+	if (!skips && access == WRITES)
+		matches |= RINGFENCE_KIND_READS;
+	if (!skips && access == READS)
+		matches |= rf_pages_are_user_data ? RINGFENCE_KIND_WRITES : RINGFENCE_KIND_KERNEL_WRITES;
+	return kinds & matches;
 }
 
-static void check_place(struct buffer *buffer, const struct rf_map_request *request, bool is_whole)
+static void check_zeros(struct buffer *buffer, u64 offset, u64 end)
 {
-	u64 size = buffer->segment.size;
+	u8 *zeros = calloc(end, 1);
 
-	buffer->is_in_place = host_memory(buffer->segment.address, 0) == buffer->memory;
-	if (must_be_in_place(request, is_whole))
-		check(buffer->is_in_place);
+	device(buffer, offset, end - offset, zeros, 0);
+	free(zeros);
+}
+
+static void check_place(struct buffer *buffer, const struct rf_map_request *request, u8 filler)
+{
+	u64 size = buffer->segment.size, address = buffer->segment.address, phys = buffer->segment.phys;
+	bool is_shared = request->never_syncs || (rf_pages_are_pinned && request->access == (READS | WRITES));
+	bool copies_all = run.policy.flags & RINGFENCE_POLICY_F_COPY_ALL;
+	u32 kind = is_shared ? 0 : manuals_kind(request), copied = kind & rf_copied_kinds(request->traits);
+	bool is_cleared = kind & RF_RECYCLED_KINDS && copied != RINGFENCE_KIND_RECEIVE_PAGES &&
+			  rf_is_fresh(phys);
+
+	/* However short of memory or room it is. */
+	buffer->is_in_place = host_memory(address, 0) == buffer->memory;
+	check(buffer->is_in_place == (is_shared || !(copied || copies_all)));
+	buffer->unmaps_late = copied & RF_RECEIVE_KINDS && request->traits & RF_UNMAPS_LATE;
+
+	check(buffer->memory[0] == (is_cleared ? 0 : filler) && buffer->memory[size - 1] == buffer->memory[0]);
+	if (copied & RF_RECEIVE_KINDS)
+		check_zeros(buffer, 0, size);
 	else
-		check(!buffer->is_in_place || (is_whole && run.scarce));
-
-	if (!buffer->is_in_place && request->skip_sync && buffer->access & WRITES) {
-		u8 *zeros = calloc(size, 1);
-
-		device(buffer, 0, size, zeros, 0);
-		free(zeros);
-	} else {
 		device(buffer, 0, size, buffer->expected, 0);
-	}
+
+	check(!(address & (phys - 1) & ~phys & (PAGE_SIZE - 1)));
+	if (request->is_list || (request->traits & RF_NEEDS_OFFSET && request->access == READS))
+		check(address % PAGE_SIZE == phys % PAGE_SIZE);
+	else if (copied == RINGFENCE_KIND_TRANSMIT && request->traits & RF_READS_PADDING &&
+		 size < RF_PADDED_BYTES && !request->align_mask)
+		check_zeros(buffer, size, RF_PADDED_BYTES);
+}
+
+static u64 random_size(void)
+{
+	/* Beyond the largest slot; beyond a chunk; a packet; and one that has to be padded. */
+	return 1 + random_below(one_in(200) ? 300 * PAGE_SIZE : one_in(20) ? 40 * PAGE_SIZE :
+				one_in(8) ? RF_PADDED_BYTES : 3000);
 }
 
 static void map(struct buffer *buffer)
 {
-	u64 size = 1 + random_below(one_in(20) ? 40 * PAGE_SIZE : 3000);
+	u64 size = random_size();
+	u8 filler = 1 + random_below(255);
 	struct rf_map_request request = {
 		.segments = &buffer->segment,
 		.count = 1,
 		.access = buffer->access = 1 + random_below(RF_ACCESS_KINDS),
 		.dma_mask = one_in(4) ? BIT_ULL(28) - 1 : U64_MAX,
 		.align_mask = one_in(4) ? PAGE_SIZE - 1 : 0,
-		.skip_sync = one_in(4),
+		.traits = rf_driver_find(drivers[random_below(ARRAY_SIZE(drivers))])->traits |
+			  (one_in(3) ? RF_SKIPS_SYNC : 0),
 		.never_syncs = one_in(16),
 		.is_list = one_in(3),
-		.for_storage = one_in(4),
 	};
 	bool is_whole = one_in(3);
 
-	rf_cpu_is_in_interrupt = one_in(4);
+	rf_cpu_is_in_interrupt = one_in(2);
+	rf_pages_are_user_data = one_in(3);
 	rf_pages_are_pinned = one_in(4);
 	size = is_whole ? ALIGN(size, PAGE_SIZE) : size - !(size % PAGE_SIZE);
 	buffer->memory = is_whole ? aligned_alloc(PAGE_SIZE, size) : malloc(size);
-	memset(buffer->memory, 1 + random_below(255), size);
+	memset(buffer->memory, filler, size);
 	buffer->segment = (struct rf_segment) { (uintptr_t)buffer->memory, size };
 	if (map_as_kernel(&run.domain, &request)) {
 		check(run.scarce);
@@ -139,9 +181,9 @@ static void map(struct buffer *buffer)
 	check(!((buffer->segment.address ^ buffer->segment.phys) & request.align_mask));
 	check(buffer->segment.address + size - 1 <= request.dma_mask);
 	if (run.grants)
-		check_grants(buffer, 0, size, !request.skip_sync);
+		check_grants(buffer, 0, size, !(request.traits & RF_SKIPS_SYNC));
 	else
-		check_place(buffer, &request, is_whole);
+		check_place(buffer, &request, filler);
 }
 
 /* A part of the buffer goes to the device and comes back. A sync may ask for too much. */
@@ -187,7 +229,7 @@ static void unmap(struct buffer *buffer)
 	} else if (buffer->access & WRITES) {
 		memset(buffer->expected, random_below(256), size);
 		device(buffer, 0, size, buffer->expected, WRITES);
-		if (skip_sync && !buffer->is_in_place)
+		if ((skip_sync || buffer->unmaps_late) && !buffer->is_in_place)
 			memcpy(buffer->expected, buffer->memory, size);
 	}
 	if (one_in(2))
@@ -241,7 +283,9 @@ static bool often(void)
 static u64 try_map(void *page, u64 size, u32 access)
 {
 	struct rf_segment segment = { (uintptr_t)page, size };
-	struct rf_map_request request = { &segment, 1, access, U64_MAX };
+	struct rf_map_request request = {
+		&segment, 1, access, U64_MAX, .traits = rf_driver_find("e1000e")->traits
+	};
 
 	return rf_map(&run.domain, &request) ? 0 : segment.address;
 }
@@ -268,7 +312,7 @@ static void neither_direction_starves(const struct rf_geometry *geometry)
 	};
 	bool leaks_none = one_in(2);
 	u32 greedy = one_in(2) ? READS : WRITES, count = 0;
-	u64 size = one_in(2) ? PAGE_SIZE : PAGE_SIZE - 1, held[HOST_PAGES + 1], other, mapped;
+	u64 size = one_in(2) ? PAGE_SIZE : PAGE_SIZE - 1, held[HOST_PAGES + 1], other;
 	void *page = memset(aligned_alloc(PAGE_SIZE, PAGE_SIZE), 0, PAGE_SIZE);
 
 	memset(&run, 0, sizeof(run));
@@ -283,12 +327,7 @@ static void neither_direction_starves(const struct rf_geometry *geometry)
 	other = try_map(page, 1500, greedy ^ (READS | WRITES));
 	check(other);
 	unmap_address(other, 1500);
-	if (size == PAGE_SIZE && policy.cache_granules < HOST_PAGES) {
-		check(run.link.counters->at_cap && host_pages() == HOST_PAGES);
-		mapped = host_pages();
-		unmap_address(held[--count], size);
-		check(host_pages() == mapped - 1);
-	}
+	check(!run.link.counters->in_place);
 
 	/* Either way, nothing may stay mapped. */
 	while (leaks_none && count--)
@@ -311,14 +350,20 @@ static void copies_in_use_pass_the_cap(const struct rf_geometry *geometry)
 		.ram_end = PAGE_SIZE,
 	};
 	void *page = calloc(PAGE_SIZE, 1);
-	u64 held[COPIES];
+	u64 held[COPIES], mapped;
 
 	memset(&run, 0, sizeof(run));
 	host_reset(geometry, 1, U64_MAX);
 	start_domain(&run.domain, &run.link, 1, geometry, &policy);
 	for (unsigned int i = 0; i < COPIES; i++)
 		check(held[i] = try_map(page, PART, WRITES));
-	for (unsigned int i = 0; i < COPIES; i++)
+	/* A ring's refill lags behind its packets. The chunks that are empty meanwhile have to stay. */
+	for (unsigned int i = 0; i < CAP / 2; i++)
+		unmap_address(held[i], PART);
+	mapped = host_pages();
+	rf_domain_sweep(&run.domain, false);
+	check(host_pages() == mapped);
+	for (unsigned int i = CAP / 2; i < COPIES; i++)
 		unmap_address(held[i], PART);
 	rf_domain_sweep(&run.domain, false);
 	check(host_pages() <= CAP);
@@ -343,6 +388,7 @@ void run_seed(u64 seed)
 	run.scarce = one_in(2);
 	if (policy.id == RINGFENCE_POLICY_BOUNCE && one_in(2))
 		policy.granule_order = RF_CHUNK_ORDER + 2;
+	policy.flags = one_in(2) ? RINGFENCE_POLICY_F_COPY_ALL : 0;
 	policy.cache_granules = (run.scarce ? 64 + random_below(400) : 16384) >> policy.granule_order;
 	host_reset(&geometry, 1, run.scarce && one_in(2) ? 200 : U64_MAX);
 	rf_memory_is_short = run.scarce ? often : NULL;

@@ -7,7 +7,7 @@
 _Static_assert(sizeof(struct ringfence_counters) <= RF_PER_CPU_STRIDE, "CPUs would share counters");
 
 _Thread_local unsigned int rf_cpu, rf_warnings;
-_Thread_local bool rf_cpu_is_in_interrupt, rf_pages_are_pinned;
+_Thread_local bool rf_cpu_is_in_interrupt, rf_pages_are_pinned, rf_pages_are_user_data;
 bool (*rf_memory_is_short)(void);
 
 void rf_fail(const char *file, int line, const char *what)

@@ -99,9 +99,11 @@ void rf_token_free(u64 phys);
 #define RF_PER_CPU_STRIDE 256
 extern _Thread_local unsigned int rf_cpu;
 /* What a test wants the next map to find. */
-extern _Thread_local bool rf_cpu_is_in_interrupt, rf_pages_are_pinned;
+extern _Thread_local bool rf_cpu_is_in_interrupt, rf_pages_are_pinned, rf_pages_are_user_data;
 #define rf_in_interrupt() rf_cpu_is_in_interrupt
 #define rf_is_pinned(phys) rf_pages_are_pinned
+#define rf_is_user_data(phys) rf_pages_are_user_data
+#define rf_is_fresh(phys) (!rf_pages_are_pinned && !rf_pages_are_user_data)
 #define __percpu
 #define raw_smp_processor_id() rf_cpu
 #define per_cpu_ptr(pointer, cpu) ((typeof(pointer))((char *)(pointer) + (cpu) * RF_PER_CPU_STRIDE))

@@ -24,10 +24,10 @@ static inline int map_as_kernel(struct rf_domain *domain, const struct rf_map_re
 	struct rf_segment *segment = request->segments;
 
 	if (request->count > 1 || request->coherent || request->is_list || request->never_syncs ||
-	    request->align_mask || request->for_storage || !setup)
+	    request->align_mask || !setup)
 		return rf_map(domain, request);
 	segment->address = setup->map_plain(setup->stores, segment->phys, segment->size,
-					    request->access, request->dma_mask, request->skip_sync);
+					    request->access, request->dma_mask, request->traits);
 	return segment->address ? 0 : -ENOMEM;
 }
 

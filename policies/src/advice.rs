@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::{Hazard, Invalidation, Key, Load, Maps, POLICIES, Policy, Settings};
+use crate::{
+    Copies, Hazard, Invalidation, Key, Load, Maps, POLICIES, Policy, Settings, Uncopied, catalog,
+};
 
 const CAP_STEP: u32 = 4;
 const LARGEST_CAP: u32 = 1 << 30;
@@ -37,7 +39,19 @@ impl Policy {
         }
         tuned.settings.maps = Maps::Auto;
         all.extend((tuned.settings != self.settings).then_some(tuned));
+        if self.copies_by_table() && load.maps_in_place > 0 {
+            let settings = Settings { copy: Copies::All, ..self.settings.clone() };
+            all.push(Self { settings, ..Self::new(self.definition) });
+        }
         all
+    }
+
+    /// The policy whose protection the tenant gets. Without a single copy, that is `single-use`.
+    pub fn in_effect(&self, uncopied: Uncopied) -> Self {
+        match self.copies_by_table() && uncopied.is_all {
+            true => Self::new(&catalog::VIRTIO_SPEC),
+            false => self.clone(),
+        }
     }
 
     /// What this policy stops, and the other does not or only after a flush.
@@ -62,6 +76,21 @@ fn a_thrashing_cache_is_offered_a_larger_cap_and_nothing_drops_a_limit() {
     assert_eq!(larger.settings.cap, 400);
     let cost = |it: &Policy| it.expected_cost(&load, &policy, Default::default()).total();
     assert!(cost(larger) < cost(&policy) / 10.0);
+}
+
+#[test]
+fn an_unknown_driver_makes_bounce_as_dear_and_as_weak_as_single_use() {
+    let [bounce, all, single_use] =
+        ["bounce", "bounce,copy=all", "single-use"].map(|it| it.parse::<Policy>().unwrap());
+    let uncopied = Uncopied { parts: [1.0; 2], is_all: true };
+    let setting = crate::Setting { uncopied, ..Default::default() };
+    let load = Load { maps_out: 1000, maps_in: 1000, ..Load::default() };
+    let cost = |it: &Policy| it.expected_cost(&load, &single_use, setting).total();
+    assert_eq!(cost(&bounce), cost(&single_use));
+    assert!(cost(&all) < cost(&bounce) / 10.0);
+    assert_eq!(bounce.in_effect(uncopied).loses_with(&single_use), []);
+    assert!(!bounce.alternatives(&load).contains(&all));
+    assert!(bounce.alternatives(&Load { maps_in_place: 2000, ..load }).contains(&all));
 }
 
 #[test]

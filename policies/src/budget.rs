@@ -7,6 +7,8 @@ use crate::{Allocator, PAGE_SIZE, Policy};
 
 /// Enough for a NIC's rings and posted buffers.
 const WORKING_SET: u64 = 16 << 20;
+/// The frontend maps its pools for copies in pieces of this size.
+const POOL_MAPPING: u64 = 64 << 10;
 
 /// What the host can give one tenant.
 #[derive(Clone, Copy, Debug)]
@@ -112,7 +114,12 @@ impl Policy {
     pub fn most_granules(&self, host: &HostResources) -> u32 {
         let limit = self.pin_limit(host).map_or(u64::MAX, |limit| limit.bytes);
         let pinnable = limit / u64::from(host.address_spaces);
-        let room = (pinnable / self.settings.granule).min(host.mappings.into()) as u32;
+        let per_mapping = match self.definition.copies() {
+            true => (POOL_MAPPING / self.settings.granule).max(1) as u32,
+            false => 1,
+        };
+        let mappable = host.mappings.saturating_mul(per_mapping);
+        let room = (pinnable / self.settings.granule).min(mappable.into()) as u32;
         // A quarter is left for rings and for evictions that wait for their flush.
         (room - room / 4).max(1)
     }
@@ -183,6 +190,7 @@ mod tests {
         let pages = |text: &str| text.parse::<Policy>().unwrap().cache_granules(&host(None, 48));
         assert_eq!(pages("persistent,cap=100"), 100);
         assert_eq!(pages("persistent,cap=131072"), 49_152);
+        assert_eq!(pages("bounce,cap=1000000"), 786_420);
         assert_eq!(pages("persistent,max_pinned=8M"), 768);
         assert_eq!(pages("persistent,max_pinned=64M,granule=2M"), 12);
     }

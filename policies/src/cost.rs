@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Maps, PAGE_SIZE, Policy, Reach};
+use crate::{Maps, PAGE_SIZE, Policy, Reach, Uncopied};
 
 /// An exit to user space, with ringfence's own work for it.
 const EXIT: f64 = 27_000.0;
@@ -44,6 +44,8 @@ pub struct Load {
     /// Mappings that the host made or removed.
     pub host_changes: u64,
     pub bytes_copied: u64,
+    /// Maps that a policy that copies has left in place.
+    pub maps_in_place: u64,
     pub evictions_at_cap: u64,
     pub evictions_when_idle: u64,
 }
@@ -54,6 +56,7 @@ pub struct Setting {
     /// Whether every device has a profile, and so can have its maps wait for its doorbells.
     pub has_profiles: bool,
     pub is_over_vfio_user: bool,
+    pub uncopied: Uncopied,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -86,6 +89,7 @@ impl Load {
             exits: growth(|it| it.exits)?,
             host_changes: growth(|it| it.host_changes)?,
             bytes_copied: growth(|it| it.bytes_copied)?,
+            maps_in_place: growth(|it| it.maps_in_place)?,
             evictions_at_cap: growth(|it| it.evictions_at_cap)?,
             evictions_when_idle: growth(|it| it.evictions_when_idle)?,
         })
@@ -176,6 +180,15 @@ impl Policy {
         }
     }
 
+    /// The parts of the maps to the devices and from them that would not be copied.
+    fn parts_in_place(&self, load: &Load, counted_under: &Self, setting: Setting) -> [f64; 2] {
+        match (self.copies_by_table(), counted_under.copies_by_table()) {
+            (false, _) => [0.0; 2],
+            (true, true) => [(load.maps_in_place as f64 / load.maps().max(1.0)).min(1.0); 2],
+            (true, false) => setting.uncopied.parts,
+        }
+    }
+
     /// An estimate, for a load that was counted under another policy.
     pub fn expected_cost(&self, load: &Load, counted_under: &Self, setting: Setting) -> Cost {
         let (transmit_doorbells, received) = (load.transmit_doorbells(), load.packets_in as f64);
@@ -194,7 +207,10 @@ impl Policy {
                 } else {
                     load.maps_out.saturating_mul(PAGE_SIZE)
                 };
-                [0.0, 0.0, coming + going as f64]
+                let [part_out, part_in] = self.parts_in_place(load, counted_under, setting);
+                let in_place = part_out * load.maps_out as f64 + part_in * load.maps_in as f64;
+                let copied = (1.0 - part_out) * going as f64 + (1.0 - part_in) * coming;
+                [2.0 * in_place, 2.0 * in_place, copied]
             }
             Reach::Mapped => {
                 let waits = setting.has_profiles && self.settings.maps != Maps::Immediate;

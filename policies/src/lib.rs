@@ -9,6 +9,7 @@
 mod advice;
 mod budget;
 mod catalog;
+mod copying;
 mod cost;
 mod definition;
 mod doorbell_choice;
@@ -23,13 +24,14 @@ mod trapping;
 
 pub use budget::{FitError, HostResources, PinLimit, PinLimiter};
 pub use catalog::POLICIES;
+pub use copying::{BufferKind, Copying, Uncopied};
 pub use cost::{Cost, Load, Setting};
 pub use definition::{Definition, Hazard, Reach};
 pub use doorbell_choice::DoorbellChoice;
 pub use limits::{Limits, NotAllowed};
 pub use negotiation::{Guest, InForce};
 pub use policy::Policy;
-pub use settings::{Allocator, Invalidation, Key, Maps, OnFault, Settings};
+pub use settings::{Allocator, Copies, Invalidation, Key, Maps, OnFault, Settings};
 pub use transition::{Exposure, Way};
 pub use trapping::{NoProfile, Trapping};
 

@@ -6,8 +6,8 @@ const STOCK: &str = "the guest uses the stock virtio_iommu driver, not ringfence
 const STOCK_DEFERS: &str =
     "the guest uses the stock virtio_iommu driver, and its command line has iommu.strict off";
 const TOO_OLD: &str = "the guest's ringfence.ko is too old for this policy";
-const ONLY_COPIES: &str =
-    "the guest's ringfence.ko copies every buffer, so RDMA and AF_XDP get stale data; upgrade it";
+const GUESSES: &str =
+    "the guest's ringfence.ko has no table of drivers, so some of them get wrong bytes; upgrade it";
 
 /// What drives the IOMMU inside the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,8 +19,8 @@ pub enum Guest {
     Frontend {
         /// Bit n says that it can run the policy with wire id n.
         policies: u32,
-        /// Whether its `bounce` is right for drivers that never sync.
-        maps_in_place: bool,
+        /// Whether its `bounce` copies only what is known to be safe to copy.
+        knows_drivers: bool,
     },
 }
 
@@ -32,8 +32,8 @@ impl Guest {
                 *policy.definition == catalog::VIRTIO_SPEC
                     && policy.settings.invalidation == invalidation
             }
-            Self::Frontend { policies, maps_in_place } => {
-                policies >> policy.definition.wire_id & 1 == 1 && (policy.is_named || maps_in_place)
+            Self::Frontend { policies, knows_drivers } => {
+                policies >> policy.definition.wire_id & 1 == 1 && (policy.is_named || knows_drivers)
             }
         }
     }
@@ -56,8 +56,8 @@ impl InForce {
 impl Policy {
     /// What this guest's frontend lacks of a policy that it runs all the same.
     pub fn shortfall_of(&self, guest: Guest) -> Option<&'static str> {
-        let only_copies = matches!(guest, Guest::Frontend { maps_in_place: false, .. });
-        (only_copies && self.definition.copies()).then_some(ONLY_COPIES)
+        let guesses = matches!(guest, Guest::Frontend { knows_drivers: false, .. });
+        (guesses && self.definition.copies()).then_some(GUESSES)
     }
 
     /// In place of a policy that was named, a guest gets another only if that stops the same faults.
@@ -98,8 +98,8 @@ mod tests {
     const STRICT: Guest = Guest::Stock(Invalidation::Strict);
     const LAZY: Guest = Guest::Stock(Invalidation::Deferred);
 
-    fn frontend(policies: u32, maps_in_place: bool) -> Guest {
-        Guest::Frontend { policies, maps_in_place }
+    fn frontend(policies: u32, knows_drivers: bool) -> Guest {
+        Guest::Frontend { policies, knows_drivers }
     }
 
     /// An empty text is the default.

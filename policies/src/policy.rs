@@ -111,7 +111,7 @@ mod tests {
         for text in [
             "direct-map",
             "persistent,cap=100,idle=1500ms,max_pinned=64M",
-            "bounce,granule=2M",
+            "bounce,copy=all,granule=2M",
             "shared,invalidation=deferred,batch=8,delay=2s,poll=200us,allocator=eiovar",
         ] {
             assert_eq!(text.parse::<Policy>().unwrap().to_string(), text);

@@ -28,6 +28,15 @@ pub enum Maps {
     Doorbell,
 }
 
+/// Which buffers a policy that copies gives the device a copy of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Copies {
+    /// Those that the frontend's table of drivers knows to be safe to copy.
+    Known,
+    /// All that swiotlb could copy. The operator vouches for the drivers.
+    All,
+}
+
 /// What follows when the host IOMMU has blocked a DMA, from the least severe on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum OnFault {
@@ -62,6 +71,7 @@ const MAPS: [(&str, Maps); 4] = [
     ("receive", Maps::Receive),
     ("doorbell", Maps::Doorbell),
 ];
+const COPIES: [(&str, Copies); 2] = [("known", Copies::Known), ("all", Copies::All)];
 const ON_FAULTS: [(&str, OnFault); 3] =
     [("log", OnFault::Log), ("quarantine", OnFault::Quarantine), ("stop", OnFault::Stop)];
 const ALLOCATORS: [(&str, Allocator); 4] = [
@@ -84,6 +94,7 @@ pub enum Key {
     Maps,
     Poll,
     Allocator,
+    Copy,
     Granule,
     Cap,
     Idle,
@@ -100,6 +111,7 @@ impl Key {
             Self::Maps => "maps",
             Self::Poll => "poll",
             Self::Allocator => "allocator",
+            Self::Copy => "copy",
             Self::Granule => "granule",
             Self::Cap => "cap",
             Self::Idle => "idle",
@@ -120,6 +132,7 @@ pub struct Settings {
     /// How long after a request a host thread goes on watching the queues.
     pub poll: Option<Duration>,
     pub allocator: Allocator,
+    pub copy: Copies,
     /// The bytes that are mapped for reuse as one.
     pub granule: u64,
     /// Granules that a domain keeps mapped for reuse.
@@ -140,6 +153,7 @@ impl Default for Settings {
             maps: Maps::Auto,
             poll: None,
             allocator: Allocator::Magazines,
+            copy: Copies::Known,
             granule: PAGE_SIZE,
             cap: 32_768,
             idle: Duration::from_secs(10),
@@ -163,6 +177,7 @@ impl Settings {
                     Some(pair.duration(Duration::from_micros(10)..=Duration::from_secs(1))?);
             }
             Key::Allocator => self.allocator = pair.choice(&ALLOCATORS)?,
+            Key::Copy => self.copy = pair.choice(&COPIES)?,
             Key::Granule => {
                 let size = pair.size().ok().filter(|size| GRANULES.contains(size));
                 self.granule = size.ok_or_else(|| pair.invalid("4K or 2M"))?;
@@ -193,6 +208,7 @@ impl Settings {
             Key::Maps => name(&MAPS, self.maps),
             Key::Poll => self.poll.map(format_duration),
             Key::Allocator => name(&ALLOCATORS, self.allocator),
+            Key::Copy => name(&COPIES, self.copy),
             Key::Granule => Some(format_size(self.granule)),
             Key::Cap => Some(self.cap.to_string()),
             Key::Idle => Some(format_duration(self.idle)),

@@ -1,6 +1,6 @@
 //! What a change of policy does to the buffers that are mapped.
 
-use crate::{Hazard, PAGE_SIZE, Policy, Reach};
+use crate::{Copies, Hazard, PAGE_SIZE, Policy, Reach};
 
 bitflags::bitflags! {
     /// What a mapped buffer lets its device reach. The values are the wire protocol's.
@@ -14,11 +14,14 @@ bitflags::bitflags! {
         /// The rest of a granule that is larger than a page.
         const GRANULE = 8;
         const RAM = 16;
+        /// The rest of its pages, if its driver is not known to be safe with a copy.
+        const UNCOPIED = 32;
     }
 }
 
 impl Exposure {
-    pub const PAGES: Self = Self::ITSELF.union(Self::READS).union(Self::WRITES);
+    pub const PAGES: Self =
+        Self::ITSELF.union(Self::READS).union(Self::WRITES).union(Self::UNCOPIED);
     /// No buffer that exposes this may stay under a policy that does not.
     pub const TOO_MUCH: Self = Self::GRANULE.union(Self::RAM);
     pub const ALL: Self = Self::all();
@@ -39,7 +42,12 @@ pub enum Way {
 impl Policy {
     pub fn exposure(&self) -> Exposure {
         let is_wide = self.settings.granule > PAGE_SIZE && !self.definition.copies();
-        self.definition.exposes | if is_wide { Exposure::GRANULE } else { Exposure::empty() }
+        let mut exposure = self.definition.exposes;
+        exposure.insert(if is_wide { Exposure::GRANULE } else { Exposure::empty() });
+        if self.settings.copy == Copies::All {
+            exposure.remove(Exposure::UNCOPIED);
+        }
+        exposure
     }
 
     pub fn way_to(&self, next: &Self) -> Way {
@@ -83,7 +91,9 @@ fn only_a_narrower_policy_drains_and_only_checked_descriptors_restart() {
         ("shared", "persistent,granule=2M", Live, false),
         ("persistent,granule=2M", "direct-map", Live, false),
         ("software", "software,max_pinned=8M,idle=1s", Live, false),
+        ("bounce,copy=all", "bounce", Live, false),
         ("single-use", "bounce", Drain, false),
+        ("bounce", "bounce,copy=all", Drain, false),
         ("persistent,granule=2M", "persistent", Drain, true),
         ("direct-map", "persistent,granule=2M", Drain, true),
         ("bounce", "software", Restart, true),

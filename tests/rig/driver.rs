@@ -216,6 +216,15 @@ impl Driver {
         self.send(wire::Holdings { r#type, endpoint, lasting, reserved: 0, wider, dropped })
     }
 
+    /// Names the endpoint's driver. `copied` and `in_place` are bits of the wire protocol.
+    pub fn name_driver(&self, endpoint: u32, name: &[u8], copied: u32, in_place: u32) -> u8 {
+        let r#type = wire::T_DRIVER.into();
+        let mut report = wire::Driver { r#type, endpoint, copied, in_place, ..Default::default() };
+        report.name.iter_mut().zip(name).for_each(|(to, from)| *to = *from);
+        report.reason = [report.name; 4];
+        self.send(report)
+    }
+
     /// Each range is an address and a number of pages. Returns the status, and what the host wants.
     pub fn give_back(&self, balloon_pages: u64, ranges: &[(u64, u32)]) -> (u8, wire::MemoryReply) {
         let (r#type, count) = (wire::T_MEMORY.into(), ranges.len() as u32);

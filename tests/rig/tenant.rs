@@ -70,6 +70,7 @@ pub enum Step {
     Register { device: u8, offset: u16, value: u32 },
     Holdings { device: u8, lasting: u32, wider: u64, dropped: u64 },
     GiveBack { page: u16, pages: u8 },
+    NameDriver { device: u8, name: Vec<u8>, copied: u32, in_place: u32 },
 }
 
 pub struct Device {
@@ -253,6 +254,9 @@ impl Tenant {
             }
             Step::Holdings { device, lasting, wider, dropped } => {
                 _ = driver.report(id(device), lasting, wider, dropped)
+            }
+            Step::NameDriver { device, ref name, copied, in_place } => {
+                _ = driver.name_driver(id(device), name, copied, in_place)
             }
             Step::GiveBack { page, pages } => self.give_back(phys(page), pages),
             Step::QueueMap { queue, op } => self.queue_map(phys(queue.into()), op),

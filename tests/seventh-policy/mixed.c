@@ -24,7 +24,7 @@ const struct rf_policy rf_policy_mixed = {
 	.coherent = { &rf_coherent },
 	.stores = {
 		[POOLS] = { &rf_pools },
-		[IN_PLACE] = { &rf_own },
+		[IN_PLACE] = { &rf_own, RINGFENCE_EXPOSES_UNCOPIED },
 		[CACHE] = { &rf_cache, RINGFENCE_EXPOSES_READS },
 		[OWN] = { &rf_own, RINGFENCE_EXPOSES_READS },
 	},

@@ -9,7 +9,7 @@ pub static POLICY: Definition = Definition {
     pins: "the pools, and what is being sent",
     exits: "per first and last user of a page that is sent",
     reach: Reach::Mapped,
-    exposes: Exposure::ITSELF.union(Exposure::READS),
+    exposes: Exposure::ITSELF.union(Exposure::READS).union(Exposure::UNCOPIED),
     takes_back_unmaps: false,
     keys: &[Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],
 };

@@ -4,9 +4,10 @@ use std::fmt::Write;
 
 use ringfence_backend::iommu::Figures;
 use ringfence_backend::iommu::status::{Dma, Protection};
+use ringfence_policies::Copying;
 
 use crate::control::TenantName;
-use crate::control::api::TenantStatus;
+use crate::control::api::{DeviceCopying, TenantStatus};
 use crate::life::GuestState;
 
 /// Each value with its labels, apart from the tenant's name.
@@ -19,6 +20,18 @@ fn one(value: impl Into<Option<u64>>) -> Samples {
 
 fn by(label: &'static str, values: &[(&str, u64)]) -> Samples {
     values.iter().map(|(name, value)| (vec![(label, name.to_string())], *value)).collect()
+}
+
+/// The samples of each device for which the policy in force copies, with its address and driver.
+fn by_copying(protection: &Protection, samples: fn(&Copying) -> Samples) -> Samples {
+    let devices = protection.devices.iter().cloned().filter_map(DeviceCopying::of);
+    let labelled = devices.flat_map(|DeviceCopying { host_address, driver, copying }| {
+        let device = [("device", host_address), ("driver", driver)];
+        samples(&copying)
+            .into_iter()
+            .map(move |(labels, value)| ([&device[..], &labels].concat(), value))
+    });
+    labelled.collect()
 }
 
 /// A name that ends in `_total` is a counter, and any other a gauge.
@@ -111,9 +124,32 @@ const METRICS: &[Metric] = &[
             by("cause", &[("cap", totals.evictions_at_cap), ("idle", totals.evictions_when_idle)])
         },
     ),
-    ("copied_bytes_total", "Bytes that the frontend has copied to and from its pools.", |_, it| {
-        one(it.guest.as_ref().map(|guest| guest.bytes_copied))
+    (
+        "copied_bytes_total",
+        "Bytes that the frontend has copied or cleared for its devices.",
+        |_, it| one(it.guest.as_ref().map(|guest| guest.bytes_copied)),
+    ),
+    (
+        "buffers_copied",
+        "1 if a device gets copies of this kind of buffer, and 0 if it goes in place.",
+        |_, it| {
+            by_copying(it, |Copying { copied, in_place, .. }| {
+                let all = copied
+                    .iter()
+                    .map(|it| (it.name(), 1))
+                    .chain(in_place.iter().map(|it| (it.name(), 0)));
+                by("kind", &Vec::from_iter(all))
+            })
+        },
+    ),
+    ("in_place_info", "Why some of a device's buffers are not copied.", |_, it| {
+        by_copying(it, |it| by("reason", &[(&it.reason, 1)]))
     }),
+    (
+        "in_place_maps_total",
+        "Buffers that were mapped in place for a device's IOMMU group.",
+        |_, it| by_copying(it, |it| one(it.maps_in_place)),
+    ),
     ("dropped_log_lines_total", "Lines that a stuck reader of the log has lost.", |tenant, _| {
         one(tenant.dropped_log_lines)
     }),

@@ -65,7 +65,11 @@ impl<'a> Run<'a> {
 
     /// What the advice says of the other's policy, having watched this run.
     fn advised_cycles(&self, other: &Self, has_profiles: bool) -> f64 {
-        let setting = Setting { has_profiles, is_over_vfio_user: self.is_over_vfio_user };
+        let setting = Setting {
+            has_profiles,
+            is_over_vfio_user: self.is_over_vfio_user,
+            ..Setting::default()
+        };
         let cost = match self.policy == other.policy {
             true => self.policy.cost_of(&self.load, setting),
             false => other.policy.expected_cost(&self.load, &self.policy, setting),

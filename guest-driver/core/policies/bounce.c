@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The device gets a copy of each buffer, except where a copy could go stale: some drivers share
- * memory with their device and never sync. Such a buffer is mapped in place, and unmapped strictly.
+ * The device gets a copy of each buffer that ../drivers.c knows to be safe to copy. Any other is
+ * mapped in place and unmapped strictly, which is right for every driver. The choice does not
+ * depend on the load, or a driver's fault would come and go.
  */
 #include "../catalog.h"
 #include "../map.h"
@@ -18,70 +19,113 @@ static bool is_shared(const struct rf_map_request *request, const struct rf_segm
 	       (request->access == RF_BOTH_WAYS && rf_is_pinned(segment->phys));
 }
 
-/* Only these can go in place without showing the device a neighbour. */
-static bool is_whole_pages(u64 phys, u64 size)
-{
-	return size && !((phys | size) % PAGE_SIZE);
-}
-
-/* Packets and page_pool's pages. */
-static bool is_for_a_nic(bool skip_sync, bool is_list)
-{
-	return rf_in_interrupt() || (skip_sync && !is_list);
-}
-
-/*
- * Those and a disk's transfers, which their drivers hand over by the rules. Other whole pages may
- * be firmware's own memory, or paged on demand.
- */
-static bool changes_hands(const struct rf_map_request *request, const struct rf_segment *segment)
-{
-	return is_for_a_nic(request->skip_sync, request->is_list) ||
-	       (request->for_storage && segment->size <= RF_QUICK_BYTES);
-}
-
 static u64 map_in_place(struct rf_store *const *stores, struct rf_txn *txn,
 			const struct rf_map_request *request, const struct rf_segment *segment)
 {
 	rf_count(txn->domain->link, in_place, 1);
+	this_cpu_add(*txn->domain->maps_in_place, 1);
 	return rf_own_map(stores[IN_PLACE], txn, request, segment);
 }
 
-static u64 bounce_map(struct rf_store *const *stores, struct rf_txn *txn,
-		      const struct rf_map_request *request, const struct rf_segment *segment)
+static u64 map_copy(struct rf_store *const *stores, struct rf_txn *txn,
+		    const struct rf_map_request *request, const struct rf_segment *segment,
+		    bool starts_empty)
 {
-	bool may_go_in_place = is_whole_pages(segment->phys, segment->size);
-	u64 address;
-
-	if (is_shared(request, segment) || (may_go_in_place && !changes_hands(request, segment)))
-		return map_in_place(stores, txn, request, segment);
-
 	/* A copy gives the lane back, so earlier segments that go in place cannot wait on it. */
 	if (txn->lane)
 		rf_txn_commit(txn);
 	if (txn->error)
 		return 0;
-	address = rf_copy_map(stores[POOLS], txn, request, segment, may_go_in_place);
-	if (address || !may_go_in_place || txn->error != -ENOMEM)
-		return address;
-	txn->error = 0;
+	return rf_copy_map(stores[POOLS], txn, request, segment,
+			   request->traits | (starts_empty ? RF_STARTS_EMPTY : 0));
+}
+
+/* A new receive page still holds what its last owner left there. */
+static void clear_if_fresh(struct rf_txn *txn, const struct rf_segment *segment)
+{
+	if (!rf_is_fresh(segment->phys))
+		return;
+	memset(phys_to_virt(segment->phys), 0, segment->size);
+	rf_count(txn->domain->link, bytes_copied, segment->size);
+}
+
+static u64 map(struct rf_store *const *stores, struct rf_txn *txn,
+	       const struct rf_map_request *request, const struct rf_segment *segment,
+	       bool copies_all)
+{
+	u32 kind, known_safe;
+
+	if (is_shared(request, segment))
+		return map_in_place(stores, txn, request, segment);
+	kind = rf_kind_of(request->traits, request->access, segment->phys, request->is_list);
+	known_safe = kind & rf_copied_kinds(request->traits);
+	/* Even a copy that starts empty gets the page's bytes, when XDP's pool syncs all of it. */
+	if (kind & RF_RECYCLED_KINDS && known_safe != RINGFENCE_KIND_RECEIVE_PAGES)
+		clear_if_fresh(txn, segment);
+	if (known_safe || copies_all)
+		return map_copy(stores, txn, request, segment, known_safe & RF_RECEIVE_KINDS);
 	return map_in_place(stores, txn, request, segment);
 }
 
-static u64 bounce_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
-			    u64 dma_mask, bool skip_sync)
+static u64 map_by_table(struct rf_store *const *stores, struct rf_txn *txn,
+			const struct rf_map_request *request, const struct rf_segment *segment)
 {
-	if (access == RF_BOTH_WAYS || (is_whole_pages(phys, size) && !is_for_a_nic(skip_sync, false)))
-		return rf_map_plain(stores, phys, size, access, dma_mask, skip_sync);
-	return rf_copy_map_plain(stores, phys, size, access, dma_mask, skip_sync);
+	return map(stores, txn, request, segment, false);
 }
+
+static u64 map_copying_all(struct rf_store *const *stores, struct rf_txn *txn,
+			   const struct rf_map_request *request, const struct rf_segment *segment)
+{
+	return map(stores, txn, request, segment, true);
+}
+
+static __always_inline bool needs_placing(u32 traits, u64 size)
+{
+	return unlikely(traits & (RF_NEEDS_OFFSET | RF_READS_PADDING)) &&
+	       (traits & RF_NEEDS_OFFSET || size < RF_PADDED_BYTES);
+}
+
+/* The short way is for a NIC's packets. */
+static u64 map_plain_by_table(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
+			      u64 dma_mask, u32 traits)
+{
+	if (access == VIRTIO_IOMMU_MAP_F_READ) {
+		if (likely(traits & rf_nic_kind(traits, access, phys) && !needs_placing(traits, size)))
+			return rf_copy_map_plain(stores, phys, size, access, dma_mask, traits);
+	} else if (access != RF_BOTH_WAYS || !(traits & RF_SKIPS_SYNC)) {
+		if (likely(traits & rf_nic_kind(traits, access, phys)))
+			return rf_copy_map_plain(stores, phys, size, access, dma_mask,
+						 traits | RF_STARTS_EMPTY);
+	}
+	return rf_map_plain(stores, phys, size, access, dma_mask, traits);
+}
+
+static u64 map_plain_copying_all(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
+				 u64 dma_mask, u32 traits)
+{
+	if (access != RF_BOTH_WAYS && !(traits & ~RF_SKIPS_SYNC))
+		return rf_copy_map_plain(stores, phys, size, access, dma_mask, traits);
+	return map_plain_by_table(stores, phys, size, access, dma_mask, traits);
+}
+
+/* With copy=all, the operator vouches for the driver. It then gets what swiotlb would give it. */
+static const struct rf_policy copying_all = {
+	.name = "bounce",
+	.id = RINGFENCE_POLICY_BOUNCE,
+	.is_strict = true,
+	.coherent = { &rf_coherent },
+	.stores = { [POOLS] = { &rf_pools }, [IN_PLACE] = { &rf_own } },
+	.map = map_copying_all,
+	.map_plain = map_plain_copying_all,
+};
 
 const struct rf_policy rf_policy_bounce = {
 	.name = "bounce",
 	.id = RINGFENCE_POLICY_BOUNCE,
 	.is_strict = true,
 	.coherent = { &rf_coherent },
-	.stores = { [POOLS] = { &rf_pools }, [IN_PLACE] = { &rf_own } },
-	.map = bounce_map,
-	.map_plain = bounce_map_plain,
+	.stores = { [POOLS] = { &rf_pools }, [IN_PLACE] = { &rf_own, RINGFENCE_EXPOSES_UNCOPIED } },
+	.map = map_by_table,
+	.map_plain = map_plain_by_table,
+	.copying_all = &copying_all,
 };

@@ -20,10 +20,10 @@ static u64 direct_map_map(struct rf_store *const *stores, struct rf_txn *txn,
 }
 
 static u64 direct_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
-			    u64 dma_mask, bool skip_sync)
+			    u64 dma_mask, u32 traits)
 {
 	if (unlikely(!rf_direct_serves(stores[DIRECT], phys + size, dma_mask)))
-		return rf_map_plain(stores, phys, size, access, dma_mask, skip_sync);
+		return rf_map_plain(stores, phys, size, access, dma_mask, traits);
 	return rf_store_hold_plain(stores[DIRECT], rf_direct_address(stores[DIRECT], phys), access);
 }
 

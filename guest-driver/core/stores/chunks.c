@@ -103,7 +103,7 @@ struct rf_chunk *rf_chunk_create(struct rf_pools *pools, struct rf_txn *txn, u64
 	};
 	rf_chunk_divide(chunk, size);
 	limit = min_t(u64, limit, RF_MAX_CHUNKS * RF_CHUNK_PAGES - 1);
-	if ((may_cut && rf_chunk_is_pooled(chunk) && rf_slab_cut(pools, txn, chunk, limit)) ||
+	if ((may_cut && pages == RF_CHUNK_PAGES && rf_slab_cut(pools, txn, chunk, limit)) ||
 	    provide_own_memory(pools, txn, chunk, limit)) {
 		if (chunk->pages == 1U << chunk->piece_order)
 			chunk->memory = phys_to_virt(chunk->pieces[0] << PAGE_SHIFT);

@@ -20,7 +20,7 @@ static inline u64 rf_chunk_pages(u64 size)
 
 static inline bool rf_chunk_is_pooled(const struct rf_chunk *chunk)
 {
-	return chunk->slot_shift <= RF_CHUNK_SHIFT;
+	return chunk->slot_shift <= RF_LARGEST_SLOT_SHIFT;
 }
 
 static inline unsigned int rf_slots_in(unsigned int slot_shift)

@@ -56,21 +56,17 @@ static noinline void pass_in_pieces(struct rf_chunk *chunk, u64 at, u64 done, u6
 				    enum transfer transfer)
 {
 	const struct rf_slot *slot = &chunk->slots[at >> chunk->slot_shift];
-	u64 unit = slot->has_base ? PAGE_SIZE : PAGE_SIZE << chunk->piece_order;
+	u64 piece = PAGE_SIZE << chunk->piece_order;
 
 	for (u64 length; size; size -= length, at += length, done += length) {
-		void *buffer = phys_to_virt(slot->phys + done);
-
-		length = min_t(u64, size, unit - (at & (unit - 1)));
-		pass(pooled_at(chunk, at), buffer, length, transfer);
-		if (slot->has_base)
-			move(pooled_at(chunk, at + slot->size), buffer, length);
+		length = min_t(u64, size, piece - (at & (piece - 1)));
+		pass(pooled_at(chunk, at), phys_to_virt(slot->phys + done), length, transfer);
 	}
 }
 
 /* Returns how many of the bytes are the buffer's. It leaves the others alone. */
-static __always_inline u64 copy(struct rf_chunk *chunk, u64 address, u64 size,
-				enum transfer transfer)
+static u64 copy(struct rf_store *store, struct rf_chunk *chunk, u64 address, u64 size,
+		enum transfer transfer)
 {
 	u64 at = rf_chunk_offset(chunk, address);
 	const struct rf_slot *slot = slot_at(chunk, address);
@@ -80,101 +76,86 @@ static __always_inline u64 copy(struct rf_chunk *chunk, u64 address, u64 size,
 	if (unlikely(done >= slot->size))
 		return 0;
 	size = min_t(u64, size, slot->size - done);
-	if (likely(chunk->memory && !slot->has_base))
+	rf_count(store->domain->link, bytes_copied, size);
+	if (likely(chunk->memory))
 		pass(chunk->memory + at, phys_to_virt(slot->phys + done), size, transfer);
 	else
 		pass_in_pieces(chunk, at, done, size, transfer);
 	return size;
 }
 
-/*
- * A fresh receive page still holds what its last owner left there. Any other buffer is copied in
- * any direction, because what the device leaves alone is copied back.
- */
-static enum transfer first_transfer(u32 access, bool skip_sync)
+/* Any other buffer is copied in any direction, because what the device leaves alone comes back. */
+static enum transfer first_transfer(u32 traits)
 {
-	return skip_sync && access & VIRTIO_IOMMU_MAP_F_WRITE ? ZEROS_TO_DEVICE : TO_DEVICE;
+	return traits & RF_STARTS_EMPTY ? ZEROS_TO_DEVICE : TO_DEVICE;
 }
 
-/*
- * ENA syncs a part of its page, builds a packet around that part, and unmaps the whole page later.
- * So only the bytes that the device has changed go back.
- */
-static void merge_to_cpu(struct rf_chunk *chunk, u64 address)
+static struct rf_slot record_of(u64 phys, u64 size, u32 offset, u32 traits)
 {
-	const struct rf_slot *slot = slot_at(chunk, address);
-	u64 at = ((u64)(slot - chunk->slots) << chunk->slot_shift) + slot->offset;
+	bool unmaps_late = traits & RF_STARTS_EMPTY && traits & RF_UNMAPS_LATE;
 
-	for (u64 done = 0; done < slot->size; done += PAGE_SIZE) {
-		const u8 *pooled = pooled_at(chunk, at + done);
-		const u8 *base = pooled_at(chunk, at + done + slot->size);
-		u8 *buffer = phys_to_virt(slot->phys + done);
+	return (struct rf_slot) { phys, size, offset, unmaps_late };
+}
 
-		for (unsigned int word = 0; word < PAGE_SIZE; word += 8) {
-			if (*(const u64 *)&pooled[word] == *(const u64 *)&base[word])
-				continue;
-			for (unsigned int i = word; i < word + 8; i++)
-				if (pooled[i] != base[i])
-					buffer[i] = pooled[i];
-		}
-	}
+/* As on an IOMMU, an entry of a list keeps its offset in the page. */
+static u32 offset_for(const struct rf_map_request *request, u64 phys)
+{
+	bool is_needed = request->traits & RF_NEEDS_OFFSET &&
+			 request->access == VIRTIO_IOMMU_MAP_F_READ;
+
+	return phys & (request->align_mask | (request->is_list || is_needed ? PAGE_SIZE - 1 : 0));
 }
 
 u64 rf_copy_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_request *request,
-		const struct rf_segment *segment, bool is_whole_pages)
+		const struct rf_segment *segment, u32 traits)
 {
-	u32 offset = segment->phys & request->align_mask;
-	bool has_base = is_whole_pages && request->access == RF_BOTH_WAYS && !request->skip_sync;
-	u64 size = max_t(u64, offset + (segment->size << has_base), request->align_mask + 1ULL);
-	u64 address = rf_slot_take(rf_pools_of(store), txn, request, size, is_whole_pages);
+	u64 offset = offset_for(request, segment->phys), end = offset + segment->size;
+	u64 size = max_t(u64, end, request->align_mask + 1ULL), address;
+	unsigned int shift = rf_aligned_slot_shift_for(segment->phys - offset, size);
 	struct rf_chunk *chunk;
 
+	address = rf_slot_take(rf_pools_of(store), txn, request,
+			       shift > RF_LARGEST_SLOT_SHIFT ? size : BIT_ULL(shift));
 	/* Interrupts need not wait for the copy. */
 	rf_txn_end(txn);
 	if (!address)
 		return 0;
-	if (request->access == RF_BOTH_WAYS && !READ_ONCE(store->domain->syncs_reposts))
-		WRITE_ONCE(store->domain->syncs_reposts, true);
 	chunk = rf_chunk_at(rf_pools_of(store), address);
-	*slot_at(chunk, address) =
-		(struct rf_slot) { segment->phys, segment->size, offset, has_base };
-	rf_count(store->domain->link, bytes_copied, segment->size);
-	copy(chunk, address + offset, segment->size,
-	     first_transfer(request->access, request->skip_sync));
+	*slot_at(chunk, address) = record_of(segment->phys, segment->size, offset, traits);
+	if (traits & RF_READS_PADDING)
+		zero(pooled_at(chunk, rf_chunk_offset(chunk, address)), RF_PADDED_BYTES);
+	copy(store, chunk, address + offset, segment->size, first_transfer(traits));
 	return rf_store_hold(store, address + offset);
 }
 
 u64 rf_copy_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access, u64 dma_mask,
-		      bool skip_sync)
+		      u32 traits)
 {
-	unsigned int shift = rf_slot_shift_for(size), slot;
+	unsigned int shift = rf_aligned_slot_shift_for(phys, size), slot;
 	struct rf_store *store = stores[0];
 	struct rf_chunk *chunk = NULL;
 	u64 at;
 
-	if (likely(shift <= RF_CHUNK_SHIFT))
+	if (likely(shift <= RF_LARGEST_SLOT_SHIFT))
 		chunk = rf_slot_at_hand(rf_pool_of(rf_pools_of(store),
 						   rf_own_lane(store->domain->link), access, shift),
 					dma_mask >> PAGE_SHIFT, &slot);
 	if (unlikely(!chunk))
-		return rf_map_plain(stores, phys, size, access, dma_mask, skip_sync);
-	chunk->slots[slot] = (struct rf_slot) { phys, size };
+		return rf_map_plain(stores, phys, size, access, dma_mask, traits & ~RF_STARTS_EMPTY);
+	chunk->slots[slot] = record_of(phys, size, 0, traits);
 	at = (u64)slot << shift;
 	rf_count(store->domain->link, bytes_copied, size);
 	if (likely(chunk->memory))
-		pass(chunk->memory + at, phys_to_virt(phys), size, first_transfer(access, skip_sync));
+		pass(chunk->memory + at, phys_to_virt(phys), size, first_transfer(traits));
 	else
-		pass_in_pieces(chunk, at, 0, size, first_transfer(access, skip_sync));
+		pass_in_pieces(chunk, at, 0, size, first_transfer(traits));
 	return rf_store_hold_plain(store, (chunk->io_page << PAGE_SHIFT) + at, access);
 }
 
 static noinline void bring_back(struct rf_store *store, struct rf_chunk *chunk, u64 address)
 {
-	rf_count(store->domain->link, bytes_copied, slot_at(chunk, address)->size);
-	if (slot_at(chunk, address)->has_base)
-		merge_to_cpu(chunk, address);
-	else
-		copy(chunk, address, U64_MAX, TO_CPU);
+	if (!slot_at(chunk, address)->unmaps_late)
+		copy(store, chunk, address, U64_MAX, TO_CPU);
 }
 
 static __always_inline void end_copy(struct rf_store *store, struct rf_chunk *chunk, u64 address,
@@ -206,10 +187,11 @@ void rf_copy_unmap_one(struct rf_store *store, u64 address, u64 size, bool skip_
 	rf_slot_free(chunk, slot_at(chunk, address) - chunk->slots);
 }
 
-static noinline void sync_any(struct rf_chunk *chunk, u64 address, u64 size, enum transfer transfer)
+static noinline void sync_any(struct rf_store *store, struct rf_chunk *chunk, u64 address, u64 size,
+			      enum transfer transfer)
 {
 	/* In place, the bytes beyond the buffer would have reached the other side. */
-	if (unlikely(copy(chunk, address, size, transfer) < size))
+	if (unlikely(copy(store, chunk, address, size, transfer) < size))
 		pr_warn_once("ringfence: a driver syncs bytes that it has not mapped, which bounce cannot copy; give it another policy\n");
 }
 
@@ -222,14 +204,14 @@ void rf_copy_for_cpu(struct rf_store *store, u64 address, u64 size)
 
 	if (unlikely(!chunk || !(chunk->access & VIRTIO_IOMMU_MAP_F_WRITE)))
 		return;
-	rf_count(store->domain->link, bytes_copied, size);
 	at = rf_chunk_offset(chunk, address);
 	index = at >> chunk->slot_shift;
 	done = at - (index << chunk->slot_shift);
 	slot = &chunk->slots[index];
-	if (unlikely(slot->offset || slot->has_base || !chunk->memory || size < 8 ||
-		     size > slot->size || done > slot->size - size))
-		return sync_any(chunk, address, size, TO_CPU);
+	if (unlikely(slot->offset || !chunk->memory || size < 8 || size > slot->size ||
+		     done > slot->size - size))
+		return sync_any(store, chunk, address, size, TO_CPU);
+	rf_count(store->domain->link, bytes_copied, size);
 	move(phys_to_virt(slot->phys + done), chunk->memory + at, size);
 }
 
@@ -237,8 +219,6 @@ void rf_copy_for_device(struct rf_store *store, u64 address, u64 size)
 {
 	struct rf_chunk *chunk = rf_chunk_at(rf_pools_of(store), address);
 
-	if (!chunk || !(chunk->access & VIRTIO_IOMMU_MAP_F_READ))
-		return;
-	rf_count(store->domain->link, bytes_copied, size);
-	sync_any(chunk, address, size, TO_DEVICE);
+	if (chunk && chunk->access & VIRTIO_IOMMU_MAP_F_READ)
+		sync_any(store, chunk, address, size, TO_DEVICE);
 }

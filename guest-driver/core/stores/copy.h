@@ -5,10 +5,10 @@
 
 #include "../store.h"
 
-/* The copy's address, or 0 with txn->error set. Whole pages are optional to rf_slot_take(). */
+/* The copy's address, or 0 with txn->error set. `traits` stand for the request's. */
 u64 rf_copy_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_request *request,
-		const struct rf_segment *segment, bool is_whole_pages);
-/* For a policy whose first store is the pools, and which wants a copy of a buffer that goes one way. */
+		const struct rf_segment *segment, u32 traits);
+/* For a policy whose first store is the pools, and a buffer that needs no offset and no padding. */
 rf_plain_map rf_copy_map_plain;
 void rf_copy_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,
 		   bool skip_sync);

@@ -65,7 +65,7 @@ u64 rf_grant(struct rf_store *store, struct rf_txn *txn, const struct rf_map_req
 			   (span.pfn + i) << PAGE_SHIFT);
 		smp_store_release(state_of(grants, io_page + i),
 				  flags | (i + 1 < span.pages ? RINGFENCE_GRANT_F_CONTINUES : 0) |
-				  (request->skip_sync ? 0 : granting(bytes)));
+				  (request->traits & RF_SKIPS_SYNC ? 0 : granting(bytes)));
 	}
 	rf_count(txn->domain->link, pages_mapped, span.pages);
 	return rf_store_hold(store, address);

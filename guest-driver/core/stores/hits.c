@@ -43,18 +43,18 @@ static noinline void give_back(struct rf_store *store, u64 address, u64 pages)
 }
 
 static noinline u64 add_users(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
-			      u64 dma_mask, bool skip_sync)
+			      u64 dma_mask, u32 traits)
 {
 	struct rf_cache *cache = rf_cache_of(stores[0]);
 	u64 first = phys >> PAGE_SHIFT, last = (phys + size - 1) >> PAGE_SHIFT, page;
 	struct rf_leaf *leaf = leaf_of(cache, access - 1, first, last);
 
 	if (!leaf || !size || address_in(leaf, phys) + size - 1 > dma_mask)
-		return rf_map_plain(stores, phys, size, access, dma_mask, skip_sync);
+		return rf_map_plain(stores, phys, size, access, dma_mask, traits);
 	for (page = first; page <= last; page++) {
 		if (unlikely(!add_user(cache, &leaf->states[page % RF_LEAF_PAGES]))) {
 			give_back(&cache->store, address_in(leaf, phys), page - first);
-			return rf_map_plain(stores, phys, size, access, dma_mask, skip_sync);
+			return rf_map_plain(stores, phys, size, access, dma_mask, traits);
 		}
 	}
 	return rf_store_hold_plain(&cache->store, address_in(leaf, phys), access);
@@ -62,7 +62,7 @@ static noinline u64 add_users(struct rf_store *const *stores, u64 phys, u64 size
 
 /* Most buffers lie within a page, and get code without a loop. */
 u64 rf_cache_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access, u64 dma_mask,
-		       bool skip_sync)
+		       u32 traits)
 {
 	struct rf_cache *cache = rf_cache_of(stores[0]);
 	u64 page = phys >> PAGE_SHIFT;
@@ -70,7 +70,7 @@ u64 rf_cache_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 a
 	u64 address;
 
 	if (phys % PAGE_SIZE + size > PAGE_SIZE)
-		return add_users(stores, phys, size, access, dma_mask, skip_sync);
+		return add_users(stores, phys, size, access, dma_mask, traits);
 	leaf = leaf_of(cache, access - 1, page, page);
 	if (likely(leaf)) {
 		address = address_in(leaf, phys);
@@ -78,7 +78,7 @@ u64 rf_cache_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 a
 			   add_user(cache, &leaf->states[page % RF_LEAF_PAGES])))
 			return rf_store_hold_plain(&cache->store, address, access);
 	}
-	return rf_map_plain(stores, phys, size, access, dma_mask, skip_sync);
+	return rf_map_plain(stores, phys, size, access, dma_mask, traits);
 }
 
 /* False if the page would have to join a flush queue. */

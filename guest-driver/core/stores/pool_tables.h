@@ -4,7 +4,8 @@
  *
  * Each lane has a pool for each access and slot size. A pool is a list of chunks, which is changed
  * under the lane's lock and read under RCU. A slot is taken, and given back by any vCPU, with one
- * atomic operation. A buffer that is larger than a chunk gets a chunk of its own, which goes with it.
+ * atomic operation. A slot of over 64 KiB is a whole chunk. A buffer that is larger than any slot
+ * gets a chunk of its own, which goes with it.
  */
 #ifndef RF_POOL_TABLES_H
 #define RF_POOL_TABLES_H
@@ -16,17 +17,19 @@
 #define RF_CHUNK_SHIFT (PAGE_SHIFT + RF_CHUNK_ORDER)
 /* Chunks stay in the first 4 GiB of addresses, which keeps their table small. */
 #define RF_MAX_CHUNKS BIT_ULL(32 - RF_CHUNK_SHIFT)
-/* From 1 KiB to a whole chunk. */
+/* From 1 KiB to 1 MiB. */
 #define RF_SMALLEST_SLOT_SHIFT 10
-#define RF_SLOT_SIZES (RF_CHUNK_SHIFT - RF_SMALLEST_SLOT_SHIFT + 1)
+#define RF_LARGEST_SLOT_SHIFT 20
+#define RF_SLOT_SIZES (RF_LARGEST_SLOT_SHIFT - RF_SMALLEST_SLOT_SHIFT + 1)
+#define RF_POOLS_PER_LANE (RF_ACCESS_KINDS * RF_SLOT_SIZES)
 
 /* The buffer that a slot holds a copy of, and where in the slot. */
 struct rf_slot {
 	u64 phys;
 	u32 size;
 	u32 offset : 31;
-	/* Whether a second copy follows, of the bytes as they were last handed over. */
-	u32 has_base : 1;
+	/* Whether only syncs copy anything back. */
+	u32 unmaps_late : 1;
 };
 
 struct rf_chunk {
@@ -58,7 +61,7 @@ struct rf_pools {
 	struct rf_lane_pools {
 		struct rf_pool {
 			struct rf_chunk *first, *latest;
-		} pools[RF_ACCESS_KINDS][RF_SLOT_SIZES];
+		} pools[RF_POOLS_PER_LANE];
 		struct rf_slab *slabs;
 	} ____cacheline_aligned *lanes;
 	/* The policy's cap, and what the host's limits allow. Both are pages. */

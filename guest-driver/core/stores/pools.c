@@ -8,11 +8,19 @@ static void pools_reclaim(struct rf_store *store)
 	rf_pools_shrink(rf_pools_of(store), 0);
 }
 
+/* The cap is for what no buffer needs. */
+static bool is_over_cap(struct rf_pools *pools)
+{
+	u32 pages = atomic_read(&pools->pages);
+
+	return pages > pools->cap && pages - pools->cap > rf_pools_busy_pages(pools);
+}
+
 static void pools_sweep(struct rf_store *store, bool ages)
 {
 	struct rf_pools *pools = rf_pools_of(store);
 
-	if (store->is_retired || (u32)atomic_read(&pools->pages) > pools->cap)
+	if (store->is_retired || is_over_cap(pools))
 		rf_pools_shrink(pools, 0);
 	else if (ages)
 		rf_pools_shrink(pools, RF_AGINGS_PER_IDLE_TIME);

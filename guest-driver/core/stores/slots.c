@@ -3,19 +3,14 @@
 #include "chunks.h"
 #include "spares.h"
 
-/*
- * The eighths that one direction's chunks may come to: of the host's limits, or of the cap for
- * copies that can do without. Those stop earlier, and so leave room for the others.
- */
+/* The eighths of the host's limits that one direction's chunks may come to. */
 #define DIRECTION_EIGHTHS 6
-#define OPTIONAL_EIGHTHS 5
 
 /* NULL with txn->error set. */
 static struct rf_chunk *grow(struct rf_pools *pools, struct rf_txn *txn, u64 size, u32 access,
-			     u64 limit, bool is_optional)
+			     u64 limit)
 {
-	u32 share = is_optional ? READ_ONCE(pools->cap) / 8 * OPTIONAL_EIGHTHS :
-				  READ_ONCE(pools->most) / 8 * DIRECTION_EIGHTHS;
+	u32 share = READ_ONCE(pools->most) / 8 * DIRECTION_EIGHTHS;
 	struct rf_chunk *chunk = NULL;
 
 	if ((u32)atomic_read(&pools->pages_by_access[access - 1]) + rf_chunk_pages(size) <= share)
@@ -24,7 +19,7 @@ static struct rf_chunk *grow(struct rf_pools *pools, struct rf_txn *txn, u64 siz
 		rf_note_lack(txn->domain, RF_LACKS_ROOM);
 	if (chunk)
 		atomic_add(chunk->pages, &pools->pages_by_access[access - 1]);
-	else if (!is_optional && txn->error != -EIO)
+	else if (txn->error != -EIO)
 		chunk = rf_spare_take(pools, size, access, limit);
 	txn->error = chunk ? 0 : txn->error ?: -ENOMEM;
 	return chunk;
@@ -40,15 +35,15 @@ static void give_back(struct rf_pools *pools, struct rf_txn *txn, struct rf_chun
 }
 
 u64 rf_slot_take(struct rf_pools *pools, struct rf_txn *txn, const struct rf_map_request *request,
-		 u64 size, bool is_optional)
+		 u64 size)
 {
 	unsigned int shift = rf_slot_shift_for(size), lane = rf_txn_lane(txn)->index, slot = 0;
 	u64 limit = request->dma_mask >> PAGE_SHIFT;
 	struct rf_chunk **place, *chunk;
 	struct rf_pool *pool;
 
-	if (shift > RF_CHUNK_SHIFT) {
-		chunk = grow(pools, txn, size, request->access, limit, is_optional);
+	if (shift > RF_LARGEST_SLOT_SHIFT) {
+		chunk = grow(pools, txn, size, request->access, limit);
 		return chunk ? chunk->io_page << PAGE_SHIFT : 0;
 	}
 
@@ -59,7 +54,7 @@ u64 rf_slot_take(struct rf_pools *pools, struct rf_txn *txn, const struct rf_map
 		if (rf_slot_claim(*place, limit, &slot))
 			chunk = *place;
 	if (!chunk) {
-		chunk = grow(pools, txn, BIT_ULL(shift), request->access, limit, is_optional);
+		chunk = grow(pools, txn, BIT_ULL(shift), request->access, limit);
 		if (!chunk)
 			return 0;
 		smp_store_release(place, chunk);
@@ -77,12 +72,38 @@ void rf_slot_give(struct rf_pools *pools, struct rf_txn *txn, struct rf_chunk *c
 		give_back(pools, txn, chunk);
 }
 
+#define for_each_pool(pool, lane, all) \
+	for (unsigned int lane = 0; lane < (all)->store.domain->link->nr_lanes; lane++) \
+		for (struct rf_pool *pool = (all)->lanes[lane].pools; \
+		     pool < (all)->lanes[lane].pools + RF_POOLS_PER_LANE; pool++)
+
 /* In place of an age: chunks go even if buffers are in them. */
 #define IN_USE_TOO UINT_MAX
 
 static bool is_empty(struct rf_chunk *chunk)
 {
 	return smp_load_acquire(&chunk->free) == rf_chunk_all_slots(chunk);
+}
+
+static u32 busy_pages(struct rf_pool *pool)
+{
+	u32 pages = 0;
+
+	for (struct rf_chunk *chunk = smp_load_acquire(&pool->first); chunk && !chunk->is_spare;
+	     chunk = smp_load_acquire(&chunk->next))
+		pages += is_empty(chunk) ? 0 : chunk->pages;
+	return pages;
+}
+
+u32 rf_pools_busy_pages(struct rf_pools *pools)
+{
+	u32 pages = 0;
+
+	rcu_read_lock();
+	for_each_pool(pool, lane, pools)
+		pages += busy_pages(pool);
+	rcu_read_unlock();
+	return pages;
 }
 
 /* Keeps every map away from a chunk, if it is empty. */
@@ -133,11 +154,8 @@ static void shrink_pool(struct rf_pools *pools, unsigned int lane, struct rf_poo
 
 void rf_pools_shrink(struct rf_pools *pools, unsigned int age)
 {
-	for (unsigned int lane = 0; lane < pools->store.domain->link->nr_lanes; lane++)
-		for (unsigned int access = 0; access < RF_ACCESS_KINDS; access++)
-			for (unsigned int size = 0; size < RF_SLOT_SIZES; size++)
-				shrink_pool(pools, lane, &pools->lanes[lane].pools[access][size],
-					    age);
+	for_each_pool(pool, lane, pools)
+		shrink_pool(pools, lane, pool, age);
 }
 
 void rf_pools_empty(struct rf_pools *pools)

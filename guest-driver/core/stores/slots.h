@@ -10,10 +10,17 @@ static inline unsigned int rf_slot_shift_for(u64 size)
 	return fls64((size - 1) | (BIT_ULL(RF_SMALLEST_SLOT_SHIFT) - 1));
 }
 
+/* A slot is aligned to its size. This one is as aligned as the buffer at `phys`, up to a page. */
+static inline unsigned int rf_aligned_slot_shift_for(u64 phys, u64 size)
+{
+	return rf_slot_shift_for(((size - 1) | ((phys - 1) & ~phys & (PAGE_SIZE - 1))) + 1);
+}
+
 static inline struct rf_pool *rf_pool_of(struct rf_pools *pools, unsigned int lane, u32 access,
 					 unsigned int slot_shift)
 {
-	return &pools->lanes[lane].pools[access - 1][slot_shift - RF_SMALLEST_SLOT_SHIFT];
+	return &pools->lanes[lane].pools[(slot_shift - RF_SMALLEST_SLOT_SHIFT) * RF_ACCESS_KINDS +
+					 access - 1];
 }
 
 /* False if the chunk has no free slot that ends within `limit`. */
@@ -21,7 +28,7 @@ static __always_inline bool rf_slot_claim(struct rf_chunk *chunk, u64 limit, uns
 {
 	unsigned long free = READ_ONCE(chunk->free);
 
-	if (unlikely(chunk->io_page + RF_CHUNK_PAGES - 1 > limit))
+	if (unlikely(chunk->io_page + chunk->pages - 1 > limit))
 		return false;
 	do {
 		if (!free)
@@ -59,13 +66,12 @@ static inline void rf_slot_free(struct rf_chunk *chunk, unsigned int slot)
 	test_and_set_bit(slot, &chunk->free);
 }
 
-/*
- * The address of a free slot of this size, or 0 with txn->error set. `is_optional` says that the
- * caller can do without one, and is to be refused first.
- */
+/* The address of a free slot of this size, or 0 with txn->error set. */
 u64 rf_slot_take(struct rf_pools *pools, struct rf_txn *txn, const struct rf_map_request *request,
-		 u64 size, bool is_optional);
+		 u64 size);
 void rf_slot_give(struct rf_pools *pools, struct rf_txn *txn, struct rf_chunk *chunk, u64 address);
+/* The pages of the pooled chunks that have a buffer in them. */
+u32 rf_pools_busy_pages(struct rf_pools *pools);
 /* Gives back the empty chunks of at least this age, and ages the other empty ones. */
 void rf_pools_shrink(struct rf_pools *pools, unsigned int age);
 /* Gives back every chunk, whatever is in it. */

@@ -1,5 +1,5 @@
-//! The device gets a copy of a buffer, in a pool that stays mapped. What a driver shares with its
-//! device is mapped in place instead, until its unmap.
+//! The device gets a copy of each buffer that is known to be safe to copy, in a pool that stays
+//! mapped. Any other buffer is mapped in place until its unmap, as under strict `single-use`.
 
 use crate::{Definition, Exposure, Hazard, Key, Reach};
 
@@ -15,9 +15,9 @@ pub static POLICY: Definition = Definition {
         Hazard::SharedInfo,
     ],
     pins: "the pools, and what is in place",
-    exits: "none, but it copies",
+    exits: "none for a copy; two for a buffer in place",
     reach: Reach::Mapped,
-    exposes: Exposure::ITSELF,
+    exposes: Exposure::ITSELF.union(Exposure::UNCOPIED),
     takes_back_unmaps: false,
-    keys: &[Key::Granule, Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],
+    keys: &[Key::Copy, Key::Granule, Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],
 };

@@ -89,6 +89,7 @@ impl Service {
         if let Some(guest) = self.guest_counters() {
             let [to_device, from_device, both_ways] = guest.maps;
             (load.maps_out, load.maps_in) = (to_device, from_device.wrapping_add(both_ways));
+            load.maps_in_place = guest.in_place;
             [load.packets_out, load.packets_in] = guest.packets;
             [load.bytes_out, load.bytes_in] = guest.bytes;
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ringfence_policies::{FitError, OnFault, Policy};
 
 use super::events::Record;
-use super::status::{self, Protection};
+use super::status::{self, DeviceStatus, Protection};
 use super::{Endpoint, Figures, Iommu, Refusal};
 use crate::host_iommu::HostIommu;
 use crate::ram::{self, GuestRam};
@@ -56,6 +56,11 @@ impl Iommu {
     pub fn check_fit(&self, ram: u64, ram_end: u64) -> Result<(), FitError> {
         let service = self.service.lock();
         service.policy.check_fit(&service.resources(), ram, ram_end)
+    }
+
+    /// As status would describe them under this policy, but without their faults.
+    pub fn devices_under(&self, policy: &Policy) -> Vec<DeviceStatus> {
+        self.service.lock().devices(Some(policy))
     }
 
     pub fn set_ram(&self, ram: GuestRam) -> Result<(), Refusal> {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use ringfence_policies::{Guest, PAGE_SIZE};
 use zerocopy::FromBytes;
 
+use super::groups::Driver;
 use super::mappings::Mapping;
 use super::{Refusal, probe, wire};
 use crate::host_iommu::Access;
@@ -28,6 +29,7 @@ pub enum Request<'a> {
     Probe { endpoint: u32 },
     Hello { guest: Guest, follows: Option<Follows> },
     Holdings(wire::Holdings),
+    Driver { endpoint: u32, driver: Option<Driver> },
     Switch(wire::Switch),
     Sleep { domain: u32, from_address: u64 },
     Batch { domain: u32, ops: &'a [wire::Op] },
@@ -52,7 +54,7 @@ pub fn reply_size(request_type: u8, features: u64) -> Option<usize> {
             size_of::<wire::SleepReply>() + wire::SLEEP_OPS * size_of::<wire::Op>(),
         ),
         wire::T_MEMORY => (wire::F_EXTENSION, size_of::<wire::MemoryReply>()),
-        wire::T_COUNTERS | wire::T_HOLDINGS => (wire::F_EXTENSION, 0),
+        wire::T_COUNTERS | wire::T_HOLDINGS | wire::T_DRIVER => (wire::F_EXTENSION, 0),
         _ => return None,
     };
     has(features, feature).then_some(size)
@@ -140,12 +142,15 @@ impl<'a> Request<'a> {
             wire::T_HELLO => {
                 let wire::Hello { version, policies, flags, .. } = read(bytes)?;
                 require(version > 0, "a HELLO has version 0 of the protocol")?;
-                let maps_in_place = flags & wire::HELLO_F_IN_PLACE != 0;
-                let guest = Guest::Frontend { policies, maps_in_place };
+                let guest = Guest::Frontend { policies, knows_drivers: version >= 3 };
                 let way = if version == 1 { Follows::ByRestart } else { Follows::Live };
                 Self::Hello { guest, follows: (flags & wire::HELLO_F_SWITCH != 0).then_some(way) }
             }
             wire::T_HOLDINGS => Self::Holdings(read(bytes)?),
+            wire::T_DRIVER => {
+                let report: wire::Driver = read(bytes)?;
+                Self::Driver { endpoint: report.endpoint, driver: Driver::from_report(&report) }
+            }
             wire::T_SWITCH => Self::Switch(read(bytes)?),
             wire::T_SLEEP => {
                 let wire::Sleep { domain, from_address, .. } = read(bytes)?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
-use ringfence_policies::{Limits, PinLimiter};
+use ringfence_policies::{Copying, Limits, PinLimiter};
 use serde::{Deserialize, Serialize};
 
 use super::{Figures, wire};
@@ -106,6 +106,12 @@ pub struct DeviceStatus {
     pub host_iommu: String,
     pub domain: Option<u32>,
     pub dma: Dma,
+    /// Its driver in the guest, by the frontend's word.
+    #[serde(default)]
+    pub driver: Option<String>,
+    /// `None` without a driver, or if the policy copies nothing.
+    #[serde(default)]
+    pub copying: Option<Copying>,
     pub faults: Option<u64>,
     pub profile: Option<String>,
     /// `None` if the policy needs to see none of its registers.
@@ -223,7 +229,7 @@ pub struct HostCounters {
     /// Kicks of a request queue.
     pub exits: u64,
     pub requests: u64,
-    /// The requests among them in which the frontend says what its drivers hold, or gives memory back.
+    /// The requests among them in which the frontend says which drivers it has and what they hold, or gives memory back.
     #[serde(default)]
     pub reports: u64,
     pub maps: u64,

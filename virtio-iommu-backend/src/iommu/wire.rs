@@ -73,7 +73,7 @@ constants! {
     "RINGFENCE_" {
         F_EXTENSION: u32 = 23;
         MAGIC: u32 = u32::from_le_bytes(*b"RFNC");
-        VERSION: u16 = 2;
+        VERSION: u16 = 3;
         CONFIG_OFFSET: usize = 64;
         CONFIG_F_VIOT: u32 = 1;
         CRASH_PANIC: u8 = 1;
@@ -88,9 +88,9 @@ constants! {
         T_HOLDINGS: u8 = 0x84;
         T_SLEEP: u8 = 0x85;
         T_MEMORY: u8 = 0x86;
+        T_DRIVER: u8 = 0x87;
 
         HELLO_F_SWITCH: u32 = 1;
-        HELLO_F_IN_PLACE: u32 = 2;
         COUNTERS_MIN_SIZE: usize = 128;
         SWITCH_BEGIN: u32 = 1;
         SWITCH_BUSY: u32 = 2;
@@ -98,6 +98,7 @@ constants! {
         SWITCH_UNDO: u32 = 4;
         SWITCH_END: u32 = 5;
         POLICY_F_EMPTY: u32 = 1;
+        POLICY_F_COPY_ALL: u32 = 2;
         MEMORY_RANGES: usize = 16;
         MEMORY_RANGE_PAGES: u32 = 1024;
         MEMORY_F_REPORT: u32 = 1;
@@ -172,6 +173,10 @@ structures! {
     Holdings = "ringfence_holdings" {
         r#type: u32, endpoint: u32, lasting: u32, reserved: u32, wider: u64, dropped: u64,
     }
+    Driver = "ringfence_driver" {
+        r#type: u32, endpoint: u32, copied: u32, in_place: u32, maps_in_place: u64, name: [u8; 32],
+        reason: [[u8; 32]; 4],
+    }
     Op = "ringfence_op" { r#type: u8, access: u8, reserved: u16, pages: u32, address: u64, phys: u64, }
     Batch = "ringfence_batch" { r#type: u32, domain: u32, count: u32, reserved: u32, }
     BatchReply = "ringfence_batch_reply" { done: u32, }
@@ -204,7 +209,7 @@ structures! {
 
 #[test]
 fn rust_and_c_agree() {
-    use ringfence_policies::{Allocator, Exposure, POLICIES};
+    use ringfence_policies::{Allocator, BufferKind, Exposure, POLICIES};
 
     let mut facts = constants();
     for (name, size, fields) in layouts() {
@@ -224,6 +229,10 @@ fn rust_and_c_agree() {
     }
     for (name, bit) in Exposure::ALL.iter_names().chain([("TOO_MUCH", Exposure::TOO_MUCH)]) {
         facts.push((format!("RINGFENCE_EXPOSES_{name}"), bit.bits().into()));
+    }
+    for (bit, kind) in BufferKind::OF_THE_TABLE.into_iter().enumerate() {
+        let name = kind.name().replace('-', "_").to_uppercase();
+        facts.push((format!("RINGFENCE_KIND_{name}"), 1 << bit));
     }
     for allocator in
         [Allocator::Magazines, Allocator::Eiovar, Allocator::Identity, Allocator::Kmalloc]

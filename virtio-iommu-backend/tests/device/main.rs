@@ -2,6 +2,7 @@
 
 mod bounds;
 mod choosing;
+mod copying;
 mod edges;
 mod fail_nth;
 mod giving_back;

@@ -12,6 +12,7 @@ use crate::outcome::Ending;
 
 mod arguments;
 mod console;
+mod copying;
 mod device;
 mod events;
 mod exporter;

@@ -6,6 +6,7 @@ use ringfence_backend::iommu::status::{Dma, GuestCounters, LimitsStatus, Protect
 use ringfence_policies::options::format_size;
 use ringfence_policies::{PAGE_SIZE, Policy};
 
+use super::copying;
 use super::output::{Output, count_or_unknown, mebibytes, percent, table};
 use crate::control::api::{self, TenantStatus};
 use crate::control::{self, TenantName, client};
@@ -191,6 +192,8 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
             "device",
             format!("{outside} ({through}), in the guest {inside}: {dma}{trapped}"),
         ));
+        rows.extend(device.driver.clone().map(|driver| ("  driver", driver)));
+        rows.extend(device.copying.iter().flat_map(copying::rows));
         if device.kept_in_place > 0 && protection.draining.is_none() {
             let count = device.kept_in_place;
             rows.push(("kept", format!("{count} earlier buffers in place, with their pages")));

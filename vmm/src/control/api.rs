@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use ringfence_backend::iommu::status::Protection;
+use ringfence_backend::iommu::status::{DeviceStatus, Protection};
 use ringfence_backend::iommu::{Figures, Outcome};
-use ringfence_policies::Way;
+use ringfence_policies::{Copying, Way};
 use serde::{Deserialize, Serialize};
 
 use super::Labels;
@@ -111,6 +111,24 @@ pub struct Usability {
     #[serde(default)]
     pub switch: Option<Way>,
     pub reason: Option<String>,
+    /// Empty unless the policy copies.
+    #[serde(default)]
+    pub devices: Vec<DeviceCopying>,
+}
+
+/// What a policy does for a device that has a driver.
+#[derive(Deserialize, Serialize)]
+pub struct DeviceCopying {
+    pub host_address: String,
+    pub driver: String,
+    pub copying: Copying,
+}
+
+impl DeviceCopying {
+    pub fn of(device: DeviceStatus) -> Option<Self> {
+        let DeviceStatus { host_address, driver, copying, .. } = device;
+        Some(Self { host_address, driver: driver?, copying: copying? })
+    }
 }
 
 #[derive(Deserialize, Serialize)]

@@ -10,7 +10,7 @@ use ringfence_backend::iommu::{Iommu, Outcome};
 use ringfence_policies::{POLICIES, Policy, Way};
 
 use super::Tenant;
-use super::api::{self, SetPolicy, Switched, TrialStatus, Usability};
+use super::api::{self, DeviceCopying, SetPolicy, Switched, TrialStatus, Usability};
 use super::replies::{Failure, Reply, on_a_thread, with_json};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
@@ -110,8 +110,10 @@ pub fn usability(tenant: &Tenant) -> Vec<Usability> {
     let usability = |definition| {
         let policy = Policy::new(definition);
         let forecast = iommu.forecast(&policy).map_err(|refusal| refusal.to_string());
+        let devices =
+            iommu.devices_under(&policy).into_iter().filter_map(DeviceCopying::of).collect();
         let (policy, usable) = (policy.to_string(), forecast.is_ok());
-        Usability { policy, usable, switch: forecast.clone().ok(), reason: forecast.err() }
+        Usability { policy, usable, switch: forecast.clone().ok(), reason: forecast.err(), devices }
     };
     POLICIES.iter().copied().map(usability).collect()
 }

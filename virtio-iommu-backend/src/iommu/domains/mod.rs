@@ -86,6 +86,7 @@ impl Domains {
         for group in self.groups.iter_mut() {
             group.holdings = Holdings::default();
             for member in &mut group.members {
+                member.driver = None;
                 if member.domain.take().is_some() {
                     member.endpoint.gate.stop();
                 }

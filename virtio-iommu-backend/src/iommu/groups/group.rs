@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ringfence_policies::Exposure;
 
-use super::{Endpoint, Gate, Mode};
+use super::{Driver, Endpoint, Gate, Mode};
 use crate::iommu::Refusal;
 use crate::iommu::container::Container;
 use crate::iommu::ledger::Ledger;
@@ -19,6 +19,7 @@ pub struct Member {
     pub endpoint: Endpoint,
     pub gate: Arc<Gate>,
     pub domain: Option<u32>,
+    pub driver: Option<Driver>,
     /// While its descriptors are checked.
     pub nic: Option<Nic>,
     /// Whether its group has lost its mappings to a quarantine.
@@ -55,6 +56,7 @@ impl Group {
             endpoint,
             place,
             domain: None,
+            driver: None,
             nic: None,
             is_withdrawn: false,
         };

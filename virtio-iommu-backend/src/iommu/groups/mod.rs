@@ -9,6 +9,7 @@ use super::ledger::Ledger;
 use super::{Refusal, probe};
 use crate::host_iommu::HostIommu;
 
+mod driver;
 mod endpoint;
 mod gate;
 mod group;
@@ -16,6 +17,7 @@ mod mode;
 mod report;
 mod trapping;
 
+pub use driver::Driver;
 pub use endpoint::Endpoint;
 pub use gate::Gate;
 pub use group::{Group, Holdings, Member};

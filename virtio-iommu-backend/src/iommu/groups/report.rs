@@ -1,6 +1,6 @@
 //! What a group contributes to status.
 
-use ringfence_policies::Trapping;
+use ringfence_policies::{Policy, Trapping};
 
 use super::{Group, Member, Mode};
 use crate::iommu::software::Nic;
@@ -8,13 +8,15 @@ use crate::iommu::status::{DeviceStatus, Dma, Trapped};
 
 impl Group {
     /// `wanted` is the mode that the guest has asked for the member. Its gate adds the faults.
-    pub fn describe(&self, member: &Member, wanted: Mode) -> DeviceStatus {
+    pub fn describe(&self, member: &Member, wanted: Mode, policy: Option<&Policy>) -> DeviceStatus {
         let (id, trap) = (member.gate.guest_address(), member.endpoint.trapped.as_ref());
         DeviceStatus {
             host_address: member.endpoint.name.clone(),
             guest_address: format!("0000:{:02x}:{:02x}.{}", id >> 8, id >> 3 & 0x1f, id & 7),
             host_iommu: self.container.host_name().into(),
             domain: member.domain,
+            driver: member.driver.as_ref().map(|it| it.name.clone()),
+            copying: policy.and_then(|it| it.copying_for(&member.driver.as_ref()?.row)),
             profile: trap.map(|trapped| trapped.trap.profile.name.into()),
             trapped: trap.and_then(|it| it.trapping()).map(|trapping| match trapping {
                 Trapping::ReceiveDoorbells => Trapped::ReceiveDoorbells,

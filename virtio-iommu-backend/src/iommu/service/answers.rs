@@ -1,6 +1,6 @@
 //! The answer to each request.
 
-use ringfence_policies::{Exposure, Guest, InForce, PAGE_SIZE, Policy, Way};
+use ringfence_policies::{Copies, Exposure, Guest, InForce, PAGE_SIZE, Policy, Way};
 use zerocopy::IntoBytes;
 
 use super::Service;
@@ -113,6 +113,12 @@ impl Service {
                 self.take_memory(word, &given_up).map(|wish| reply.extend(wish.as_bytes()))
             }
             Request::Holdings(holdings) => self.take_holdings(holdings),
+            Request::Driver { endpoint, driver } => {
+                self.domains.ledger.counters.reports += 1;
+                let (group, member) = self.domains.find(endpoint)?;
+                self.domains.groups[group].members[member].driver = driver;
+                Ok(())
+            }
             Request::Batch { domain, ops } => {
                 let mut done = 0;
                 let result = self.apply(domain, ops, &mut done);
@@ -132,6 +138,7 @@ impl Service {
 
     fn describe(&self, policy: &Policy) -> wire::Policy {
         let (settings, empties) = (&policy.settings, self.switches.way() == Some(Way::Restart));
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
         wire::Policy {
             generation: self.switches.offered(),
             id: policy.definition.wire_id,
@@ -144,7 +151,8 @@ impl Service {
             idle_ms: settings.idle.as_millis() as u32,
             ram_end: self.ram_end,
             ram_limit: self.ram_limit(),
-            flags: if empties { wire::POLICY_F_EMPTY } else { 0 },
+            flags: flag(empties, wire::POLICY_F_EMPTY)
+                | flag(settings.copy == Copies::All, wire::POLICY_F_COPY_ALL),
             most_granules: policy.most_granules(&self.resources()),
             ..Default::default()
         }

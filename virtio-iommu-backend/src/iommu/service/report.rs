@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ringfence_policies::{InForce, PAGE_SIZE};
+use ringfence_policies::{InForce, PAGE_SIZE, Policy};
 
 use super::Service;
 use crate::iommu::board::Snapshot;
@@ -42,10 +42,11 @@ impl Service {
         self.domains.groups.iter().fold(0, |sum, group| sum.saturating_add(group.holdings.wider))
     }
 
-    fn devices(&self) -> Vec<DeviceStatus> {
+    /// What they copy is as under this policy.
+    pub fn devices(&self, policy: Option<&Policy>) -> Vec<DeviceStatus> {
         let groups = self.domains.groups.iter();
         let members = groups.flat_map(|group| group.members.iter().map(move |it| (group, it)));
-        members.map(|(group, it)| group.describe(it, self.domains.mode_for(it))).collect()
+        members.map(|(group, it)| group.describe(it, self.domains.mode_for(it), policy)).collect()
     }
 
     /// All but the faults, and what is reachable, which takes too long to add up under the lock.
@@ -62,6 +63,7 @@ impl Service {
         let guest = self.guest_counters();
         let totals = Figures::totals(&ledger.counters, guest.map(Into::into).as_ref());
         Protection {
+            devices: self.devices(policy.as_ref()),
             granule_bytes: policy.as_ref().map_or(PAGE_SIZE, |policy| policy.settings.granule),
             requested_policy: self.switches.target().unwrap_or(&self.policy).to_string(),
             policy_in_force: policy.filter(|_| halted.is_none()).map(|policy| policy.to_string()),
@@ -82,7 +84,6 @@ impl Service {
             page_table_bytes: groups.iter().map(|group| group.container.tables.bytes()).sum(),
             page_table_limit_bytes: groups.len() as u64 * ledger.table_limit.bytes(),
             since_switch: totals.since(&self.at_switch),
-            devices: self.devices(),
             rejections: ledger.rejections.clone().into(),
             host: ledger.counters.clone(),
             limits_hit: self.limits_hit(guest.as_ref()),

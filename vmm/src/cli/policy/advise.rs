@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use clap::Args;
 use ringfence_backend::iommu::Outcome;
-use ringfence_policies::Policy;
+use ringfence_policies::{Copies, Policy};
 use serde::Serialize;
 
 use super::watch::{Watched, as_text, watch};
-use crate::cli::output::{Output, heading, table};
-use crate::control::api::SetPolicy;
+use crate::cli::output::{Output, heading, plain, table};
+use crate::control::api::{DeviceCopying, SetPolicy};
 use crate::control::{TenantName, client};
 use crate::outcome::Ending;
 
@@ -18,6 +18,7 @@ const FEWEST_MAPS: f64 = 100.0;
 const CLEARLY_LESS: f64 = 0.9;
 /// A smaller part of the cost is not worth naming.
 const NOTABLE: f64 = 0.1;
+const COPY_ALL_NEEDS: &str = "right only for drivers that work under swiotlb=force";
 
 /// Watch a tenant's load, and say what protection costs it, why, and what would cost less
 ///
@@ -52,6 +53,7 @@ struct Advice {
     /// The cheapest first. The present policy is among them.
     ranking: Vec<Choice>,
     /// The cheapest that gives up nothing, if that is clearly cheaper than the present one.
+    /// It never adds `copy=all`, for which only the operator can vouch.
     advised: Option<String>,
 }
 
@@ -92,15 +94,24 @@ fn causes(now: &Watched) -> Vec<String> {
         causes
             .extend((count > 0).then(|| format!("{why}: {:.0} are evicted a second", rate(count))));
     }
+    if cost.exits >= NOTABLE * cost.total() && now.policy.copies_by_table() {
+        causes.extend(now.in_place.iter().map(|DeviceCopying { host_address, driver, copying }| {
+            let (maps, reason) = (rate(copying.maps_in_place), &copying.reason);
+            plain(&format!(
+                "{host_address} ({driver}) pays exits to map {maps:.0} buffers a second in place, because {reason}; copy=all would copy them, and is {COPY_ALL_NEEDS}"
+            ))
+        }));
+    }
     causes
 }
 
 async fn choice(name: &TenantName, now: &Watched, policy: Policy) -> anyhow::Result<Choice> {
     let wish =
         SetPolicy { policy: policy.to_string(), dry_run: true, timeout_ms: None, for_ms: None };
+    let [present, other] = [&now.policy, &policy].map(|it| it.in_effect(now.setting.uncopied));
     Ok(Choice {
         cycles: policy.expected_cost(&now.load, &now.policy, now.setting).total(),
-        gives_up: now.policy.loses_with(&policy).into_iter().map(|hazard| hazard.name()).collect(),
+        gives_up: present.loses_with(&other).into_iter().map(|hazard| hazard.name()).collect(),
         refusal: match client::set_policy(name, &wish).await?.outcome {
             Outcome::Done { .. } => None,
             Outcome::Refused { reason } | Outcome::TimedOut { reason } => Some(reason),
@@ -117,6 +128,9 @@ impl Advice {
             let note = match (&it.refusal, &it.gives_up[..]) {
                 _ if it.policy == now.policy => "(in force)".into(),
                 (Some(refusal), _) => format!("(not usable: {refusal})"),
+                (None, []) if it.policy.settings.copy == Copies::All => {
+                    format!("nothing, but it is {COPY_ALL_NEEDS}")
+                }
                 (None, []) => "nothing".into(),
                 (None, lost) => lost.join(", "),
             };
@@ -171,6 +185,8 @@ impl Advise {
         let is_better = |it: &&Choice| {
             it.refusal.is_none()
                 && it.gives_up.is_empty()
+                && (it.policy.settings.copy == Copies::Known
+                    || now.policy.settings.copy == Copies::All)
                 && it.cycles < CLEARLY_LESS * now.cost.total()
         };
         let advised = ranking.iter().find(is_better).map(|it| it.policy.to_string());

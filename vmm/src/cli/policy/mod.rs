@@ -4,8 +4,9 @@ use clap::{Args, Subcommand};
 use ringfence_policies::{Definition, Key, POLICIES, Settings};
 use serde_json::{Map, Value, json};
 
-use super::output::{Output, heading, table};
-use crate::control::api::{self, Usability};
+use super::copying;
+use super::output::{Output, heading, plain, table};
+use crate::control::api::{self, DeviceCopying, Usability};
 use crate::control::{self, TenantName, client};
 use crate::outcome::Ending;
 
@@ -30,7 +31,7 @@ enum Command {
     /// List the policies, with what each stops and costs
     #[command(after_help = "Example:\n  ringfence policy list --json")]
     List,
-    /// Say which policies a tenant can switch to, what its guest would notice, and why not to the rest
+    /// Say which policies a tenant can switch to, what its guest would notice, why not to the rest, and what bounce copies for each device
     #[command(after_help = "Example:\n  ringfence policy explain t1")]
     Explain {
         name: TenantName,
@@ -79,8 +80,18 @@ fn explain(name: &TenantName, output: Output) -> anyhow::Result<()> {
         let yes = it.switch.map_or("yes".into(), |way| format!("yes, {}", job::in_words(way)));
         vec![it.policy.clone(), it.reason.as_ref().map_or(yes, |reason| format!("no: {reason}"))]
     };
+    let of_device = |policy: &str, it: &DeviceCopying| {
+        let rows = copying::rows(&it.copying).map(|(label, text)| vec![label.into(), text]);
+        let driver = plain(&it.driver);
+        format!("\n\nUnder {policy}, for {} ({driver}):\n{}", it.host_address, table(rows))
+    };
     Ok(output.print(&policies, || {
-        table([heading(&["policy", "usable"])].into_iter().chain(policies.iter().map(row)))
+        let all =
+            table([heading(&["policy", "usable"])].into_iter().chain(policies.iter().map(row)));
+        let devices = policies
+            .iter()
+            .flat_map(|it| it.devices.iter().map(|device| of_device(&it.policy, device)));
+        all + &String::from_iter(devices)
     })?)
 }
 

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use ringfence_policies::{Cost, Load, Policy, Setting};
+use ringfence_policies::{Cost, Load, Policy, Setting, Uncopied};
 use serde::Serialize;
 
-use crate::control::api::{self, TenantStatus};
+use crate::control::api::{self, DeviceCopying, TenantStatus, Usability};
 use crate::control::{TenantName, client};
 use crate::flags::EngineName;
 use crate::outcome::Ending;
@@ -21,6 +21,9 @@ pub struct Watched {
     pub cost: Cost,
     #[serde(skip)]
     pub setting: Setting,
+    /// Those that have mapped buffers in place. Their counts are of the watch alone.
+    #[serde(skip)]
+    pub in_place: Vec<DeviceCopying>,
 }
 
 pub fn as_text<S: serde::Serializer>(policy: &Policy, out: S) -> Result<S::Ok, S::Error> {
@@ -41,6 +44,26 @@ async fn status(name: &TenantName) -> anyhow::Result<TenantStatus> {
     client::get(name, api::STATUS, client::PATIENCE).await
 }
 
+async fn copying(name: &TenantName) -> anyhow::Result<Vec<DeviceCopying>> {
+    let policies: Vec<Usability> = client::get(name, api::POLICIES, client::PATIENCE).await?;
+    let devices = policies.into_iter().map(|it| it.devices).find(|it| !it.is_empty());
+    Ok(devices.unwrap_or_default())
+}
+
+/// Keeps the devices whose count of maps in place has grown, with that growth.
+fn in_place_since(
+    mut devices: Vec<DeviceCopying>,
+    earlier: &[DeviceCopying],
+) -> Vec<DeviceCopying> {
+    devices.retain_mut(|device| {
+        let earlier = earlier.iter().find(|it| it.host_address == device.host_address);
+        let count = &mut device.copying.maps_in_place;
+        *count = count.saturating_sub(earlier.map_or(0, |it| it.copying.maps_in_place));
+        *count > 0
+    });
+    devices
+}
+
 pub async fn watch(name: &TenantName, time: Duration) -> anyhow::Result<Watched> {
     let (TenantStatus { engine, protection, .. }, end) =
         (status(name).await?, tokio::time::Instant::now() + time);
@@ -49,8 +72,10 @@ pub async fn watch(name: &TenantName, time: Duration) -> anyhow::Result<Watched>
         return Err(Ending::Refused.because(format!("{name} has no policy in force: {reason}")));
     };
     let before: Load = client::get(name, api::LOAD, client::PATIENCE).await?;
+    let devices_before = copying(name).await?;
     tokio::time::sleep_until(end).await;
     let after: Load = client::get(name, api::LOAD, client::PATIENCE).await?;
+    let devices = copying(name).await?;
     let is_same = status(name).await?.protection.host.switches == protection.host.switches;
     let load = after.since(&before).filter(|_| is_same);
     let load = load.with_context(|| {
@@ -59,7 +84,9 @@ pub async fn watch(name: &TenantName, time: Duration) -> anyhow::Result<Watched>
     let setting = Setting {
         has_profiles: protection.devices.iter().all(|device| device.profile.is_some()),
         is_over_vfio_user: engine != EngineName::Embedded.name(),
+        uncopied: Uncopied::of(&Vec::from_iter(devices.iter().map(|it| &it.copying))),
     };
     let policy: Policy = policy.parse()?;
-    Ok(Watched { cost: policy.cost_of(&load, setting), policy, load, setting })
+    let in_place = in_place_since(devices, &devices_before);
+    Ok(Watched { cost: policy.cost_of(&load, setting), policy, load, setting, in_place })
 }
