@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Every difference between the kernels that the module builds on. docs/installing.md lists them. */
+/*
+ * Every difference between the kernels that the module builds on. Distributions backport features
+ * one at a time, so nothing here goes by version: each RF_HAS_X is the answer to a test in probes.c.
+ */
 #ifndef RF_COMPAT_H
 #define RF_COMPAT_H
 
@@ -8,14 +11,20 @@
 #include <linux/iommu.h>
 #include <linux/module.h>
 #include <linux/netdevice.h>
-#include <linux/version.h>
 #include <linux/virtio_config.h>
 
-#define RF_SINCE(major, minor) (LINUX_VERSION_CODE >= KERNEL_VERSION(major, minor, 0))
+#include "kernel_features.h"
 
-/* guard() came with 6.5, and went back to 6.1 alone. */
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 1, 79) || (RF_SINCE(6, 2) && !RF_SINCE(6, 5))
-#error "the frontend needs Linux 6.1.79 or a later 6.1, or 6.5 or later"
+#ifndef RF_HAS_MUTEX_GUARD
+#error "this kernel lacks guard(mutex), which came with Linux 6.5 and 6.1.79"
+#endif
+
+#ifndef CONFIG_IOMMU_API
+#error "this kernel lacks the IOMMU core (no CONFIG_IOMMU_API); build the frontend into it"
+#endif
+
+#ifdef RF_HAS_BUS_SET_IOMMU
+#error "this kernel lacks an iommu_device_register() that probes the buses, which came with Linux 6.1"
 #endif
 
 #if !defined(CONFIG_ARCH_HAS_DMA_OPS) && !defined(CONFIG_DMA_OPS)
@@ -23,21 +32,25 @@
 #endif
 
 /* The parameters that say what is to be mapped, its address, and the names of the operations. */
-#if RF_SINCE(6, 19)
+#ifdef RF_HAS_MAP_PHYS
 #define RF_BUFFER phys_addr_t phys
 #define RF_BUFFER_ARGUMENTS phys
 #define rf_buffer_phys() phys
-#define rf_is_device_memory(attrs) ((attrs) & DMA_ATTR_MMIO)
 #define rf_map_op map_phys
 #define rf_unmap_op unmap_phys
 #else
 #define RF_BUFFER struct page *page, unsigned long offset
 #define RF_BUFFER_ARGUMENTS page, offset
 #define rf_buffer_phys() (page_to_phys(page) + offset)
-#define rf_is_device_memory(attrs) false
 #define rf_map_op map_page
 #define rf_unmap_op unmap_page
-#define RF_HAS_MAP_RESOURCE
+#endif
+
+/* Without the attribute, a device's memory comes only through map_resource. */
+#ifdef DMA_ATTR_MMIO
+#define rf_is_device_memory(attrs) ((attrs) & DMA_ATTR_MMIO)
+#else
+#define rf_is_device_memory(attrs) false
 #endif
 
 /* Where a kernel lacks it, bounce knows such buffers by their pins and their whole pages. */
@@ -50,39 +63,68 @@ static inline void rf_set_skips_syncs(struct device *dev, bool skips)
 {
 #if defined(CONFIG_DMA_NEED_SYNC) && defined(RF_HAS_SKIP_SYNC_FLAG)
 	dev_assign_dma_skip_sync(dev, skips);
-#elif defined(CONFIG_DMA_NEED_SYNC)
+#elif defined(CONFIG_DMA_NEED_SYNC) && defined(RF_HAS_SKIP_SYNC_MEMBER)
 	/* Other flags share its byte. */
 	if (dev->dma_skip_sync != skips)
 		dev->dma_skip_sync = skips;
 #endif
 }
 
-#if !RF_SINCE(6, 10)
+#ifndef RF_HAS_ALLOC_PAGES_OP
 #define alloc_pages_op alloc_pages
 #endif
 
-#if RF_SINCE(6, 19)
+#ifdef RF_HAS_ATTACH_OLD_DOMAIN
 #define RF_ATTACHMENT struct iommu_domain *domain, struct device *dev, struct iommu_domain *old
 #else
 #define RF_ATTACHMENT struct iommu_domain *domain, struct device *dev
 #endif
 
-/* How the core gets a default domain that leaves DMA to us, a blocked one, and those for VFIO. */
-#if RF_SINCE(6, 7)
-#define RF_DEFINE_DOMAINS(default_ops, blocked_ops, create_paging) \
+/*
+ * The core needs a default domain that leaves DMA to us, a blocked one, and those for VFIO. Each
+ * kind has a member of its own in a newer iommu_ops. Without that, it comes from domain_alloc.
+ */
+#if defined(RF_HAS_DEFAULT_DOMAIN) && defined(IOMMU_DOMAIN_PLATFORM)
+#define RF_DEFAULT_IS_STATIC
+#define RF_DEFINE_DEFAULT(default_ops) \
 	static struct iommu_domain rf_default_domain = { \
 		.type = IOMMU_DOMAIN_PLATFORM, \
 		.ops = &(default_ops), \
-	}; \
+	};
+#define RF_DEFAULT_MEMBER .default_domain = &rf_default_domain,
+#define RF_FREE_DEFAULT_MEMBER
+#else
+#define RF_DEFINE_DEFAULT(default_ops)
+#define RF_DEFAULT_MEMBER
+#define RF_FREE_DEFAULT_MEMBER .free = rf_domain_free,
+#endif
+
+#ifdef RF_HAS_BLOCKED_DOMAIN
+#define RF_DEFINE_BLOCKED(blocked_ops) \
 	static struct iommu_domain rf_blocked_domain = { \
 		.type = IOMMU_DOMAIN_BLOCKED, \
 		.ops = &(blocked_ops), \
 	};
-#define RF_DOMAIN_MEMBERS(create_paging) \
-	.default_domain = &rf_default_domain, .blocked_domain = &rf_blocked_domain, \
-	.domain_alloc_paging = create_paging
-#define RF_FREE_DOMAIN_MEMBER
+#define RF_BLOCKED_MEMBER .blocked_domain = &rf_blocked_domain,
+#define RF_FREE_BLOCKED_MEMBER
 #else
+#define RF_DEFINE_BLOCKED(blocked_ops)
+#define RF_BLOCKED_MEMBER
+#define RF_FREE_BLOCKED_MEMBER .free = rf_domain_free,
+#endif
+
+/* Without a static default domain, the core would ask domain_alloc_paging for that one too. */
+#if defined(RF_HAS_DOMAIN_ALLOC_PAGING) && defined(RF_DEFAULT_IS_STATIC)
+#define RF_PAGING_MEMBER(create_paging) .domain_alloc_paging = create_paging,
+#else
+#define RF_PAGING_MEMBER(create_paging)
+#endif
+
+#if defined(RF_DEFAULT_IS_STATIC) && defined(RF_HAS_BLOCKED_DOMAIN) && \
+	defined(RF_HAS_DOMAIN_ALLOC_PAGING)
+#define RF_DEFINE_ALLOC(default_ops, blocked_ops, create_paging)
+#define RF_ALLOC_MEMBER
+#elif defined(RF_HAS_DOMAIN_ALLOC)
 static inline struct iommu_domain *rf_bare_domain(const struct iommu_domain_ops *ops)
 {
 	struct iommu_domain *domain = kzalloc(sizeof(*domain), GFP_KERNEL);
@@ -97,31 +139,47 @@ static inline void rf_domain_free(struct iommu_domain *domain)
 	kfree(domain);
 }
 
-#define RF_DEFINE_DOMAINS(default_ops, blocked_ops, create_paging) \
+#define RF_DEFINE_ALLOC(default_ops, blocked_ops, create_paging) \
 	static struct iommu_domain *rf_domain_alloc(unsigned int type) \
 	{ \
 		return type == IOMMU_DOMAIN_DMA ? rf_bare_domain(&(default_ops)) : \
 		       type == IOMMU_DOMAIN_BLOCKED ? rf_bare_domain(&(blocked_ops)) : \
 		       type == IOMMU_DOMAIN_UNMANAGED ? create_paging(NULL) : NULL; \
 	}
-#define RF_DOMAIN_MEMBERS(create_paging) \
-	.domain_alloc = rf_domain_alloc, .pgsize_bitmap = PAGE_SIZE | SZ_2M | SZ_1G
-#define RF_FREE_DOMAIN_MEMBER .free = rf_domain_free,
+#define RF_ALLOC_MEMBER .domain_alloc = rf_domain_alloc,
+#else
+#error "this kernel's iommu_ops lacks domain_alloc, and one of default_domain, blocked_domain and domain_alloc_paging"
 #endif
 
-#if RF_SINCE(6, 8)
-#define rf_iommu_registered() do { } while (0)
+#ifdef RF_HAS_OPS_PGSIZE_BITMAP
+#define RF_PAGE_SIZES_MEMBER .pgsize_bitmap = PAGE_SIZE | SZ_2M | SZ_1G,
 #else
+#define RF_PAGE_SIZES_MEMBER
+#endif
+
+#define RF_DEFINE_DOMAINS(default_ops, blocked_ops, create_paging) \
+	RF_DEFINE_DEFAULT(default_ops) \
+	RF_DEFINE_BLOCKED(blocked_ops) \
+	RF_DEFINE_ALLOC(default_ops, blocked_ops, create_paging)
+#define RF_DOMAIN_MEMBERS(create_paging) \
+	RF_DEFAULT_MEMBER RF_BLOCKED_MEMBER RF_PAGING_MEMBER(create_paging) RF_ALLOC_MEMBER \
+	RF_PAGE_SIZES_MEMBER
+
+#ifdef RF_HAS_BUS_IOMMU_OPS
 /* The buses keep pointing at our operations, so the module has to stay. */
 #define rf_iommu_registered() __module_get(THIS_MODULE)
+#else
+#define rf_iommu_registered() do { } while (0)
 #endif
 
-#if !RF_SINCE(6, 11)
+#ifndef RF_HAS_VIRTQUEUE_INFO
 struct virtqueue_info {
 	const char *name;
 	vq_callback_t *callback;
 };
+#endif
 
+#ifndef RF_HAS_FIND_VQS_BY_INFO
 static inline int rf_find_queues(struct virtio_device *vdev, unsigned int count,
 				 struct virtqueue **queues, struct virtqueue_info *infos)
 {
@@ -156,14 +214,16 @@ static inline u64 rf_offered_features(struct virtio_device *vdev)
 #endif
 }
 
-#if !RF_SINCE(6, 13)
+#ifndef RF_HAS_HRTIMER_SETUP
 #define hrtimer_setup(timer, expired, clock, mode) \
 	do { hrtimer_init(timer, clock, mode); (timer)->function = (expired); } while (0)
 #endif
 
-#if RF_SINCE(6, 15)
+#ifdef RF_HAS_NETDEV_LOCK_HEADER
 #include <net/netdev_lock.h>
-#else
+#endif
+
+#ifndef RF_HAS_NETDEV_LOCK_OPS
 #define netdev_lock_ops(netdev) do { } while (0)
 #define netdev_unlock_ops(netdev) do { } while (0)
 #endif

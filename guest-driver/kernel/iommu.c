@@ -20,12 +20,12 @@ static phys_addr_t no_translation(struct iommu_domain *domain, dma_addr_t addres
 static const struct iommu_domain_ops default_domain_ops = {
 	.attach_dev = rf_attach_default,
 	.iova_to_phys = no_translation,
-	RF_FREE_DOMAIN_MEMBER
+	RF_FREE_DEFAULT_MEMBER
 };
 
 static const struct iommu_domain_ops blocked_domain_ops = {
 	.attach_dev = rf_attach_blocked,
-	RF_FREE_DOMAIN_MEMBER
+	RF_FREE_BLOCKED_MEMBER
 };
 
 static struct iommu_domain *create_user_domain(struct device *dev)
@@ -84,7 +84,7 @@ static struct iommu_group *device_group(struct device *dev)
 
 static const struct iommu_ops iommu_ops = {
 	.owner = THIS_MODULE,
-	RF_DOMAIN_MEMBERS(create_user_domain),
+	RF_DOMAIN_MEMBERS(create_user_domain)
 	.capable = is_capable,
 	.get_resv_regions = get_resv_regions,
 	.probe_device = probe_device,
