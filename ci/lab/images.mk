@@ -14,6 +14,7 @@ all: $(SHARE)/devices.cpio $(SHARE)/life.cpio $(SHARE)/deliver-once.so $(SHARE)/
 	$(MAKE) -C tests/bare-metal OUT=$(CURDIR)/$(SHARE)/bare-metal
 
 all: $(if $(wildcard $(SHARE)/released),$(SHARE)/released.cpio)
+all: $(SHARE)/false-version.checked
 
 $(SHARE)/host.cpio: ci/lab/host-init always
 	ci/lab/make-initramfs $@ $< virtio_blk crc32c_generic ext4 9pnet_virtio 9p virtio_console overlay
@@ -47,6 +48,11 @@ $(SHARE)/edu.ko: tests/edu-driver/edu.ko
 
 $(SHARE)/deliver-once.so: ci/lab/deliver-once.c
 	gcc -O2 -Wall -Wextra -Werror -shared -fPIC -o $@ $<
+
+$(SHARE)/false-version.checked: ci/lab/check-false-version $(addprefix guest-driver/,Kbuild kernel/compat.h kernel/probes.c) \
+		| guest-driver/ringfence.ko
+	+$< $(KDIR)
+	touch $@
 
 # Every build is checked, by sparse too, and any warning fails it.
 %.ko: always
