@@ -1,6 +1,8 @@
 # Each target installs what it needs. docs/testing.md describes them.
 SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' .ci ci bench/scripts tests/seventh-policy)
 BACKENDS = type1 iommufd type1 iommufd type1 iommufd
+# Tests that need what only their own targets make.
+APART = --skip ::own_kernels:: --skip ::selftests::
 CLIPPY = cargo clippy --locked --workspace --features ringfence-fuzz/entry
 
 demo:
@@ -40,7 +42,7 @@ test-frontend: tools
 	$(MAKE) -s -j$$(nproc) -C guest-driver/user test
 
 test-lab:
-	@ci/lab/lab test $(TEST) --skip ::long:: --skip ::own_kernels::
+	@ci/lab/lab test $(TEST) --skip ::long:: $(APART)
 
 # The frontend of the last release, which guests may still have.
 target/lab/released:
@@ -58,11 +60,16 @@ test-external: target/lab/released
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
 	$(if $(KVM_UNIT_TESTS),,$(error set KVM_UNIT_TESTS to a built checkout of kvm-unit-tests))
 	@ci/lab/lab test external:: failing_calls::long::hot_add:: wide_host:: fleet_host::
-	@LAB_ENGINE=cloud-hypervisor LAB_DEADLINE=14400 ci/lab/lab test any_engine:: --skip ::own_kernels::
+	@LAB_ENGINE=cloud-hypervisor LAB_DEADLINE=14400 ci/lab/lab test any_engine:: $(APART)
 
 test-guest-kernels:
 	@LAB_KERNEL=monolithic ci/lab/kernel/make-kernel
 	@LAB_KERNEL=stock-built-in ci/lab/lab test ::own_kernels::
+
+test-selftests:
+	@ci/lab/make-newest-root
+	@ci/lab/stage-newest
+	@LAB_DEADLINE=28800 ci/lab/lab test ::selftests::$(TEST)
 
 test-installed: deb
 	@ci/lab/lab prepare
@@ -72,7 +79,7 @@ test-installed: deb
 
 test-debug-kernel: target/lab/released
 	@LAB_KERNEL=debug LAB_DEADLINE=28800 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::) \
-		--skip ::own_kernels::
+		$(APART)
 
 soak:
 	@LAB_DEADLINE=$$((60 * $(or $(MINUTES),30) + 900)) ci/lab/lab run standard \
@@ -115,5 +122,5 @@ tools:
 	@ci/install-tools
 
 .PHONY: demo demo-density test checks-without-deadlines lint test-unit test-frontend test-lab test-long test-seventh-policy test-external test-installed test-debug-kernel
-.PHONY: test-guest-kernels soak fuzz deb shell meter test-meter bench bench-operating bench-copies bench-host-iommu bench-allocators bench-frontend tools
+.PHONY: test-guest-kernels test-selftests soak fuzz deb shell meter test-meter bench bench-operating bench-copies bench-host-iommu bench-allocators bench-frontend tools
 .NOTPARALLEL:

@@ -10,6 +10,15 @@ fn launch() -> Guest {
     guest
 }
 
+/// What status says of each device's driver.
+fn show_what_is_copied(guest: &Guest) {
+    println!("It copies only what is known to be safe to copy, and maps the rest in place:");
+    let status = guest.operate("status");
+    let rows = ["  driver", "  copied", "  in place", "  because"];
+    let lines = status.lines().filter(|line| rows.iter().any(|row| line.starts_with(row)));
+    lines.for_each(|line| println!("{line}"));
+}
+
 fn stream(guest: &Guest) {
     let nic = Nic::up(guest, IGB);
     println!("Streaming TCP through the assigned igb NIC...");
@@ -39,6 +48,12 @@ fn stray_write_lands(edu: &Edu) -> bool {
     beyond
 }
 
+fn neighbour_is_read(edu: &Edu) -> bool {
+    let is_read = edu.reads_a_neighbour();
+    println!("  A read of the bytes behind a packet, in the same page, {}.", outcome(is_read));
+    is_read
+}
+
 fn next_owner_is_reached(edu: &Edu) -> [bool; 2] {
     let reached = edu.reaches_next_owner(0, || {});
     let [read, write] = reached.map(outcome);
@@ -52,10 +67,18 @@ fn main() {
     println!("This host, its IOMMU and its devices are emulated by QEMU.");
     println!("Speeds say nothing of real hardware; counts and protection carry over.");
     let guest = launch();
+    show_what_is_copied(&guest);
     stream(&guest);
+    println!(
+        "\nA device goes astray under the default. Its driver is unknown, so it gets no copies:"
+    );
     let edu = Edu::of(&guest, EDU);
-    println!("\nA device goes astray under the default:");
     assert!(!stray_write_lands(&edu) && next_owner_is_reached(&edu) == [false; 2]);
+    assert!(neighbour_is_read(&edu));
+    println!("The same with a driver that is in the table:");
+    let edu = Edu::with_copies(&guest, EDU);
+    assert!(!stray_write_lands(&edu) && next_owner_is_reached(&edu) == [false; 2]);
+    assert!(!neighbour_is_read(&edu));
     for (policy, strays) in [("persistent", false), ("direct-map", true)] {
         println!("The same after `ringfence policy set {} {policy}`:", guest.name);
         guest.switch_to(&format!("{policy}{}", if strays { "" } else { ",idle=60s" }));

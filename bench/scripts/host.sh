@@ -2,6 +2,8 @@
 # The benchmark's emulated hosts, which are called TOOL-DRIVER. Each has a NIC of its own, through which it asks the peer for load.
 
 memory=8G
+# As in the benchmark's guests.
+cmdline+=' mitigations=off'
 mapfile -t cores < <(taskset -cp $$ | sed 's/.* //' | tr , '\n' | awk -F - '{ for (n = $1; n <= $NF; n++) print n }')
 taskset -cp "${cores[0]}" $$ >/dev/null
 

@@ -30,6 +30,9 @@ pub struct Launched {
     pub seconds_to_first_packet: f64,
 }
 
+/// The figures were taken without these two defaults of the distribution.
+const LEAN_GUEST: &str = "mitigations=off init_on_alloc=0";
+
 pub struct Running<'a> {
     pub plan: &'a Plan,
     pub contender: &'static Contender,
@@ -47,7 +50,8 @@ fn command(
     more: &str,
 ) -> Command {
     let (vcpus, strict) = (plan.vcpus, u8::from(who.driver == Driver::StockStrict));
-    let cmdline = format!("{CMDLINE} nokaslr ipv6.disable=1 iommu.strict={strict} {more}");
+    let cmdline =
+        format!("{CMDLINE} {LEAN_GUEST} nokaslr ipv6.disable=1 iommu.strict={strict} {more}");
     let iommu = if who.driver == Driver::None { "off" } else { "on" };
     let machine = format!(
         "--cpus boot={vcpus} --memory size={mib}M --serial tty --device path={},iommu={iommu}",

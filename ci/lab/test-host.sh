@@ -61,11 +61,12 @@ socat UDP-RECVFROM:7,fork EXEC:cat </dev/null 2>/dev/null &
 socat -u TCP-LISTEN:20,fork,reuseaddr SYSTEM:'(busybox ping -i 0.2 -w 180 10.0.0.255 >/dev/null &)' </dev/null 2>/dev/null &
 socat -u TCP-LISTEN:21,fork,reuseaddr SYSTEM:'pkill -x busybox' </dev/null 2>/dev/null &
 
-for disk in nvme sata usb; do
+for disk in nvme sata usb scsi; do
     seq 500000 >"$share/$disk.img"
     truncate -s 4M "$share/$disk.img"
 done
 truncate -s 512M /tmp/swap.img
+truncate -s 32M /tmp/checked.img
 
 add_nic igb igb 3
 add_nic e1000e e1000e 4
@@ -75,11 +76,14 @@ if [ "$host" = standard ]; then
     add_nic virtio-net-pci virtio d disable-legacy=on,iommu_platform=on
     add_nic e1000 e1000 18
     add_nic rtl8139 rtl8139 19
+    add_nic pcnet pcnet e
     # shellcheck disable=SC2054 # the commas are QEMU's
     devices+=(
         -device ich9-ahci,id=sata,addr=1a
         -drive "if=none,id=sata_disk,file=$share/sata.img,format=raw" -device ide-hd,drive=sata_disk,bus=sata.0
         -drive if=none,id=swap,file=/tmp/swap.img,format=raw -device ide-hd,drive=swap,bus=sata.1
+        -device pvscsi,id=scsi,addr=f
+        -drive "if=none,id=scsi_disk,file=$share/scsi.img,format=raw" -device scsi-hd,drive=scsi_disk,bus=scsi.0
         -device qemu-xhci,id=usb,addr=1b
         -drive "if=none,id=usb_disk,file=$share/usb.img,format=raw" -device usb-storage,drive=usb_disk,bus=usb.0
     )
@@ -89,5 +93,7 @@ devices+=(
     -device "$edu,addr=5" -device "$edu,addr=6"
     # Two functions without ACS: one IOMMU group.
     -device "$edu,addr=7.0,multifunction=on" -device "$edu,addr=7.1"
-    -drive "if=none,id=spare,file=$share/nvme.img,format=raw" -device nvme,drive=spare,serial=spare,addr=9
+    -drive "if=none,id=spare,file=$share/nvme.img,format=raw" -device nvme,drive=spare,serial=spare,addr=9,id=nvme
+    -drive if=none,id=checked,file=/tmp/checked.img,format=raw
+    -device nvme-ns,drive=checked,bus=nvme,nsid=2,logical_block_size=4096,physical_block_size=4096,ms=8,pi=1
 )

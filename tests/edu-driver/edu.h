@@ -28,7 +28,8 @@ struct edu {
 	/* For the imitations. `addresses` are those of a ring's pages. */
 	struct page_pool *pool;
 	struct page *pooled;
-	unsigned long nr_pages;
+	unsigned long nr_pages, next_page, ring_attrs;
+	enum dma_data_direction ring_direction;
 	struct page **pages;
 	dma_addr_t *addresses;
 };
@@ -43,8 +44,21 @@ struct edu_command {
 	s64 (*run)(struct edu *edu, const u64 *arg);
 };
 
+/* The ways in which other drivers map, as bits. */
+#define SKIPS_SYNC	1
+#define IN_SOFTIRQ	2
+#define AS_LIST		4
+
+static inline unsigned long edu_attrs_of(u64 ways)
+{
+	return ways & SKIPS_SYNC ? DMA_ATTR_SKIP_CPU_SYNC : 0;
+}
+
 /* The device writes a word of zeros there. */
 int edu_zero(struct edu *edu, dma_addr_t address);
+
+extern struct pci_driver edu_driver;
+void edu_drop_aliases(void);
 
 /* An entry without a name ends them. */
 extern const struct edu_command edu_imitations[];

@@ -1,8 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
-/* What the drivers of mlx5, ice, bnxt, ENA and RDMA do with the DMA API, and no lab device's does. */
+/* What other drivers do with the DMA API, where a test cannot put that together from single calls. */
+#include <linux/if_ether.h>
+#include <linux/iommu.h>
 #include <linux/mman.h>
 #include <linux/module.h>
 #include <net/page_pool/helpers.h>
+
+#ifdef HAS_HMM_DMA
+#include <linux/hmm-dma.h>
+#include <linux/hmm.h>
+#include <linux/pci-p2pdma.h>
+#endif
 
 #include "edu.h"
 
@@ -72,37 +80,74 @@ COMMAND(pool_destroy)
 }
 #endif
 
+/* The rings' pages have to be a multiple of it for `turn_rings`. */
+#define REFILL_BATCH 256
+
+static bool post_page(struct edu *edu, unsigned long index)
+{
+	struct page *page = alloc_page(GFP_KERNEL);
+	dma_addr_t address;
+
+	if (!page)
+		return false;
+	address = dma_map_page_attrs(edu->dev, page, 0, PAGE_SIZE, edu->ring_direction,
+				     edu->ring_attrs);
+	if (dma_mapping_error(edu->dev, address)) {
+		__free_page(page);
+		return false;
+	}
+	edu->pages[index] = page;
+	edu->addresses[index] = address;
+	return true;
+}
+
 /* pages: makes room for rings of so many. */
 COMMAND(make_rings)
 {
 	kvfree(edu->pages);
 	kvfree(edu->addresses);
 	edu->nr_pages = 0;
+	edu->next_page = 0;
 	edu->pages = kvcalloc(arg[0], sizeof(*edu->pages), GFP_KERNEL);
 	edu->addresses = kvcalloc(arg[0], sizeof(*edu->addresses), GFP_KERNEL);
 	return edu->pages && edu->addresses ? 0 : -ENOMEM;
 }
 
-/* pages: maps new ones until the rings have so many or one fails, and says how many they have. */
+/* pages, direction, ways: maps new ones until the rings have so many or one fails. Says how many they have. */
 COMMAND(fill_rings)
 {
-	for (; edu->nr_pages < arg[0]; edu->nr_pages++) {
-		struct page *page = alloc_page(GFP_KERNEL);
-		dma_addr_t address;
-
-		if (!page)
-			return -ENOMEM;
-		address = dma_map_page_attrs(edu->dev, page, 0, PAGE_SIZE, DMA_FROM_DEVICE,
-					     DMA_ATTR_SKIP_CPU_SYNC);
-		if (dma_mapping_error(edu->dev, address)) {
-			__free_page(page);
-			break;
-		}
-		edu->pages[edu->nr_pages] = page;
-		edu->addresses[edu->nr_pages] = address;
+	edu->ring_direction = arg[1];
+	edu->ring_attrs = edu_attrs_of(arg[2]);
+	while (edu->nr_pages < arg[0] && post_page(edu, edu->nr_pages)) {
+		edu->nr_pages++;
 		cond_resched();
 	}
 	return edu->nr_pages;
+}
+
+/*
+ * packets, whether it unmaps: receives full-sized packets as a driver that does not recycle its
+ * pages, and refills the rings in batches. ENA unmaps each page, and ixgbevf forgets to.
+ */
+COMMAND(turn_rings)
+{
+	for (u64 done = 0; done < arg[0]; done += REFILL_BATCH) {
+		unsigned long first = edu->next_page;
+
+		for (unsigned long i = first; i < first + REFILL_BATCH; i++) {
+			dma_sync_single_for_cpu(edu->dev, edu->addresses[i], ETH_FRAME_LEN, DMA_FROM_DEVICE);
+			if (arg[1])
+				dma_unmap_page_attrs(edu->dev, edu->addresses[i], PAGE_SIZE,
+						     edu->ring_direction, DMA_ATTR_SKIP_CPU_SYNC);
+			__free_page(edu->pages[i]);
+		}
+		for (unsigned long i = first; i < first + REFILL_BATCH; i++)
+			if (!post_page(edu, i))
+				return -ENOMEM;
+		edu->next_page = (first + REFILL_BATCH) % edu->nr_pages;
+		cond_resched();
+	}
+	return 0;
 }
 
 /* index */
@@ -116,7 +161,7 @@ COMMAND(empty_rings)
 {
 	for (u64 i = 0; i < arg[0] && edu->nr_pages; i++) {
 		dma_unmap_page_attrs(edu->dev, edu->addresses[--edu->nr_pages], PAGE_SIZE,
-				     DMA_FROM_DEVICE, DMA_ATTR_SKIP_CPU_SYNC);
+				     edu->ring_direction, DMA_ATTR_SKIP_CPU_SYNC);
 		__free_page(edu->pages[edu->nr_pages]);
 		cond_resched();
 	}
@@ -186,13 +231,45 @@ COMMAND(largest_size)
 	return dma_max_mapping_size(edu->dev);
 }
 
+COMMAND(is_limited)
+{
+	return dma_addressing_limited(edu->dev);
+}
+
+/* address: as amdgpu's debugfs does it. */
+COMMAND(translate)
+{
+	return iommu_iova_to_phys(iommu_get_domain_for_dev(edu->dev), arg[0]);
+}
+
+/* phys: maps a page as RDMA's on-demand paging does in this kernel. */
+COMMAND(page_in)
+{
+	dma_addr_t address;
+#ifdef HAS_HMM_DMA
+	struct pci_p2pdma_map_state peers = {};
+	struct hmm_dma_map map = {};
+	int error = hmm_dma_map_alloc(edu->dev, &map, 1, PAGE_SIZE);
+
+	if (error)
+		return error;
+	map.pfn_list[0] = PHYS_PFN(arg[0]) | HMM_PFN_VALID | HMM_PFN_WRITE;
+	address = hmm_dma_map_pfn(edu->dev, &map, 0, &peers);
+	hmm_dma_map_free(edu->dev, &map);
+#else
+	address = dma_map_page(edu->dev, pfn_to_page(PHYS_PFN(arg[0])), 0, PAGE_SIZE,
+			       DMA_BIDIRECTIONAL);
+#endif
+	return dma_mapping_error(edu->dev, address) ? -ENOMEM : address;
+}
+
 const struct edu_command edu_imitations[] = {
 #ifdef CONFIG_PAGE_POOL
 	ENTRY(pool_create), ENTRY(pool_get), ENTRY(pool_address), ENTRY(pool_recycle),
 	ENTRY(pool_destroy),
 #endif
-	ENTRY(make_rings), ENTRY(fill_rings), ENTRY(ring_address), ENTRY(empty_rings),
-	ENTRY(pin_region), ENTRY(page_phys),
+	ENTRY(make_rings), ENTRY(fill_rings), ENTRY(turn_rings), ENTRY(ring_address),
+	ENTRY(empty_rings), ENTRY(pin_region), ENTRY(page_phys),
 	ENTRY(register), ENTRY(deregister), ENTRY(map_resource), ENTRY(best_size), ENTRY(largest_size),
-	{}
+	ENTRY(is_limited), ENTRY(translate), ENTRY(page_in), {}
 };

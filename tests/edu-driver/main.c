@@ -82,38 +82,24 @@ COMMAND(unmap)
 	return 0;
 }
 
-/* The ways in which other drivers map, as bits. */
-#define SKIPS_SYNC	1
-#define IN_SOFTIRQ	2
-#define AS_LIST		4
-#define AS_STORAGE	8
-
-static unsigned long attrs_of(u64 ways)
-{
-	return ways & SKIPS_SYNC ? DMA_ATTR_SKIP_CPU_SYNC : 0;
-}
-
 /* phys, size, direction, ways: one at a time. */
 COMMAND(map_as)
 {
 	struct page *page = pfn_to_page(PHYS_PFN(arg[0]));
-	unsigned int class = edu->pdev->class, offset = offset_in_page(arg[0]);
+	unsigned int offset = offset_in_page(arg[0]);
 	s64 address = -ENOMEM;
 
 	sg_init_table(&edu->entry, 1);
 	sg_set_page(&edu->entry, page, arg[1], offset);
-	if (arg[3] & AS_STORAGE)
-		edu->pdev->class = PCI_CLASS_STORAGE_EXPRESS;
 	if (arg[3] & IN_SOFTIRQ)
 		local_bh_disable();
 	if (!(arg[3] & AS_LIST))
 		address = checked(edu, dma_map_page_attrs(edu->dev, page, offset, arg[1], arg[2],
-							  attrs_of(arg[3])));
-	else if (dma_map_sg_attrs(edu->dev, &edu->entry, 1, arg[2], attrs_of(arg[3])))
+							  edu_attrs_of(arg[3])));
+	else if (dma_map_sg_attrs(edu->dev, &edu->entry, 1, arg[2], edu_attrs_of(arg[3])))
 		address = sg_dma_address(&edu->entry);
 	if (arg[3] & IN_SOFTIRQ)
 		local_bh_enable();
-	edu->pdev->class = class;
 	return address;
 }
 
@@ -121,9 +107,9 @@ COMMAND(map_as)
 COMMAND(unmap_as)
 {
 	if (arg[3] & AS_LIST)
-		dma_unmap_sg_attrs(edu->dev, &edu->entry, 1, arg[2], attrs_of(arg[3]));
+		dma_unmap_sg_attrs(edu->dev, &edu->entry, 1, arg[2], edu_attrs_of(arg[3]));
 	else
-		dma_unmap_page_attrs(edu->dev, arg[0], arg[1], arg[2], attrs_of(arg[3]));
+		dma_unmap_page_attrs(edu->dev, arg[0], arg[1], arg[2], edu_attrs_of(arg[3]));
 	return 0;
 }
 
@@ -261,7 +247,7 @@ COMMAND(hold)
 	for (u64 i = 0; i < arg[1] && edu->nr_held < MAX_HELD; i++) {
 		dma_addr_t address = dma_map_single_attrs(edu->dev,
 							  phys_to_virt(arg[0] + i * PAGE_SIZE), PAGE_SIZE,
-							  DMA_FROM_DEVICE, attrs_of(arg[2]));
+							  DMA_FROM_DEVICE, edu_attrs_of(arg[2]));
 
 		if (dma_mapping_error(edu->dev, address))
 			break;
@@ -465,13 +451,25 @@ static int edu_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 
 static const struct pci_device_id ids[] = { { PCI_DEVICE(0x1234, 0x11e8) }, {} };
 
-static struct pci_driver edu_driver = {
+struct pci_driver edu_driver = {
 	.name = KBUILD_MODNAME,
 	.id_table = ids,
 	.probe = edu_probe,
 	.dev_groups = edu_groups,
 };
-module_pci_driver(edu_driver);
+
+static int __init edu_init(void)
+{
+	return pci_register_driver(&edu_driver);
+}
+module_init(edu_init);
+
+static void __exit edu_exit(void)
+{
+	edu_drop_aliases();
+	pci_unregister_driver(&edu_driver);
+}
+module_exit(edu_exit);
 
 MODULE_DESCRIPTION("A scriptable driver for QEMU's edu device");
 MODULE_LICENSE("GPL");

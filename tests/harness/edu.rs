@@ -18,7 +18,6 @@ pub mod ways {
     pub const SKIPS_SYNC: u64 = 1;
     pub const IN_SOFTIRQ: u64 = 2;
     pub const AS_LIST: u64 = 4;
-    pub const AS_STORAGE: u64 = 8;
 }
 
 /// A mapped buffer.
@@ -31,6 +30,10 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    pub fn part(&self, offset: u64, size: u64) -> Self {
+        Self { phys: self.phys + offset, address: self.address + offset, size, ..*self }
+    }
+
     /// Where a driver that miscounts from this buffer would aim, to hit `phys`.
     pub fn aim_at(&self, phys: u64) -> u64 {
         (self.address + phys).wrapping_sub(self.phys)
@@ -57,8 +60,21 @@ impl<'a> Edu<'a> {
 
     /// Another device, under the same driver.
     pub fn in_place_of_its_driver(guest: &'a Guest, host_address: &str) -> Self {
-        guest.bind(host_address, "edu");
+        Self::imitating(guest, host_address, "edu")
+    }
+
+    /// Bound anew, under the name of another driver, so that the frontend takes it for that one.
+    pub fn imitating(guest: &'a Guest, host_address: &str, driver: &str) -> Self {
+        guest.sh(&format!(
+            "[ -e /sys/bus/pci/drivers/{driver} ] || echo {driver} >/sys/module/edu/parameters/alias"
+        ));
+        guest.bind(host_address, driver);
         Self::of(guest, host_address)
+    }
+
+    /// Under the name of a driver whose packets and receive buffers `bounce` copies.
+    pub fn with_copies(guest: &'a Guest, host_address: &str) -> Self {
+        Self::imitating(guest, host_address, "enic")
     }
 
     /// The same device, driven from one vCPU.
@@ -92,6 +108,17 @@ impl<'a> Edu<'a> {
     #[track_caller]
     pub fn map(&self, phys: u64, size: u64, direction: Direction) -> Buffer {
         Buffer { phys, address: self.run("map", &[phys, size, direction as u64]), size, direction }
+    }
+
+    /// As [`Self::map`], in the [`ways`] of another driver. Only one list can be mapped at a time.
+    #[track_caller]
+    pub fn map_as(&self, phys: u64, size: u64, direction: Direction, ways: u64) -> Buffer {
+        let address = self.run("map_as", &[phys, size, direction as u64, ways]);
+        Buffer { phys, address, size, direction }
+    }
+
+    pub fn unmap_as(&self, buffer: &Buffer, ways: u64) {
+        self.run("unmap_as", &[buffer.address, buffer.size, buffer.direction as u64, ways]);
     }
 
     /// A new page that the device may write.
@@ -155,11 +182,11 @@ impl<'a> Edu<'a> {
     pub fn reaches_next_owner(&self, ways: u64, meanwhile: impl FnOnce()) -> [bool; 2] {
         // Each has its own, because the device remembers the last word that it read.
         let phys = self.alloc(1);
-        let (secret, direction) = (0x5ec2_e700_0000_0000 | phys, Direction::BothWays as u64);
-        let address = self.run("map_as", &[phys, PAGE, direction, ways]);
-        self.run("for_device", &[address, PAGE, direction]);
-        self.run("zero", &[address]);
-        self.run("unmap_as", &[address, PAGE, direction, ways]);
+        let secret = 0x5ec2_e700_0000_0000 | phys;
+        let page = self.map_as(phys, PAGE, Direction::BothWays, ways);
+        self.on_whole("for_device", &page);
+        self.run("zero", &[page.address]);
+        self.unmap_as(&page, ways);
         self.run("reallocate", &[phys]);
         self.run("poke", &[phys, secret]);
         meanwhile();
@@ -184,7 +211,7 @@ impl<'a> Edu<'a> {
 
     /// Whether the device, given some bytes to read, gets the word behind them by its own choice.
     pub fn reads_a_neighbour(&self) -> bool {
-        let buffer = self.map(self.alloc(1), 64, Direction::ToDevice);
+        let buffer = self.map_as(self.alloc(1), 64, Direction::ToDevice, ways::IN_SOFTIRQ);
         let secret = 0x5ec2_e700_0000_0000 | buffer.phys;
         self.run("poke", &[buffer.phys + buffer.size, secret]);
         self.run("fetch", &[buffer.address]);
@@ -197,12 +224,11 @@ impl<'a> Edu<'a> {
     /// Returns whether the device, by its own choice, changes what the stack puts behind the packet.
     pub fn writes_shared_info(&self) -> bool {
         const BEHIND: u64 = 2048 - 320;
-        let (phys, direction) = (self.alloc(1), Direction::FromDevice);
-        let address = self.run("map_as", &[phys, PAGE, direction as u64, ways::SKIPS_SYNC]);
-        assert!(self.receives(&Buffer { phys, address, size: 1536, direction }, true));
-        self.changes(phys + BEHIND, || {
+        let page = self.map_as(self.alloc(1), PAGE, Direction::FromDevice, ways::SKIPS_SYNC);
+        assert!(self.receives(&page.part(0, 1536), true));
+        self.changes(page.phys + BEHIND, || {
             crate::host::make_edu_write_further(&self.host_address, BEHIND);
-            self.run("unmap_as", &[address, PAGE, direction as u64, ways::SKIPS_SYNC]);
+            self.unmap_as(&page, ways::SKIPS_SYNC);
         })
     }
 
@@ -229,6 +255,7 @@ impl<'a> Edu<'a> {
         assert!(self.changes(phys, || {
             let inbox = self.map(phys, PAGE, Direction::FromDevice);
             transfer(inbox.address);
+            self.on_whole("for_cpu", &inbox);
             self.unmap(&inbox);
         }));
         self.run("peek", &[phys])

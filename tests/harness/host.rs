@@ -20,11 +20,15 @@ pub const VMXNET3: &str = "0000:00:0c.0";
 pub const VIRTIO_NET: &str = "0000:00:0d.0";
 pub const E1000: &str = "0000:00:18.0";
 pub const RTL8139: &str = "0000:00:19.0";
+/// Neither driver is in the frontend's table. The second has a disk like [`NVME`]'s.
+pub const PCNET: &str = "0000:00:0e.0";
+pub const PVSCSI: &str = "0000:00:0f.0";
 /// Both have a disk like [`NVME`]'s. The first also has one of 512 MiB, for swap.
 pub const AHCI: &str = "0000:00:1a.0";
 pub const XHCI: &str = "0000:00:1b.0";
 
 /// An NVMe disk, which is the file [`NVME_IMAGE`] and starts with the output of `seq`.
+/// The controller has a second namespace, with protection information.
 pub const NVME: &str = "0000:00:09.0";
 pub const NVME_IMAGE: &str = "/lab/nvme.img";
 

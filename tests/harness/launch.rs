@@ -6,10 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::{Guest, Process, host};
 
-/// Most of it only shortens a boot under emulation.
-pub const CMDLINE: &str = "console=ttyS0 quiet panic=-1 maxcpus=1 mitigations=off cryptomgr.notests \
-    initcall_blacklist=jent_mod_init init_on_alloc=0 lsm=capability audit=0 tsc=reliable nowatchdog \
-    rcupdate.rcu_cpu_stall_suppress=1";
+/// docs/testing.md gives the reason for each setting. All else is as the distribution has it.
+pub const CMDLINE: &str = "console=ttyS0 quiet panic=-1 maxcpus=1 cryptomgr.notests \
+    initcall_blacklist=jent_mod_init tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1";
 
 #[derive(Clone)]
 pub struct Launch {

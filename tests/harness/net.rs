@@ -51,6 +51,7 @@ impl<'a> Nic<'a> {
             host::VIRTIO_NET => "10.0.0.7",
             host::E1000 => "10.0.0.8",
             host::RTL8139 => "10.0.0.9",
+            host::PCNET => "10.0.0.10",
             _ => "10.0.0.5",
         };
         Self::named(guest, interface, address)

@@ -77,14 +77,11 @@ mod long {
         let guest = Guest::new("xen", qemu);
         guest.log_in("ringfence edu igb");
         assert_eq!(guest.sh("cat /sys/hypervisor/type /sys/hypervisor/guest_type"), "xen\nHVM");
-        let (edu, nic) = (Edu::of(&guest, EDU), Nic::up(&guest, IGB));
-        for (policy, expected) in manuals_rows() {
-            guest.switch_to(&patient(policy));
-            assert_eq!(
-                inside_the_guest(&edu, policy.contains("deferred")),
-                expected[..7],
-                "{policy}"
-            );
+        let nic = Nic::up(&guest, IGB);
+        for row in manuals_rows() {
+            guest.switch_to(&patient(row.policy));
+            let inside = inside_the_guest(&row.edu(&guest), row.policy.contains("deferred"));
+            assert_eq!(inside, row.cells[..7], "{}", row.policy);
             nic.change("true");
             nic.assert_carries_data();
         }

@@ -13,11 +13,13 @@ enum Kind {
 
 type Device = (&'static str, &'static str, Kind);
 
-/// docs/guests.md has this table. CI takes the first three.
-const DEVICES: [Device; 9] = [
+/// docs/guests.md has this table. CI takes the first five.
+const DEVICES: [Device; 11] = [
     (E1000, "e1000", Kind::Nic),
     (AHCI, "ahci sd_mod", Kind::Disk),
     (XHCI, "xhci_pci usb_storage", Kind::Disk),
+    (PCNET, "pcnet32", Kind::Nic),
+    (PVSCSI, "vmw_pvscsi", Kind::Disk),
     (NVME, "nvme", Kind::Disk),
     (RTL8139, "8139cp", Kind::Nic),
     (VMXNET3, "vmxnet3", Kind::NicThatKeeps),
@@ -74,8 +76,8 @@ fn carry_data(devices: &[Device], launch: Launch, policies: &[&str]) -> Guest {
 }
 
 #[test]
-fn a_narrow_nic_and_two_disks_move_checked_data_through_switches() {
-    carry_data(&DEVICES[..3], Launch::by_default(), &["persistent"]).power_off();
+fn narrow_nics_and_disks_in_and_outside_the_table_move_checked_data_through_switches() {
+    carry_data(&DEVICES[..5], Launch::by_default(), &["persistent"]).power_off();
 }
 
 mod long {

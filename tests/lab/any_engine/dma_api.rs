@@ -23,7 +23,7 @@ fn single_and_page(edu: &Edu) {
 
 fn sync(edu: &Edu) {
     let whole = edu.map(edu.alloc(1), PAGE, Direction::BothWays);
-    let part = Buffer { phys: whole.phys + 64, address: whole.address + 64, size: 8, ..whole };
+    let part = whole.part(64, 8);
     edu.on_whole("for_cpu", &part);
     edu.run("poke", &[part.phys, 0x1234]);
     edu.on_whole("for_device", &part);
@@ -96,7 +96,7 @@ fn whole_api(guest: &Guest, policy: &str) {
 
 /// The frontend is loaded anew under each, so each is also tested as the one that it starts with.
 /// These two keep a buffer's bytes apart from its page.
-const BY_BYTES: [&str; 2] = ["software", "bounce"];
+const BY_BYTES: [&str; 2] = ["software", "bounce,copy=all"];
 
 fn whole_api_under<'a>(policies: impl Iterator<Item = &'a str>) {
     let guest = Launch::new("software").device(EDU).boot("ringfence edu");

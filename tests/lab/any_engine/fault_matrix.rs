@@ -11,18 +11,36 @@ const MANUAL: &str = include_str!("../../../docs/policies.md");
 const ATTACKER_RAM: u64 = 256 * MIB;
 const SECRET: u64 = 0x5ec2_e75e_c2e7;
 
-/// The policy and the ten cells of each row.
-pub fn manuals_rows() -> Vec<(&'static str, Vec<&'static str>)> {
+pub struct Row {
+    pub policy: &'static str,
+    /// Whether it is for the buffers that the policy does not copy.
+    pub is_in_place: bool,
+    pub cells: Vec<&'static str>,
+}
+
+impl Row {
+    /// The device, under a driver that gets this row.
+    pub fn edu<'a>(&self, guest: &'a Guest) -> Edu<'a> {
+        match self.is_in_place || self.policy.contains("copy=all") {
+            true => Edu::in_place_of_its_driver(guest, EDU),
+            false => Edu::with_copies(guest, EDU),
+        }
+    }
+}
+
+pub fn manuals_rows() -> Vec<Row> {
     let table = MANUAL.lines().skip_while(|line| !line.starts_with("| policy | bad address |"));
     let rows = table.skip(2).take_while(|line| line.starts_with('|')).map(|line| {
         let mut cells = line.split('|').map(str::trim).filter(|cell| !cell.is_empty());
-        (cells.next().unwrap().trim_matches('`'), cells.collect())
+        let (policy, case) = cells.next().unwrap()[1..].split_once('`').unwrap();
+        Row { policy, is_in_place: case.contains("in place"), cells: cells.collect() }
     });
     rows.collect()
 }
 
+/// For a device that is driven as by [`Edu::with_copies`].
 pub fn manuals_cells(policy: &str) -> Vec<&'static str> {
-    manuals_rows().into_iter().find(|(name, _)| *name == policy).unwrap().1
+    manuals_rows().into_iter().find(|row| row.policy == policy && !row.is_in_place).unwrap().cells
 }
 
 /// With times that no test outlasts, so that only the test closes a window.
@@ -175,11 +193,11 @@ pub fn real_dma_does_what_the_manual_says() {
     let victim = Victim::new(&neighbour);
     let launch = Launch::new("direct-map").flag("--may-trap").device(EDU);
     let guest = launch.set("--memory", &format!("size={ATTACKER_RAM}")).boot("ringfence edu");
-    let edu = Edu::of(&guest, EDU);
-    for (policy, expected) in manuals_rows() {
-        guest.switch_to(&patient(policy));
-        let inside = inside_the_guest(&edu, policy.contains("deferred"));
-        assert_eq!([&inside[..], &victim.attacked_by(&edu)].concat(), expected, "{policy}");
+    for row in manuals_rows() {
+        guest.switch_to(&patient(row.policy));
+        let edu = row.edu(&guest);
+        let inside = inside_the_guest(&edu, row.policy.contains("deferred"));
+        assert_eq!([&inside[..], &victim.attacked_by(&edu)].concat(), row.cells, "{}", row.policy);
     }
     guest.power_off();
     assert!(victim.is_written_without_the_iommu(), "the attack misses, so it proves nothing");
@@ -200,7 +218,7 @@ fn the_manual_has_every_policy_as_its_definition_has_it() {
         let deferred = format!("{},invalidation=deferred", definition.name);
         assert_eq!(
             deferred.parse::<Policy>().is_ok(),
-            rows.iter().any(|(name, _)| *name == deferred)
+            rows.iter().any(|row| row.policy == deferred)
         );
     }
 }

@@ -22,11 +22,11 @@ struct Imitator<'a> {
 }
 
 impl<'a> Imitator<'a> {
-    /// The driver starts anew, and has its device answer by DMA before its probe ends.
+    /// The driver starts anew, under the name of one whose receive pages are copied. It has its device answer by DMA before its probe ends.
     fn under(guest: &'a Guest, policy: &'a str) -> Self {
         guest.switch_to(policy);
         guest.sh("echo 1 >/sys/module/edu/parameters/dma_in_probe");
-        let edu = Edu::in_place_of_its_driver(guest, EDU);
+        let edu = Edu::imitating(guest, EDU, "iavf");
         let checks_descriptors =
             policy.parse::<Policy>().unwrap().definition.reach == Reach::Checked;
         Self { guest, edu, policy, checks_descriptors }
@@ -66,20 +66,16 @@ impl<'a> Imitator<'a> {
 
     /// A page that both sides use as they like, again and again.
     fn shares_a_page(&self, phys: u64, ways: u64) -> bool {
-        let (edu, direction) = (&self.edu, Direction::BothWays as u64);
-        let address = edu.run("map_as", &[phys, PAGE, direction, ways]);
-        let shares = edu.shares(address, phys) && edu.shares(address, phys);
-        edu.run("unmap_as", &[address, PAGE, direction, ways]);
+        let (edu, page) = (&self.edu, self.edu.map_as(phys, PAGE, Direction::BothWays, ways));
+        let shares = edu.shares(page.address, phys) && edu.shares(page.address, phys);
+        edu.unmap_as(&page, ways);
         shares
     }
 
     fn enas_refill(&self) {
-        let (edu, direction) = (&self.edu, Direction::BothWays);
-        let phys = edu.alloc(1);
-        let address = edu.run("map_as", &[phys, PAGE, direction as u64, IN_SOFTIRQ]);
-        let packet = Buffer { phys: phys + 64, address: address + 64, size: 1500, direction };
-        assert!(edu.receives(&packet, false), "{}", self.policy);
-        edu.run("unmap_as", &[address, PAGE, direction as u64, IN_SOFTIRQ | SKIPS_SYNC]);
+        let page = self.edu.map_as(self.edu.alloc(1), PAGE, Direction::BothWays, IN_SOFTIRQ);
+        assert!(self.edu.receives(&page.part(64, 1500), false), "{}", self.policy);
+        self.edu.unmap_as(&page, IN_SOFTIRQ | SKIPS_SYNC);
     }
 
     fn peer_to_peer(&self) {
@@ -103,7 +99,7 @@ impl<'a> Imitator<'a> {
         let edu = &self.edu;
         assert_eq!(
             ["best_size", "largest_size"].map(|it| edu.run(it, &[])),
-            [64 * KIB, 1024 * MIB]
+            [128 * KIB, 1024 * MIB]
         );
         edu.run("mask", &[24]);
         let size = edu.run("largest_size", &[]);
@@ -121,6 +117,10 @@ impl<'a> Imitator<'a> {
         for (who, ways) in [("AF_XDP", SKIPS_SYNC), ("RDMA", AS_LIST)] {
             self.assert_works_or_is_rejected(who, || self.shares_a_page(edu.run("pin", &[]), ways));
         }
+        let phys = edu.alloc(1);
+        let address = edu.run("page_in", &[phys]);
+        self.assert_works_or_is_rejected("on-demand paging", || edu.shares(address, phys));
+        edu.unmap(&Buffer { phys, address, size: PAGE, direction: Direction::BothWays });
         self.enas_refill();
         self.peer_to_peer();
         self.large_coherent_memory();
@@ -131,8 +131,9 @@ impl<'a> Imitator<'a> {
     fn fill_rings(&self) -> u64 {
         let edu = &self.edu;
         edu.run("make_rings", &[RING_PAGES]);
-        let steps =
-            (1..=RING_PAGES / STEP_PAGES).map(|it| edu.run("fill_rings", &[it * STEP_PAGES]));
+        let fill =
+            |pages| edu.run("fill_rings", &[pages, Direction::FromDevice as u64, SKIPS_SYNC]);
+        let steps = (1..=RING_PAGES / STEP_PAGES).map(|it| fill(it * STEP_PAGES));
         let pages = steps.max().unwrap();
         for index in [0, pages / 2, pages - 1] {
             let [phys, address] =
@@ -206,10 +207,11 @@ mod long {
     #[test]
     fn sixty_four_full_queues_work_with_default_keys() {
         let _limit = host::allow_mappings(HOST_MAPPINGS);
-        let guest = boot("bounce", "size=1536M");
+        let guest = boot("bounce", "size=2560M");
         for policy in POLICIES {
             let imitator = Imitator::under(&guest, policy.name);
             assert_eq!(imitator.fill_rings(), RING_PAGES, "{}", policy.name);
+            assert_eq!(guest.status().count("guest/in_place"), 0, "some lost their protection");
             imitator.empty_rings();
             guest.assert_no_kernel_warning();
         }
@@ -222,8 +224,13 @@ mod long {
         let guest = boot("bounce", "size=512M");
         let is_type1 = guest.status().device(EDU)["host_iommu"] == "type1";
         let limit = if is_type1 { "" } else { ",max_pinned=16M" };
-        for (policy, cause) in [("software", "leave no room"), ("bounce", "the host refused it")] {
+        for (policy, cause) in [
+            ("software", "leave no room"),
+            ("bounce", "leave no room"),
+            ("single-use", "the host refused it"),
+        ] {
             let policy = format!("{policy}{limit}");
+            guest.sh("dmesg -c >/dev/null");
             let imitator = Imitator::under(&guest, &policy);
             assert!(imitator.fill_rings() < RING_PAGES && guest.has_logged(cause), "{policy}");
             imitator.empty_rings();

@@ -26,7 +26,10 @@ fn the_frontend_wins_over_a_stock_driver_that_is_built_in() {
         );
         guest.sh("modprobe nvme & modprobe edu & modprobe ringfence; wait");
         assert_carries_data_through_a_switch(&guest);
-        assert_eq!(inside_the_guest(&Edu::of(&guest, EDU), false), manuals_cells("bounce")[..7]);
+        assert_eq!(
+            inside_the_guest(&Edu::with_copies(&guest, EDU), false),
+            manuals_cells("bounce")[..7]
+        );
         guest.power_off();
     }
 }

@@ -36,7 +36,7 @@ default_maxvcpus = 1
 virtio_fs_daemon = "/usr/libexec/virtiofsd"
 valid_virtio_fs_daemon_paths = ["/usr/libexec/virtiofsd"]
 virtio_fs_extra_args = ["--thread-pool-size=1", "--announce-submounts"]
-kernel_params = "cgroup_no_v1=all systemd.unified_cgroup_hierarchy=1 mitigations=off tsc=reliable cryptomgr.notests agent.hotplug_timeout=60"
+kernel_params = "cgroup_no_v1=all systemd.unified_cgroup_hierarchy=1 tsc=reliable cryptomgr.notests agent.hotplug_timeout=60"
 "#;
 
 pub struct Containerd {

@@ -16,7 +16,7 @@ struct Kept<'a> {
 
 impl<'a> Kept<'a> {
     fn by(guest: &'a Guest) -> Self {
-        let edu = Edu::of(guest, EDU);
+        let edu = Edu::with_copies(guest, EDU);
         let buffer = edu.map(edu.alloc(1), 64, Direction::FromDevice);
         let coherent = (edu.run("coherent", &[]), edu.run("coherent_phys", &[]));
         Self { edu, buffer, coherent }

@@ -78,7 +78,7 @@ fn switch_under_traffic(walk: &[usize], is_released: bool) {
     // IPv6 sends whenever a link comes up, which would hide a packet that a switch left queued.
     let guest =
         launch.set("--initramfs", image).cmdline("ipv6.disable=1").boot("ringfence igb edu");
-    let (edu, nic) = (Edu::of(&guest, EDU), Nic::up(&guest, IGB));
+    let (edu, nic) = (Edu::with_copies(&guest, EDU), Nic::up(&guest, IGB));
     guest.sh("ip route add 192.0.2.0/24 via 10.0.0.1");
     let network = || guest.sh("ip -4 addr show | grep inet; ip route");
     let (before, conversation) = (network(), nic.start_conversation());

@@ -1,0 +1,156 @@
+//! Linux's own tests of network drivers, and fio, under each policy. Only what fails without an
+//! IOMMU may fail with one. `make test-selftests` fetches them, with the newest kernel.
+
+use std::collections::BTreeSet;
+
+use ringfence_lab::host::{E1000E, EDU, IGB, NVME, VIRTIO_NET, VMXNET3};
+use ringfence_lab::{Edu, Guest, Launch};
+
+const SCRIPTS: [&str; 5] = ["ping.py", "xdp.py", "hw/csum.py", "hw/tso.py", "queues.py"];
+/// All but `software`, which needs a profile of each device.
+const POLICIES: [&str; 5] = ["bounce", "single-use", "shared", "persistent", "direct-map"];
+
+/// `None` is `iommu=off`. Huge pages keep QEMU's NICs from dropping large packets.
+fn boot(policy: Option<&str>, is_newest: bool, devices: &[&str], drivers: &str) -> Guest {
+    let (kernel, initramfs) = match is_newest {
+        true => ("/lab/newest/vmlinuz", "/lab/newest/guest.cpio"),
+        false => ("/boot/vmlinux", "/lab/disk-root.cpio"),
+    };
+    let launch = Launch::new(policy.unwrap_or("direct-map")).vcpus(2);
+    let launch = launch.set("--kernel", kernel).set("--initramfs", initramfs);
+    let launch = launch.set("--memory", "size=1G,hugepages=on,hugepage_size=1G");
+    let launch = launch.with("--disk", "path=/lab/newest/root.img,readonly=on");
+    let (key, frontend) = if policy.is_some() { ("", "ringfence") } else { (",iommu=off", "") };
+    let launch = devices.iter().fold(launch, |launch, it| launch.device(&format!("{it}{key}")));
+    let guest = launch.boot(&format!("{frontend} virtio_blk ext4 {drivers}"));
+    guest.sh("modprobe -q crc32c_generic; mount -t ext4 -o ro /dev/vda /mnt");
+    guest.sh("for tree in dev proc sys; do mount --bind /$tree /mnt/$tree; done");
+    guest.sh("for tree in tmp run; do mount -t tmpfs tmp /mnt/$tree; done");
+    guest
+}
+
+/// The guest is in the root that has the tests from now on.
+fn enter_root(guest: &Guest) {
+    guest.sh("mkdir /mnt/run/netns; cd /mnt; mount --move . /");
+    guest.process.send("exec chroot . /usr/bin/busybox sh -c 'echo lab guest ready; exec sh -i'");
+    guest.log_in("");
+    guest.sh("export PATH=/usr/sbin:/usr/bin NO_COLOR=1");
+}
+
+/// The cases that pass on the first NIC. The second one is the remote end, in a namespace.
+fn passing_cases(policy: Option<&str>, nics: [&str; 2], drivers: &str) -> BTreeSet<String> {
+    let guest = boot(policy, true, &nics, drivers);
+    let [near, far] =
+        nics.map(|it| guest.sh(&format!("ls {0}/net || ls {0}/*/net", guest.sysfs(it))));
+    let [near, far] = [&near, &far].map(|it| it.lines().last().unwrap());
+    enter_root(&guest);
+    guest.sh(&format!(
+        "ip netns add far && ip link set {far} netns far && ip -n far link set lo up"
+    ));
+    guest.sh("echo 1 >/proc/sys/net/ipv6/conf/all/keep_addr_on_down");
+    for (ip, nic, host) in [("ip", near, 1), ("ip -n far", far, 2)] {
+        guest.sh(&format!(
+            "{ip} addr add 192.0.2.{host}/24 dev {nic} && {ip} addr add 2001:db8::{host}/64 dev {nic} nodad"
+        ));
+        guest.sh(&format!("{ip} link set {nic} up"));
+    }
+    guest.sh(&format!("export NETIF={near} REMOTE_TYPE=netns REMOTE_ARGS=far"));
+    guest.sh(
+        "export LOCAL_V4=192.0.2.1 REMOTE_V4=192.0.2.2 LOCAL_V6=2001:db8::1 REMOTE_V6=2001:db8::2",
+    );
+    guest.sh("cd /linux/tools/testing/selftests/drivers/net");
+
+    let mut passing = BTreeSet::new();
+    for script in SCRIPTS {
+        let start = std::time::Instant::now();
+        guest.sh("until ping -c 1 -W 1 192.0.2.2 >/dev/null; do :; done");
+        guest.process.send(&format!("python3 {script} 2>&1; echo \"# Ended\""));
+        // Line by line, so that the harness's deadline is for one case.
+        loop {
+            let line = guest.process.expect("\n");
+            match line.trim().splitn(3, ' ').collect::<Vec<_>>()[..] {
+                ["ok", _, case] if !case.contains('#') => _ = passing.insert(case.into()),
+                ["#", "Ended"] => break,
+                _ => {}
+            }
+        }
+        guest.process.expect("@\n");
+        println!("{script} {:?} {}", start.elapsed(), passing.len());
+    }
+    assert!(policy.is_none() || guest.status().count("guest/failures") == 0);
+    guest.power_off();
+    passing
+}
+
+fn assert_no_policy_fails_more(nics: [&str; 2], drivers: &str, policies: &[&str]) {
+    let baseline = passing_cases(None, nics, drivers);
+    println!("{drivers}: {} cases pass without an IOMMU", baseline.len());
+    for script in SCRIPTS.map(|it| it.trim_start_matches("hw/").trim_end_matches("py")) {
+        assert!(baseline.iter().any(|it| it.starts_with(script)), "no case of {script} passes");
+    }
+    let failures = policies.iter().flat_map(|policy| {
+        let passing = passing_cases(Some(policy), nics, drivers);
+        Vec::from_iter(baseline.difference(&passing).map(|case| format!("{policy}: {case}")))
+    });
+    assert_eq!(Vec::from_iter(failures), [""; 0]);
+}
+
+#[test]
+fn igb() {
+    assert_no_policy_fails_more(
+        [IGB, E1000E],
+        "igb e1000e",
+        &[&POLICIES[..], &["software"]].concat(),
+    );
+}
+
+/// It uses page_pool in this kernel.
+#[test]
+fn virtio_net() {
+    assert_no_policy_fails_more([VIRTIO_NET, E1000E], "virtio_net e1000e", &POLICIES);
+}
+
+/// Under XDP, its pages are copied both ways.
+#[test]
+fn vmxnet3() {
+    assert_no_policy_fails_more([VMXNET3, E1000E], "vmxnet3 e1000e", &POLICIES[..1]);
+}
+
+/// Direct I/O from a buffer that is not aligned to a page and from huge pages, and the page cache.
+const FIO_JOBS: [&str; 3] = [
+    "--name=unaligned --direct=1 --iomem_align=512 --bsrange=512-1m",
+    "--name=huge --direct=1 --iomem=mmaphuge --bssplit=4k/:64k/:128k/:132k/:1m/",
+    "--name=cached --direct=0 --end_fsync=1 --bsrange=4k-1m",
+];
+
+#[test]
+fn fio_verifies_nvme_on_both_kernels() {
+    for is_newest in [false, true] {
+        for policy in [None].into_iter().chain(POLICIES.map(Some)) {
+            let guest = boot(policy, is_newest, &[NVME], "nvme");
+            guest.sh(
+                "echo 32 >/proc/sys/vm/nr_hugepages; until [ -e /dev/nvme0n2 ]; do sleep 0.1; done",
+            );
+            // The second namespace has protection information, which Linux edits after its map.
+            for disk in ["nvme0n1 --offset=1m --size=2m --loops=8", "nvme0n2 --size=16m --ba=4k"] {
+                let fio = "chroot /mnt /usr/bin/fio --minimal --verify_state_save=0 --verify=crc32c --verify_fatal=1";
+                for job in FIO_JOBS {
+                    guest.sh(&format!("{fio} --ioengine=libaio --iodepth=8 --rw=randwrite --filename=/dev/{disk} {job}"));
+                }
+            }
+            assert!(policy.is_none() || guest.status().count("guest/failures") == 0);
+            guest.power_off();
+        }
+    }
+}
+
+#[test]
+fn the_newest_kernel_allows_on_demand_paging_beside_copies() {
+    let guest = boot(Some("bounce"), true, &[EDU], "edu");
+    let edu = Edu::imitating(&guest, EDU, "mlx5_core");
+    let phys = edu.alloc(1);
+    assert!(edu.shares(edu.run("page_in", &[phys]), phys) && !edu.reads_a_neighbour());
+    guest.switch_to("bounce,copy=all");
+    assert_eq!(edu.try_run("page_in", &[phys]), None, "Linux itself refuses it");
+    guest.power_off();
+}
