@@ -47,6 +47,8 @@ struct rf_domain {
 	bool needs_sync;
 	/* Whether a store may have something to do when a receive buffer goes back to its device. */
 	bool syncs_reposts;
+	/* Whether one of its drivers is a disk's, and gets copies. Covered as core/setup.h is. */
+	bool copies_for_disk;
 
 	/* Both for each lane. */
 	struct rf_flush_queue **flush_queues;

@@ -6,6 +6,9 @@
 #include "space.h"
 #include "traits.h"
 
+/* Disks are told to keep their requests within this size, as under Linux's own IOMMU drivers. */
+#define RF_DISK_SEGMENT_BYTES (128 << 10)
+
 struct rf_segment {
 	u64 phys;
 	u64 size;

@@ -11,6 +11,16 @@ static const char *name_of(struct pci_dev *pdev, const struct device_driver *dri
 	return is_nic && !strcmp(driver->name, "virtio-pci") ? "virtio_net" : driver->name;
 }
 
+static u32 copied_kinds(struct rf_group *group)
+{
+	u32 kinds = 0;
+
+	lockdep_assert_held(&group->frontend->groups_lock);
+	for (unsigned int i = 0; i < group->nr_devices; i++)
+		kinds |= rf_copied_kinds(rf_device_of(&group->devices[i]->dev)->traits);
+	return kinds;
+}
+
 void rf_note_driver(struct device *dev, const struct device_driver *driver)
 {
 	const char *name = driver ? name_of(to_pci_dev(dev), driver) : "";
@@ -21,6 +31,7 @@ void rf_note_driver(struct device *dev, const struct device_driver *driver)
 	guard(mutex)(&device->group->frontend->groups_lock);
 	rf_forgotten_release(dev);
 	device->traits = row->traits;
+	device->group->domain.copies_for_disk = copied_kinds(device->group) & RINGFENCE_KIND_READS;
 	set_dma_ops(dev, row->traits & RF_FORGETS_UNMAPS ? &rf_forgetful_ops : &rf_dma_ops);
 
 	report->copied = cpu_to_le32(rf_copied_kinds(row->traits));
@@ -51,10 +62,7 @@ void rf_drivers_report(struct rf_group *group, bool was_reset)
 
 u32 rf_uncopied_exposure(struct rf_group *group)
 {
-	lockdep_assert_held(&group->frontend->groups_lock);
-	for (unsigned int i = 0; i < group->nr_devices; i++)
-		if (rf_copied_kinds(rf_device_of(&group->devices[i]->dev)->traits))
-			return 0;
-	return rf_settings_exposure(&group->frontend->settings) & RINGFENCE_EXPOSES_UNCOPIED ?
-	       RF_EXPOSES_PAGES : 0;
+	u32 exposure = rf_settings_exposure(&group->frontend->settings);
+
+	return exposure & RINGFENCE_EXPOSES_UNCOPIED && !copied_kinds(group) ? RF_EXPOSES_PAGES : 0;
 }

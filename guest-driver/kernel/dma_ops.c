@@ -230,15 +230,18 @@ static int rf_dma_supported(struct device *dev, u64 mask)
 	return mask >= MIN_DMA_MASK;
 }
 
-/* Drivers ask once, so these two hold under every policy. The first is that of Linux's own IOMMUs. */
+/* Drivers ask once, so these two hold under every policy. */
 static size_t rf_opt_mapping_size(void)
 {
-	return SZ_128K;
+	return RF_DISK_SEGMENT_BYTES;
 }
 
-/* The arena's ranges are aligned, its first page is withheld, and MSIs take some of its last. */
 static size_t rf_max_mapping_size(struct device *dev)
 {
+	/* NVMe asks only for this in 6.1. It is the one disk whose segments can outgrow the spares. */
+	if (rf_copied_kinds(device_of(dev)->traits) & RINGFENCE_KIND_READS && dma_get_min_align_mask(dev))
+		return RF_DISK_SEGMENT_BYTES;
+	/* The arena's ranges are aligned, its first page is withheld, and MSIs take some of its last. */
 	return min_t(u64, mask_of(dev), U32_MAX) / 4 + 1;
 }
 

@@ -41,9 +41,10 @@ static bool await(struct rf_group *group, u32 unwanted, unsigned long deadline)
 
 static void restart(struct rf_group *group, u32 unwanted, struct rf_pause *pause)
 {
-	for (unsigned int i = 0; i < group->nr_devices; i++)
+	for (unsigned int i = 0; i < group->nr_devices; i++) {
 		rf_pause_nics(pause, group->devices[i]);
-	rf_forgotten_sweep(group);
+		rf_forgotten_release(&group->devices[i]->dev);
+	}
 	await(group, unwanted, jiffies + CLOSED_PATIENCE);
 	rf_domain_note_closed(&group->domain);
 }

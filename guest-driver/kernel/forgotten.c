@@ -17,22 +17,29 @@ static void unmap_entry(struct device *dev, unsigned long io_page, void *entry)
 		      DMA_FROM_DEVICE, DMA_ATTR_SKIP_CPU_SYNC);
 }
 
-static bool is_let_go(unsigned long io_page, void *entry)
+/* Two devices can have the same address for a page. */
+static unsigned long tag_of(struct device *dev, unsigned long io_page)
+{
+	return PFN_PHYS(io_page) ^ (unsigned long)dev;
+}
+
+static bool is_let_go(struct device *dev, unsigned long io_page, void *entry)
 {
 	struct page *page = pfn_to_online_page(PHYS_PFN(xa_to_value(entry)));
 
-	return !page || !page_ref_count(page) || READ_ONCE(page->private) != PFN_PHYS(io_page);
+	return !page || !page_ref_count(page) || READ_ONCE(page->private) != tag_of(dev, io_page);
 }
 
 /* NULL if there is no such entry, or if `only_if_let_go` and the driver still has its page. */
-static void *take_entry(struct rf_forgotten *forgotten, unsigned long io_page, bool only_if_let_go)
+static void *take_entry(struct device *dev, unsigned long io_page, bool only_if_let_go)
 {
+	struct rf_forgotten *forgotten = &device_of(dev)->forgotten;
 	unsigned long flags;
 	void *entry;
 
 	xa_lock_irqsave(&forgotten->pages, flags);
 	entry = xa_load(&forgotten->pages, io_page);
-	if (entry && (!only_if_let_go || is_let_go(io_page, entry))) {
+	if (entry && (!only_if_let_go || is_let_go(dev, io_page, entry))) {
 		__xa_erase(&forgotten->pages, io_page);
 		forgotten->count--;
 	} else {
@@ -50,9 +57,9 @@ static void search(struct device *dev, bool only_if_let_go)
 
 	xa_for_each(&forgotten->pages, io_page, entry) {
 		/* The first look needs no lock, and spares most pages the second. */
-		if (only_if_let_go && !is_let_go(io_page, entry))
+		if (only_if_let_go && !is_let_go(dev, io_page, entry))
 			continue;
-		entry = take_entry(forgotten, io_page, only_if_let_go);
+		entry = take_entry(dev, io_page, only_if_let_go);
 		if (entry)
 			unmap_entry(dev, io_page, entry);
 	}
@@ -69,7 +76,7 @@ static bool add_entry(struct device *dev, dma_addr_t address, u64 phys, size_t s
 	bool is_due;
 	void *old;
 
-	set_page_private(pfn_to_page(PHYS_PFN(phys)), address);
+	set_page_private(pfn_to_page(PHYS_PFN(phys)), tag_of(dev, PHYS_PFN(address)));
 	xa_lock_irqsave(&forgotten->pages, flags);
 	old = __xa_store(&forgotten->pages, PHYS_PFN(address), xa_mk_value(phys + get_order(size)),
 			 GFP_ATOMIC | __GFP_NOWARN);
@@ -90,12 +97,12 @@ dma_addr_t rf_map_and_tag(struct device *dev, RF_BUFFER, size_t size,
 			  enum dma_data_direction direction, unsigned long attrs)
 {
 	dma_addr_t address = rf_map_page(dev, RF_BUFFER_ARGUMENTS, size, direction, attrs);
-	u64 phys = rf_buffer_phys();
+	u64 start = rf_buffer_phys();
 
 	if (address == DMA_MAPPING_ERROR || direction != DMA_FROM_DEVICE ||
-	    !(attrs & DMA_ATTR_SKIP_CPU_SYNC) || offset_in_page(phys | address) ||
-	    size != PAGE_SIZE << get_order(size) || !rf_is_fresh(phys) ||
-	    add_entry(dev, address, phys, size))
+	    !(attrs & DMA_ATTR_SKIP_CPU_SYNC) || offset_in_page(start | address) ||
+	    size != PAGE_SIZE << get_order(size) || !rf_is_fresh(start) ||
+	    add_entry(dev, address, start, size))
 		return address;
 	rf_unmap_page(dev, address, size, direction, attrs);
 	return DMA_MAPPING_ERROR;
@@ -105,7 +112,7 @@ void rf_unmap_tagged(struct device *dev, dma_addr_t address, size_t size,
 		     enum dma_data_direction direction, unsigned long attrs)
 {
 	if (direction == DMA_FROM_DEVICE)
-		take_entry(&device_of(dev)->forgotten, PHYS_PFN(address), false);
+		take_entry(dev, PHYS_PFN(address), false);
 	rf_unmap_page(dev, address, size, direction, attrs);
 }
 

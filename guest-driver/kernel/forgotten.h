@@ -18,7 +18,7 @@ struct rf_forgotten {
 void rf_forgotten_init(struct rf_forgotten *forgotten);
 /* Unmaps what the group's drivers have freed by now. */
 void rf_forgotten_sweep(struct rf_group *group);
-/* The device's driver has gone. Unmaps all the receive pages that it had. */
+/* The device's driver has gone, or has stopped its interface. Unmaps all the receive pages that it had. */
 void rf_forgotten_release(struct device *dev);
 
 #endif

@@ -67,8 +67,10 @@ static int netdev_changed(struct notifier_block *block, unsigned long event, voi
 	if (event != NETDEV_PRE_UP)
 		return NOTIFY_DONE;
 	group = group_behind(netdev_notifier_info_to_dev(info)->dev.parent);
-	if (group && READ_ONCE(group->nr_devices) == 1 && !rf_has_running_nic(group))
+	if (group && READ_ONCE(group->nr_devices) == 1 && !rf_has_running_nic(group)) {
+		rf_forgotten_release(&group->devices[0]->dev);
 		rf_domain_note_closed(&group->domain);
+	}
 	return NOTIFY_DONE;
 }
 

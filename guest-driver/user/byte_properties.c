@@ -338,6 +338,49 @@ static void neither_direction_starves(const struct rf_geometry *geometry)
 	free(page);
 }
 
+static bool always(void)
+{
+	return true;
+}
+
+/* Its writes are what frees memory. */
+static void a_disk_goes_on_without_memory(const struct rf_geometry *geometry)
+{
+	struct ringfence_policy policy = {
+		.id = RINGFENCE_POLICY_BOUNCE,
+		.flush_batch = 1,
+		.cache_granules = 32768,
+		.most_granules = 32768,
+		.ram_end = PAGE_SIZE,
+	};
+	u8 *memory = aligned_alloc(PAGE_SIZE, RF_DISK_SEGMENT_BYTES + PAGE_SIZE);
+
+	memset(&run, 0, sizeof(run));
+	host_reset(geometry, 1, U64_MAX);
+	start_domain(&run.domain, &run.link, 1, geometry, &policy);
+	run.domain.copies_for_disk = true;
+	rf_domain_sweep(&run.domain, false);
+	rf_memory_is_short = always;
+	for (unsigned int i = 0; i < 16; i++) {
+		u64 size = PAGE_SIZE * (1 + random_below(RF_DISK_SEGMENT_BYTES / PAGE_SIZE));
+		struct buffer buffer = { .segment = { (uintptr_t)memory + 512 * random_below(8), size } };
+		struct rf_map_request request = {
+			&buffer.segment, 1, READS, U64_MAX, .is_list = true,
+			.traits = rf_driver_find("ahci")->traits,
+		};
+
+		memset(memory, i, RF_DISK_SEGMENT_BYTES + PAGE_SIZE);
+		check(!rf_map(&run.domain, &request));
+		device(&buffer, 0, size, memory, READS);
+		unmap_address(buffer.segment.address, size);
+	}
+	rf_memory_is_short = NULL;
+	rf_domain_destroy(&run.domain);
+	rf_link_destroy(&run.link);
+	check(!host_pages());
+	free(memory);
+}
+
 /* The cap is for what no buffer needs. */
 static void copies_in_use_pass_the_cap(const struct rf_geometry *geometry)
 {
@@ -413,7 +456,7 @@ void run_seed(u64 seed)
 		rf_domain_sweep(&run.domain, true);
 	if (!run.grants)
 		for (unsigned int i = 0; i < RF_ACCESS_KINDS; i++)
-			spares += rf_pools_of(run.domain.setup->stores[0])->nr_spares[i];
+			spares += rf_pools_of(run.domain.setup->stores[0])->spares[i][0].count;
 	check(host_pages() == spares * RF_CHUNK_PAGES);
 	for (u64 page = 0; run.grants && page < run.grants->count; page++)
 		check(!run.grants->table[page].state);
@@ -423,5 +466,6 @@ void run_seed(u64 seed)
 	if (policy.id == RINGFENCE_POLICY_BOUNCE) {
 		neither_direction_starves(&geometry);
 		copies_in_use_pass_the_cap(&geometry);
+		a_disk_goes_on_without_memory(&geometry);
 	}
 }

@@ -46,12 +46,12 @@ impl Policy {
         all
     }
 
-    /// The policy whose protection the tenant gets. Without a single copy, that is `single-use`.
-    pub fn in_effect(&self, uncopied: Uncopied) -> Self {
-        match self.copies_by_table() && uncopied.is_all {
-            true => Self::new(&catalog::VIRTIO_SPEC),
-            false => self.clone(),
-        }
+    /// As [`Self::loses_with`], where a buffer that is not copied has only `single-use`'s protection.
+    pub fn loses_for(&self, other: &Self, uncopied: Uncopied) -> Vec<Hazard> {
+        let in_place = Self::new(&catalog::VIRTIO_SPEC);
+        let (ours, theirs) = (self.copies_by_table(), other.copies_by_table());
+        let from = if ours && uncopied.is_all { &in_place } else { self };
+        from.loses_with(if theirs && !ours && uncopied.is_any { &in_place } else { other })
     }
 
     /// What this policy stops, and the other does not or only after a flush.
@@ -82,13 +82,14 @@ fn a_thrashing_cache_is_offered_a_larger_cap_and_nothing_drops_a_limit() {
 fn an_unknown_driver_makes_bounce_as_dear_and_as_weak_as_single_use() {
     let [bounce, all, single_use] =
         ["bounce", "bounce,copy=all", "single-use"].map(|it| it.parse::<Policy>().unwrap());
-    let uncopied = Uncopied { parts: [1.0; 2], is_all: true };
+    let uncopied = Uncopied { parts: [1.0; 2], is_all: true, is_any: true };
     let setting = crate::Setting { uncopied, ..Default::default() };
     let load = Load { maps_out: 1000, maps_in: 1000, ..Load::default() };
     let cost = |it: &Policy| it.expected_cost(&load, &single_use, setting).total();
     assert_eq!(cost(&bounce), cost(&single_use));
     assert!(cost(&all) < cost(&bounce) / 10.0);
-    assert_eq!(bounce.in_effect(uncopied).loses_with(&single_use), []);
+    assert_eq!(bounce.loses_for(&single_use, uncopied), []);
+    assert_eq!(all.loses_for(&bounce, uncopied), all.loses_with(&single_use));
     assert!(!bounce.alternatives(&load).contains(&all));
     assert!(bounce.alternatives(&Load { maps_in_place: 2000, ..load }).contains(&all));
 }

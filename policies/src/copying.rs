@@ -87,6 +87,8 @@ pub struct Uncopied {
     pub parts: [f64; 2],
     /// Whether no buffer of any device is copied.
     pub is_all: bool,
+    /// Whether some device has buffers of its data path in place.
+    pub is_any: bool,
 }
 
 impl Uncopied {
@@ -97,7 +99,9 @@ impl Uncopied {
             uncovered.count() as f64 / devices.len().max(1) as f64
         };
         let is_all = !devices.is_empty() && devices.iter().all(|it| it.copied.is_empty());
-        Self { parts: [0, 1].map(part), is_all }
+        let is_any =
+            devices.iter().any(|it| it.copied.is_empty() || it.in_place != [BufferKind::Other]);
+        Self { parts: [0, 1].map(part), is_all, is_any }
     }
 }
 
@@ -144,10 +148,13 @@ mod tests {
 
     #[test]
     fn only_what_needs_a_map_for_each_transfer_counts_as_uncopied() {
-        let (mlx5, qede) = (row(&[Transmit], &[ReceivePages]), row(&[Transmit], &[ReceiveBuffers]));
-        let unknown = row(&[], &[]);
-        assert_eq!(Uncopied::of(&[&mlx5]), Uncopied::default());
-        assert_eq!(Uncopied::of(&[&mlx5, &qede]), Uncopied { parts: [0.0, 0.5], is_all: false });
-        assert_eq!(Uncopied::of(&[&unknown]), Uncopied { parts: [1.0; 2], is_all: true });
+        let igb = row(&[Transmit, ReceivePages], &[Other]);
+        let mlx5 = row(&[Transmit], &[ReceivePages, Other]);
+        let (qede, unknown) = (row(&[Transmit], &[ReceiveBuffers, Other]), row(&[], &[Other]));
+        let some = |parts, is_all| Uncopied { parts, is_all, is_any: true };
+        assert_eq!(Uncopied::of(&[&igb]), Uncopied::default());
+        assert_eq!(Uncopied::of(&[&mlx5]), some([0.0; 2], false));
+        assert_eq!(Uncopied::of(&[&mlx5, &qede]), some([0.0, 0.5], false));
+        assert_eq!(Uncopied::of(&[&unknown]), some([1.0; 2], true));
     }
 }

@@ -85,18 +85,33 @@ static __always_inline bool needs_placing(u32 traits, u64 size)
 	       (traits & RF_NEEDS_OFFSET || size < RF_PADDED_BYTES);
 }
 
+static __always_inline u64 map_received(struct rf_store *const *stores, u64 phys, u64 size,
+					u32 access, u64 dma_mask, u32 traits)
+{
+	/* XDP's pages have to be cleared, and so go the long way. */
+	if (likely(traits & rf_nic_kind(traits, access, phys) & ~RINGFENCE_KIND_XDP_PAGES))
+		return rf_copy_map_plain(stores, phys, size, access, dma_mask,
+					 traits | RF_STARTS_EMPTY);
+	return rf_map_plain(stores, phys, size, access, dma_mask, traits);
+}
+
+/* Apart, so that the other directions need no stack. */
+static noinline u64 map_both_ways(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
+				  u64 dma_mask, u32 traits)
+{
+	return map_received(stores, phys, size, RF_BOTH_WAYS, dma_mask, traits);
+}
+
 /* The short way is for a NIC's packets. */
 static u64 map_plain_by_table(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
 			      u64 dma_mask, u32 traits)
 {
-	if (access == VIRTIO_IOMMU_MAP_F_READ) {
-		if (likely(traits & rf_nic_kind(traits, access, phys) && !needs_placing(traits, size)))
-			return rf_copy_map_plain(stores, phys, size, access, dma_mask, traits);
-	} else if (access != RF_BOTH_WAYS || !(traits & RF_SKIPS_SYNC)) {
-		if (likely(traits & rf_nic_kind(traits, access, phys)))
-			return rf_copy_map_plain(stores, phys, size, access, dma_mask,
-						 traits | RF_STARTS_EMPTY);
-	}
+	if (access == VIRTIO_IOMMU_MAP_F_WRITE)
+		return map_received(stores, phys, size, access, dma_mask, traits);
+	if (access != VIRTIO_IOMMU_MAP_F_READ)
+		return map_both_ways(stores, phys, size, access, dma_mask, traits);
+	if (likely(traits & rf_nic_kind(traits, access, phys) && !needs_placing(traits, size)))
+		return rf_copy_map_plain(stores, phys, size, access, dma_mask, traits);
 	return rf_map_plain(stores, phys, size, access, dma_mask, traits);
 }
 

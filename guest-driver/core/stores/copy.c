@@ -23,13 +23,16 @@ static __always_inline void move(void *to, const void *from, u64 length)
 	asm volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(words) : : "memory");
 }
 
-static void zero(void *to, u64 length)
+static __always_inline void zero(void *to, u64 length)
 {
-	u64 words = RF_CHECKS_MEMORY ? 0 : length / 8;
+	u64 words = length / 8;
 
-	length -= 8 * words;
+	if (RF_CHECKS_MEMORY || unlikely(!words)) {
+		memset(to, 0, length);
+		return;
+	}
+	__builtin_memset(to + length - 8, 0, 8);
 	asm volatile("rep stosq" : "+D"(to), "+c"(words) : "a"(0ULL) : "memory");
-	memset(to, 0, length);
 }
 
 static void *pooled_at(const struct rf_chunk *chunk, u64 at)
@@ -65,8 +68,8 @@ static noinline void pass_in_pieces(struct rf_chunk *chunk, u64 at, u64 done, u6
 }
 
 /* Returns how many of the bytes are the buffer's. It leaves the others alone. */
-static u64 copy(struct rf_store *store, struct rf_chunk *chunk, u64 address, u64 size,
-		enum transfer transfer)
+static __always_inline u64 copy(struct rf_store *store, struct rf_chunk *chunk, u64 address,
+				u64 size, enum transfer transfer)
 {
 	u64 at = rf_chunk_offset(chunk, address);
 	const struct rf_slot *slot = slot_at(chunk, address);

@@ -73,9 +73,14 @@ struct rf_pools {
 	atomic_t pages_by_access[RF_ACCESS_KINDS];
 	/* Taken after a lane's lock. */
 	spinlock_t spares_lock;
-	struct rf_chunk *spares[RF_ACCESS_KINDS];
-	/* With those that pools have taken. */
-	unsigned int nr_spares[RF_ACCESS_KINDS];
+	/* For each access: those of one chunk's size, and the large ones. */
+	struct rf_spares {
+		struct rf_chunk *first;
+		/* With those that pools have taken. */
+		unsigned int count;
+	} spares[RF_ACCESS_KINDS][2];
+	/* The domain's `copies_for_disk` when the spares were last made. */
+	bool has_disk;
 };
 
 static inline struct rf_pools *rf_pools_of(struct rf_store *store)

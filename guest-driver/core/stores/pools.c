@@ -24,8 +24,8 @@ static void pools_sweep(struct rf_store *store, bool ages)
 		rf_pools_shrink(pools, 0);
 	else if (ages)
 		rf_pools_shrink(pools, RF_AGINGS_PER_IDLE_TIME);
-	/* The host may have had no room for the spares at first. */
-	if (store->is_retired || ages)
+	/* The host may have had no room for the spares at first, and a disk's driver may have come. */
+	if (store->is_retired || ages || pools->has_disk != store->domain->copies_for_disk)
 		rf_spares_keep(pools, store->is_retired ? 0 : pools->cap);
 }
 

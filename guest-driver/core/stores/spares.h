@@ -2,7 +2,8 @@
 /*
  * A few chunks that stay mapped for sending, and as many for receiving. A pool gets one when it
  * cannot grow. So neither direction stops because the other has used up the cap, the guest's
- * memory, or what the host will pin.
+ * memory, or what the host will pin. A disk also gets a large one for each direction, because its
+ * writes are what frees memory.
  */
 #ifndef RF_SPARES_H
 #define RF_SPARES_H

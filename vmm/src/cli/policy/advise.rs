@@ -108,10 +108,10 @@ fn causes(now: &Watched) -> Vec<String> {
 async fn choice(name: &TenantName, now: &Watched, policy: Policy) -> anyhow::Result<Choice> {
     let wish =
         SetPolicy { policy: policy.to_string(), dry_run: true, timeout_ms: None, for_ms: None };
-    let [present, other] = [&now.policy, &policy].map(|it| it.in_effect(now.setting.uncopied));
+    let lost = now.policy.loses_for(&policy, now.setting.uncopied);
     Ok(Choice {
         cycles: policy.expected_cost(&now.load, &now.policy, now.setting).total(),
-        gives_up: present.loses_with(&other).into_iter().map(|hazard| hazard.name()).collect(),
+        gives_up: lost.into_iter().map(|hazard| hazard.name()).collect(),
         refusal: match client::set_policy(name, &wish).await?.outcome {
             Outcome::Done { .. } => None,
             Outcome::Refused { reason } | Outcome::TimedOut { reason } => Some(reason),
