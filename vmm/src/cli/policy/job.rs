@@ -83,7 +83,7 @@ impl Job {
 
     /// After a failure. A tenant that does not answer may yet act on the request.
     async fn may_still_switch(&self, name: &TenantName) -> bool {
-        let status = client::get::<TenantStatus>(name, api::STATUS, client::PATIENCE_AMONG_MANY);
+        let status = client::get::<TenantStatus>(name, api::STATUS, client::PATIENCE);
         let Ok(TenantStatus { protection, .. }) = status.await else { return true };
         protection.busy || protection.requested_policy == self.policy.to_string()
     }
