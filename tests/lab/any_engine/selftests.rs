@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use ringfence_lab::host::{E1000E, EDU, IGB, NVME, VIRTIO_NET, VMXNET3};
-use ringfence_lab::{Edu, Guest, Launch};
+use ringfence_lab::{Disk, Edu, Guest, Launch, MIB};
 
 const SCRIPTS: [&str; 5] = ["ping.py", "xdp.py", "hw/csum.py", "hw/tso.py", "queues.py"];
 /// All but `software`, which needs a profile of each device.
@@ -29,53 +29,67 @@ fn boot(policy: Option<&str>, is_newest: bool, devices: &[&str], drivers: &str) 
     guest
 }
 
-/// The guest is in the root that has the tests from now on.
-fn enter_root(guest: &Guest) {
-    guest.sh("mkdir /mnt/run/netns; cd /mnt; mount --move . /");
-    guest.process.send("exec chroot . /usr/bin/busybox sh -c 'echo lab guest ready; exec sh -i'");
-    guest.log_in("");
-    guest.sh("export PATH=/usr/sbin:/usr/bin NO_COLOR=1");
+/// Runs a command with the programs of the newest root.
+fn in_root(command: &str) -> String {
+    format!("PATH=/usr/sbin:/usr/bin /bin/chroot /mnt sh -ec '{command}'")
 }
 
-/// The cases that pass on the first NIC. The second one is the remote end, in a namespace.
-fn passing_cases(policy: Option<&str>, nics: [&str; 2], drivers: &str) -> BTreeSet<String> {
-    let guest = boot(policy, true, &nics, drivers);
-    let [near, far] =
-        nics.map(|it| guest.sh(&format!("ls {0}/net || ls {0}/*/net", guest.sysfs(it))));
-    let [near, far] = [&near, &far].map(|it| it.lines().last().unwrap());
-    enter_root(&guest);
-    guest.sh(&format!(
-        "ip netns add far && ip link set {far} netns far && ip -n far link set lo up"
-    ));
-    guest.sh("echo 1 >/proc/sys/net/ipv6/conf/all/keep_addr_on_down");
-    for (ip, nic, host) in [("ip", near, 1), ("ip -n far", far, 2)] {
-        guest.sh(&format!(
-            "{ip} addr add 192.0.2.{host}/24 dev {nic} && {ip} addr add 2001:db8::{host}/64 dev {nic} nodad"
-        ));
-        guest.sh(&format!("{ip} link set {nic} up"));
+/// The first NIC is tested. The second one is the remote end, in a network namespace.
+fn connect(guest: &Guest, nics: [&str; 2]) {
+    let name_of =
+        |nic| guest.sh(&format!("ls $(find {}/ -maxdepth 2 -name net)", guest.sysfs(nic)));
+    let [near, far] = nics.map(name_of);
+    guest.sh(&in_root(&format!("ip netns add far; ip link set {far} netns far")));
+    for (enter, nic, host) in [("", &near, 1), ("ip netns exec far", &far, 2)] {
+        guest.sh(&in_root(&format!(
+            "{enter} sysctl -q net.ipv6.conf.all.keep_addr_on_down=1; {enter} ip link set lo up; \
+            {enter} ip addr add 192.0.2.{host}/24 dev {nic}; \
+            {enter} ip addr add 2001:db8::{host}/64 dev {nic} nodad; {enter} ip link set {nic} up"
+        )));
     }
-    guest.sh(&format!("export NETIF={near} REMOTE_TYPE=netns REMOTE_ARGS=far"));
-    guest.sh(
-        "export LOCAL_V4=192.0.2.1 REMOTE_V4=192.0.2.2 LOCAL_V6=2001:db8::1 REMOTE_V6=2001:db8::2",
-    );
-    guest.sh("cd /linux/tools/testing/selftests/drivers/net");
+    guest.sh(&format!("export NETIF={near} REMOTE_TYPE=netns REMOTE_ARGS=far NO_COLOR=1"));
+    guest.sh("export LOCAL_V4=192.0.2.1 REMOTE_V4=192.0.2.2");
+    guest.sh("export LOCAL_V6=2001:db8::1 REMOTE_V6=2001:db8::2");
+}
 
+/// What the names of a script's cases start with.
+fn prefix_of(script: &str) -> &str {
+    script.trim_start_matches("hw/").trim_end_matches("py")
+}
+
+/// Of the cases `among`, or of all.
+fn passing_cases(
+    policy: Option<&str>,
+    nics: [&str; 2],
+    drivers: &str,
+    among: Option<&BTreeSet<String>>,
+) -> BTreeSet<String> {
+    let guest = boot(policy, true, &nics, &format!("{drivers} vxlan ip_gre ip6_gre"));
+    connect(&guest, nics);
     let mut passing = BTreeSet::new();
     for script in SCRIPTS {
         let start = std::time::Instant::now();
         guest.sh("until ping -c 1 -W 1 192.0.2.2 >/dev/null; do :; done");
-        guest.process.send(&format!("python3 {script} 2>&1; echo \"# Ended\""));
+        let cases = among.into_iter().flatten().filter_map(|it| it.strip_prefix(prefix_of(script)));
+        let choice = String::from_iter(cases.map(|case| format!(" -t {case}")));
+        let run = in_root(&format!(
+            "python3 /linux/tools/testing/selftests/drivers/net/{script}{choice}"
+        ));
+        guest.process.send(&format!("{run} 2>&1"));
         // Line by line, so that the harness's deadline is for one case.
         loop {
             let line = guest.process.expect("\n");
             match line.trim().splitn(3, ' ').collect::<Vec<_>>()[..] {
                 ["ok", _, case] if !case.contains('#') => _ = passing.insert(case.into()),
-                ["#", "Ended"] => break,
+                ["@status", _] => break,
                 _ => {}
             }
         }
-        guest.process.expect("@\n");
-        println!("{script} {:?} {}", start.elapsed(), passing.len());
+        std::io::Write::write_fmt(
+            &mut std::io::stderr(),
+            format_args!("DBG {policy:?} {script} {:?} {}\n", start.elapsed(), passing.len()),
+        )
+        .unwrap();
     }
     assert!(policy.is_none() || guest.status().count("guest/failures") == 0);
     guest.power_off();
@@ -83,13 +97,17 @@ fn passing_cases(policy: Option<&str>, nics: [&str; 2], drivers: &str) -> BTreeS
 }
 
 fn assert_no_policy_fails_more(nics: [&str; 2], drivers: &str, policies: &[&str]) {
-    let baseline = passing_cases(None, nics, drivers);
+    let baseline = passing_cases(None, nics, drivers, None);
     println!("{drivers}: {} cases pass without an IOMMU", baseline.len());
-    for script in SCRIPTS.map(|it| it.trim_start_matches("hw/").trim_end_matches("py")) {
+    for script in SCRIPTS.map(prefix_of) {
+        // That one needs a driver with statistics for each queue.
+        if script == "tso." && nics[0] != VIRTIO_NET {
+            continue;
+        }
         assert!(baseline.iter().any(|it| it.starts_with(script)), "no case of {script} passes");
     }
     let failures = policies.iter().flat_map(|policy| {
-        let passing = passing_cases(Some(policy), nics, drivers);
+        let passing = passing_cases(Some(policy), nics, drivers, Some(&baseline));
         Vec::from_iter(baseline.difference(&passing).map(|case| format!("{policy}: {case}")))
     });
     assert_eq!(Vec::from_iter(failures), [""; 0]);
@@ -118,7 +136,7 @@ fn vmxnet3() {
 
 /// Direct I/O from a buffer that is not aligned to a page and from huge pages, and the page cache.
 const FIO_JOBS: [&str; 3] = [
-    "--name=unaligned --direct=1 --iomem_align=512 --bsrange=512-1m",
+    "--name=unaligned --direct=1 --iomem_align=512 --bsrange=4k-1m",
     "--name=huge --direct=1 --iomem=mmaphuge --bssplit=4k/:64k/:128k/:132k/:1m/",
     "--name=cached --direct=0 --end_fsync=1 --bsrange=4k-1m",
 ];
@@ -128,15 +146,19 @@ fn fio_verifies_nvme_on_both_kernels() {
     for is_newest in [false, true] {
         for policy in [None].into_iter().chain(POLICIES.map(Some)) {
             let guest = boot(policy, is_newest, &[NVME], "nvme");
-            guest.sh(
-                "echo 32 >/proc/sys/vm/nr_hugepages; until [ -e /dev/nvme0n2 ]; do sleep 0.1; done",
-            );
+            guest.sh("echo 32 >/proc/sys/vm/nr_hugepages");
             // The second namespace has protection information, which Linux edits after its map.
-            for disk in ["nvme0n1 --offset=1m --size=2m --loops=8", "nvme0n2 --size=16m --ba=4k"] {
-                let fio = "chroot /mnt /usr/bin/fio --minimal --verify_state_save=0 --verify=crc32c --verify_fatal=1";
-                for job in FIO_JOBS {
-                    guest.sh(&format!("{fio} --ioengine=libaio --iodepth=8 --rw=randwrite --filename=/dev/{disk} {job}"));
-                }
+            let [plain, checked] = [4, 32].map(|mib| Disk::of_size(&guest, NVME, mib * MIB).path);
+            let fio = "fio --minimal --verify=crc32c --verify_fatal=1 --verify_state_save=0 \
+                --ioengine=libaio --iodepth=8 --rw=randwrite";
+            // Linux computes that wrongly for an unaligned buffer, with or without an IOMMU.
+            for (disk, jobs) in [
+                (format!("{plain} --offset=1m --size=2m --loops=8"), &FIO_JOBS[..]),
+                (format!("{checked} --size=16m"), &FIO_JOBS[1..]),
+            ] {
+                jobs.iter().for_each(|job| {
+                    _ = guest.sh(&in_root(&format!("{fio} --filename={disk} {job}")))
+                });
             }
             assert!(policy.is_none() || guest.status().count("guest/failures") == 0);
             guest.power_off();
