@@ -33,7 +33,7 @@ $(SHARE)/user-drivers.cpio: ci/lab/guest-init $(MODULES) always
 		$(CURDIR)/$(SHARE)/bin/ringfence $(CURDIR)/$(SHARE)/bin/user-edu
 
 $(SHARE)/devices.cpio: ci/lab/guest-init $(MODULES)
-	ci/lab/make-initramfs $@ $< $(GUEST) e1000 8139cp pcnet32 ahci sd_mod xhci_pci usb_storage vmw_pvscsi
+	ci/lab/make-initramfs $@ $< $(GUEST) e1000 8139cp pcnet32 ahci sd_mod xhci_pci usb_storage megaraid_sas
 
 # With a kernel and an initramfs for kexec.
 $(SHARE)/life.cpio: ci/lab/guest-init $(SHARE)/guest.cpio $(SHARE)/reflect.o

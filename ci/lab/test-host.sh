@@ -66,7 +66,8 @@ for disk in nvme sata usb scsi; do
     truncate -s 4M "$share/$disk.img"
 done
 truncate -s 512M /tmp/swap.img
-truncate -s 32M /tmp/checked.img
+# 32 MiB, and 8 bytes of protection information for each block.
+truncate -s $((8192 * (4096 + 8))) /tmp/checked.img
 
 add_nic igb igb 3
 add_nic e1000e e1000e 4
@@ -82,7 +83,7 @@ if [ "$host" = standard ]; then
         -device ich9-ahci,id=sata,addr=1a
         -drive "if=none,id=sata_disk,file=$share/sata.img,format=raw" -device ide-hd,drive=sata_disk,bus=sata.0
         -drive if=none,id=swap,file=/tmp/swap.img,format=raw -device ide-hd,drive=swap,bus=sata.1
-        -device pvscsi,id=scsi,addr=f
+        -device megasas,id=scsi,addr=f
         -drive "if=none,id=scsi_disk,file=$share/scsi.img,format=raw" -device scsi-hd,drive=scsi_disk,bus=scsi.0
         -device qemu-xhci,id=usb,addr=1b
         -drive "if=none,id=usb_disk,file=$share/usb.img,format=raw" -device usb-storage,drive=usb_disk,bus=usb.0

@@ -70,7 +70,12 @@ impl Guest {
 
     /// The tenant's events so far, as lines of JSON.
     pub fn events(&self) -> String {
-        crate::host::sh(&format!("timeout 2 ringfence events {} || true", self.name))
+        let mut events = String::new();
+        crate::wait_until("the command has printed them", || {
+            events = crate::host::sh(&format!("timeout 2 ringfence events {} || true", self.name));
+            !events.is_empty()
+        });
+        events
     }
 
     /// `ringfence VERB NAME`, which must succeed.

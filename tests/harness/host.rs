@@ -22,7 +22,7 @@ pub const E1000: &str = "0000:00:18.0";
 pub const RTL8139: &str = "0000:00:19.0";
 /// Neither driver is in the frontend's table. The second has a disk like [`NVME`]'s.
 pub const PCNET: &str = "0000:00:0e.0";
-pub const PVSCSI: &str = "0000:00:0f.0";
+pub const MEGARAID: &str = "0000:00:0f.0";
 /// Both have a disk like [`NVME`]'s. The first also has one of 512 MiB, for swap.
 pub const AHCI: &str = "0000:00:1a.0";
 pub const XHCI: &str = "0000:00:1b.0";
@@ -40,6 +40,14 @@ pub fn external(variable: &str) -> Option<String> {
         std::io::stderr().write_all(format!("SKIPPED without {variable}: ").as_bytes()).unwrap();
     }
     path
+}
+
+/// `ringfence list` gives a tenant only a moment to answer, so one call can miss it.
+#[track_caller]
+pub fn await_listed(text: &str) {
+    crate::wait_until(&format!("the list has {text:?}"), || {
+        sh("ringfence list || true").contains(text)
+    });
 }
 
 /// The memory that every process has pinned, in KiB.

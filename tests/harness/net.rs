@@ -148,16 +148,29 @@ impl<'a> Nic<'a> {
         self.guest.number(&format!("cat /sys/class/net/{}/carrier_changes", self.interface))
     }
 
-    /// Pings the peer all the while, and says how many got no answer.
-    pub fn pings_lost(&self, meanwhile: impl FnOnce()) -> u64 {
-        let await_more = "n=$(wc -l </tmp/pings); until [ $(wc -l </tmp/pings) -gt $((n + 3)) ]; do sleep 0.05; done";
-        self.guest
-            .sh(&format!(": >/tmp/pings; (ping -i 0.02 {PEER} >>/tmp/pings &); {await_more}"));
+    /// Pings the peer all the while, and has each ping answered. The kernel counts them, because
+    /// ping's small socket drops answers whenever its vCPU stalls.
+    #[track_caller]
+    pub fn assert_loses_no_ping(&self, meanwhile: impl FnOnce()) {
+        let counts = || {
+            let pick = "awk '/^Icmp:/ { for (i = 2; i <= NF; i++) if (name[i]) count[name[i]] = $i; else name[i] = $i } \
+                END { print count[\"OutEchos\"], count[\"InEchoReps\"] }' /proc/net/snmp";
+            let line = self.guest.sh(pick);
+            let (sent, answered) = line.split_once(' ').unwrap();
+            [sent, answered].map(|count| count.parse::<i64>().unwrap())
+        };
+        let await_more = || {
+            let [_, answered] = counts();
+            crate::wait_until("pings are answered", || counts()[1] > answered + 3);
+        };
+        let unanswered = || counts().into_iter().reduce(|sent, answered| sent - answered);
+        let before = unanswered();
+        self.guest.sh(&format!("(ping -q -i 0.02 {PEER} >/dev/null &)"));
+        await_more();
         meanwhile();
-        self.guest.sh(&format!("{await_more}; killall ping"));
-        self.guest.number(
-            "awk -F 'seq=' 'NF > 1 { n++; last = $2 + 0 } END { print last + 1 - n }' /tmp/pings",
-        )
+        await_more();
+        self.guest.sh("killall ping; while pidof ping >/dev/null; do sleep 0.05; done");
+        crate::assert_becomes("the pings without an answer", before, unanswered);
     }
 
     /// Sent and received.

@@ -58,7 +58,7 @@ fn under_direct_map_every_view_follows_where_it_puts_its_device() {
         let never_mapped = edu.alloc(1);
         assert_eq!(edu.write_lands(never_mapped, never_mapped), policy == "direct-map");
         assert_eq!(guest.status().text("policy_in_force"), Some(policy));
-        assert!(host::sh("ringfence list").contains(policy));
+        host::await_listed(policy);
         assert_eq!(guest.process.errors().contains("single-use"), policy == "single-use");
         assert_eq!(guest.events().contains("single-use"), policy == "single-use");
     };

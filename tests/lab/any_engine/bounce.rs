@@ -1,8 +1,8 @@
 //! `bounce`, which is the default: what its copies hide from a device, and its pools.
 
-use ringfence_lab::host::{self, EDU, IGB, NVME, NVME_IMAGE};
+use ringfence_lab::host::{self, EDU, IGB, NVME};
 use ringfence_lab::ways::*;
-use ringfence_lab::{Buffer, Direction, Edu, Guest, KIB, Launch, Nic, PAGE, wait_until};
+use ringfence_lab::{Buffer, Direction, Disk, Edu, Guest, KIB, Launch, Nic, PAGE, wait_until};
 
 /// RDMA's registrations, a part of one, and AF_XDP's frames are right even where all else is copied.
 fn a_processs_memory_stays_shared(edu: &Edu) {
@@ -112,14 +112,10 @@ fn no_driver_is_slow_or_grows_by_accident() {
 #[test]
 fn a_real_disk_moves_checked_data_and_shuts_down_by_default() {
     let guest = Launch::for_disks().device(NVME).boot("ringfence nvme");
-    guest
-        .sh("until [ -e /dev/nvme0n1 ]; do sleep 0.1; done; head -c 300000 /dev/urandom >/tmp/new");
-    let read = guest.sh("dd if=/dev/nvme0n1 bs=1M count=1 2>/dev/null | md5sum");
-    assert_eq!(read, host::sh(&format!("head -c 1M {NVME_IMAGE} | md5sum")));
-    // The image's last 512 KiB are no other test's.
-    guest.sh("dd if=/tmp/new of=/dev/nvme0n1 bs=512K seek=7 conv=fsync 2>/dev/null");
-    guest.sh("dd if=/dev/nvme0n1 bs=512K skip=7 iflag=direct 2>/dev/null | head -c 300000 | cmp - /tmp/new");
-    guest.sh("head -c 300000 /dev/zero | dd of=/dev/nvme0n1 bs=512K seek=7 conv=fsync 2>/dev/null");
+    let before = guest.status();
+    Disk::of(&guest, NVME).assert_carries_data();
+    // The disk has been read twice and written once.
+    assert!(guest.status().since(&before, "guest/bytes_copied") >= 2 * 768 * KIB + 512 * KIB);
     assert_eq!(guest.status().count("guest/failures"), 0);
 
     guest.assert_no_kernel_warning();
@@ -210,7 +206,7 @@ fn pools_are_per_vcpu_keep_nothing_of_earlier_buffers_and_grow_past_the_cap_and_
     // The cap is only for what no buffer needs.
     assert_eq!(first.run("hold", &[first.alloc(2 * CAP), 2 * CAP, SKIPS_SYNC]), 2 * CAP);
     let status = guest.status();
-    assert_eq!(status.count("guest/in_place"), 0);
+    assert_eq!(status.since(&before, "guest/in_place"), 0);
     assert_eq!(status.count("pinned_bytes"), 2 * CAP * PAGE + 2 * CHUNK);
     first.run("release", &[]);
     wait_until("the pools have shrunk", || guest.status().count("pinned_bytes") == 2 * CHUNK);

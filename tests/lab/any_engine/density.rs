@@ -12,19 +12,39 @@ fn reporting(policy: &str, memory: &str) -> Launch {
     Launch::new(policy).set("--memory", memory).set("--balloon", REPORTING).device(IGB)
 }
 
-/// Nine tenths of what the guest frees have to go, by the host kernel's account and by status.
-/// Returns the time that it took.
-fn assert_freed_memory_goes_back(guest: &Guest, cgroup: &Cgroup, mib: u64) -> Duration {
+/// The guest uses so many MiB and frees them. Linux reports only whole free blocks of 2 MiB, and
+/// how many it has depends on where it has put its other pages. The host has to get every one.
+/// Returns the time that it took, and the MiB that came back.
+fn free_and_await_every_block(
+    guest: &Guest,
+    cgroup: &Cgroup,
+    mib: u64,
+    while_used: impl Fn(),
+) -> (Duration, u64) {
+    /// What the tenant's processes need for themselves.
+    const OWN_MIB: u64 = 8;
+    const FREE_BLOCKS: &str =
+        "awk '{ mib += 2 * $14 + 4 * $15 } END { print mib }' /proc/buddyinfo";
     guest.use_memory("freed", mib);
-    let before = cgroup.used_mib();
-    wait_until("status shows it", || guest.resident_mib().abs_diff(cgroup.used_mib()) < 32);
+    while_used();
+    let (ram, before) = (guest.status().count("memory_bytes") / MIB, cgroup.used_mib());
     let start = Instant::now();
     guest.free_memory("freed");
-    let kept = before - mib * 9 / 10;
-    assert_becomes("the MiB that the host backs", kept, || cgroup.used_mib().max(kept));
-    let time = start.elapsed();
-    wait_until("status shows that", || guest.resident_mib() + mib * 8 / 10 <= before);
-    time
+    assert_becomes("the MiB of free blocks that the host still backs", 0, || {
+        (cgroup.used_mib() + guest.number(FREE_BLOCKS)).saturating_sub(ram + OWN_MIB)
+    });
+    let back = before - cgroup.used_mib();
+    assert!(back > mib / 2, "only {back} MiB were in free blocks, which proves little");
+    (start.elapsed(), back)
+}
+
+/// By the host kernel's account, and by status.
+fn assert_freed_memory_goes_back(guest: &Guest, cgroup: &Cgroup, mib: u64) -> (Duration, u64) {
+    let await_status =
+        || wait_until("status shows it", || guest.resident_mib().abs_diff(cgroup.used_mib()) < 32);
+    let outcome = free_and_await_every_block(guest, cgroup, mib, await_status);
+    await_status();
+    outcome
 }
 
 /// The exit code, and the reason for a failure.
@@ -55,6 +75,7 @@ fn freed_memory_goes_back_under_traffic_and_a_device_follows_the_new_pages() {
     guest.assert_memory_is_intact();
     assert_eq!(guest.status().count("host/refused"), 0);
 
+    wait_until("what that search has touched is back", || cgroup.used_mib() < 300);
     // All RAM is pinned only where there is memory for it.
     cgroup.set("memory.max", "400M");
     assert!(guest.forecast("direct-map").contains("the cgroup /dense has"));
@@ -155,10 +176,7 @@ mod long {
         let cgroup = Cgroup::new("dense");
         let guest = cgroup
             .boot(&Launch::by_default().set("--balloon", REPORTING), "ringfence virtio_balloon");
-        guest.use_memory("freed", 200);
-        let before = cgroup.used_mib();
-        guest.free_memory("freed");
-        wait_until("it is back", || cgroup.used_mib() + 180 <= before);
+        free_and_await_every_block(&guest, &cgroup, 200, || {});
         guest.power_off();
     }
 

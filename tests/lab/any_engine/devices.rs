@@ -19,7 +19,7 @@ const DEVICES: [Device; 11] = [
     (AHCI, "ahci sd_mod", Kind::Disk),
     (XHCI, "xhci_pci usb_storage", Kind::Disk),
     (PCNET, "pcnet32", Kind::Nic),
-    (PVSCSI, "vmw_pvscsi", Kind::Disk),
+    (MEGARAID, "megaraid_sas sd_mod", Kind::Disk),
     (NVME, "nvme", Kind::Disk),
     (RTL8139, "8139cp", Kind::Nic),
     (VMXNET3, "vmxnet3", Kind::NicThatKeeps),

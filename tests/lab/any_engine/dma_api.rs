@@ -35,9 +35,14 @@ fn sync(edu: &Edu) {
     edu.unmap(&whole);
 }
 
-fn scatter_list(guest: &Guest, edu: &Edu) {
+fn scatter_list(guest: &Guest, edu: &Edu, is_copied: bool) {
     const COUNT: u64 = 40;
     let pages = edu.alloc(2 * COUNT);
+    if is_copied {
+        // The pools grow a chunk at a time.
+        edu.run("map_list", &[pages, COUNT, 2 * PAGE]);
+        edu.run("unmap_list", &[]);
+    }
     for index in [0, COUNT - 1] {
         assert!(edu.changes(pages + 2 * index * PAGE, || {
             let before = guest.status();
@@ -89,7 +94,7 @@ fn whole_api(guest: &Guest, policy: &str) {
     single_and_page(&edu);
     sync(&edu);
     coherent(&edu, 48);
-    scatter_list(guest, &edu);
+    scatter_list(guest, &edu, policy.contains("copy=all"));
     narrow_masks(&edu);
     unloading(guest, &edu);
 }

@@ -91,8 +91,11 @@ fn an_operator_sees_what_is_copied_and_why_and_is_told_of_the_key() {
         "ringfence exporter --listen 127.0.0.1:9754 >/dev/null 2>&1 </dev/null &",
         "pkill -f '^ringfence exporter'",
     );
-    let metrics =
-        host::sh("curl -sf --retry 60 --retry-delay 1 --retry-connrefused 127.0.0.1:9754/metrics");
+    let mut metrics = String::new();
+    wait_until("the exporter has the tenant", || {
+        metrics = host::sh("curl -s 127.0.0.1:9754/metrics || true");
+        metrics.contains("ringfence_buffers_copied{")
+    });
     let [igb, edu] = [(IGB, "igb"), (EDU, "edu")].map(|(address, driver)| {
         format!(r#"{{tenant="{name}",device="{address}",driver="{driver}""#)
     });

@@ -61,7 +61,7 @@ fn the_frontend_tells_of_a_panic_and_the_guest_is_held_until_it_is_rebooted_or_s
     assert_becomes("its state", ("crashed".into(), 1), || state(&launch));
     events.expect(r#""event":"crashed""#);
     assert_is(&Status::of(launch.name()).0, "Status");
-    assert!(host::sh("ringfence list").contains(" crashed "));
+    host::await_listed(" crashed ");
     wait_until("it burns no core", || {
         let before = host::vcpu_ticks();
         std::thread::sleep(Duration::from_secs(1));

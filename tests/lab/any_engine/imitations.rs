@@ -119,7 +119,9 @@ impl<'a> Imitator<'a> {
         }
         let phys = edu.alloc(1);
         let address = edu.run("page_in", &[phys]);
-        self.assert_works_or_is_rejected("on-demand paging", || edu.shares(address, phys));
+        self.assert_works_or_is_rejected("on-demand paging", || {
+            edu.shares(address, phys) && edu.shares(address, phys)
+        });
         edu.unmap(&Buffer { phys, address, size: PAGE, direction: Direction::BothWays });
         self.enas_refill();
         self.peer_to_peer();
@@ -133,8 +135,14 @@ impl<'a> Imitator<'a> {
         edu.run("make_rings", &[RING_PAGES]);
         let fill =
             |pages| edu.run("fill_rings", &[pages, Direction::FromDevice as u64, SKIPS_SYNC]);
-        let steps = (1..=RING_PAGES / STEP_PAGES).map(|it| fill(it * STEP_PAGES));
-        let pages = steps.max().unwrap();
+        // It stops at the first failure, because the guest's log has a rate limit.
+        let mut pages = 0;
+        for goal in (1..=RING_PAGES / STEP_PAGES).map(|step| step * STEP_PAGES) {
+            pages = fill(goal);
+            if pages < goal {
+                break;
+            }
+        }
         for index in [0, pages / 2, pages - 1] {
             let [phys, address] =
                 ["page_phys", "ring_address"].map(|it| edu.run(it, &[index]) + 2048);

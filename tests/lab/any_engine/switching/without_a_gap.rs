@@ -1,7 +1,7 @@
 //! What a switch costs a NIC with a console on it, and a disk beside it.
 
 use ringfence_lab::host::{E1000E, IGB, NVME, NVME_IMAGE, VIRTIO_NET, VMXNET3};
-use ringfence_lab::{Guest, Launch, Nic, host, wait_until};
+use ringfence_lab::{Disk, Guest, Launch, Nic, host, wait_until};
 
 use super::refusals::assert_stays;
 
@@ -18,7 +18,8 @@ const LIVE_FROM_BOUNCE: [&str; 7] = [
 /// Reads the disk over and over, checks it, and writes a line to the console for each time.
 fn keep_busy(guest: &Guest, nic: &Nic) {
     let sum = host::sh(&format!("head -c 64K {NVME_IMAGE} | md5sum"));
-    let read = "dd if=/dev/nvme0n1 bs=32K count=2 iflag=direct 2>/dev/null | md5sum";
+    let disk = Disk::of(guest, NVME).path;
+    let read = format!("dd if={disk} bs=32K count=2 iflag=direct 2>/dev/null | md5sum");
     guest.sh(&format!("modprobe netconsole netconsole=@/{},@10.0.0.1/", nic.interface));
     guest.sh(
         "dmesg | grep -q 'network logging started' && : >/tmp/reads && : >/tmp/wrong && dmesg -n 4",
@@ -34,13 +35,13 @@ fn switch_beside_a_disk(address: &str, driver: &str, keeps_buffers: bool) {
     let launch = Launch::new("direct-map").vcpus(2).device(address).device(NVME);
     let guest = launch.cmdline("printk.devkmsg=on").boot(&format!("ringfence {driver} nvme"));
     let nic = Nic::up(&guest, address);
-    guest.sh("until [ -e /dev/nvme0n1 ]; do sleep 0.1; done");
     // The kernel's messages are not to mix with the test's own line.
     guest.sh("echo N >/sys/class/tty/ttyS0/console");
     keep_busy(&guest, &nic);
     let unnoticed = |switch: &dyn Fn()| {
         let links = nic.link_changes();
-        assert_eq!((nic.pings_lost(switch), nic.link_changes()), (0, links));
+        nic.assert_loses_no_ping(switch);
+        assert_eq!(nic.link_changes(), links);
     };
 
     if keeps_buffers {
