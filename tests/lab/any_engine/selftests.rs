@@ -6,7 +6,14 @@ use std::collections::BTreeSet;
 use ringfence_lab::host::{E1000E, EDU, IGB, NVME, VIRTIO_NET, VMXNET3};
 use ringfence_lab::{Disk, Edu, Guest, Launch, MIB};
 
-const SCRIPTS: [&str; 5] = ["ping.py", "xdp.py", "hw/csum.py", "hw/tso.py", "queues.py"];
+/// Each with its choice of cases. XDP's take minutes in emulation, so those over IPv6 are left out.
+const SCRIPTS: [(&str, &str); 5] = [
+    ("ping.py", ""),
+    ("xdp.py", "-T *ipv6 -T *adjst*"),
+    ("hw/csum.py", ""),
+    ("hw/tso.py", ""),
+    ("queues.py", ""),
+];
 /// All but `software`, which needs a profile of each device.
 const POLICIES: [&str; 5] = ["bounce", "single-use", "shared", "persistent", "direct-map"];
 
@@ -52,86 +59,80 @@ fn connect(guest: &Guest, nics: [&str; 2]) {
     guest.sh("export LOCAL_V6=2001:db8::1 REMOTE_V6=2001:db8::2");
 }
 
-/// What the names of a script's cases start with.
-fn prefix_of(script: &str) -> &str {
-    script.trim_start_matches("hw/").trim_end_matches("py")
+/// The cases that pass, of those that `choice` picks with the script's own flags.
+fn run_script(guest: &Guest, script: &str, choice: &str) -> BTreeSet<String> {
+    guest.sh("until ping -c 1 -W 1 192.0.2.2 >/dev/null; do :; done");
+    let folder = "/linux/tools/testing/selftests/drivers/net";
+    guest.process.send(&in_root(&format!("set -f; python3 {folder}/{script} {choice}")));
+    let mut passing = BTreeSet::new();
+    // Line by line, so that the harness's deadline is for one case.
+    loop {
+        let line = guest.process.expect("\n");
+        match line.trim().splitn(3, ' ').collect::<Vec<_>>()[..] {
+            ["ok", _, case] if !case.contains('#') => _ = passing.insert(case.into()),
+            ["@status", _] => return passing,
+            _ => {}
+        }
+    }
 }
 
-/// Of the cases `among`, or of all.
-fn passing_cases(
+fn with_connected_guest<T>(
     policy: Option<&str>,
-    nics: [&str; 2],
-    drivers: &str,
-    among: Option<&BTreeSet<String>>,
-) -> BTreeSet<String> {
-    let guest = boot(policy, true, &nics, &format!("{drivers} vxlan ip_gre ip6_gre"));
-    connect(&guest, nics);
-    let mut passing = BTreeSet::new();
-    for script in SCRIPTS {
-        let start = std::time::Instant::now();
-        guest.sh("until ping -c 1 -W 1 192.0.2.2 >/dev/null; do :; done");
-        let cases = among.into_iter().flatten().filter_map(|it| it.strip_prefix(prefix_of(script)));
-        let choice = String::from_iter(cases.map(|case| format!(" -t {case}")));
-        let run = in_root(&format!(
-            "python3 /linux/tools/testing/selftests/drivers/net/{script}{choice}"
-        ));
-        guest.process.send(&format!("{run} 2>&1"));
-        // Line by line, so that the harness's deadline is for one case.
-        loop {
-            let line = guest.process.expect("\n");
-            match line.trim().splitn(3, ' ').collect::<Vec<_>>()[..] {
-                ["ok", _, case] if !case.contains('#') => _ = passing.insert(case.into()),
-                ["@status", _] => break,
-                _ => {}
-            }
-        }
-        std::io::Write::write_fmt(
-            &mut std::io::stderr(),
-            format_args!("DBG {policy:?} {script} {:?} {}\n", start.elapsed(), passing.len()),
-        )
-        .unwrap();
-    }
+    nic: &str,
+    driver: &str,
+    steps: impl FnOnce(&Guest) -> T,
+) -> T {
+    let guest =
+        boot(policy, true, &[nic, E1000E], &format!("{driver} e1000e vxlan ip_gre ip6_gre"));
+    connect(&guest, [nic, E1000E]);
+    let outcome = steps(&guest);
     assert!(policy.is_none() || guest.status().count("guest/failures") == 0);
     guest.power_off();
-    passing
+    outcome
 }
 
-fn assert_no_policy_fails_more(nics: [&str; 2], drivers: &str, policies: &[&str]) {
-    let baseline = passing_cases(None, nics, drivers, None);
-    println!("{drivers}: {} cases pass without an IOMMU", baseline.len());
-    for script in SCRIPTS.map(prefix_of) {
-        // That one needs a driver with statistics for each queue.
-        if script == "tso." && nics[0] != VIRTIO_NET {
-            continue;
-        }
-        assert!(baseline.iter().any(|it| it.starts_with(script)), "no case of {script} passes");
-    }
-    let failures = policies.iter().flat_map(|policy| {
-        let passing = passing_cases(Some(policy), nics, drivers, Some(&baseline));
-        Vec::from_iter(baseline.difference(&passing).map(|case| format!("{policy}: {case}")))
+fn assert_no_policy_fails_more(nic: &str, driver: &str, policies: &[&str]) {
+    let baseline = with_connected_guest(None, nic, driver, |guest| {
+        SCRIPTS.map(|(script, choice)| (script, run_script(guest, script, choice)))
     });
-    assert_eq!(Vec::from_iter(failures), [""; 0]);
+    for (script, cases) in &baseline {
+        // That one needs a driver with statistics for each queue.
+        assert!(!cases.is_empty() || *script == "hw/tso.py" && nic != VIRTIO_NET, "{script}");
+    }
+    for policy in policies {
+        with_connected_guest(Some(policy), nic, driver, |guest| {
+            for (script, cases) in baseline.iter().filter(|(_, cases)| !cases.is_empty()) {
+                let names = cases.iter().map(|case| case.split_once('.').unwrap().1);
+                let choice = String::from_iter(names.map(|name| format!(" -t {name}")));
+                assert_eq!(run_script(guest, script, &choice), *cases, "under {policy}");
+            }
+        });
+    }
 }
 
 #[test]
 fn igb() {
-    assert_no_policy_fails_more(
-        [IGB, E1000E],
-        "igb e1000e",
-        &[&POLICIES[..], &["software"]].concat(),
-    );
+    assert_no_policy_fails_more(IGB, "igb", &[&POLICIES[..], &["software"]].concat());
 }
 
 /// It uses page_pool in this kernel.
 #[test]
 fn virtio_net() {
-    assert_no_policy_fails_more([VIRTIO_NET, E1000E], "virtio_net e1000e", &POLICIES);
+    assert_no_policy_fails_more(VIRTIO_NET, "virtio_net", &POLICIES);
+}
+
+/// These are the slowest cases, and only a copy could spoil them.
+#[test]
+fn xdp_grows_and_shrinks_packets_that_were_copied() {
+    with_connected_guest(Some("bounce"), VIRTIO_NET, "virtio_net", |guest| {
+        assert_eq!(run_script(guest, "xdp.py", "-t *adjst*ipv4").len(), 4);
+    });
 }
 
 /// Under XDP, its pages are copied both ways.
 #[test]
 fn vmxnet3() {
-    assert_no_policy_fails_more([VMXNET3, E1000E], "vmxnet3 e1000e", &POLICIES[..1]);
+    assert_no_policy_fails_more(VMXNET3, "vmxnet3", &POLICIES[..1]);
 }
 
 /// Direct I/O from a buffer that is not aligned to a page and from huge pages, and the page cache.
