@@ -23,8 +23,9 @@ fn free_and_await_every_block(
 ) -> (Duration, u64) {
     /// What the tenant's processes need for themselves.
     const OWN_MIB: u64 = 8;
+    /// Linux reports nothing of a zone as small as the lowest one.
     const FREE_BLOCKS: &str =
-        "awk '{ mib += 2 * $14 + 4 * $15 } END { print mib }' /proc/buddyinfo";
+        "awk '$4 != \"DMA\" { mib += 2 * $14 + 4 * $15 } END { print mib }' /proc/buddyinfo";
     guest.use_memory("freed", mib);
     while_used();
     let (ram, before) = (guest.status().count("memory_bytes") / MIB, cgroup.used_mib());
