@@ -82,7 +82,6 @@ fn with_connected_guest<T>(
     let guest = boot(policy, true, &[nic, E1000E], &format!("{driver} e1000e"));
     connect(&guest, [nic, E1000E]);
     let outcome = steps(&guest);
-    assert!(policy.is_none() || guest.status().count("guest/failures") == 0);
     guest.power_off();
     outcome
 }
@@ -98,6 +97,12 @@ fn assert_no_policy_fails_more(nic: &str, driver: &str, policies: &[&str]) {
                 let names = cases.iter().map(|case| case.split_once('.').unwrap().1);
                 let choice = String::from_iter(names.map(|name| format!(" -t {name}")));
                 assert_eq!(run_script(guest, script, &choice), *cases, "under {policy}");
+                // For AF_XDP, virtio_net maps a variable of its module, whose address is not RAM's.
+                let may_fail = (*script, nic) == ("queues.py", VIRTIO_NET);
+                assert!(
+                    may_fail || guest.status().count("guest/failures") == 0,
+                    "{script}, {policy}"
+                );
             }
         });
     }
