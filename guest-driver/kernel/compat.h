@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Every difference between the kernels that the module builds on. Distributions backport features
+ * The differences between the kernels that the module builds on. Distributions backport features
  * one at a time, so nothing here goes by version: each RF_HAS_X is the answer to a test in probes.c.
  */
 #ifndef RF_COMPAT_H

@@ -33,9 +33,11 @@ struct rf_frontend {
 	struct iommu_device iommu;
 	/* Whether the firmware tells the IOMMU core which devices are ours. */
 	bool viot;
-	/* Covers the control queue. */
+	/* Covers the next two. Compaction takes it, so nothing is allocated under it. */
 	struct mutex control_lock;
 	struct virtqueue *control_queue;
+	/* A request and its reply. The callers' own buffers may be on a vmapped stack. */
+	u8 control_buffer[SZ_4K];
 	/* Whether the lanes' requests are kept from the host, for a sleep or a shutdown. */
 	bool is_cut_off;
 	/* No request is sent once the host has left one unanswered, or the queues are gone. */

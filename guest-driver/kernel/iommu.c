@@ -55,6 +55,20 @@ static void get_resv_regions(struct device *dev, struct list_head *regions)
 	}
 }
 
+/*
+ * At a rescan, Linux would give the BARs new addresses. With pci=nocrs those lie outside the
+ * windows of a VMM such as cloud-hypervisor, which then does not follow.
+ */
+static void keep_bar_addresses(struct pci_dev *pdev)
+{
+	for (int bar = 0; bar < PCI_STD_NUM_BARS; bar++) {
+		struct resource *resource = &pdev->resource[bar];
+
+		if (resource->start && !resource->parent && !(resource->flags & IORESOURCE_UNSET))
+			pci_claim_resource(pdev, bar);
+	}
+}
+
 static struct iommu_device *probe_device(struct device *dev)
 {
 	int error;
@@ -64,6 +78,8 @@ static struct iommu_device *probe_device(struct device *dev)
 	error = rf_endpoint_attach(registered, to_pci_dev(dev));
 	if (error)
 		return ERR_PTR(error);
+	if (!registered->viot)
+		keep_bar_addresses(to_pci_dev(dev));
 	/* So that it shuts down ahead of the IOMMU: a disk needs DMA for that. */
 	if (!device_link_add(dev, &registered->vdev->dev, DL_FLAG_STATELESS))
 		dev_err(dev, "ringfence cannot link to it, so its shutdown may lack DMA\n");

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The MEMORY request, and following its reply. */
+#include <linux/crash_dump.h>
 #include <linux/oom.h>
 
 #include "../core/map.h"
@@ -23,7 +24,7 @@ static int exchange(struct rf_memory *memory, const struct rf_range *ranges, uns
 		.type = cpu_to_le32(RINGFENCE_T_MEMORY),
 		.count = cpu_to_le32(count),
 		.flags = cpu_to_le32(READ_ONCE(memory->is_reporting) ? RINGFENCE_MEMORY_F_REPORT : 0),
-		.balloon_pages = cpu_to_le64(READ_ONCE(memory->balloon.pages)),
+		.balloon_pages = cpu_to_le64(atomic64_read(&memory->balloon.pages)),
 	} };
 
 	for (unsigned int i = 0; i < count; i++) {
@@ -68,23 +69,28 @@ static void follow(struct work_struct *work)
 		return;
 	if (READ_ONCE(memory->has_woken)) {
 		WRITE_ONCE(memory->has_woken, false);
-		rf_balloon_deflate(&memory->balloon, U64_MAX);
+		rf_balloon_empty(&memory->balloon);
 		rf_reporting_set(memory, false);
 		was_reporting = false;
 	}
-	held = READ_ONCE(memory->balloon.pages);
+	held = atomic64_read(&memory->balloon.pages);
 	if (exchange(memory, NULL, 0, &reply))
 		return;
 	flags = le32_to_cpu(reply.flags);
-	wanted = le64_to_cpu(reply.balloon_pages);
+	/* kdump's kernel has only its own small part of RAM, and the size was meant for all of it. */
+	wanted = is_kdump_kernel() ? 0 : le64_to_cpu(reply.balloon_pages);
+	if (wanted && !RF_CAN_BALLOON) {
+		pr_warn_once("ringfence: to give memory back, this kernel needs CONFIG_VIRTIO_BALLOON\n");
+		wanted = 0;
+	}
 	follow_added_ram(frontend_of(memory), PHYS_PFN(le64_to_cpu(reply.ram_end)));
-	WRITE_ONCE(memory->balloon.deflates_on_oom, flags & RINGFENCE_MEMORY_F_DEFLATE_ON_OOM);
+	rf_balloon_deflate_on_oom(&memory->balloon, flags & RINGFENCE_MEMORY_F_DEFLATE_ON_OOM);
 	rf_reporting_set(memory, flags & RINGFENCE_MEMORY_F_REPORT);
 
 	/* The next round tells the host what has changed. */
 	if (held != wanted)
 		queue_delayed_work(rf_workqueue, &memory->follow,
-				   rf_balloon_step(memory, wanted) ? 0 : RETRY_DELAY);
+				   rf_balloon_step(&memory->balloon, wanted) ? 0 : RETRY_DELAY);
 	else if (memory->is_reporting != was_reporting)
 		rf_memory_ask(memory);
 }
@@ -119,5 +125,5 @@ void rf_memory_stop(struct rf_memory *memory)
 	unregister_oom_notifier(&memory->balloon.on_oom);
 	cancel_delayed_work_sync(&memory->follow);
 	rf_reporting_set(memory, false);
-	rf_balloon_deflate(&memory->balloon, U64_MAX);
+	rf_balloon_empty(&memory->balloon);
 }

@@ -8,16 +8,18 @@
 #include <linux/workqueue.h>
 
 #include "../core/space.h"
+#include "compat_balloon.h"
 
 /* Of the largest blocks that are taken from the page allocator: the host's huge pages. */
 #define RF_BLOCK_ORDER 9
 
 struct rf_balloon {
-	/* Covers the next two. The OOM notifier takes it. */
-	spinlock_t lock;
-	struct list_head blocks;
-	u64 pages;
+	struct balloon_dev_info list;
+	/* With those that Linux has taken off the list to move them. */
+	atomic64_t pages;
+	/* It changes only while the balloon is empty. */
 	bool deflates_on_oom;
+	bool is_inflating;
 	struct notifier_block on_oom;
 };
 
@@ -27,8 +29,6 @@ struct rf_memory {
 	bool is_running;
 	struct page_reporting_dev_info reporter;
 	bool is_reporting;
-	/* Whether Linux may take pages for reported that the host has since backed again. */
-	bool has_stale_reports;
 	/* After a sleep, the host may be one that was given nothing. */
 	bool has_woken;
 	struct rf_balloon balloon;
@@ -49,11 +49,9 @@ void rf_reporting_set(struct rf_memory *memory, bool is_wanted);
 
 /* balloon.c */
 void rf_balloon_init(struct rf_balloon *balloon);
-/* Takes up to 2^order pages, unless the guest would be left with too few. */
-struct page *rf_take_spare_pages(unsigned int order, gfp_t gfp);
-/* Takes one step towards this size. False if the guest has no pages to spare. */
-bool rf_balloon_step(struct rf_memory *memory, u64 wanted);
-/* Returns the pages that it has freed, which may be more. */
-u64 rf_balloon_deflate(struct rf_balloon *balloon, u64 pages);
+/* Takes one step towards this size. False if no page could be taken or freed. */
+bool rf_balloon_step(struct rf_balloon *balloon, u64 wanted);
+void rf_balloon_empty(struct rf_balloon *balloon);
+void rf_balloon_deflate_on_oom(struct rf_balloon *balloon, bool is_wanted);
 
 #endif

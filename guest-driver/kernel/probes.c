@@ -22,8 +22,14 @@
 #endif
 #endif
 
+#if __has_include("linux/balloon.h")
+#include <linux/balloon.h>
+#else
+#include <linux/balloon_compaction.h>
+#endif
+
 void probe(struct device *dev, struct dma_map_ops *dma_ops, struct iommu_ops *iommu_ops,
-	   struct iommu_domain *domain)
+	   struct iommu_domain *domain, struct balloon_dev_info *balloon)
 {
 #ifdef PROBE_MUTEX_GUARD
 	guard(mutex)(&dev->mutex);
@@ -70,6 +76,22 @@ void probe(struct device *dev, struct dma_map_ops *dma_ops, struct iommu_ops *io
 #endif
 #ifdef PROBE_ATTACH_OLD_DOMAIN
 	domain->ops->attach_dev(domain, dev, domain);
+#endif
+
+	/* The balloon. */
+#ifdef PROBE_BALLOON_HEADER
+#if !__has_include("linux/balloon.h")
+#error "there is no such header"
+#endif
+#endif
+#ifdef PROBE_BALLOON_LOCK
+	(void)balloon->pages_lock;
+#endif
+#ifdef PROBE_BALLOON_INODE
+	(void)balloon->inode;
+#endif
+#ifdef PROBE_BALLOON_FINALIZE
+	(void)balloon_page_finalize;
 #endif
 
 	/* Virtio, timers and NICs. */

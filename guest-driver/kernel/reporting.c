@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Free page reporting. Linux lends out large free blocks, and the host drops their contents. */
+#include <linux/memory_hotplug.h>
 #include <linux/scatterlist.h>
 
 #include "frontend.h"
@@ -31,22 +32,33 @@ static int report(struct page_reporting_dev_info *reporter, struct scatterlist *
 	return count ? rf_give_back(memory, ranges, count) : error;
 }
 
-/* Linux reports a block once, until it has been allocated again. So each free one is, for a moment. */
-static void renew_free_blocks(void)
+static void unmark_reported(struct zone *zone)
 {
-	gfp_t gfp = GFP_HIGHUSER_MOVABLE & ~__GFP_RECLAIM;
-	struct page *block, *next;
-	LIST_HEAD(blocks);
+	u64 pfn = ALIGN(zone->zone_start_pfn, BIT(RF_BLOCK_ORDER));
 
-	while ((block = rf_take_spare_pages(RF_BLOCK_ORDER, gfp))) {
-		list_add(&block->lru, &blocks);
+	for (; pfn < zone_end_pfn(zone); pfn += BIT(RF_BLOCK_ORDER)) {
+		struct page *page = pfn_to_online_page(pfn);
+
+		spin_lock_irq(&zone->lock);
+		if (page && page_zone(page) == zone && PageBuddy(page))
+			__ClearPageReported(page);
+		spin_unlock_irq(&zone->lock);
 		cond_resched();
 	}
-	list_for_each_entry_safe(block, next, &blocks, lru) {
-		list_del(&block->lru);
-		__free_pages(block, RF_BLOCK_ORDER);
-		cond_resched();
-	}
+}
+
+/*
+ * Linux reports a free block only once, but the host may have backed it again since: to pin all
+ * RAM, or to wake from hibernation. Allocating the blocks would clear their marks too, but with
+ * init_on_alloc it would touch every one.
+ */
+static void forget_earlier_reports(void)
+{
+	int node;
+
+	for_each_online_node(node)
+		for (unsigned int i = 0; i < MAX_NR_ZONES; i++)
+			unmark_reported(&NODE_DATA(node)->node_zones[i]);
 }
 
 void rf_reporting_set(struct rf_memory *memory, bool is_wanted)
@@ -57,12 +69,9 @@ void rf_reporting_set(struct rf_memory *memory, bool is_wanted)
 	if (!is_wanted) {
 		page_reporting_unregister(&memory->reporter);
 		WRITE_ONCE(memory->is_reporting, false);
-		memory->has_stale_reports = true;
 		return;
 	}
-	if (memory->has_stale_reports)
-		renew_free_blocks();
-	memory->has_stale_reports = false;
+	forget_earlier_reports();
 	memory->reporter = (struct page_reporting_dev_info) {
 		.report = report,
 		.order = RF_BLOCK_ORDER,

@@ -94,25 +94,22 @@ int rf_request(struct rf_frontend *frontend, const void *request, size_t request
 	       void *reply, size_t reply_size)
 {
 	size_t in_size = reply_size + sizeof(struct virtio_iommu_req_tail);
-	/* The caller's buffers may be on a vmapped stack. A revocation must get through. */
-	u8 *buffer = kzalloc(request_size + in_size, GFP_KERNEL | __GFP_NOFAIL), *in, status;
-	bool is_ours;
+	u8 *out = frontend->control_buffer, *in = out + request_size, status;
 
-	memcpy(buffer, request, request_size);
-	in = buffer + request_size;
-	in[reply_size] = VIRTIO_IOMMU_S_IOERR;
-
-	mutex_lock(&frontend->control_lock);
-	is_ours = !frontend->control_queue ||
-		  exchange(frontend, frontend->control_queue, buffer, request_size, in, in_size);
-	mutex_unlock(&frontend->control_lock);
-	if (!is_ours)
+	if (request_size + in_size > sizeof(frontend->control_buffer))
+		return -E2BIG;
+	guard(mutex)(&frontend->control_lock);
+	/* After that, the host may yet write the last reply into the buffer. */
+	if (!frontend->control_queue || READ_ONCE(frontend->has_given_up))
 		return -EIO;
-
+	memcpy(out, request, request_size);
+	memset(in, 0, in_size);
+	in[reply_size] = VIRTIO_IOMMU_S_IOERR;
+	if (!exchange(frontend, frontend->control_queue, out, request_size, in, in_size))
+		return -EIO;
 	if (reply)
 		memcpy(reply, in, reply_size);
 	status = in[reply_size];
-	kfree(buffer);
 
 	switch (status) {
 	case VIRTIO_IOMMU_S_OK:
@@ -164,10 +161,14 @@ void rf_transport_cut_off(struct rf_frontend *frontend, bool is_cut_off)
 
 void rf_transport_stop(struct rf_frontend *frontend)
 {
-	guard(mutex)(&frontend->control_lock);
-	if (!frontend->control_queue)
-		return;
+	struct virtqueue *queue;
+
+	mutex_lock(&frontend->control_lock);
+	queue = frontend->control_queue;
 	frontend->control_queue = NULL;
+	mutex_unlock(&frontend->control_lock);
+	if (!queue)
+		return;
 	WRITE_ONCE(frontend->has_given_up, true);
 	virtio_reset_device(frontend->vdev);
 	frontend->vdev->config->del_vqs(frontend->vdev);
