@@ -310,6 +310,7 @@ components:
         domain: { type: [integer, "null"] }
         dma: { type: string, enum: [blocked, translated, all-ram, quarantined] }
         faults: { type: [integer, "null"] }
+        missing_vectors: { type: integer, description: The interrupt vectors that the guest uses and the host could not provide }
         profile: { type: [string, "null"] }
         trapped: { type: [string, "null"], enum: [receive-doorbells, doorbells, registers, null] }
         stopped_queues: { type: array, items: { type: string }, description: "After a rejection, until the driver sets them up again" }
@@ -408,6 +409,7 @@ components:
         to: { type: string }
         outcome: &outcome { type: string, enum: [done, refused, timed-out] }
         switch: { type: string, enum: [live, drain, restart], description: Of a dry run that would fit }
+        way_back: { type: string, enum: [live, drain, restart], description: "Of a trial: how the tenant will go back" }
         pause_ms: { type: integer, description: "From the stop of the guest's NICs until their links were back, or 0" }
         kept_in_place: { type: integer }
         reason: { type: string }

@@ -114,11 +114,16 @@ impl Pair<'_> {
     }
 
     /// Bytes. Units are powers of two: `512M`, `0.5g`, `512Mi` and `512 MiB` are the same.
+    /// A fraction is rounded down to whole pages, and from 1 GiB on to whole MiB.
     pub fn size(&self) -> Result<u64> {
         let upper = self.value.to_ascii_uppercase();
         let bare = upper.strip_suffix('B').unwrap_or(&upper);
-        scaled(bare.strip_suffix('I').unwrap_or(bare), &SIZE_UNITS)
-            .ok_or_else(|| self.invalid("a size such as 512M or 4G"))
+        let bytes = scaled(bare.strip_suffix('I').unwrap_or(bare), &SIZE_UNITS)
+            .ok_or_else(|| self.invalid("a size such as 512M or 4G"))?;
+        let grain = [(1 << 30, 1 << 20), (1 << 20, crate::PAGE_SIZE)]
+            .into_iter()
+            .find(|(least, _)| bytes >= *least && bare.contains('.'));
+        Ok(grain.map_or(bytes, |(_, grain)| bytes - bytes % grain))
     }
 
     pub fn duration(&self, range: RangeInclusive<Duration>) -> Result<Duration> {
@@ -172,6 +177,10 @@ mod tests {
         {
             assert_eq!(size(text), Ok(512 << 20), "{text}");
         }
+        assert_eq!(
+            ["1.2G", "0.7G", "1.5K"].map(size),
+            [Ok(1228 << 20), Ok(183_500 << 12), Ok(1536)]
+        );
         for text in ["", "M", "-1G", "1.5", "1.2.3G", ".G", "1X", "99999999999T"] {
             assert!(size(text).is_err(), "{text}");
         }

@@ -1,12 +1,16 @@
 //! The host's pages behind the guest's RAM: which are there, and giving them up.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
 
 use ringfence_policies::PAGE_SIZE;
 use rustix::mm::{Advice, madvise};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
+use zerocopy::IntoBytes;
 
 use crate::ram::GuestRam;
 
@@ -25,19 +29,22 @@ fn offsets_in(
     ram.iter().map(move |region| (region, within(region))).filter(|(_, part)| !part.is_empty())
 }
 
-/// Their size, if the region has reserved huge pages.
-fn huge_pages_of(region: &GuestRegionMmap) -> io::Result<Option<u64>> {
-    let Some(place) = region.file_offset() else { return Ok(None) };
-    let system = rustix::fs::fstatfs(place.file())?;
-    Ok((system.f_type == libc::HUGETLBFS_MAGIC).then_some(system.f_bsize as u64))
+/// Whether the region is from the host's pool of huge pages.
+fn is_reserved(region: &GuestRegionMmap) -> io::Result<bool> {
+    let Some(place) = region.file_offset() else { return Ok(false) };
+    Ok(rustix::fs::fstatfs(place.file())?.f_type == libc::HUGETLBFS_MAGIC)
+}
+
+/// True also if the host cannot say.
+pub(crate) fn has_reserved_pages(ram: &GuestRam) -> bool {
+    ram.iter().any(|region| is_reserved(region).unwrap_or(true))
 }
 
 /// Frees the host's whole pages in the range, which then read as zeros. A device that has one of
 /// them pinned would go on using the old page.
 pub(crate) fn discard(ram: &GuestRam, range: Range<u64>) -> io::Result<()> {
     for (region, part) in offsets_in(ram, range) {
-        let page = huge_pages_of(region)?.unwrap_or(PAGE_SIZE);
-        let (start, end) = (part.start.next_multiple_of(page), part.end / page * page);
+        let (start, end) = (part.start.next_multiple_of(PAGE_SIZE), part.end & !(PAGE_SIZE - 1));
         let advice = region.file_offset().map_or(Advice::LinuxDontNeed, |_| Advice::LinuxRemove);
         if start < end {
             let memory = region.as_ptr().wrapping_add(start as usize).cast();
@@ -48,25 +55,50 @@ pub(crate) fn discard(ram: &GuestRam, range: Range<u64>) -> io::Result<()> {
     Ok(())
 }
 
-fn resident_in(region: &GuestRegionMmap, part: Range<u64>) -> io::Result<u64> {
-    let (mut flags, mut pages) = ([0u8; PAGES_AT_ONCE as usize], 0);
-    for start in part.clone().step_by((PAGES_AT_ONCE * PAGE_SIZE) as usize) {
-        let count = (part.end - start).div_ceil(PAGE_SIZE).min(PAGES_AT_ONCE) as usize;
-        let memory = region.as_ptr().wrapping_add(start as usize).cast();
-        // SAFETY: the call reads no memory, and `flags` has a byte for each page.
-        if unsafe { libc::mincore(memory, count * PAGE_SIZE as usize, flags.as_mut_ptr()) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        pages += flags[..count].iter().map(|flag| u64::from(flag & 1)).sum::<u64>();
+/// Call it before a sandbox closes, if some RAM will have no file.
+pub fn open_page_map() -> io::Result<&'static File> {
+    static PAGE_MAP: OnceLock<File> = OnceLock::new();
+    if let Some(file) = PAGE_MAP.get() {
+        return Ok(file);
     }
-    Ok(pages * PAGE_SIZE)
+    File::open("/proc/self/pagemap").map(|file| PAGE_MAP.get_or_init(|| file))
+}
+
+/// Of anonymous memory. A page that was only read is the kernel's one page of zeros, and a merged
+/// page is shared too. A pin has to replace both, so neither counts.
+fn own_pages(memory: *mut u8, count: usize) -> io::Result<usize> {
+    const PRESENT_AND_EXCLUSIVE: u64 = 1 << 63 | 1 << 56;
+    let entries = &mut [0u64; PAGES_AT_ONCE as usize][..count];
+    let offset = memory.addr() as u64 / PAGE_SIZE * size_of::<u64>() as u64;
+    open_page_map()?.read_exact_at(entries.as_mut_bytes(), offset)?;
+    Ok(entries.iter().filter(|it| *it & PRESENT_AND_EXCLUSIVE == PRESENT_AND_EXCLUSIVE).count())
+}
+
+/// Of a file, whichever process has touched them.
+fn cached_pages(memory: *mut u8, count: usize) -> io::Result<usize> {
+    let flags = &mut [0u8; PAGES_AT_ONCE as usize][..count];
+    // SAFETY: the call reads no memory, and `flags` has a byte for each page.
+    if unsafe { libc::mincore(memory.cast(), count * PAGE_SIZE as usize, flags.as_mut_ptr()) } != 0
+    {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(flags.iter().filter(|flag| *flag & 1 != 0).count())
+}
+
+fn resident_in(region: &GuestRegionMmap, part: Range<u64>) -> io::Result<u64> {
+    let resident_pages = if region.file_offset().is_some() { cached_pages } else { own_pages };
+    let of_piece = |start: u64| {
+        let count = (part.end - start).div_ceil(PAGE_SIZE).min(PAGES_AT_ONCE) as usize;
+        Ok(resident_pages(region.as_ptr().wrapping_add(start as usize), count)? as u64 * PAGE_SIZE)
+    };
+    part.clone().step_by((PAGES_AT_ONCE * PAGE_SIZE) as usize).map(of_piece).sum()
 }
 
 /// The bytes of ordinary memory that the host would have to find, to pin this range.
 pub(crate) fn absent_bytes(ram: &GuestRam, range: Range<u64>) -> io::Result<u64> {
-    let absent = |(region, part): (_, Range<u64>)| match huge_pages_of(region)? {
-        Some(_) => Ok(0),
-        None => Ok((part.end - part.start).saturating_sub(resident_in(region, part)?)),
+    let absent = |(region, part): (_, Range<u64>)| match is_reserved(region)? {
+        true => Ok(0),
+        false => Ok((part.end - part.start).saturating_sub(resident_in(region, part)?)),
     };
     offsets_in(ram, range).map(absent).sum()
 }
@@ -86,7 +118,7 @@ pub fn measure(ram: &GuestRam) -> io::Result<Backing> {
     let (mut backing, mut files, mut stored) = (Backing::default(), Vec::new(), 0);
     let mut resident_in_files = 0;
     for region in ram.iter() {
-        let is_huge = huge_pages_of(region)?.is_some();
+        let is_huge = is_reserved(region)?;
         let resident = if is_huge { 0 } else { resident_in(region, 0..region.len())? };
         backing.resident += resident;
         let Some(place) = region.file_offset() else {
@@ -103,4 +135,15 @@ pub fn measure(ram: &GuestRam) -> io::Result<Backing> {
         }
     }
     Ok(Backing { paged_out: stored.saturating_sub(resident_in_files), ..backing })
+}
+
+#[test]
+fn a_page_that_was_only_read_is_not_resident() {
+    use vm_memory::{Bytes, GuestAddress};
+
+    let ram = GuestRam::from_ranges(&[(GuestAddress(0), 16 * PAGE_SIZE as usize)]).unwrap();
+    ram.read_slice(&mut [0; 16 * PAGE_SIZE as usize], GuestAddress(0)).unwrap();
+    ram.write_obj(1u8, GuestAddress(PAGE_SIZE)).unwrap();
+    assert_eq!(absent_bytes(&ram, 0..u64::MAX).unwrap(), 15 * PAGE_SIZE);
+    assert_eq!(measure(&ram).unwrap().resident, PAGE_SIZE);
 }

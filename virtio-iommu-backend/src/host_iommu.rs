@@ -106,4 +106,9 @@ pub trait DmaGate: Send + Sync {
     fn take_alarm(&self) -> Option<Alarm> {
         None
     }
+
+    /// The interrupt vectors that the guest uses and the host could not provide.
+    fn missing_vectors(&self) -> u32 {
+        0
+    }
 }

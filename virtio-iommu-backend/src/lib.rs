@@ -10,3 +10,4 @@ pub mod rate_limit;
 pub mod trapped;
 pub mod vfio;
 pub mod virtio;
+pub mod watch;

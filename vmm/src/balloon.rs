@@ -5,7 +5,9 @@ use ringfence_backend::iommu::BalloonConfig;
 use ringfence_policies::options::{self, OptionError};
 use serde_json::Value;
 
-const KEYS: [&str; 3] = ["size", "free_page_reporting", "deflate_on_oom"];
+pub const SERVER_MAY_PIN: &str = "a vhost-user server has the guest's RAM, and may have pinned it for hardware; if it drives none, launch with --balloon size=0,unpinned=on";
+
+const KEYS: [&str; 4] = ["size", "free_page_reporting", "deflate_on_oom", "unpinned"];
 /// These place cloud-hypervisor's balloon on its bus, where ours has no function of its own.
 const PLACEMENT: [&str; 4] = ["id", "iommu", "pci_segment", "pci_device_id"];
 
@@ -17,6 +19,7 @@ pub fn parse(text: &str) -> options::Result<BalloonConfig> {
             "size" => balloon.size = pair.size()?,
             "free_page_reporting" => balloon.free_page_reporting = pair.toggle()?,
             "deflate_on_oom" => balloon.deflate_on_oom = pair.toggle()?,
+            "unpinned" => balloon.unpinned = pair.toggle()?,
             key if PLACEMENT.contains(&key) => {}
             key => return Err(OptionError::unknown("key", key, &KEYS)),
         }
@@ -35,12 +38,13 @@ pub fn from_json(balloon: &Value) -> anyhow::Result<BalloonConfig> {
         size,
         free_page_reporting: toggle(KEYS[1])?,
         deflate_on_oom: toggle(KEYS[2])?,
+        unpinned: toggle(KEYS[3])?,
     })
 }
 
 #[test]
 fn the_flag_and_the_api_say_the_same() {
-    let wanted = BalloonConfig { size: 1 << 30, free_page_reporting: true, deflate_on_oom: false };
+    let wanted = BalloonConfig { size: 1 << 30, free_page_reporting: true, ..Default::default() };
     assert_eq!(parse("size=1G,free_page_reporting=on").unwrap(), wanted);
     let json = serde_json::json!({ "size": 1 << 30, "free_page_reporting": true });
     assert_eq!(from_json(&json).unwrap(), wanted);

@@ -9,13 +9,15 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use ringfence_backend::iommu::BalloonConfig;
-use ringfence_backend::vfio::Backend;
+use ringfence_backend::vfio::{Allowed, Backend};
 use ringfence_policies::Policy;
 use ringfence_policies::options::{self, OptionError, Pair};
 
 use crate::balloon;
+use crate::boot_files::BootFile;
 use crate::config_text::host_iommu;
 use crate::control::{Label, api};
+use crate::disk_file::DiskRequest;
 use crate::host::device::locate;
 use crate::host_config::HostConfig;
 use crate::life::Rules;
@@ -43,6 +45,8 @@ impl EngineName {
 pub const DEFAULT_MEMORY: u64 = 512 << 20;
 /// Linux's own limit on x86, with the closing NUL.
 pub const MAX_CMDLINE: usize = 2048;
+/// The units give a stop two minutes more.
+pub const MAX_STOP_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub fn open_boot_file(flag: &str, path: &Path) -> anyhow::Result<File> {
     let unreadable = || format!("{flag}: cannot read {} (check the path)", path.display());
@@ -70,7 +74,7 @@ pub struct MachineFlags {
     /// [size=]<bytes>[,shared=on][,hugepages=on][,hugepage_size=<bytes>][,prefault=on][,thp=off][,mergeable=on] [default: size=512M]
     #[arg(long)]
     pub memory: Option<String>,
-    /// Memory for the host to have back: [size=]<bytes>[,free_page_reporting=on][,deflate_on_oom=on]
+    /// Memory for the host to have back: [size=]<bytes>[,free_page_reporting=on][,deflate_on_oom=on][,unpinned=on]
     #[arg(long)]
     pub balloon: Option<String>,
     /// tty, pty, null, off, file=<path> or socket=<path>. `ringfence logs` has its end in any mode but off [default: null]
@@ -103,18 +107,33 @@ impl MachineFlags {
         self.balloon.as_deref().map(balloon::parse).transpose().context("--balloon")
     }
 
+    /// Those that have a file. What cannot be read is the engine's to refuse.
+    pub fn disk_requests(&self) -> Vec<DiskRequest> {
+        let request = |text: &String| {
+            let pairs = options::pairs(text).ok()?;
+            let find = |key| pairs.iter().find(|pair| pair.key == key);
+            let readonly = find("readonly").is_some_and(|pair| pair.toggle() == Ok(true));
+            Some(DiskRequest { path: find("path")?.value.into(), readonly, declared_raw: false })
+        };
+        self.disk.iter().filter_map(request).collect()
+    }
+
     /// Those that the flags name for the guest to start from.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        let pairs = self.disk.iter().flat_map(|disk| options::pairs(disk).unwrap_or_default());
-        let disks = pairs.filter(|pair| pair.key == "path").map(|pair| pair.value.into());
-        self.kernel.iter().chain(&self.initramfs).cloned().chain(disks)
+        let disks = self.disk_requests().into_iter().map(|disk| disk.path);
+        self.boot_files().map(|(_, path)| path).chain(disks)
+    }
+
+    pub fn boot_files(&self) -> impl Iterator<Item = BootFile> {
+        let flags = [("--kernel", &self.kernel), ("--initramfs", &self.initramfs)];
+        flags.into_iter().filter_map(|(flag, path)| Some((flag, path.clone()?)))
     }
 }
 
 /// The flags that say how a guest's run may end.
 #[derive(Args)]
 pub struct EndingFlags {
-    /// End the tenant when its guest resets or panics; with 1 for a panic
+    /// End the tenant when its guest resets or panics; with 1, unless the guest has given a code
     #[arg(long)]
     pub no_reboot: bool,
     /// Cut the guest off, and exit with 4, if it still runs after this time
@@ -126,9 +145,9 @@ pub struct EndingFlags {
 }
 
 impl EndingFlags {
-    pub fn rules(&self) -> Rules {
+    pub fn rules(&self, boots_a_guest: bool) -> Rules {
         let Self { no_reboot, timeout, require_exit_code } = *self;
-        Rules { no_reboot, timeout, require_exit_code }
+        Rules { no_reboot, timeout, require_exit_code, boots_a_guest }
     }
 }
 
@@ -153,7 +172,7 @@ pub struct ProtectionFlags {
     /// Start as root, and run as a user of this tenant's own, which gets only its devices and files
     #[arg(long)]
     pub own_user: bool,
-    /// How long the guest has to power off after SIGTERM. 0 cuts it off at once [default: 30s]
+    /// How long the guest has to power off after SIGTERM. 0 cuts it off at once [default: 30s to react, and then 5min in all]
     #[arg(long, value_parser = stop_timeout)]
     pub stop_timeout: Option<Duration>,
     /// For picking tenants: key=value
@@ -166,7 +185,8 @@ pub struct ProtectionFlags {
 pub struct Assignment {
     pub may_trap: bool,
     pub host_iommu: Backend,
-    pub allow_unresettable: bool,
+    pub allowed: Allowed,
+    pub allow_mmio_stale_data: bool,
 }
 
 impl ProtectionFlags {
@@ -174,7 +194,8 @@ impl ProtectionFlags {
         Assignment {
             may_trap: self.may_trap || host.may_trap,
             host_iommu: self.host_iommu.unwrap_or(host.host_iommu),
-            allow_unresettable: host.allow_unresettable,
+            allowed: host.allowed,
+            allow_mmio_stale_data: host.allow_mmio_stale_data,
         }
     }
 }
@@ -185,9 +206,8 @@ fn time(key: &str, text: &str, range: RangeInclusive<Duration>) -> options::Resu
     Pair { key, value }.duration(range)
 }
 
-/// The units give a stop two minutes more than the longest.
 pub fn stop_timeout(text: &str) -> options::Result<Duration> {
-    time("stop_timeout", text, Duration::ZERO..=Duration::from_secs(3600))
+    time("stop_timeout", text, Duration::ZERO..=MAX_STOP_TIMEOUT)
 }
 
 pub fn run_timeout(text: &str) -> options::Result<Duration> {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use ringfence_backend::vfio::Backend;
+use ringfence_backend::vfio::{Allowed, Backend};
 use ringfence_policies::options::Pair;
 use ringfence_policies::{Limits, Policy};
 
@@ -12,7 +12,7 @@ use crate::environment;
 
 const PATH_VARIABLE: &str = "RINGFENCE_HOST_CONFIG";
 const DEFAULT_PATH: &str = "/etc/ringfence/host.toml";
-const KEYS: [&str; 7] = [
+const KEYS: [&str; 9] = [
     "version",
     "policy",
     "limits",
@@ -20,6 +20,8 @@ const KEYS: [&str; 7] = [
     "may_trap",
     "host_iommu",
     "allow_unresettable",
+    "allow_ats",
+    "allow_mmio_stale_data",
 ];
 
 #[derive(Debug, Default)]
@@ -29,7 +31,8 @@ pub struct HostConfig {
     pub cloud_hypervisor: Option<PathBuf>,
     pub may_trap: bool,
     pub host_iommu: Backend,
-    pub allow_unresettable: bool,
+    pub allowed: Allowed,
+    pub allow_mmio_stale_data: bool,
 }
 
 impl HostConfig {
@@ -66,7 +69,9 @@ impl HostConfig {
             "cloud_hypervisor" => self.cloud_hypervisor = Some(value.into()),
             "may_trap" => self.may_trap = Pair { key, value }.toggle()?,
             "host_iommu" => self.host_iommu = host_iommu(value)?,
-            _ => self.allow_unresettable = Pair { key, value }.toggle()?,
+            "allow_ats" => self.allowed.ats = Pair { key, value }.toggle()?,
+            "allow_mmio_stale_data" => self.allow_mmio_stale_data = Pair { key, value }.toggle()?,
+            _ => self.allowed.unresettable = Pair { key, value }.toggle()?,
         }
         Ok(())
     }
@@ -83,8 +88,8 @@ mod tests {
     #[test]
     fn a_file_is_read_as_editors_write_it() {
         let config = parse("\u{feff}# note\r\nversion = 1\r\npolicy = 'shared'").unwrap();
-        assert_eq!((config.policy.name(), config.allow_unresettable), ("shared", false));
-        assert!(parse("Version = 1\nAllow-Unresettable = true").unwrap().allow_unresettable);
+        assert_eq!((config.policy.name(), config.allowed.unresettable), ("shared", false));
+        assert!(parse("Version = 1\nAllow-Unresettable = true").unwrap().allowed.unresettable);
         let config = parse("version = '1'\nmay-trap = 'On'\nPolicy = 'Single_Use'").unwrap();
         assert_eq!((config.policy.name(), config.may_trap), ("single-use", true));
     }

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 mod balloon;
+mod boot_files;
 mod cli;
 mod cloud_hypervisor;
 mod config_text;
@@ -29,6 +30,7 @@ pub mod probe;
 mod protected;
 mod rlimits;
 mod sandbox;
+mod signals;
 mod slots;
 mod spelling;
 mod systemd;

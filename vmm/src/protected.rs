@@ -88,7 +88,7 @@ fn flag_of<'a>(device: &AssignedDevice, flags: &'a [DeviceFlag]) -> Option<&'a D
 fn open_groups(paths: &[&Path], assignment: Assignment) -> Result<Vec<OpenGroup>, AssignError> {
     let start = Instant::now();
     loop {
-        match vfio::open(paths, assignment.host_iommu, assignment.allow_unresettable) {
+        match vfio::open(paths, assignment.host_iommu, assignment.allowed) {
             Err(AssignError::InUse(_)) if start.elapsed() < BUSY_PATIENCE => {
                 std::thread::sleep(Duration::from_millis(50));
             }

@@ -8,20 +8,23 @@ use ringfence_policies::{PAGE_SIZE, Policy};
 use super::service::Service;
 use super::status::BalloonStatus;
 use super::{Iommu, Refusal, wire};
-use crate::ram;
+use crate::{backing, ram};
 
 const PINS_ALL: &str = "direct-map pins all RAM, so none can go back; choose another policy";
+const HUGE_PAGES: &str = "huge pages stay reserved, because the guest would hang if it touched one that another tenant had taken; launch it without hugepages=on";
 const NO_FRONTEND: &str =
     "the guest has no frontend that gives memory back; load or update ringfence.ko";
 const NO_REPORTS: &str = "the guest's kernel reports no free pages; it needs CONFIG_PAGE_REPORTING, no page poisoning and no other balloon";
 
-/// The keys of cloud-hypervisor's `--balloon`.
+/// The keys of `--balloon`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BalloonConfig {
     /// Bytes that the guest is to do without.
     pub size: u64,
     pub free_page_reporting: bool,
     pub deflate_on_oom: bool,
+    /// The operator vouches that no other process pins the guest's RAM.
+    pub unpinned: bool,
 }
 
 impl BalloonConfig {
@@ -44,6 +47,8 @@ pub struct Balloon {
     pub config: Option<BalloonConfig>,
     /// Why none may go back, if someone else has pinned it.
     pub kept_for: Option<&'static str>,
+    /// The same, if ringfence only cannot rule that out.
+    pub doubt: Option<&'static str>,
     /// The frontend's last request.
     pub word: Option<wire::Memory>,
 }
@@ -51,7 +56,11 @@ pub struct Balloon {
 impl Service {
     fn why_memory_stays(&self) -> Option<&'static str> {
         let mut policies = self.switches.policies().chain([&self.policy]);
-        self.balloon.kept_for.or(policies.any(Policy::maps_all_ram).then_some(PINS_ALL))
+        let Balloon { config, kept_for, doubt, .. } = self.balloon;
+        kept_for
+            .or(doubt.filter(|_| !config.is_some_and(|it| it.unpinned)))
+            .or(policies.any(Policy::maps_all_ram).then_some(PINS_ALL))
+            .or_else(|| backing::has_reserved_pages(self.domains.ram()).then_some(HUGE_PAGES))
     }
 
     pub(super) fn take_memory(
@@ -66,7 +75,7 @@ impl Service {
         if config.is_some() && !given_up.is_empty() {
             self.domains.give_back(given_up)?;
         }
-        let BalloonConfig { size, free_page_reporting, deflate_on_oom } =
+        let BalloonConfig { size, free_page_reporting, deflate_on_oom, .. } =
             config.unwrap_or_default();
         let flag = |is_set, flag| if is_set { flag } else { 0 };
         Ok(wire::MemoryReply {
@@ -96,7 +105,7 @@ impl Service {
     }
 
     pub(super) fn balloon_status(&self) -> Option<BalloonStatus> {
-        let BalloonConfig { size, free_page_reporting, deflate_on_oom } = self.balloon.config?;
+        let BalloonConfig { size, free_page_reporting, deflate_on_oom, .. } = self.balloon.config?;
         let word = self.balloon.word;
         let reporting = word.is_some_and(|it| it.flags & wire::MEMORY_F_REPORT != 0);
         let held = word.map_or(0, |it| it.balloon_pages.saturating_mul(PAGE_SIZE));
@@ -139,6 +148,14 @@ impl Iommu {
     pub fn keep_all_memory(&self, reason: &'static str) {
         self.change(|service| {
             service.balloon.kept_for = Some(reason);
+            service.tell_of_memory();
+        });
+    }
+
+    /// While another process may pin the guest's RAM, no page goes back without the operator's word.
+    pub fn doubt_memory(&self, reason: Option<&'static str>) {
+        self.change(|service| {
+            service.balloon.doubt = reason;
             service.tell_of_memory();
         });
     }

@@ -89,7 +89,7 @@ impl Iommu {
             Ok(true) => {}
             Err(error) => guest_warn!("the guest's request queue {index} is broken: {error}"),
         }
-        queue.active.interrupt.signal();
+        queue.active.interrupt.signal_for(&queue.active.queue, ram);
         drop(slot);
         self.report_stopped(self.service.lock());
         served.is_ok()

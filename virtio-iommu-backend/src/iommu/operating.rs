@@ -83,6 +83,11 @@ impl Iommu {
         self.board.limits.on_fault_under(&self.board.snapshot().policy)
     }
 
+    /// As of the last status or upkeep.
+    pub fn has_frontend(&self) -> bool {
+        self.board.snapshot().status.guest.is_some()
+    }
+
     pub fn ram(&self) -> Arc<GuestRam> {
         self.board.snapshot().ram.clone()
     }

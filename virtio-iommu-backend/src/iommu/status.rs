@@ -118,6 +118,9 @@ pub struct DeviceStatus {
     pub trapped: Option<Trapped>,
     /// After a rejection, until the driver sets them up again.
     pub stopped_queues: Vec<String>,
+    /// The interrupt vectors that the guest uses and the host could not provide.
+    #[serde(default)]
+    pub missing_vectors: u32,
     /// Those of its group.
     #[serde(default)]
     pub kept_in_place: u64,

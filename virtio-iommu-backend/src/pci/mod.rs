@@ -79,6 +79,10 @@ pub trait PciFunction: Send + Sync {
     }
 
     fn irq_count(&self, irq: Irq) -> u32;
+    /// Whether each vector costs the host one of its own, so that only those in use may be connected.
+    fn has_scarce_vectors(&self) -> bool {
+        false
+    }
     /// Makes `irq` the kind in use, and signals `triggers` for its vectors from `first` on.
     fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()>;
     fn disconnect_irqs(&self, irq: Irq);
@@ -93,6 +97,11 @@ pub trait PciFunction: Send + Sync {
 
 pub fn new_eventfd() -> io::Result<EventFd> {
     EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)
+}
+
+/// Only a full counter fails, and then an interrupt is pending already.
+pub fn signal(trigger: &EventFd) {
+    let _ = trigger.write(1);
 }
 
 /// Adds to or replaces a function's interrupt eventfds, of which it has at most `count`.

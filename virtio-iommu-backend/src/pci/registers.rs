@@ -18,12 +18,14 @@ pub const BAR_PREFETCHABLE: u32 = 8;
 pub const ROM: u16 = 0x30;
 pub const FIRST_CAPABILITY: u16 = 0x34;
 pub const INTERRUPT_LINE: u16 = 0x3c;
+pub const INTERRUPT_PIN: u16 = 0x3d;
 pub const EXTENDED: u16 = 0x100;
 pub const CONFIG_SIZE: u16 = 0x1000;
 
 pub const CAP_POWER: u8 = 0x01;
 pub const CAP_MSI: u8 = 0x05;
 pub const CAP_VENDOR: u8 = 0x09;
+pub const CAP_EXPRESS: u8 = 0x10;
 pub const CAP_MSIX: u8 = 0x11;
 
 pub fn read_u32(function: &dyn PciFunction, offset: u16) -> u32 {
@@ -52,6 +54,25 @@ pub fn find_capability(function: &dyn PciFunction, id: u8) -> Option<u16> {
         offset = u16::from(next & 0xfc);
     }
     None
+}
+
+/// The offset and id of each extended capability. `read` gets a word of config space.
+pub fn extended_capabilities(read: impl Fn(u16) -> u32) -> impl Iterator<Item = (u16, u16)> {
+    let first = (EXTENDED, read(EXTENDED));
+    let next = move |&(_, header): &(u16, u32)| {
+        let offset = (header >> 20) as u16 & !3;
+        (offset >= EXTENDED).then(|| (offset, read(offset)))
+    };
+    // The device's list may be a loop.
+    let headers = std::iter::successors(Some(first), next).take(usize::from(CONFIG_SIZE) / 4);
+    headers.map(|(offset, header)| (offset, header as u16))
+}
+
+/// Whether the device may mark an address as translated, which takes it past the IOMMU.
+pub fn has_ats_enabled(read: impl Fn(u16) -> u32 + Copy) -> bool {
+    const ATS: u16 = 0x0f;
+    const ENABLE: u32 = 1 << 31;
+    extended_capabilities(read).any(|(offset, id)| id == ATS && read(offset + 4) & ENABLE != 0)
 }
 
 /// Copies the bytes that two pieces of config space have in common. Each is given with its offset.

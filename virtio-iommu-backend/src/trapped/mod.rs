@@ -166,6 +166,10 @@ impl PciFunction for TrappedDevice {
         self.trap.device.irq_count(irq)
     }
 
+    fn has_scarce_vectors(&self) -> bool {
+        self.trap.device.has_scarce_vectors()
+    }
+
     fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
         self.interrupts.lock().connect(irq, first, triggers, &*self.trap.device)
     }

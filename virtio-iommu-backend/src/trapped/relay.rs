@@ -9,7 +9,7 @@ use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::interrupts::Targets;
-use crate::pci::{Irq, PciFunction, new_eventfd};
+use crate::pci::{Irq, PciFunction, new_eventfd, signal};
 
 /// In milliseconds. The pause is short only while completions come without interrupts.
 const SHORTEST_PAUSE: i32 = 1;
@@ -59,10 +59,7 @@ fn relay(epoll: &Epoll, targets: &Targets, collect: impl Fn() -> Option<bool>) {
             _ => LONGEST_PAUSE,
         };
         let (_, targets) = &*targets.lock();
-        for target in events[..count].iter().filter_map(|event| targets.get(event.data() as usize))
-        {
-            // Only a full counter fails, and then an interrupt is pending already.
-            let _ = target.write(1);
-        }
+        let signalled = events[..count].iter();
+        signalled.filter_map(|event| targets.get(event.data() as usize)).for_each(signal);
     }
 }

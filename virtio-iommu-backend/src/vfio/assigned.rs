@@ -13,12 +13,14 @@ use vfio_bindings::bindings::vfio::{
 use vmm_sys_util::eventfd::EventFd;
 
 use super::device_file::DeviceFile;
+use super::errors::ErrorCounts;
+use super::interrupts::Interrupts;
 use super::leftovers::Leftovers;
 use super::{AssignError, HostDevice, Resets, regions};
 use crate::guest_warn;
 use crate::host_iommu::{Alarm, DmaGate};
 use crate::pci::registers::{self, COMMAND, COMMAND_BUS_MASTER, MsixLayout, copy_overlap};
-use crate::pci::{Bar, Irq, PciFunction, new_eventfd, splice_triggers};
+use crate::pci::{Bar, Irq, PciFunction, new_eventfd};
 
 /// Extended capabilities that belong to the host: ACS, ARI, ATS, SR-IOV, PRI, resizable BARs, PASID.
 const HIDDEN_CAPABILITIES: [u16; 7] = [0x0d, 0x0e, 0x0f, 0x10, 0x13, 0x15, 0x1b];
@@ -37,12 +39,13 @@ pub struct AssignedDevice {
     pub(super) group: Option<Arc<File>>,
     bars: Vec<Bar>,
     alarms: Vec<(Alarm, EventFd)>,
+    errors: Mutex<Option<ErrorCounts>>,
     /// The offsets of capabilities that read as the null capability.
     hidden: Vec<u16>,
     mastering: Mutex<Mastering>,
     /// What a reset of the function alone leaves.
     after_reset: Leftovers,
-    interrupts: Mutex<Option<(Irq, Vec<EventFd>)>>,
+    interrupts: Mutex<Option<Interrupts>>,
     /// Of an access to config space, since the last reset.
     failure: Mutex<Option<io::Error>>,
     when_unstoppable: OnceLock<fn()>,
@@ -81,6 +84,7 @@ impl AssignedDevice {
         let device = DeviceFile::new(file)?;
         let after_reset = Leftovers::after_reset(Resets::of(&host.path).own_is_weak());
         let mut assigned = Self {
+            errors: ErrorCounts::of(&host.path).into(),
             host,
             group,
             alarms: connect_alarms(&device)?,
@@ -122,17 +126,21 @@ impl AssignedDevice {
     }
 
     fn find_hidden(&self) -> Vec<u16> {
-        let header = |offset| (offset, registers::read_u32(self, offset));
-        let next = |&(_, value): &(u16, u32)| {
-            let offset = (value >> 20) as u16 & !3;
-            (offset >= registers::EXTENDED).then(|| header(offset))
-        };
-        std::iter::successors(Some(header(registers::EXTENDED)), next)
-            // The device's list may be a loop.
-            .take(usize::from(registers::CONFIG_SIZE) / 4)
-            .filter(|(_, value)| HIDDEN_CAPABILITIES.contains(&(*value as u16)))
-            .map(|(offset, _)| offset)
-            .collect()
+        let capabilities = registers::extended_capabilities(|offset| self.config_word(offset));
+        capabilities.filter(|(_, id)| HIDDEN_CAPABILITIES.contains(id)).map(|it| it.0).collect()
+    }
+
+    pub(super) fn has_ats_enabled(&self) -> bool {
+        registers::has_ats_enabled(|offset| self.config_word(offset))
+    }
+
+    /// With nothing hidden. It is 0 beyond the device's config space.
+    fn config_word(&self, offset: u16) -> u32 {
+        let mut word = [0; 4];
+        if self.position(CONFIG, offset.into(), word.len()).is_some() {
+            self.read(CONFIG, offset.into(), &mut word);
+        }
+        u32::from_le_bytes(word)
     }
 
     /// The place in the device file, if the access lies within the region.
@@ -190,10 +198,19 @@ impl AssignedDevice {
         }
     }
 
-    fn disable(&self, irq: Irq) {
-        if let Err(error) = self.device.disconnect(irq as u32) {
+    fn disable(&self, interrupts: Option<Interrupts>) {
+        if let Some((irq, Err(error))) = interrupts.map(|it| (it.irq, it.disconnect(&self.device)))
+        {
             guest_warn!("{}: cannot turn {irq:?} off: {error}", self.host.address);
         }
+    }
+
+    fn is_anothers_error(&self, signals: u64) -> bool {
+        let is_anothers = self.errors.lock().as_mut().is_some_and(|it| it.explain(signals));
+        if is_anothers {
+            guest_warn!("{} goes on after a neighbour's PCIe error", self.host.address);
+        }
+        is_anothers
     }
 }
 
@@ -225,7 +242,14 @@ impl DmaGate for AssignedDevice {
     }
 
     fn take_alarm(&self) -> Option<Alarm> {
-        self.alarms.iter().find(|(_, event)| event.read().is_ok()).map(|(alarm, _)| *alarm)
+        let is_raised = |(alarm, event): &&(Alarm, EventFd)| {
+            event.read().is_ok_and(|count| *alarm != Alarm::Error || !self.is_anothers_error(count))
+        };
+        self.alarms.iter().find(is_raised).map(|(alarm, _)| *alarm)
+    }
+
+    fn missing_vectors(&self) -> u32 {
+        self.interrupts.lock().as_ref().map_or(0, Interrupts::missing)
     }
 }
 
@@ -282,33 +306,19 @@ impl PciFunction for AssignedDevice {
         self.device.irq_counts[irq as usize]
     }
 
+    fn has_scarce_vectors(&self) -> bool {
+        true
+    }
+
     fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
         let mut interrupts = self.interrupts.lock();
-        let (mut connected, end) = (Vec::new(), first as usize + triggers.len());
-        // Each vector that VFIO is given again costs the host a free and a request of its interrupt.
-        let mut changed = 0;
-        match interrupts.take() {
-            Some((old, vectors)) if old == irq && end <= vectors.len() => {
-                (connected, changed) = (vectors, first)
-            }
-            // VFIO changes neither the kind nor the number of vectors while interrupts are on.
-            Some((old, vectors)) => {
-                self.disable(old);
-                connected.extend(vectors.into_iter().filter(|_| old == irq));
-            }
-            None => {}
-        }
-        let result = splice_triggers(&mut connected, self.irq_count(irq), first, triggers);
-        let (_, connected) = interrupts.insert((irq, connected));
-        result?;
-        self.device.connect(irq as u32, changed, &connected[changed as usize..end])
+        self.disable(interrupts.take_if(|current| current.irq != irq));
+        interrupts.get_or_insert(Interrupts::new(irq)).connect(&self.device, first, triggers)
     }
 
     fn disconnect_irqs(&self, irq: Irq) {
         let mut interrupts = self.interrupts.lock();
-        if interrupts.take_if(|(current, _)| *current == irq).is_some() {
-            self.disable(irq);
-        }
+        self.disable(interrupts.take_if(|current| current.irq == irq));
     }
 
     fn unmask_intx(&self, on: Option<&EventFd>) -> io::Result<()> {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use vfio_bindings::bindings::vfio::*;
 use vmm_sys_util::eventfd::EventFd;
 
-use super::ioctl::{INFO_SIZE, capabilities, field, ioctl, pairs_in};
+use super::ioctl::{INFO_SIZE, capabilities, field, ioctl, pairs_in, raw_ioctl};
 
 const GET_INFO: u32 = 7;
 const GET_REGION_INFO: u32 = 8;
@@ -30,6 +30,8 @@ pub struct DeviceFile {
     /// The BARs, the ROM and config space, by VFIO's index.
     pub regions: Vec<Region>,
     pub irq_counts: Vec<u32>,
+    /// Whether MSI-X can get more vectors while it is on.
+    pub can_add_vectors: bool,
     /// vfio-pci resets a device as it is opened, and offers a reset only if that one worked.
     pub can_reset: bool,
 }
@@ -56,14 +58,14 @@ fn region(file: &File, index: u32) -> io::Result<Region> {
         .ok_or_else(|| io::Error::other(format!("the description of region {index} is too long")))
 }
 
-fn irq_count(file: &File, index: u32) -> io::Result<u32> {
+fn irq_info(file: &File, index: u32) -> io::Result<vfio_irq_info> {
     let argsz = size_of::<vfio_irq_info>() as u32;
     let mut info = vfio_irq_info { argsz, index, ..Default::default() };
     // SAFETY: the request is GET_IRQ_INFO's.
     match unsafe { ioctl(file, GET_IRQ_INFO, &mut info) } {
         // Only PCI Express has one for errors.
-        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(0),
-        result => result.map(|()| info.count),
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(info),
+        result => result.map(|()| info),
     }
 }
 
@@ -74,10 +76,13 @@ impl DeviceFile {
         // SAFETY: the request is GET_INFO's.
         unsafe { ioctl(&file, GET_INFO, &mut info) }?;
         let regions = (0..=VFIO_PCI_CONFIG_REGION_INDEX).map(|index| region(&file, index));
-        let irq_counts = (0..VFIO_PCI_NUM_IRQS).map(|index| irq_count(&file, index));
+        let irqs = (0..VFIO_PCI_NUM_IRQS).map(|index| irq_info(&file, index));
+        let irqs: Vec<_> = irqs.collect::<Result<_, _>>()?;
         Ok(Self {
             regions: regions.collect::<Result<_, _>>()?,
-            irq_counts: irq_counts.collect::<Result<_, _>>()?,
+            irq_counts: irqs.iter().map(|irq| irq.count).collect(),
+            can_add_vectors: irqs[VFIO_PCI_MSIX_IRQ_INDEX as usize].flags & VFIO_IRQ_INFO_NORESIZE
+                == 0,
             can_reset: info.flags & VFIO_DEVICE_FLAGS_RESET != 0,
             file: Arc::new(file),
         })
@@ -98,11 +103,16 @@ impl DeviceFile {
         let mut request =
             vec![4 * (5 + events.len() as u32), flags, index, vectors.start, vectors.len() as u32];
         request.extend(events.iter().map(|event| event.as_raw_fd() as u32));
+        let address = request.as_mut_ptr().expose_provenance();
         // SAFETY: the words are a `vfio_irq_set`: its size, flags, index, start and count, and eventfds.
-        unsafe { ioctl(&*self.file, SET_IRQS, &mut request[..]) }
+        match unsafe { raw_ioctl(&*self.file, VFIO_BASE + SET_IRQS, address) }? {
+            0 => Ok(()),
+            // The kernel has then enabled none.
+            left => Err(io::Error::other(format!("the host has only {left} vectors left"))),
+        }
     }
 
-    /// The first call turns this kind on, and fixes its number of vectors.
+    /// The first call turns this kind on.
     pub fn connect(&self, index: u32, first: u32, triggers: &[EventFd]) -> io::Result<()> {
         let flags = VFIO_IRQ_SET_DATA_EVENTFD | VFIO_IRQ_SET_ACTION_TRIGGER;
         self.set_irqs(flags, index, first..first + triggers.len() as u32, triggers)

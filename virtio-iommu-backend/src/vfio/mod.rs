@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 mod assigned;
 mod device_file;
+mod errors;
 mod group;
+mod interrupts;
 mod ioctl;
 mod iommufd;
 mod leftovers;
@@ -51,10 +53,14 @@ pub enum AssignError {
     )]
     NoIommufd,
     #[error(
-        "{address} has no reset that works, so it would show this tenant what its last one left in it; {}set allow_unresettable = true in host.toml if its tenants trust each other",
+        "{address} has no reset that is sure to clear it, so it could show this tenant what its last one left in it; {}set allow_unresettable = true in host.toml if its tenants trust each other",
         others.iter().map(|other| format!("assign {other} too, ")).chain((!others.is_empty()).then(|| "so that their bus can be reset, or ".into())).collect::<String>()
     )]
     NoReset { address: String, others: Vec<String> },
+    #[error(
+        "{0} has ATS enabled, so it could mark any address as translated and pass the IOMMU; boot the host with pci=noats, or set allow_ats = true in host.toml if you trust the device"
+    )]
+    Ats(String),
     #[error("{0} is in use by another process; stop that tenant or choose another device")]
     InUse(String),
     #[error("cannot open {path}: {error}; load vfio-pci, and give this user access to that file")]
@@ -65,12 +71,19 @@ pub enum AssignError {
     Vfio(String, String),
 }
 
+/// The risks that `host.toml` accepts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Allowed {
+    pub unresettable: bool,
+    pub ats: bool,
+}
+
 /// Opens and resets the devices at these sysfs paths, once it is certain that the host can
 /// isolate them.
 pub fn open(
     paths: &[&Path],
     backend: Backend,
-    allow_unresettable: bool,
+    allowed: Allowed,
 ) -> Result<Vec<OpenGroup>, AssignError> {
     let groups = sysfs::whole_groups(paths)?;
     if !groups.is_empty() && sysfs::interrupts_are_unsafe() {
@@ -78,7 +91,11 @@ pub fn open(
     }
     let groups = OpenGroup::open_all(groups, backend)?;
     let devices: Vec<_> = groups.iter().flat_map(|group| &group.devices).map(|it| &**it).collect();
-    reset::reset_all(&devices, allow_unresettable)?;
+    // Only now, because the kernel turns ATS on when it attaches a device.
+    if let Some(device) = devices.iter().find(|it| !allowed.ats && it.has_ats_enabled()) {
+        return Err(AssignError::Ats(device.host().address.clone()));
+    }
+    reset::reset_all(&devices, allowed.unresettable)?;
     Ok(groups)
 }
 

@@ -105,7 +105,8 @@ pub fn reset_all(devices: &[&AssignedDevice], allow_unresettable: bool) -> Resul
                 Err(error) => return Err(refused(error)),
             }
         }
-        if !(reset_by_bus.contains(address) || allow_unresettable || device.device.can_reset) {
+        let has_own = device.device.can_reset && resets.own.as_deref() != Some("pm");
+        if !(reset_by_bus.contains(address) || allow_unresettable || has_own) {
             let mut others = resets.bus;
             others.retain(|name| ours(name).is_none());
             return Err(AssignError::NoReset { address: address.clone(), others });

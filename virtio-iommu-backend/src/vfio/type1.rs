@@ -98,8 +98,11 @@ impl HostIommu for Type1 {
             ..Default::default()
         };
         // SAFETY: the request is UNMAP_DMA's, and without flags nothing follows it.
-        unsafe { ioctl(&self.container, UNMAP_DMA, &mut request) }?;
-        Ok(request.size)
+        match unsafe { ioctl(&self.container, UNMAP_DMA, &mut request) } {
+            // Where iommufd provides the container, that is its answer for a range without mappings.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
+            result => result.map(|()| request.size),
+        }
     }
 
     /// Linux 5.10 has no flag for all, and an unmap may find less than is there. So this ends on

@@ -1,11 +1,8 @@
 //! The registers through which a driver negotiates features and sets up queues.
 
-use std::sync::Arc;
-
-use parking_lot::RwLock;
 use virtio_queue::{Queue, QueueT};
-use vmm_sys_util::eventfd::EventFd;
 
+use super::interrupts::{CONFIG_CAUSE, Interrupts, QUEUE_CAUSE};
 use super::{ActiveQueue, F_VERSION_1, Interrupt, VirtioDevice};
 use crate::guest_warn;
 
@@ -49,15 +46,11 @@ pub struct CommonConfig {
     queue_select: u16,
     queues: Vec<QueueSetup>,
     vectors: u16,
-    triggers: Arc<RwLock<Vec<EventFd>>>,
+    interrupts: Interrupts,
 }
 
 impl CommonConfig {
-    pub fn new(
-        device: &dyn VirtioDevice,
-        vectors: u16,
-        triggers: Arc<RwLock<Vec<EventFd>>>,
-    ) -> Self {
+    pub fn new(device: &dyn VirtioDevice, vectors: u16, interrupts: Interrupts) -> Self {
         let queue = |size| QueueSetup {
             max_size: size,
             size,
@@ -74,13 +67,14 @@ impl CommonConfig {
             queue_select: 0,
             queues: device.queue_sizes().into_iter().map(queue).collect(),
             vectors,
-            triggers,
+            interrupts,
         }
     }
 
     pub fn reset(&mut self, device: &dyn VirtioDevice) {
         device.reset();
-        *self = Self::new(device, self.vectors, self.triggers.clone());
+        self.interrupts.forget_queues();
+        *self = Self::new(device, self.vectors, self.interrupts.clone());
     }
 
     pub fn read(&self, device: &dyn VirtioDevice, offset: u64) -> u32 {
@@ -136,12 +130,12 @@ impl CommonConfig {
         if let Some(Err(error)) = starting.then(|| self.activate(device)) {
             guest_warn!("virtio device {} cannot start: {error}", device.device_id());
             self.status |= NEEDS_RESET;
-            self.interrupt(self.config_vector).signal();
+            self.config_interrupt().signal();
         }
     }
 
-    fn interrupt(&self, vector: u16) -> Interrupt {
-        Interrupt { triggers: self.triggers.clone(), vector }
+    fn config_interrupt(&self) -> Interrupt {
+        self.interrupts.of(self.config_vector, CONFIG_CAUSE)
     }
 
     fn activate(&self, device: &dyn VirtioDevice) -> Result<(), Box<dyn std::error::Error>> {
@@ -151,10 +145,10 @@ impl CommonConfig {
         let mut queues = Vec::new();
         for setup in &self.queues {
             let queue = setup.enabled.then(|| setup.build()).transpose()?;
-            let interrupt = self.interrupt(setup.vector);
+            let interrupt = self.interrupts.of(setup.vector, QUEUE_CAUSE);
             queues.push(queue.map(|queue| ActiveQueue { queue, interrupt }));
         }
-        device.set_config_interrupt(self.interrupt(self.config_vector));
+        device.set_config_interrupt(self.config_interrupt());
         Ok(device.activate(self.driver_features, queues)?)
     }
 }

@@ -1,15 +1,14 @@
-//! The virtio 1.x PCI transport, with MSI-X.
+//! The virtio 1.x PCI transport.
 
 use std::io;
-use std::sync::Arc;
 
-use parking_lot::RwLock;
 use virtio_queue::Queue;
-use vmm_sys_util::eventfd::EventFd;
 
 mod common_config;
+mod interrupts;
 mod pci;
 
+pub use interrupts::Interrupt;
 pub use pci::VirtioPci;
 
 pub const F_VERSION_1: u64 = 1 << 32;
@@ -42,25 +41,4 @@ pub trait VirtioDevice: Send + Sync {
 pub struct ActiveQueue {
     pub queue: Queue,
     pub interrupt: Interrupt,
-}
-
-/// A queue's MSI-X vector.
-pub struct Interrupt {
-    triggers: Arc<RwLock<Vec<EventFd>>>,
-    vector: u16,
-}
-
-impl Interrupt {
-    /// Does nothing if the driver polls.
-    pub fn signal(&self) {
-        if let Some(trigger) = self.triggers.read().get(usize::from(self.vector)) {
-            // Only a full counter fails, and then an interrupt is pending already.
-            let _ = trigger.write(1);
-        }
-    }
-
-    /// The eventfd, for another process to signal.
-    pub fn eventfd(&self) -> io::Result<Option<EventFd>> {
-        self.triggers.read().get(usize::from(self.vector)).map(EventFd::try_clone).transpose()
-    }
 }

@@ -3,13 +3,14 @@
 use std::io;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::VirtioDevice;
 use super::common_config::{self, CommonConfig};
-use crate::pci::registers::{CAP_MSIX, CAP_VENDOR, copy_overlap};
-use crate::pci::{Bar, ConfigSpace, Irq, PciFunction, splice_triggers};
+use super::interrupts::Interrupts;
+use crate::pci::registers::{CAP_MSIX, CAP_VENDOR, INTERRUPT_PIN, copy_overlap};
+use crate::pci::{Bar, ConfigSpace, Irq, PciFunction};
 
 // A page of the BAR for each structure.
 const COMMON: u64 = 0x0000;
@@ -35,7 +36,7 @@ pub struct VirtioPci {
     window: u16,
     common: Mutex<CommonConfig>,
     vectors: u16,
-    triggers: Arc<RwLock<Vec<EventFd>>>,
+    interrupts: Interrupts,
 }
 
 /// A `virtio_pci_cap` without its id and link.
@@ -48,6 +49,7 @@ impl VirtioPci {
     pub fn new(device: Arc<dyn VirtioDevice>) -> Self {
         let vectors = (device.queue_sizes().len() + 1).min(MAX_VECTORS) as u16;
         let mut config = ConfigSpace::new(0x1af4, 0x1040 + device.device_id(), device.class());
+        config.define(INTERRUPT_PIN, &[1], &[]);
         config.define_bar(BAR_SIZE);
         config.define_port_bar(PORT_BAR, PORTS);
         for body in [
@@ -66,15 +68,15 @@ impl VirtioPci {
         let msix = [&(vectors - 1).to_le_bytes()[..], &places].concat();
         config.add_capability(CAP_MSIX, &msix, &[0, 0xc0]);
 
-        let triggers = Arc::new(RwLock::new(Vec::new()));
+        let interrupts = Interrupts::default();
         Self {
-            common: Mutex::new(CommonConfig::new(&*device, vectors, triggers.clone())),
+            common: Mutex::new(CommonConfig::new(&*device, vectors, interrupts.clone())),
             config: Mutex::new(config.clone()),
             power_on_config: config,
             device,
             window,
             vectors,
-            triggers,
+            interrupts,
         }
     }
 
@@ -119,6 +121,7 @@ impl PciFunction for VirtioPci {
                     copy_overlap(word, 0, &common.read(&*self.device, at).to_le_bytes(), 0);
                 }
             }
+            (0, ISR) if within == 0 => copy_overlap(data, 0, &[self.interrupts.take_causes()], 0),
             (0, DEVICE) => copy_overlap(data, within as u16, &self.device.config(), 0),
             _ => {}
         }
@@ -146,23 +149,29 @@ impl PciFunction for VirtioPci {
     }
 
     fn irq_count(&self, irq: Irq) -> u32 {
-        if irq == Irq::MsiX { self.vectors.into() } else { 0 }
+        match irq {
+            Irq::Intx => 1,
+            Irq::Msi => 0,
+            Irq::MsiX => self.vectors.into(),
+        }
     }
 
     fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
-        splice_triggers(&mut self.triggers.write(), self.irq_count(irq), first, triggers)
+        self.interrupts.connect(irq, self.irq_count(irq), first, triggers)
     }
 
     fn disconnect_irqs(&self, irq: Irq) {
-        if irq == Irq::MsiX {
-            self.triggers.write().clear();
-        }
+        self.interrupts.disconnect(irq);
+    }
+
+    fn unmask_intx(&self, on: Option<&EventFd>) -> io::Result<()> {
+        self.interrupts.unmask_pin(on)
     }
 
     fn reset(&self) {
         self.common.lock().reset(&*self.device);
         self.device.power_on();
-        self.disconnect_irqs(Irq::MsiX);
+        [Irq::Intx, Irq::MsiX].into_iter().for_each(|irq| self.disconnect_irqs(irq));
         *self.config.lock() = self.power_on_config.clone();
     }
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use clap::CommandFactory;
 
 use super::Cli;
+use crate::cloud_hypervisor::{long_name, split_flags};
 
 /// Without a command, one of these shows that the caller takes us for cloud-hypervisor.
 const TELLTALES: [&str; 3] = ["api-socket", "kernel", "firmware"];
@@ -16,13 +17,6 @@ pub struct Sorted {
     /// Flags of `run` that we do not know, with their values.
     pub passed_on: Vec<OsString>,
     pub standing_in: bool,
-}
-
-/// `name` in `--name` and `--name=value`.
-pub fn long_name(argument: &OsString) -> Option<&str> {
-    let name =
-        argument.as_encoded_bytes().strip_prefix(b"--")?.split(|byte| *byte == b'=').next()?;
-    std::str::from_utf8(name).ok()
 }
 
 fn is_global(argument: &OsString) -> bool {
@@ -53,19 +47,12 @@ pub fn sort(arguments: Vec<OsString>) -> Sorted {
         Some(at) if rest[at] == "run" => (arguments[..at + 2].to_vec(), &rest[at + 1..]),
         _ => return Sorted { own: arguments, ..Default::default() },
     };
-    let (mut sorted, known) = (Sorted { own, passed_on: Vec::new(), standing_in }, run_flags());
-    let (mut ours, mut is_cmdline) = (true, false);
-    for argument in flags {
-        if !is_cmdline && argument.as_encoded_bytes().starts_with(b"-") {
-            ours = match long_name(argument) {
-                Some(name) if name != "help" => known.iter().any(|flag| flag == name),
-                _ => !standing_in,
-            };
-        }
-        is_cmdline = !is_cmdline && argument == "--cmdline";
-        if ours { &mut sorted.own } else { &mut sorted.passed_on }.push(argument.clone());
-    }
-    sorted
+    let known = run_flags();
+    let [ours, passed_on] = split_flags(flags, |flag| match long_name(flag) {
+        Some(name) if name != "help" => known.iter().any(|flag| flag == name),
+        _ => !standing_in,
+    });
+    Sorted { own: [own, ours].concat(), passed_on, standing_in }
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use ringfence_backend::vfio;
 
 use super::output::{Output, heading, table};
 use crate::host::device::Device;
@@ -72,8 +71,7 @@ fn row(device: &Device) -> Vec<String> {
 fn bind(devices: &[Device], owner: Option<u32>, force: bool) -> anyhow::Result<()> {
     devices.iter().try_for_each(|device| handover::check_bind(device, force))?;
     let give = |device: &Device| {
-        let files = device.group_file().into_iter().chain(vfio::device_file(&device.path()));
-        files.filter(|_| owner.is_some()).try_for_each(|file| {
+        device.vfio_files().into_iter().filter(|_| owner.is_some()).try_for_each(|file| {
             std::os::unix::fs::chown(&file, owner, None)
                 .with_context(|| format!("cannot give {} away", file.display()))
         })

@@ -76,7 +76,7 @@ fn check(named: &[String], output: Output) -> anyhow::Result<Ending> {
         [] => Device::all().into_iter().filter(Device::is_on_vfio).collect(),
         _ => named.iter().map(|text| Device::find(text)).collect::<Result<Vec<_>, _>>()?,
     };
-    let checks = checks::run(&devices, HostConfig::load()?.allow_unresettable);
+    let checks = checks::run(&devices, &HostConfig::load()?);
     output.print(&checks, || table(checks.iter().flat_map(rows)))?;
     let is_fit = checks.iter().all(|check| check.verdict != Verdict::Failed);
     Ok(if is_fit { Ending::Done } else { Ending::Refused })
@@ -88,7 +88,7 @@ impl Host {
             Command::Check { devices } => check(&devices, output),
             Command::Probe(probe) => probe.execute(output),
             Command::RunVmm { name, flags } => {
-                own_user::become_vmm(&name, flags).map(|never| match never {})
+                own_user::become_vmm(&name, &flags).map(|never| match never {})
             }
             Command::Faults { group } => {
                 // Tenants need it more than whoever reads this output.

@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::Context;
 use clap::Args;
 use hyper::Method;
-use ringfence_backend::iommu::events::Event;
 use serde_json::json;
 
 use super::output::{Output, plain};
-use crate::control::client::{self, Stream};
+use crate::control::client::{self, End, Stream};
 use crate::control::{self, TenantName, api};
 use crate::flags::run_timeout;
+use crate::life::GuestState;
 use crate::outcome::Ending;
 
 /// The tenant answers at its own stop timeout.
@@ -29,7 +28,7 @@ pub struct Wait {
 
 /// Press a tenant's power button, as SIGTERM does, and wait until the tenant has ended
 ///
-/// A guest that outlasts the tenant's --stop-timeout is cut off, which the tenant's own exit code says.
+/// The command exits with 4 if the guest had to be cut off, and with 1 if it had crashed.
 #[derive(Args)]
 #[command(after_help = "Example:\n  ringfence stop t1")]
 pub struct Stop {
@@ -69,26 +68,26 @@ fn put(name: &TenantName, route: &str, body: Vec<u8>, patience: Duration) -> any
     control::runtime()?.block_on(client::call(name, Method::PUT, route, body, patience)).map(drop)
 }
 
-/// The exit code, and the reason for a failure.
-async fn await_end(name: &TenantName) -> anyhow::Result<(u8, Option<String>)> {
-    let (mut events, mut end) = (Stream::open(name, api::EVENTS).await?, None);
-    while let Some(lines) = events.next_lines().await? {
-        for line in lines.split(|byte| *byte == b'\n') {
-            if let Ok(Event::Ended { exit_code, reason }) = serde_json::from_slice(line) {
-                end = Some((exit_code, reason));
-            }
-        }
+async fn await_end(name: &TenantName, patience: Duration) -> anyhow::Result<End> {
+    let end = async { Stream::open(name, api::EVENTS).await?.await_end(name).await };
+    if let Ok(end) = tokio::time::timeout(patience, end).await {
+        return end;
     }
-    end.with_context(|| format!("{name} has ended without a last word, as when it is killed"))
+    let status = client::get::<api::TenantStatus>(name, api::STATUS, client::PATIENCE_AMONG_MANY);
+    let why = match status.await.map(|status| status.life.guest_state) {
+        Ok(state @ (GuestState::Paused | GuestState::Crashed)) => {
+            format!("; its guest is {}", state.name())
+        }
+        _ => String::new(),
+    };
+    Err(Ending::TimedOut.because(format!("{name} still runs{why}")))
 }
 
 impl Wait {
     pub fn execute(self, output: Output) -> anyhow::Result<u8> {
         let (name, patience) = (&self.name, self.timeout.unwrap_or(Duration::MAX));
-        let end = control::runtime()?
-            .block_on(async { tokio::time::timeout(patience, await_end(name)).await });
-        let (code, reason) =
-            end.map_err(|_| Ending::TimedOut.because(format!("{name} still runs")))??;
+        let End { exit_code: code, reason } =
+            control::runtime()?.block_on(await_end(name, patience))?;
         let why = reason.as_ref().map_or(String::new(), |reason| format!(": {}", plain(reason)));
         let end = json!({ "tenant": name.to_string(), "exit_code": code, "reason": reason });
         output.print(&end, || format!("{name} has ended with {code}{why}"))?;
@@ -98,8 +97,11 @@ impl Wait {
 
 impl Stop {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
-        control::runtime()?.block_on(client::stop(&self.name))?;
-        report(&self.name, "has ended", output)
+        let End { exit_code, reason } = control::runtime()?.block_on(client::stop(&self.name))?;
+        let Some(reason) = reason else { return report(&self.name, "has ended", output) };
+        let ending =
+            if exit_code == Ending::TimedOut as u8 { Ending::TimedOut } else { Ending::Failed };
+        Err(ending.because(format!("{} has ended: {reason}", self.name)))
     }
 }
 

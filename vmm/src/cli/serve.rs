@@ -1,7 +1,7 @@
 //! `ringfence serve`.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use clap::Args;
 use ringfence_backend::iommu::Iommu;
 
 use super::output::Output;
-use crate::cloud_hypervisor::Upstream;
+use crate::cloud_hypervisor::{Upstream, anothers};
 use crate::control::{self, EngineHandle, Identity, Tenant, TenantName};
 use crate::export::{Exports, Shared};
 use crate::flags::{DeviceFlag, MachineFlags, ProtectionFlags, memory_size};
@@ -22,7 +22,7 @@ use crate::own_user::{self, Needs};
 use crate::policy_choice::PolicyChoice;
 use crate::protected::Sizing;
 use crate::sandbox::{Files, confine_server};
-use crate::{logging, rlimits, systemd};
+use crate::{logging, rlimits, signals, systemd};
 
 const GLANCE: Duration = Duration::from_millis(100);
 
@@ -41,7 +41,7 @@ pub struct Serve {
     /// The most vCPUs that the guest will have; each gets a request queue
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     vcpus: u16,
-    /// Memory for the host to have back: [size=]<bytes>[,free_page_reporting=on][,deflate_on_oom=on]. The VMM must have no balloon of its own
+    /// Memory for the host to have back: [size=]<bytes>[,free_page_reporting=on][,deflate_on_oom=on][,unpinned=on]. The VMM must have no balloon of its own
     #[arg(long)]
     balloon: Option<String>,
     /// The most RAM that the VMM may add later, which is then as fast as the rest
@@ -78,6 +78,7 @@ impl Serve {
         let sizing =
             Sizing { vcpus: self.vcpus, balloon, hotplug_bytes: self.hotplug_size.unwrap_or(0) };
         rlimits::raise_soft_limits();
+        signals::hold();
 
         let socket = control::Socket::claim(&self.name)?;
         let folder = socket.make_folder()?;
@@ -92,6 +93,7 @@ impl Serve {
         let life = Arc::<Life>::default();
         let mut exports =
             Exports::new(&folder.0, terms, sizing, self.protection.assignment(&host), None, &life)?;
+        exports.shared.iommu.doubt_memory(Some(anothers::UNKNOWN_VMM));
         // The size of the guest's RAM is known only once the VMM connects.
         let offers = exports.add(&devices, &[], 0)?;
         let (stop, stopped) = mpsc::channel();
@@ -109,26 +111,39 @@ impl Serve {
         )?;
         output.line(&offers, || flags)?;
         systemd::say_ready().context("cannot tell systemd that the sockets are ready")?;
-        follow_guest(&engine.shared, &life, &stopped);
-        if tenant.has_failed() && !engine.vmm.does("vmm.shutdown") {
+        let followed = follow_guest(&engine, &folder.0, &life, &stopped);
+        if (tenant.has_failed() || followed.is_err()) && !engine.vmm.does("vmm.shutdown") {
             log::warn!("end the VMM now: it keeps the devices, for which the host may be waiting");
         }
         drop(exports);
-        tenant.conclude(Ok(0)).map(|_| Ending::Done)
+        tenant.conclude(followed.map(|()| 0)).map(|_| Ending::Done)
     }
 }
 
 /// Until the stop. All that is known of another VMM's guest is whether its RAM is there.
-fn follow_guest(shared: &Shared, life: &Life, stopped: &mpsc::Receiver<()>) {
-    let mut had_ram = false;
-    while stopped.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout) {
-        let has_ram = shared.ram.bytes() > 0;
+fn follow_guest(
+    engine: &Handle,
+    folder: &Path,
+    life: &Life,
+    stopped: &mpsc::Receiver<()>,
+) -> anyhow::Result<()> {
+    let (iommu, mut had_ram, mut goes_on) = (&engine.shared.iommu, false, true);
+    while goes_on {
+        goes_on = stopped.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout);
+        let has_ram = engine.shared.ram.bytes() > 0;
         match (std::mem::replace(&mut had_ram, has_ram), has_ram) {
-            (false, true) => life.note_boot(),
-            (true, false) => _ = life.note_power_off(),
+            (false, true) => {
+                life.note_boot();
+                anothers::inspect(folder, &engine.vmm.briefly(), iommu)?;
+            }
+            (true, false) => {
+                life.note_power_off();
+                iommu.doubt_memory(Some(anothers::UNKNOWN_VMM));
+            }
             _ => {}
         }
     }
+    Ok(())
 }
 
 impl EngineHandle for Handle {

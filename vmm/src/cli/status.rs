@@ -136,7 +136,7 @@ fn life_rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
     );
     rows.extend(status.stopping.then(|| ("stopping", "the guest is asked to power off".into())));
     rows.extend(status.full_disks.iter().map(|disk| {
-        ("disk full", format!("{disk}: the guest waits until its file system has room"))
+        ("disk full", format!("{disk}: the guest waits until the host has room for it"))
     }));
     rows.extend(status.serial_pty.iter().map(|path| ("serial", path.display().to_string())));
     if let lost @ ((1.., _) | (_, 1..)) = (status.dropped_log_lines, status.dropped_console_bytes) {
@@ -197,6 +197,10 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
         if device.kept_in_place > 0 && protection.draining.is_none() {
             let count = device.kept_in_place;
             rows.push(("kept", format!("{count} earlier buffers in place, with their pages")));
+        }
+        if device.missing_vectors > 0 {
+            let count = device.missing_vectors;
+            rows.push(("  vectors", format!("{count} do not fire, because the host has no more; give the device fewer queues")));
         }
         if !device.stopped_queues.is_empty() {
             let queues = device.stopped_queues.join(", ");

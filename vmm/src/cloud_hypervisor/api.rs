@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -10,6 +11,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::cgroup::Follower;
+use super::disks::check_pmem_is_free;
 use super::http::{Request, Response};
 use super::landlock::Rules;
 use super::resizing;
@@ -26,6 +28,7 @@ use crate::policy_choice::PolicyChoice;
 pub const SOCKET: &str = "vmm.sock";
 const CHANGE_FILES: [&str; 5] =
     ["vm.create", "vm.restore", "vm.add-disk", "vm.remove-device", "vm.delete"];
+const CUT_OFF: [&str; 3] = ["vm.shutdown", "vm.delete", "vmm.shutdown"];
 
 pub struct Api {
     folder: PathBuf,
@@ -38,6 +41,8 @@ pub struct Api {
     /// Until the VM boots.
     pub follower: Mutex<Option<Follower>>,
     landlock: Option<Rules>,
+    /// How often a client has ended the guest, until the event of that has come.
+    cuts: AtomicU32,
     /// Held for a whole request, as cloud-hypervisor too serves one at a time.
     exports: Mutex<Exports>,
     /// That of `exports`, for status, which must not wait for a request.
@@ -77,6 +82,7 @@ impl Api {
             locator,
             follower: None.into(),
             landlock,
+            cuts: 0.into(),
             shared: exports.shared.clone().into(),
             exports: Mutex::new(exports),
         }
@@ -94,14 +100,24 @@ impl Api {
         }
     }
 
+    /// For an end of the guest: whether a client has caused it.
+    pub fn take_cut(&self) -> bool {
+        self.cuts.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |it| it.checked_sub(1)).is_ok()
+    }
+
     pub fn answer<T>(&self, request: Request, respond: impl FnOnce(&Response) -> T) -> T {
         let mut exports = self.exports.lock();
         let changes_files = CHANGE_FILES.contains(&action(&request.target));
+        let is_a_cut = CUT_OFF.contains(&action(&request.target)) && self.upstream.has_guest();
+        self.cuts.fetch_add(is_a_cut.into(), Ordering::SeqCst);
         let response = self.route(&mut exports, request).unwrap_or_else(|error| {
             // Fleet engines often hide the body of an error.
             log::warn!("refused an API request: {error:#}");
             Response::error(400, &error)
         });
+        if is_a_cut && !response.is_success() {
+            self.take_cut();
+        }
         self.shared.store(exports.shared.clone());
         if let Some(Ok(info)) = changes_files.then(|| self.upstream.info()) {
             self.files.keep_only(&info["config"]);
@@ -168,8 +184,9 @@ impl Api {
                 if action == "vm.add-vdpa" {
                     vm_config::check_vdpa(&body)?;
                 }
-                if action == "vm.add-vdpa" || action == "vm.add-user-device" {
-                    exports.shared.iommu.keep_all_memory(vm_config::FOREIGN_DMA);
+                Shape::of_addition(&action, &body).guard_memory(&exports.shared.iommu);
+                if action == "vm.add-pmem" {
+                    check_pmem_is_free(&body)?;
                 }
                 if action == "vm.add-disk" {
                     self.files.adopt_disk(&mut body)?;
@@ -197,9 +214,7 @@ impl Api {
             self.locator.clone(),
             &self.life,
         )?;
-        if shape.has_foreign_dma {
-            fresh.shared.iommu.keep_all_memory(vm_config::FOREIGN_DMA);
-        }
+        shape.guard_memory(&fresh.shared.iommu);
         Ok(fresh)
     }
 

@@ -73,7 +73,10 @@ impl Binary {
             matches!(argument.to_str(), Some("--version" | "-V" | "--help" | "-h"))
         };
         match arguments.iter().find(is_question) {
-            Some(question) => Err(Command::new(&self.path).arg(question).exec().into()),
+            Some(question) => {
+                crate::signals::release();
+                Err(Command::new(&self.path).arg(question).exec().into())
+            }
             None => Ok(()),
         }
     }

@@ -7,9 +7,9 @@ use anyhow::{Context, ensure};
 use ringfence_policies::options::{self, Pair};
 use serde_json::{Map, Value, json};
 
-use super::landlock::Rules;
+use super::landlock::{Rules, rule_flag};
 use super::vm_config::{self, Shape};
-use super::{Config, consoles};
+use super::{AtPowerOff, Config, consoles};
 use crate::export::Offer;
 
 /// A passed-on word: a flag, one of its values, or both as `--flag=value`.
@@ -46,7 +46,8 @@ pub fn to_json(text: &str) -> options::Result<Value> {
         Ok(match pair.key {
             "boot" | "max" => (format!("{}_vcpus", pair.key), json!(pair.number(1..=u32::MAX)?)),
             "size" | "hotplug_size" => (pair.key.into(), json!(pair.size()?)),
-            "shared" | "mergeable" | "iommu" | "readonly" | "direct" | "vhost_user" => {
+            "shared" | "mergeable" | "hugepages" | "iommu" | "readonly" | "direct"
+            | "vhost_user" | "sparse" | "discard_writes" => {
                 (pair.key.into(), json!(pair.toggle()?))
             }
             "oem_strings" => {
@@ -93,7 +94,14 @@ pub fn landlock_paths(config: &Config) -> Vec<String> {
     passed_values(config, "--landlock-rules", "path")
 }
 
-pub fn shape(config: &Config) -> anyhow::Result<Shape> {
+/// Each value of this flag. What we cannot read is cloud-hypervisor's to judge.
+pub fn values_of(config: &Config, flag: &str) -> impl Iterator<Item = Value> {
+    let words = passed_words(config).filter(move |word| word.flag == flag);
+    words.filter_map(|word| to_json(word.value?).ok())
+}
+
+/// What matters to us of the VM, as a `VmConfig`.
+pub fn vm_of(config: &Config) -> anyhow::Result<Value> {
     ensure!(
         !has_flag(config, "--restore"),
         "--restore could bring back devices that are not protected; use vm.restore on --api-socket"
@@ -103,11 +111,7 @@ pub fn shape(config: &Config) -> anyhow::Result<Shape> {
         "the D-Bus API could add devices that are not protected; use --api-socket"
     );
     let machine = &config.machine;
-    // What we cannot read is cloud-hypervisor's to judge.
-    let values = |flag| {
-        let words = passed_words(config).filter(move |word| word.flag == flag);
-        words.filter_map(|word| to_json(word.value?).ok())
-    };
+    let values = |flag| values_of(config, flag);
     let parsed = |text: &Option<String>| to_json(text.as_deref().unwrap_or_default());
     let all = passed_words(config).filter_map(|word| word.value);
     let all = all.chain(machine.disk.iter().map(String::as_str));
@@ -117,32 +121,43 @@ pub fn shape(config: &Config) -> anyhow::Result<Shape> {
         "payload": { "cmdline": machine.cmdline },
         "platform": values("--platform").next(),
         "vdpa": values("--vdpa").collect::<Value>(),
+        "disks": machine.disk.iter().filter_map(|text| to_json(text).ok()).collect::<Value>(),
+        "net": values("--net").collect::<Value>(),
+        "generic_vhost_user": passed_words(config).filter(|word| word.flag == "--generic-vhost-user").map(|_| true).collect::<Value>(),
         "user_devices": values("--user-device").collect::<Value>(),
         "pvmemcontrol": has_flag(config, "--pvmemcontrol").then_some(true),
         "anything_with_a_slot": all.filter_map(|text| to_json(text).ok()).collect::<Value>(),
     });
     vm["memory"]["zones"] = values("--memory-zone").collect();
     values("--vdpa").try_for_each(|device| vm_config::check_vdpa(&device))?;
-    let mut shape = Shape::of(&vm);
+    Ok(vm)
+}
+
+pub fn shape(config: &Config) -> anyhow::Result<Shape> {
+    let mut shape = Shape::of(&vm_of(config)?);
     // A VM that can never get a device keeps cloud-hypervisor's balloon, which needs no frontend.
-    if boots(config)
-        && shape.can_share_memory()
-        && (config.has_devices || config.api_socket.is_some())
-    {
-        shape.sizing.balloon = machine.balloon()?;
+    let needs_ours =
+        config.has_devices || config.api_socket.is_some() || shape.has_memory_to_guard();
+    if boots(config) && shape.can_share_memory() && needs_ours {
+        shape.sizing.balloon = config.machine.balloon()?;
     }
     Ok(shape)
 }
 
-/// As `vm_config::remove_own_iommu`. What has no such key stays as it was typed.
-fn without_own_iommu(text: &str) -> String {
-    let is_own = |part: &&str| part.starts_with("iommu=") || part.starts_with("iommu_segments=");
+/// What has no such key stays as it was typed.
+fn without_keys(text: &str, keys: &[&str]) -> String {
+    let has_key = |part: &&str| part.split_once('=').is_some_and(|(key, _)| keys.contains(&key));
     match options::split(text) {
-        Ok(parts) if parts.iter().any(is_own) => {
-            parts.into_iter().filter(|part| !is_own(part)).collect::<Vec<_>>().join(",")
+        Ok(parts) if parts.iter().any(has_key) => {
+            parts.into_iter().filter(|part| !has_key(part)).collect::<Vec<_>>().join(",")
         }
         _ => text.into(),
     }
+}
+
+/// As `vm_config::remove_own_iommu`.
+fn without_own_iommu(text: &str) -> String {
+    without_keys(text, &["iommu", "iommu_segments"])
 }
 
 /// We can map only RAM that is shared. A private copy of a file stays one: sharing would write to it.
@@ -159,6 +174,7 @@ fn shared(text: &str) -> anyhow::Result<String> {
 
 pub fn arguments(
     config: &Config,
+    shape: &Shape,
     offers: &[Offer],
     api_socket: &Path,
 ) -> anyhow::Result<Vec<OsString>> {
@@ -171,8 +187,8 @@ pub fn arguments(
         true => Some(shared(machine.memory.as_deref().unwrap_or("size=512M"))?),
         false => machine.memory.clone(),
     };
-    let is_ours = shape(config)?.sizing.balloon.is_some();
-    let its_balloon = machine.balloon.clone().filter(|_| !is_ours);
+    let its_balloon = machine.balloon.as_deref().filter(|_| shape.sizing.balloon.is_none());
+    let its_balloon = its_balloon.map(|text| without_keys(text, &["unpinned"]));
     add("--api-socket", Some(api_socket.into()));
     add("--kernel", machine.kernel.clone().map(Into::into));
     add("--initramfs", machine.initramfs.clone().map(Into::into));
@@ -223,11 +239,22 @@ pub fn with_lists_joined(mut arguments: Vec<OsString>) -> Vec<OsString> {
 
 /// Those by which ringfence follows the guest's life.
 pub fn life_flags(config: &Config, monitor: &Path) -> Vec<OsString> {
-    let wanted = [("--pvpanic", boots(config)), ("--no-shutdown", config.outlasts_a_power_off())];
+    let wanted = [
+        ("--pvpanic", boots(config)),
+        ("--no-shutdown", config.at_power_off() != AtPowerOff::Ends),
+    ];
     let missing =
         wanted.into_iter().filter(|(flag, is_wanted)| *is_wanted && !has_flag(config, flag));
     let monitor = format!("--event-monitor=path=\"{}\"", monitor.display());
     missing.map(|(flag, _)| flag.into()).chain([monitor.into()]).collect()
+}
+
+/// What cloud-hypervisor's own rules leave out: a tap that exists already, and the tenant's folder,
+/// which may have newer files to boot from.
+pub fn missing_landlock_rules(config: &Config, folder: &Path) -> Vec<OsString> {
+    let taps = has_flag(config, "--net").then_some(Path::new("/sys/devices/virtual/net"));
+    let paths = taps.into_iter().chain(config.is_only_client().then_some(folder));
+    paths.map(|path| rule_flag(path, "r").into()).collect()
 }
 
 /// None if the tenant has its own, or if its VM comes through the API.
@@ -246,6 +273,10 @@ mod tests {
     use super::*;
     use crate::flags::MachineFlags;
 
+    fn arguments(config: &Config) -> Vec<OsString> {
+        super::arguments(config, &shape(config).unwrap(), &[], "s".as_ref()).unwrap()
+    }
+
     fn config(memory: &str, passed_on: &str) -> Config {
         let machine = MachineFlags { memory: Some(memory.into()), ..Default::default() };
         let passed_on = passed_on.split(' ').map(Into::into).collect();
@@ -256,11 +287,12 @@ mod tests {
     fn zones_are_shared_and_counted_and_other_flags_pass_as_they_are() {
         let flags = "--firmware f --memory-zone=id=a,size=1G,shared=off id=b,size=2G --net pci_device_id=15";
         let config = config("size=0", flags);
-        let passed = arguments(&config, &[], "s".as_ref()).unwrap()[1..].join(" ".as_ref());
+        let passed = arguments(&config)[1..].join(" ".as_ref());
         let zones = "--memory-zone=id=a,size=1G,shared=on id=b,size=2G,shared=on";
         assert_eq!(passed, *format!("--memory=size=0 --firmware f {zones} --net pci_device_id=15"));
         let shape = shape(&config).unwrap();
-        assert_eq!((shape.memory_bytes, &shape.used_slots[..]), (3 << 30, &[15][..]));
+        assert_eq!(shape.memory_bytes, 3 << 30);
+        assert!(shape.used_slots.contains(&15));
         shape.check_takes_devices().unwrap();
     }
 
@@ -270,20 +302,28 @@ mod tests {
             r#"--watchdog=--device=path=/d --platform iommu_segments=[0,1],oem_strings=[a,"b,c"]"#;
         let config = config("size=0", flags);
         let passed = ["--watchdog=--device=path=/d", "--platform", r#"oem_strings=[a,"b,c"]"#];
-        assert_eq!(arguments(&config, &[], "s".as_ref()).unwrap()[2..], passed);
+        assert_eq!(arguments(&config)[2..], passed);
         assert_eq!(shape(&config).unwrap().words, "a b,c");
         assert!(shape(&self::config("size=0", "--vdpa path=/v,iommu=on")).is_err());
     }
 
     #[test]
-    fn a_vm_that_has_a_device_never_gets_the_stock_balloon() {
-        for has_devices in [false, true] {
-            let config =
-                Config { has_devices, ..config("size=1G", "--firmware f --balloon size=0") };
-            let config = config.with_one_balloon();
-            let passed = arguments(&config, &[], "s".as_ref()).unwrap();
-            assert_eq!(passed.contains(&"--balloon=size=0".into()), !has_devices, "{passed:?}");
-            assert_eq!(shape(&config).unwrap().sizing.balloon.is_some(), has_devices);
+    fn only_a_vm_whose_memory_nothing_else_can_pin_gets_the_stock_balloon() {
+        for (has_devices, memory, flags, is_ours) in [
+            (false, "size=1G", "--fs socket=s", false),
+            (true, "size=1G", "-v", true),
+            (false, "size=1G,hugepages=on", "-v", true),
+            (false, "size=1G", "--net vhost_user=on,socket=s", true),
+        ] {
+            let mut config =
+                Config { has_devices, ..config(memory, &format!("--firmware f {flags}")) };
+            config.machine.balloon = Some("size=0".into());
+            assert_eq!(
+                arguments(&config).contains(&"--balloon=size=0".into()),
+                !is_ours,
+                "{flags}"
+            );
+            assert_eq!(shape(&config).unwrap().sizing.balloon.is_some(), is_ours);
         }
     }
 

@@ -16,7 +16,8 @@ fn watch(api: &Api) {
     loop {
         thread::sleep(if api.files.has_disks() { PAUSE } else { PAUSE_WITHOUT_DISKS });
         // After a pause that has failed, the vCPUs stop all the same. Only a whole pause can be ended.
-        if api.files.check_room() || api.life.holds_guest() || is_half_paused {
+        if api.files.check_room(api.life.is_stopping()) || api.life.holds_guest() || is_half_paused
+        {
             // Asked again and again, because a client may boot the guest anew.
             let is_running = !api.life.is_still() && api.upstream.is("Running");
             is_half_paused = is_running && !api.upstream.does("vm.pause");

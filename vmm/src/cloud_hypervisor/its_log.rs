@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io;
+use std::sync::{Arc, OnceLock};
 
 use ringfence_backend::guest_warn;
 use rustix::fs::{OFlags, fcntl_setfl};
@@ -15,7 +16,16 @@ const MAX_LINE: usize = 4096;
 /// Its last words, which say why it has failed, lack this.
 const LOGGED: &str = "cloud-hypervisor: ";
 
-fn pass_on(line: &str) {
+/// After these it ends the VM as if the guest had powered off.
+const FATAL: [&str; 2] = ["VCPU generated error", "panicked"];
+
+/// The first line that tells of such a failure.
+pub type Fatal = Arc<OnceLock<String>>;
+
+fn pass_on(line: &str, fatal: &Fatal) {
+    if FATAL.iter().any(|words| line.contains(words)) {
+        fatal.get_or_init(|| line.rsplit(" -- ").next().unwrap_or(line).into());
+    }
     match line.trim_end() {
         "" => {}
         line if line.starts_with(LOGGED) => guest_warn!("{line}"),
@@ -24,7 +34,7 @@ fn pass_on(line: &str) {
 }
 
 /// Our end, and its own.
-pub fn pipe() -> io::Result<(Source, File)> {
+pub fn pipe(fatal: Fatal) -> io::Result<(Source, File)> {
     let ((reader, writer), mut plain, mut pending) =
         (pipe_with(PipeFlags::CLOEXEC)?, PlainText::default(), String::new());
     fcntl_setfl(&reader, OFlags::NONBLOCK)?;
@@ -35,7 +45,7 @@ pub fn pipe() -> io::Result<(Source, File)> {
         } else {
             pending.rfind('\n').map_or(0, |end| end + 1)
         };
-        pending.drain(..whole).as_str().lines().for_each(pass_on);
+        pending.drain(..whole).as_str().lines().for_each(|line| pass_on(line, &fatal));
     };
     Ok(((reader.into(), Box::new(take)), writer.into()))
 }

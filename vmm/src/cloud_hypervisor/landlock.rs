@@ -1,6 +1,6 @@
 //! Turning cloud-hypervisor's own Landlock on. Rules of ours would cost it its file capabilities.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use serde_json::{Value, json};
@@ -10,6 +10,10 @@ use crate::sandbox::Files;
 
 /// No VM has its disks or sockets in these.
 const SYSTEM: [&str; 9] = ["bin", "boot", "etc", "lib", "lib64", "proc", "sbin", "sys", "usr"];
+
+pub fn rule_flag(path: &Path, access: &str) -> String {
+    format!("--landlock-rules=path=\"{}\",access={access}", path.display())
+}
 
 /// For a VM whose files are not all known yet: it reads anything, and writes to all but the system.
 #[derive(Clone)]
@@ -42,10 +46,7 @@ impl Rules {
     /// Without `may_open_more`, it gets only the files that its flags name.
     pub fn flags(&self, may_open_more: bool) -> Vec<String> {
         let rules = self.0.iter().filter(|_| may_open_more);
-        let flag = |(path, access): &(PathBuf, _)| {
-            format!("--landlock-rules=path=\"{}\",access={access}", path.display())
-        };
-        rules.map(flag).chain(["--landlock".into()]).collect()
+        rules.map(|(path, access)| rule_flag(path, access)).chain(["--landlock".into()]).collect()
     }
 
     /// A client that has turned Landlock on itself keeps its own, narrower rules.

@@ -4,25 +4,23 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use ringfence_backend::iommu::Iommu;
 
+use crate::boot_files::{BootFile, Opener};
 use crate::console::{Attached, SerialMode};
 use crate::control::{EngineHandle, Folder};
+use crate::disk_file::check_each_is_given_once;
 use crate::export::Exports;
 use crate::flags::{Assignment, DeviceFlag, MachineFlags, open_boot_file};
 use crate::life::Life;
-use crate::outcome::Ending;
 use crate::policy_choice::PolicyChoice;
 use crate::sandbox::{Files, confine_server, has_landlock};
 
+pub mod anothers;
 mod api;
 mod binary;
+mod boot_links;
 mod caller;
 mod cgroup;
 mod command_line;
@@ -30,9 +28,11 @@ mod consoles;
 mod disks;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
+mod handle;
 mod holding;
 mod http;
 mod its_log;
+mod known_flags;
 mod landlock;
 mod log_pipe;
 mod monitor;
@@ -42,6 +42,7 @@ mod pod;
 mod process;
 mod proxy;
 mod resizing;
+mod served_disk;
 mod snapshot;
 mod upstream;
 mod vm_config;
@@ -49,20 +50,20 @@ mod vm_files;
 
 use api::Api;
 pub use binary::Binary;
+use boot_links::BootLinks;
 use caller::Caller;
 pub use cgroup::move_parent_when_told;
-use monitor::Happening;
+use handle::{AtPowerOff, Handle};
+pub use known_flags::{KnownFlags, long_name, split_flags};
 pub use monitor::answer_callers_pipe;
 use named_files::{HandedOver, NamedFiles};
 use pipes::{Fifo, Reader};
 pub use pod::Pod;
-use process::{Launcher, Process};
+use process::Launcher;
+pub use process::shield_from_sigterm;
 use proxy::ApiSocket;
 pub use upstream::Upstream;
 pub use vm_config::Shape;
-
-/// By then cloud-hypervisor has acted on a signal, and answers no more.
-const SIGNAL_DELIVERY: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct Config {
@@ -83,13 +84,6 @@ pub struct Config {
 }
 
 impl Config {
-    /// A tenant file may have its balloon among the engine's flags.
-    pub fn with_one_balloon(mut self) -> Self {
-        let passed_on = command_line::take_flag(&mut self, "--balloon");
-        self.machine.balloon = self.machine.balloon.or(passed_on);
-        self
-    }
-
     pub fn shape(&self) -> anyhow::Result<Shape> {
         command_line::shape(self)
     }
@@ -107,25 +101,36 @@ impl Config {
         self.boots() && !self.standing_in && self.api_socket.is_none()
     }
 
-    /// Then the guest can boot again. The answer is known only once the engine starts.
-    fn outlasts_a_power_off(&self) -> bool {
-        self.is_fully_steered && self.is_only_client()
+    /// The answer is known only once the engine starts.
+    fn at_power_off(&self) -> AtPowerOff {
+        match self.is_fully_steered && !self.standing_in {
+            false => AtPowerOff::Ends,
+            _ if self.api_socket.is_some() && command_line::has_flag(self, "--no-shutdown") => {
+                AtPowerOff::StaysForClient
+            }
+            true => AtPowerOff::Stays,
+        }
+    }
+
+    pub fn boot_files(&self) -> Vec<BootFile> {
+        let firmware = command_line::passed_words(self).filter(|word| word.flag == "--firmware");
+        let firmware = firmware.filter_map(|word| Some(("--firmware", word.value?.into())));
+        self.machine.boot_files().chain(firmware).collect()
     }
 
     /// All that can be refused without opening a device or claiming a file.
-    pub fn check(&self, devices: &[DeviceFlag], own_files: &[PathBuf]) -> anyhow::Result<()> {
+    pub fn check(&self, own_files: &[PathBuf]) -> anyhow::Result<()> {
         ensure!(
-            self.boots() || (self.api_socket.is_some() && devices.is_empty()),
+            self.boots() || (self.api_socket.is_some() && !self.has_devices),
             "there is nothing to boot; give --kernel or --firmware"
         );
-        if !devices.is_empty() {
+        if self.has_devices {
             self.shape()?.check_takes_devices()?;
         }
-        for (flag, path) in
-            [("--kernel", &self.machine.kernel), ("--initramfs", &self.machine.initramfs)]
-        {
-            path.as_deref().map(|path| open_boot_file(flag, path)).transpose()?;
-        }
+        self.boot_files()
+            .iter()
+            .try_for_each(|(flag, path)| open_boot_file(flag, path).map(drop))?;
+        check_each_is_given_once(&self.machine.disk_requests()).context("--disk")?;
         NamedFiles::check(self, own_files)
     }
 }
@@ -151,15 +156,6 @@ pub struct Surroundings<'a> {
     pub life: Arc<Life>,
 }
 
-struct Handle {
-    process: Process,
-    api: Arc<Api>,
-    /// Until a stop has shown that its signal was for us alone.
-    may_share_signal: AtomicBool,
-    is_stopping: AtomicBool,
-    outlasts_a_power_off: bool,
-}
-
 impl Engine {
     /// Call it before starting threads. It forks.
     pub fn start(binary: Binary, mut config: Config, around: Surroundings) -> anyhow::Result<Self> {
@@ -172,9 +168,14 @@ impl Engine {
         }
         let shim = Caller::shim(&config).context("cannot watch the pod's shim")?;
         let pipe = monitor::callers_pipe(&config);
+        let opener =
+            config.is_only_client().then(|| Opener::start(config.boot_files())).transpose()?;
+        let boot_links =
+            opener.map(|opener| BootLinks::make(&mut config, &folder.0, opener)).transpose()?;
         let (shape, mut named) = (config.shape()?, NamedFiles::open(&mut config, own_files)?);
+        let fatal = its_log::Fatal::default();
         // A caller that takes us for cloud-hypervisor reads that program's log itself.
-        let log = (!config.standing_in).then(its_log::pipe).transpose();
+        let log = (!config.standing_in).then(|| its_log::pipe(fatal.clone())).transpose();
         let (log, errors) = log.context("cannot make a pipe for cloud-hypervisor's log")?.unzip();
         let launcher = Launcher::new(binary, &config, &named.made, named.stdio.take(), errors)?;
         let api_socket = config.api_socket.as_deref().map(ApiSocket::open).transpose()?;
@@ -206,9 +207,7 @@ impl Engine {
             locator.clone(),
             &life,
         )?;
-        if shape.has_foreign_dma {
-            exports.shared.iommu.keep_all_memory(vm_config::FOREIGN_DMA);
-        }
+        shape.guard_memory(&exports.shared.iommu);
         let offers = exports.add(devices, &shape.used_slots, shape.memory_bytes)?;
 
         let HandedOver { files, mut monitor, serial } =
@@ -225,26 +224,31 @@ impl Engine {
             life,
         ));
         *api.follower.lock() = follower;
-        let mut arguments = command_line::arguments(&config, &offers, &api.upstream.path)?;
+        let mut arguments = command_line::arguments(&config, &shape, &offers, &api.upstream.path)?;
         arguments.extend(
             its_landlock.iter().flat_map(|rules| command_line::landlock_flags(&config, rules)),
         );
+        if config.boots()
+            && (its_landlock.is_some() || command_line::has_flag(&config, "--landlock"))
+        {
+            arguments.extend(command_line::missing_landlock_rules(&config, &folder.0));
+        }
         arguments.extend(command_line::life_flags(&config, &fifo.0));
         if !config.is_fully_steered {
             arguments = command_line::with_lists_joined(arguments);
         }
         holding::start(api.clone()).context("cannot watch the disks' room")?;
+        boot_links
+            .clone()
+            .map(BootLinks::watch)
+            .transpose()
+            .context("cannot watch the kernel's file")?;
         let process = launcher.launch(arguments)?;
         if let Some(socket) = &api_socket {
             socket.serve(api.clone()).context("cannot serve --api-socket")?;
         }
-        let handle = Arc::new(Handle {
-            process,
-            api,
-            may_share_signal: (!config.standing_in && consoles::needs_our_session(&config)).into(),
-            is_stopping: false.into(),
-            outlasts_a_power_off: config.outlasts_a_power_off(),
-        });
+        let (at_power_off, failure) = (config.at_power_off(), Default::default());
+        let handle = Arc::new(Handle { process, api, at_power_off, boot_links, fatal, failure });
         let ((serial, _serial), following) = (serial.unzip(), handle.clone());
         let follow =
             move |bytes: &[u8]| monitor.read(bytes).into_iter().for_each(|it| following.follow(it));
@@ -266,94 +270,6 @@ impl Engine {
         let code = self.handle.process.wait();
         drop((self.api_socket, self.reader));
         self.handle.api.finish();
-        if self.handle.is_stopping.load(Relaxed) && self.handle.may_share_signal.load(Relaxed) {
-            let reason = "the signal reached cloud-hypervisor too, which cuts a guest off; use `ringfence stop`";
-            return Err(Ending::TimedOut.because(reason));
-        }
-        code
-    }
-}
-
-impl Handle {
-    fn follow(&self, happening: &Happening) {
-        let life = &self.api.life;
-        match *happening {
-            Happening::Boot => {
-                self.api.shared().find_devices();
-                life.note_boot();
-            }
-            Happening::Still(is_still) => life.note_still(is_still),
-            Happening::Crash(crash) => life.crash_watcher()(Some(crash)),
-            // cloud-hypervisor cannot be kept from starting the next boot, which ends at once.
-            Happening::Reset if !life.note_reset() => self.stop(),
-            Happening::Reset => {}
-            Happening::PowerOff => {
-                let boots_again = life.note_power_off()
-                    && self.outlasts_a_power_off
-                    && self.api.upstream.does("vm.boot");
-                if self.outlasts_a_power_off && !boots_again {
-                    self.stop();
-                }
-            }
-        }
-    }
-}
-
-impl EngineHandle for Handle {
-    fn name(&self) -> &'static str {
-        "cloud-hypervisor"
-    }
-
-    fn vcpus(&self) -> u16 {
-        self.api.shared().vcpus
-    }
-
-    fn memory_bytes(&self) -> u64 {
-        self.api.shared().ram.bytes()
-    }
-
-    fn iommu(&self) -> Arc<Iommu> {
-        self.api.shared().iommu.clone()
-    }
-
-    fn full_disks(&self) -> Vec<PathBuf> {
-        self.api.files.full_disks()
-    }
-
-    fn press_power_button(&self) -> bool {
-        let is_for_a_stop = !self.api.life.awaits_reboot();
-        if is_for_a_stop
-            && !self.is_stopping.swap(true, Relaxed)
-            && self.may_share_signal.load(Relaxed)
-        {
-            thread::sleep(SIGNAL_DELIVERY);
-            self.may_share_signal.store(self.api.upstream.info().is_err(), Relaxed);
-        }
-        self.api.upstream.press_power_button(self.full_disks().is_empty())
-    }
-
-    fn outlasts_a_power_off(&self) -> bool {
-        self.outlasts_a_power_off
-    }
-
-    fn reset(&self) -> anyhow::Result<()> {
-        let response = self.api.upstream.call("PUT", "vm.reboot", None)?;
-        ensure!(
-            response.is_success(),
-            "cloud-hypervisor says: {}",
-            String::from_utf8_lossy(&response.body)
-        );
-        Ok(())
-    }
-
-    fn resume(&self) {
-        let Api { life, upstream, files, .. } = &*self.api;
-        if !life.holds_guest() && files.full_disks().is_empty() && upstream.is("Paused") {
-            upstream.does("vm.resume");
-        }
-    }
-
-    fn stop(&self) {
-        self.process.stop();
+        self.handle.conclude(code?)
     }
 }

@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
+use ringfence_policies::options;
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::disks::Disk;
+use super::disks::{Disk, PASSED_KEYS, ToServe, check_pmem_is_free};
 use super::monitor::{self, Monitor};
 use super::pipes::Source;
+use super::served_disk::ServedDisk;
 use super::vm_files::VmFiles;
 use super::{Config, command_line, consoles};
 use crate::console::terminal::Pty;
@@ -27,10 +29,16 @@ struct TakenSerial {
     output: File,
 }
 
+enum OpenDisk {
+    Ours(ToServe),
+    /// `None` for one that a vhost-user server has.
+    Theirs(Option<Disk>),
+}
+
 #[derive(Default)]
 pub struct NamedFiles {
     /// One for each `--disk`.
-    disks: Vec<Option<Disk>>,
+    disks: Vec<OpenDisk>,
     /// Each with its flag and its path.
     logs: Vec<(&'static str, String, ConsoleLog)>,
     serial: Option<TakenSerial>,
@@ -48,7 +56,39 @@ pub struct HandedOver {
     pub serial: Option<(Source, Attached)>,
 }
 
+/// `may_serve` is false if a client could see that, or if the guest's RAM is out of our reach.
+fn open_disks(config: &mut Config, may_serve: bool) -> anyhow::Result<Vec<OpenDisk>> {
+    command_line::values_of(config, "--pmem")
+        .try_for_each(|it| check_pmem_is_free(&it))
+        .context("--pmem")?;
+    let open = |text: &mut String| {
+        let disk = command_line::to_json(text)?;
+        if let Some(ours) = may_serve.then(|| ToServe::open(&disk)).transpose()?.flatten() {
+            return Ok(OpenDisk::Ours(ours));
+        }
+        let theirs = Disk::open(&disk)?;
+        if theirs.as_ref().is_some_and(|disk| disk.needs_type) {
+            text.push_str(",image_type=raw");
+        }
+        Ok(OpenDisk::Theirs(theirs))
+    };
+    config.machine.disk.iter_mut().map(open).collect::<anyhow::Result<_>>().context("--disk")
+}
+
+/// The value of `--disk` for one that we serve on this socket.
+fn by_socket(text: &str, socket: &Path) -> anyhow::Result<String> {
+    let mut parts = options::split(text)?;
+    parts.retain(|part| PASSED_KEYS.iter().any(|key| command_line::value_in(part, key).is_some()));
+    let server = format!("vhost_user=on,socket=\"{}\"", socket.display());
+    Ok([&[&*server], &parts[..]].concat().join(","))
+}
+
 impl NamedFiles {
+    /// For a VMM that opens them itself. It completes their flags.
+    pub fn check_disks_are_free(config: &mut Config) -> anyhow::Result<()> {
+        open_disks(config, false).map(drop)
+    }
+
     /// As [`Self::open`], but it claims and changes nothing.
     pub fn check(config: &Config, own_files: &[PathBuf]) -> anyhow::Result<()> {
         for text in &config.machine.disk {
@@ -72,9 +112,8 @@ impl NamedFiles {
     }
 
     fn open_each(&mut self, config: &mut Config, own_files: &[PathBuf]) -> anyhow::Result<()> {
-        let disks =
-            config.machine.disk.iter().map(|text| Disk::open(&command_line::to_json(text)?));
-        self.disks = disks.collect::<anyhow::Result<_>>().context("--disk")?;
+        let may_serve = config.is_only_client() && config.shape()?.can_share_memory();
+        self.disks = open_disks(config, may_serve)?;
         if let Some(mode) = consoles::take_serial(config)? {
             let outlet = Outlet::open(&mode, own_files)?;
             if let (Outlet::Log(ConsoleLog { is_new: true, .. }), SerialMode::File(path)) =
@@ -108,13 +147,20 @@ impl NamedFiles {
         folder: &Path,
         console: &Arc<Console>,
     ) -> anyhow::Result<HandedOver> {
-        for (text, disk) in config.machine.disk.iter_mut().zip(&self.disks) {
-            if disk.as_ref().is_some_and(|disk| disk.needs_type) {
-                text.push_str(",image_type=raw");
+        let (mut theirs, mut served) = (Vec::new(), Vec::new());
+        for (text, disk) in config.machine.disk.iter_mut().zip(self.disks) {
+            match disk {
+                OpenDisk::Theirs(disk) => theirs.extend(disk),
+                OpenDisk::Ours(ToServe { image, queues, queue_size }) => {
+                    let socket = folder.join(format!("disk{}.sock", served.len()));
+                    served.push(
+                        ServedDisk::start(image, queues, queue_size, &socket).context("--disk")?,
+                    );
+                    *text = by_socket(text, &socket)?;
+                }
             }
         }
-        let files =
-            VmFiles::new(folder, self.disks.into_iter().flatten().collect(), console.clone());
+        let files = VmFiles::new(folder, theirs, served, console.clone());
         for (flag, path, log) in self.logs {
             let pipe = files.add_log(path.as_ref(), Outlet::Log(log), flag == "--serial")?;
             consoles::replace_log(config, &path, &pipe);

@@ -10,7 +10,7 @@ use std::fs::File;
 use std::io::{self, BufReader, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -19,11 +19,13 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, setsid, wait,
-    waitpid,
+    Pid, PidfdFlags, Signal, WaitOptions, geteuid, getpid, pidfd_open, pidfd_send_signal, setsid,
+    wait, waitpid,
 };
 
 use super::{Binary, Config, consoles};
+use crate::sandbox::keep_ignoring;
+use crate::signals;
 
 /// Not in the libc crate.
 const F_SETSIG: libc::c_int = 10;
@@ -65,6 +67,22 @@ fn hang_on(lifeline: &OwnedFd) -> io::Result<()> {
         // The other end closed too early to send the signal.
         Ok(0) => Err(io::ErrorKind::BrokenPipe.into()),
         _ => Ok(()),
+    }
+}
+
+/// cloud-hypervisor would cut its guest off at a SIGTERM, which systemd sends to every process of a
+/// host that shuts down. Call it in the process that is about to become that program.
+pub fn shield_from_sigterm(program: &Path) {
+    // The filter would cost it those capabilities.
+    let has_capabilities =
+        rustix::fs::getxattr(program, "security.capability", &mut [0u8; 64]).is_ok();
+    if has_capabilities && !geteuid().is_root() {
+        return;
+    }
+    // SAFETY: to ignore a signal installs no handler.
+    unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
+    if let Err(error) = keep_ignoring(libc::SIGTERM) {
+        log::warn!("a SIGTERM to cloud-hypervisor will cut its guest off: {error:#}");
     }
 }
 
@@ -120,6 +138,7 @@ impl Launcher {
             drop((writer, lifeline));
             if !config.standing_in {
                 leave_signals_to_parent(config)?;
+                shield_from_sigterm(&binary.path);
             }
             let mut command = Command::new(binary.path);
             if let Some([input, output]) = stdio {
@@ -174,6 +193,9 @@ fn become_it(
         let _ = wait(WaitOptions::empty());
         return anyhow!(crate::outcome::ReportedElsewhere);
     };
+    // SAFETY: the default installs no handler. A shell's background job would ignore it.
+    unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+    signals::release();
     let error = hang_on(&lifeline).err().unwrap_or_else(|| command.args(arguments).exec());
     anyhow!("cannot run cloud-hypervisor: {error}")
 }
@@ -182,7 +204,15 @@ impl Process {
     pub fn stop(&self) {
         self.asked_to_stop.store(true, Ordering::Relaxed);
         // The signal fails only if the process has ended.
-        let _ = pidfd_send_signal(&self.pidfd, Signal::TERM);
+        let _ = pidfd_send_signal(&self.pidfd, Signal::INT);
+    }
+
+    pub fn is_our_child(&self) -> bool {
+        self.child.is_some()
+    }
+
+    pub fn was_asked_to_stop(&self) -> bool {
+        self.asked_to_stop.load(Ordering::Relaxed)
     }
 
     /// Returns when the process has ended, or has been told to because of this condition.
@@ -208,7 +238,7 @@ impl Process {
         match (status.code(), status.signal()) {
             (Some(code), _) => Ok(code as u8),
             // cloud-hypervisor had no handler yet.
-            (_, Some(libc::SIGTERM)) if self.asked_to_stop.load(Ordering::Relaxed) => Ok(0),
+            (_, Some(libc::SIGINT)) if self.was_asked_to_stop() => Ok(0),
             _ => bail!("cloud-hypervisor was ended by {status}"),
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use serde_json::Value;
 
 use super::http::{Request, Response, Stream};
@@ -16,6 +16,7 @@ use crate::export::Locator;
 pub const ROOT: &str = "/api/v1/";
 /// For cloud-hypervisor to make its socket.
 const START_PATIENCE: Duration = Duration::from_secs(30);
+const BRIEF_PATIENCE: Duration = Duration::from_secs(5);
 const LOCATOR_PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Upstream {
@@ -36,6 +37,11 @@ impl Upstream {
         Self { path, expected_by: Instant::now(), patience: None }
     }
 
+    /// The same VMM, for a question that must not wait long.
+    pub fn briefly(&self) -> Self {
+        Self { patience: Some(BRIEF_PATIENCE), ..Self::of_another(self.path.clone()) }
+    }
+
     /// A vCPU may wait for its answer, while cloud-hypervisor waits for that vCPU.
     pub fn locator(path: PathBuf) -> Locator {
         let upstream = Self { patience: Some(LOCATOR_PATIENCE), ..Self::of_another(path) };
@@ -44,17 +50,33 @@ impl Upstream {
 
     /// Whether a call without a body was carried out.
     pub fn does(&self, action: &str) -> bool {
-        self.call("PUT", action, None).is_ok_and(|response| response.is_success())
+        self.carry_out(action).is_ok()
     }
 
-    /// The answer to `vm.info`, which is null while there is no VM.
-    pub fn info(&self) -> anyhow::Result<Value> {
-        let response = self.call("GET", "vm.info", None)?;
+    /// The answer to a question, which is null while there is no VM.
+    pub fn ask(&self, question: &str) -> anyhow::Result<Value> {
+        let response = self.call("GET", question, None)?;
         Ok(if response.is_success() {
             serde_json::from_slice(&response.body)?
         } else {
             Value::Null
         })
+    }
+
+    pub fn info(&self) -> anyhow::Result<Value> {
+        self.ask("vm.info")
+    }
+
+    /// It fails with cloud-hypervisor's reason.
+    pub fn carry_out(&self, action: &str) -> anyhow::Result<()> {
+        let response = self.call("PUT", action, None)?;
+        let reason = String::from_utf8_lossy(&response.body);
+        ensure!(response.is_success(), "cloud-hypervisor says: {reason}");
+        Ok(())
+    }
+
+    pub fn has_guest(&self) -> bool {
+        self.info().is_ok_and(|info| info["state"] == "Running" || info["state"] == "Paused")
     }
 
     pub fn is(&self, state: &str) -> bool {

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, bail, ensure};
+use ringfence_backend::iommu::Iommu;
 use serde_json::{Value, json};
 
+use crate::balloon::SERVER_MAY_PIN;
 use crate::export::Offer;
 use crate::flags::{DEFAULT_MEMORY, DeviceFlag};
 use crate::protected::Sizing;
 
-pub const FOREIGN_DMA: &str =
-    "a vDPA or vfio-user device that ringfence does not protect may have all RAM pinned";
+const FOREIGN_DMA: &str = "a device that ringfence does not protect may have all RAM pinned";
 
 /// What we need to know of a VM before it gets a device.
 #[derive(Default)]
@@ -22,7 +23,10 @@ pub struct Shape {
     pub words: String,
     obstacle: Option<&'static str>,
     /// Whether a device that is not ours may have all RAM pinned.
-    pub has_foreign_dma: bool,
+    has_foreign_dma: bool,
+    /// Of vhost-user. That of a shared folder does not count, because it drives no hardware.
+    pub has_server: bool,
+    has_huge_pages: bool,
 }
 
 pub fn items(list: &Value) -> &[Value] {
@@ -75,21 +79,58 @@ fn obstacle(vm: &Value) -> Option<&'static str> {
 impl Shape {
     pub fn of(vm: &Value) -> Self {
         let vcpus = ["boot_vcpus", "max_vcpus"].map(|key| vm["cpus"][key].as_u64().unwrap_or(1));
-        let zones = items(&vm["memory"]["zones"]).iter().filter_map(|zone| zone["size"].as_u64());
+        let zones = items(&vm["memory"]["zones"]);
+        let sum_of_zones = |key, first| {
+            zones.iter().filter_map(|zone| zone[key].as_u64()).fold(first, u64::saturating_add)
+        };
+        let has_any = |key: &str| !items(&vm[key]).is_empty();
+        let mut may_be_served = items(&vm["disks"]).iter().chain(items(&vm["net"]));
         let size = vm["memory"]["size"].as_u64().unwrap_or(DEFAULT_MEMORY);
         let words = items(&vm["platform"]["oem_strings"]).iter().chain([&vm["payload"]["cmdline"]]);
         Self {
             sizing: Sizing {
                 vcpus: vcpus[0].max(vcpus[1]).try_into().unwrap_or(u16::MAX),
                 balloon: None,
-                hotplug_bytes: vm["memory"]["hotplug_size"].as_u64().unwrap_or(0),
+                hotplug_bytes: sum_of_zones(
+                    "hotplug_size",
+                    vm["memory"]["hotplug_size"].as_u64().unwrap_or(0),
+                ),
             },
-            has_foreign_dma: ["vdpa", "user_devices"].iter().any(|key| !items(&vm[key]).is_empty()),
-            memory_bytes: zones.fold(size, u64::saturating_add),
+            has_foreign_dma: ["devices", "vdpa", "user_devices"].into_iter().any(has_any),
+            has_server: has_any("generic_vhost_user")
+                || may_be_served.any(|it| it["vhost_user"] == true),
+            has_huge_pages: zones.iter().chain([&vm["memory"]]).any(|it| it["hugepages"] == true),
+            memory_bytes: sum_of_zones("size", size),
             used_slots: slots_in(vm),
             words: words.filter_map(Value::as_str).collect::<Vec<_>>().join(" "),
             obstacle: obstacle(vm),
         }
+    }
+
+    /// Of the one device that a request such as `vm.add-disk` brings.
+    pub fn of_addition(action: &str, device: &Value) -> Self {
+        let key = match action {
+            "vm.add-disk" | "vm.add-net" => "disks",
+            "vm.add-vdpa" | "vm.add-user-device" => "vdpa",
+            "vm.add-generic-vhost-user" => "generic_vhost_user",
+            _ => return Self::default(),
+        };
+        Self::of(&json!({ key: [device] }))
+    }
+
+    /// Call it before the VM has these devices. Pages that one of them has pinned must not go back.
+    pub fn guard_memory(&self, iommu: &Iommu) {
+        if self.has_foreign_dma {
+            iommu.keep_all_memory(FOREIGN_DMA);
+        }
+        if self.has_server {
+            iommu.doubt_memory(Some(SERVER_MAY_PIN));
+        }
+    }
+
+    /// cloud-hypervisor's own balloon would free such memory regardless.
+    pub fn has_memory_to_guard(&self) -> bool {
+        self.has_foreign_dma || self.has_server || self.has_huge_pages
     }
 
     /// Whether ringfence can give the VM a balloon in the place of cloud-hypervisor's.

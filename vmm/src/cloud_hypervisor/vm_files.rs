@@ -9,8 +9,9 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::disks::Disk;
+use super::disks::{Disk, check_pmem_is_free};
 use super::log_pipe::LogPipe;
+use super::served_disk::ServedDisk;
 use super::vm_config::items;
 use crate::console::{Console, ConsoleLog, Outlet};
 
@@ -22,6 +23,7 @@ pub struct VmFiles {
     console: Arc<Console>,
     pipes_ever: AtomicU32,
     disks: Mutex<Vec<Disk>>,
+    pub served: Vec<Arc<ServedDisk>>,
     logs: Mutex<Vec<LogPipe>>,
     /// The logs that were made for the request that is being served.
     made: Mutex<Vec<PathBuf>>,
@@ -29,9 +31,14 @@ pub struct VmFiles {
 
 impl VmFiles {
     /// The pipes go in `folder`.
-    pub fn new(folder: &Path, disks: Vec<Disk>, console: Arc<Console>) -> Self {
+    pub fn new(
+        folder: &Path,
+        disks: Vec<Disk>,
+        served: Vec<Arc<ServedDisk>>,
+        console: Arc<Console>,
+    ) -> Self {
         let (pipes_ever, logs, made) = Default::default();
-        Self { folder: folder.into(), console, pipes_ever, disks: disks.into(), logs, made }
+        Self { folder: folder.into(), console, pipes_ever, disks: disks.into(), served, logs, made }
     }
 
     /// Returns the pipe that cloud-hypervisor is to write to.
@@ -47,7 +54,7 @@ impl VmFiles {
     /// Checks a `DiskConfig`, and completes it.
     pub fn adopt_disk(&self, config: &mut Value) -> anyhow::Result<()> {
         if let Some(mut disk) = Disk::open(config)? {
-            disk.check_room();
+            disk.check_room(false);
             if disk.needs_type {
                 config["image_type"] = json!("Raw");
             }
@@ -60,6 +67,7 @@ impl VmFiles {
     pub fn adopt(&self, vm: &mut Value) -> anyhow::Result<()> {
         let disks = vm.get_mut("disks").and_then(Value::as_array_mut);
         disks.into_iter().flatten().try_for_each(|disk| self.adopt_disk(disk))?;
+        items(&vm["pmem"]).iter().try_for_each(check_pmem_is_free)?;
         let payload = ["kernel", "initramfs", "firmware"].map(|key| &vm["payload"][key]);
         let own = items(&vm["disks"]).iter().map(|disk| &disk["path"]).chain(payload);
         let own: Vec<_> = own.filter_map(Value::as_str).map(PathBuf::from).collect();
@@ -110,11 +118,12 @@ impl VmFiles {
         }
     }
 
-    /// Returns whether the guest has to wait for room.
-    pub fn check_room(&self) -> bool {
-        self.disks.lock().iter_mut().fold(false, |any, disk| disk.check_room() | any)
+    /// Returns whether the guest has to be paused until there is room.
+    pub fn check_room(&self, is_stopping: bool) -> bool {
+        self.disks.lock().iter_mut().fold(false, |any, disk| disk.check_room(is_stopping) | any)
     }
 
+    /// Those for which the guest is paused.
     pub fn full_disks(&self) -> Vec<PathBuf> {
         self.disks.lock().iter().filter(|disk| disk.is_full).map(|disk| disk.path.clone()).collect()
     }

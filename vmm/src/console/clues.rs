@@ -6,7 +6,9 @@ use super::PlainText;
 const PANIC: &str = "Kernel panic - not syncing: ";
 /// Linux's last line, unless it goes on to reboot.
 const LAST_WORDS: &str = "---[ end Kernel panic - not syncing: ";
-const NEW_KERNEL: &str = "Linux version ";
+/// A kernel starts by printing its command line, and only kdump's has this word there.
+const COMMAND_LINE: &str = "Command line: ";
+const DUMP: &str = "elfcorehdr=";
 const ORDERLY_END: &str = "reboot: ";
 const EXIT_CODE: &str = "ringfence-exit=";
 const MAX_LINE: usize = 1024;
@@ -19,8 +21,10 @@ pub struct Clues {
     /// Its message, and the bytes since.
     panic: Option<(String, usize)>,
     has_said_last_words: bool,
-    /// A kernel has started right after a panic, without a reset.
-    pub has_started_kdump: bool,
+    has_said_goodbye: bool,
+    /// kdump's kernel has started right after a panic. One that goes on after its own end was only
+    /// an old log.
+    pub is_in_kdump: bool,
     pub exit_code: Option<u8>,
 }
 
@@ -46,16 +50,22 @@ impl Clues {
     }
 
     fn end_line(&mut self) {
+        self.line.push(b'\n');
         let line = PlainText::default().of(&std::mem::take(&mut self.line));
         let message = message_of(&line);
-        self.has_started_kdump |=
-            message.starts_with(NEW_KERNEL) && self.panic().is_some() && !self.has_said_last_words;
-        if !message.is_empty() {
-            self.has_said_last_words = message.starts_with(LAST_WORDS);
+        if message.is_empty() {
+            return;
         }
+        let is_kdumps = message.starts_with(COMMAND_LINE) && message.contains(DUMP);
+        self.is_in_kdump |= is_kdumps && self.panic().is_some() && !self.has_said_last_words;
+        // Linux has two such lines for a reboot.
+        let says_goodbye = message.starts_with(ORDERLY_END);
+        self.is_in_kdump &= says_goodbye || !self.has_said_goodbye;
+        (self.has_said_goodbye, self.has_said_last_words) =
+            (says_goodbye, message.starts_with(LAST_WORDS));
         if let Some((_, cause)) = message.split_once(PANIC) {
             self.panic = Some((cause.trim_end_matches(" ]---").into(), 0));
-        } else if message.starts_with(ORDERLY_END) {
+        } else if says_goodbye {
             self.panic = None;
         } else if let Some((_, code)) = message.rsplit_once(EXIT_CODE) {
             self.exit_code = code.parse().ok().or(self.exit_code);
@@ -96,10 +106,14 @@ fn the_last_exit_code_that_is_one_counts() {
 }
 
 #[test]
-fn a_kernel_that_starts_after_a_panic_is_kdumps() {
+fn only_kdumps_own_start_after_a_panic_counts_and_only_until_the_console_outlives_it() {
     let mut clues = Clues::default();
-    clues.read(b"[ 0.0] Linux version 6\n[ 5.0] Kernel panic - not syncing: x\n");
-    assert!(!clues.has_started_kdump);
-    clues.read(b"[ 0.0] Linux version 6\n[ 9.0] reboot: Restarting system\n");
-    assert!(clues.has_started_kdump);
+    clues.read(b"[ 5.0] Kernel panic - not syncing: x\nLinux version 6\n");
+    clues.read(b"[ 0.0] Linux version 6\n[ 0.0] Command line: quiet\n");
+    assert!(!clues.is_in_kdump);
+    clues.read(b"[ 0.0] Command line: elfcorehdr=0x2f000000\n");
+    clues.read(b"[ 9.0] reboot: Restarting system\n[ 9.0] reboot: machine restart\n");
+    assert!(clues.is_in_kdump);
+    clues.read(b"# ls\n");
+    assert!(!clues.is_in_kdump);
 }

@@ -150,6 +150,9 @@ pub struct Switched {
     /// Of a dry run that would fit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub switch: Option<Way>,
+    /// Of a trial: how the tenant will go back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub way_back: Option<Way>,
     #[serde(flatten)]
     pub outcome: Outcome,
 }

@@ -9,6 +9,7 @@ use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use ringfence_backend::iommu::events::{Event, Record};
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use tokio::task::JoinSet;
@@ -122,6 +123,13 @@ async fn ask<T: DeserializeOwned>(
     serde_json::from_slice(&answer).with_context(|| format!("cannot read the answer of {name}"))
 }
 
+/// How a tenant has ended.
+pub struct End {
+    pub exit_code: u8,
+    /// `None` if the code is the guest's own.
+    pub reason: Option<String>,
+}
+
 /// It lasts just as long as its tenant does.
 pub struct Stream {
     body: Incoming,
@@ -154,6 +162,31 @@ impl Stream {
         let whole = self.pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
         Ok(Some(self.pending.drain(..whole).collect()))
     }
+
+    /// On a stream of events: the first for which `pick` has a value.
+    pub async fn find<T>(
+        &mut self,
+        pick: impl Fn(Record) -> Option<T>,
+    ) -> anyhow::Result<Option<T>> {
+        while let Some(lines) = self.next_lines().await? {
+            let records = lines.split(|byte| *byte == b'\n').flat_map(serde_json::from_slice);
+            if let Some(found) = records.filter_map(&pick).next() {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
+    /// On a stream of events. It returns once the tenant's process has gone.
+    pub async fn await_end(mut self, name: &TenantName) -> anyhow::Result<End> {
+        let end_in = |record: Record| match record.event {
+            Event::Ended { exit_code, reason } => Some(End { exit_code, reason }),
+            _ => None,
+        };
+        let end = self.find(end_in).await?;
+        while self.next().await.is_some() {}
+        end.with_context(|| format!("{name} has ended without a last word, as when it is killed"))
+    }
 }
 
 /// Waits for as long as the guest is too far behind.
@@ -181,21 +214,21 @@ pub async fn set_policy(name: &TenantName, wish: &SetPolicy) -> anyhow::Result<S
 }
 
 /// Returns once the tenant has ended.
-pub async fn stop(name: &TenantName) -> anyhow::Result<()> {
-    let events = Stream::open(name, api::EVENTS)
-        .await
-        .map(Some)
-        .or_else(|error| error.downcast::<Busy>().map(|_| None))?;
+pub async fn stop(name: &TenantName) -> anyhow::Result<End> {
+    let events = match Stream::open(name, api::EVENTS).await {
+        Err(error) if !error.is::<Busy>() => return Err(error),
+        events => events,
+    };
     call(name, Method::PUT, api::STOP, Vec::new(), PATIENCE).await?;
     match events {
-        Some(mut events) => while events.next().await.is_some() {},
-        None => {
-            while UnixStream::connect(socket::path_in(&socket::folder(), name)).await.is_ok() {
+        Ok(events) => events.await_end(name).await,
+        Err(busy) => {
+            while socket::is_running(name) {
                 tokio::time::sleep(GLANCE).await;
             }
+            Err(busy.context(format!("{name} has ended, but this command could not hear how")))
         }
     }
-    Ok(())
 }
 
 /// Every tenant's status or failure, in order of name. Sockets that nobody listens on are left out.

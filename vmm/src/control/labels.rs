@@ -15,6 +15,12 @@ pub struct Label {
     pub value: String,
 }
 
+/// Such as an accent that combines with its letter. The joiners and variation selectors are invisible.
+fn is_mark(c: char) -> bool {
+    unicode_ident::is_xid_continue(c)
+        && !matches!(c as u32, 0x34f | 0x180b..=0x180f | 0x200c | 0x200d | 0xfe00..=0xfe0f | 0xe0000..)
+}
+
 impl FromStr for Label {
     type Err = String;
 
@@ -22,7 +28,8 @@ impl FromStr for Label {
         let (key, value) = text.split_once('=').ok_or("write it as key=value")?;
         key.parse::<TenantName>().map_err(|fix| format!("for the key, {fix}"))?;
         // Neither a control character nor an invisible one can then reach a terminal.
-        let is_plain = |c: char| c.is_alphanumeric() || c.is_ascii_graphic() || c == ' ';
+        let is_plain =
+            |c: char| c.is_alphanumeric() || c.is_ascii_graphic() || c == ' ' || is_mark(c);
         match value.chars().all(is_plain) && value.chars().count() <= MAX_VALUE {
             true => Ok(Self { key: key.into(), value: value.into() }),
             false => Err(format!(
@@ -35,7 +42,11 @@ impl FromStr for Label {
 #[test]
 fn a_label_is_plain_text() {
     assert_eq!("site=Zürich \"b\"=2".parse::<Label>().unwrap().value, "Zürich \"b\"=2");
-    for text in ["site", "=x", "a b=c", "a=\x1b[2J", "a=b\nc", "a=\u{202e}b"] {
+    for text in ["site=Zu\u{308}rich", "site=मुम्बई", "site=เชียงใหม่"]
+    {
+        assert!(text.parse::<Label>().is_ok(), "{text:?}");
+    }
+    for text in ["a=b\u{200d}", "site", "=x", "a b=c", "a=\x1b[2J", "a=b\nc", "a=\u{202e}b"] {
         assert!(text.parse::<Label>().is_err(), "{text:?}");
     }
 }

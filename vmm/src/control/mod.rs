@@ -6,6 +6,7 @@ pub mod client;
 pub mod fuzz;
 mod labels;
 mod name;
+mod patience;
 mod power;
 mod replies;
 mod resizing;

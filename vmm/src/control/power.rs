@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use ringfence_policies::options::format_duration;
 
+use super::patience::Patience;
 use super::replies::{Failure, Reply, no_content, on_a_thread};
 use super::stop::PRESS_PAUSE;
 use super::{Tenant, api};
@@ -22,21 +23,17 @@ fn comes_true(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
     holds()
 }
 
-fn check_state(tenant: &Tenant, is_fit: fn(GuestState) -> bool) -> Result<(), Failure> {
+fn check_state(tenant: &Tenant, is_fit: bool) -> Result<(), Failure> {
     tenant.check_controls_guest()?;
     match tenant.life.status().guest_state {
         _ if tenant.stop.has_begun() => Err(Failure::refusal("it is stopping")),
-        state if is_fit(state) => Ok(()),
+        _ if is_fit => Ok(()),
         state => Err(Failure::refusal(format!("its guest is {}", state.name()))),
     }
 }
 
-fn is_alive(state: GuestState) -> bool {
-    matches!(state, GuestState::Running | GuestState::Paused)
-}
-
 pub async fn pause(tenant: &Tenant) -> Reply {
-    check_state(tenant, is_alive)?;
+    check_state(tenant, tenant.life.is_alive())?;
     let life = tenant.life.clone();
     on_a_thread(move || {
         life.set_paused(true);
@@ -49,7 +46,7 @@ pub async fn pause(tenant: &Tenant) -> Reply {
 }
 
 pub async fn resume(tenant: Arc<Tenant>) -> Reply {
-    check_state(&tenant, is_alive)?;
+    check_state(&tenant, tenant.life.is_alive())?;
     on_a_thread(move || {
         tenant.life.set_paused(false);
         tenant.engine.resume();
@@ -69,8 +66,11 @@ fn reset(tenant: &Tenant, has_booted: impl FnMut() -> bool) -> Reply {
 
 /// The wish stays after the timeout, so that a slow guest's power-off does not end the tenant.
 fn power_cycle(tenant: &Tenant, mut has_booted: impl FnMut() -> bool) -> Reply {
-    let (start, timeout) = (Instant::now(), tenant.stop.timeout);
-    while start.elapsed() < timeout {
+    let mut patience = Patience::new(tenant, tenant.stop.timeout);
+    let timeout = loop {
+        if let Some(time) = patience.spent(tenant) {
+            break time;
+        }
         if tenant.life.awaits_reboot() && !tenant.life.can_power_off() {
             return reset(tenant, has_booted);
         } else if tenant.life.awaits_reboot() {
@@ -79,7 +79,7 @@ fn power_cycle(tenant: &Tenant, mut has_booted: impl FnMut() -> bool) -> Reply {
         if comes_true(PRESS_PAUSE, &mut has_booted) {
             return Ok(no_content());
         }
-    }
+    };
     Err(Failure::late(format!(
         "its guest has not powered off within {}, and boots again when it does; --force resets it now",
         format_duration(timeout)
@@ -92,14 +92,16 @@ pub async fn reboot(body: &[u8], tenant: Arc<Tenant>) -> Reply {
     } else {
         serde_json::from_slice(body).map_err(Failure::bad_request)?
     };
-    check_state(&tenant, |state| state != GuestState::Off)?;
-    let is_reset = wish.force || !tenant.life.can_power_off() || tenant.stop.timeout.is_zero();
+    check_state(&tenant, tenant.life.status().guest_state != GuestState::Off)?;
+    let is_reset =
+        wish.force || !tenant.life.can_power_off() || tenant.stop.timeout == Some(Duration::ZERO);
     if !is_reset && !tenant.engine.outlasts_a_power_off() {
         return Err(Failure::refusal(
             "cloud-hypervisor would end at its guest's power-off; reboot it from within, or give --force",
         ));
     }
     on_a_thread(move || {
+        tenant.engine.prepare_reboot().map_err(|error| Failure::refusal(format!("{error:#}")))?;
         let boots = tenant.life.status().boots;
         let has_booted = || tenant.life.status().boots > boots;
         tenant.life.ask_for_reboot();

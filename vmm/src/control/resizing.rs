@@ -40,7 +40,9 @@ fn await_balloon(tenant: &Tenant, ram: u64, patience: Duration) -> Reply {
             let has = format_size(ram.saturating_sub(balloon.held_bytes) >> 20 << 20);
             let why =
                 balloon.reason.unwrap_or("it goes on trying, with whatever it can spare".into());
-            return Err(Failure::late(format!("its guest has {has} so far; {why}")));
+            return Err(Failure::late(
+                tenant.why_late(&format!("its guest has {has} so far; {why}")),
+            ));
         }
         thread::sleep(GLANCE);
     }

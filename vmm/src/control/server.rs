@@ -19,6 +19,7 @@ use super::replies::Failure;
 use super::routes::{self, Then};
 use super::streams::Seat;
 use super::{Socket, Tenant, stop, upkeep, usage};
+use crate::signals;
 
 const MAX_CLIENTS: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,6 +31,11 @@ pub fn serve(socket: &Socket, tenant: Tenant) -> anyhow::Result<Arc<Tenant>> {
         let runtime = super::runtime()?;
         let context = runtime.enter();
         stop::stop_on_signals(&tenant)?;
+        // A guest that has yet to boot has nothing to lose, and would not hear its button.
+        if signals::has_come() {
+            tenant.engine.stop();
+        }
+        signals::release();
         upkeep::start(&tenant)?;
         usage::start(tenant.clone())?;
         socket.listener.set_nonblocking(true)?;

@@ -2,16 +2,19 @@
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use ringfence_backend::iommu::events::Event;
 use ringfence_policies::options::format_duration;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Tenant;
+use super::patience::Patience;
+use super::replies::on_a_thread;
 use crate::outcome::Ending;
+use crate::signals::ignores_hangups;
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+const GLANCE: Duration = Duration::from_millis(50);
 /// A guest that is still booting misses a press.
 pub(super) const PRESS_PAUSE: Duration = Duration::from_secs(1);
 /// `timeout` and `sudo` can deliver one signal twice.
@@ -19,7 +22,7 @@ const ECHO: Duration = Duration::from_millis(100);
 const CUT_PATIENCE: Duration = Duration::from_secs(20);
 
 pub(super) struct Stop {
-    pub timeout: Duration,
+    pub timeout: Option<Duration>,
     began: OnceLock<Instant>,
     failure: OnceLock<(Ending, String)>,
 }
@@ -27,20 +30,12 @@ pub(super) struct Stop {
 impl Stop {
     pub fn new(timeout: Option<Duration>) -> Self {
         let (began, failure) = Default::default();
-        Self { timeout: timeout.unwrap_or(DEFAULT_TIMEOUT), began, failure }
+        Self { timeout, began, failure }
     }
 
     pub fn has_begun(&self) -> bool {
         self.began.get().is_some()
     }
-}
-
-/// As under `nohup`.
-fn ignores_hangups() -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (libc::SIGHUP - 1) & 1 == 1)
 }
 
 /// Call it within the runtime.
@@ -71,8 +66,31 @@ impl Tenant {
         }
     }
 
+    /// Returns the time that the guest has had. `begin` is called once its activity has been noted.
+    async fn run_out_of_patience(
+        self: &Arc<Self>,
+        timeout: Option<Duration>,
+        begin: impl FnOnce() + Send + 'static,
+    ) -> Duration {
+        let tenant = self.clone();
+        let wait = move || {
+            let mut patience = Patience::new(&tenant, timeout);
+            begin();
+            loop {
+                match patience.spent(&tenant) {
+                    Some(time) => return time,
+                    None => thread::sleep(GLANCE),
+                }
+            }
+        };
+        on_a_thread(wait).await.unwrap_or_else(|failure| {
+            log::error!("cannot wait for the guest: {}", failure.1);
+            Duration::ZERO
+        })
+    }
+
     async fn await_power_off(self: Arc<Self>) {
-        if self.stop.timeout.is_zero() {
+        if self.stop.timeout == Some(Duration::ZERO) {
             return self.cut_off().await;
         }
         let (engine, life) = (self.engine.clone(), self.life.clone());
@@ -83,20 +101,23 @@ impl Tenant {
             }
             engine.stop();
         };
-        if let Err(error) = thread::Builder::new().name("stop".into()).spawn(press) {
-            log::error!("cannot press the guest's power button: {error}");
-        }
-        tokio::time::sleep(self.stop.timeout).await;
-        let timeout = format_duration(self.stop.timeout);
-        self.cut_off_early(&format!("{timeout} after its power button was pressed")).await;
+        let start_pressing = || {
+            if let Err(error) = thread::Builder::new().name("stop".into()).spawn(press) {
+                log::error!("cannot press the guest's power button: {error}");
+            }
+        };
+        let time =
+            format_duration(self.run_out_of_patience(self.stop.timeout, start_pressing).await);
+        self.cut_off_early(&format!("{time} after its power button was pressed")).await;
     }
 
-    /// For a failure that leaves the guest time to power off. Somebody waits for it, so that time is short.
+    /// For a failure that leaves the guest time to power off. Somebody waits for it, so no timeout
+    /// makes that time longer than the default.
     pub async fn stop_for(self: Arc<Self>, reason: String) {
         log::warn!("{reason}, so the tenant stops");
         self.stop.failure.get_or_init(|| (Ending::Failed, reason));
         self.begin_stop();
-        tokio::time::sleep(DEFAULT_TIMEOUT).await;
+        self.run_out_of_patience(None, || {}).await;
         self.cut_off().await;
     }
 

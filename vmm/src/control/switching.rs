@@ -7,7 +7,7 @@ use hyper::StatusCode;
 use parking_lot::Mutex;
 use ringfence_backend::guest_warn;
 use ringfence_backend::iommu::{Iommu, Outcome};
-use ringfence_policies::{POLICIES, Policy, Way};
+use ringfence_policies::{POLICIES, Policy};
 
 use super::Tenant;
 use super::api::{self, DeviceCopying, SetPolicy, Switched, TrialStatus, Usability};
@@ -60,7 +60,14 @@ impl Switching {
         *self.trial.lock() = match iommu
             .go_back(back_to.clone(), Duration::from_millis(api::DEFAULT_TIMEOUT_MS))
         {
-            Outcome::Done { .. } => None,
+            Outcome::Done { pause_ms, .. } => {
+                if pause_ms > 0 {
+                    log::warn!(
+                        "the trial is over, and the way back to {back_to} has paused the NICs for {pause_ms} ms"
+                    );
+                }
+                None
+            }
             Outcome::Refused { reason } | Outcome::TimedOut { reason } => {
                 guest_warn!(
                     "the trial is over, but the tenant cannot go back to {back_to} yet: {reason}"
@@ -70,23 +77,23 @@ impl Switching {
         };
     }
 
-    /// It blocks. Only a dry run that would fit has a way.
-    fn switch(&self, iommu: &Iommu, policy: Policy, wish: &SetPolicy) -> (Option<Way>, Outcome) {
+    /// It blocks. It fills in the ways of `switched`.
+    fn switch(
+        &self,
+        iommu: &Iommu,
+        policy: Policy,
+        wish: &SetPolicy,
+        switched: &mut Switched,
+    ) -> anyhow::Result<Outcome> {
         let turn = (!wish.dry_run).then(|| self.turn.try_lock());
-        if let Some(None) = turn {
-            return (None, refused("another switch is under way"));
-        }
+        anyhow::ensure!(!matches!(turn, Some(None)), "another switch is under way");
         let earlier = self.trial.lock().as_ref().map(|trial| trial.back_to.clone());
         let back_to = wish.for_ms.map(|_| earlier.unwrap_or_else(|| iommu.policy()));
-        if let Some(Err(refusal)) = back_to.as_ref().map(|back| iommu.check_way_back(&policy, back))
-        {
-            return (None, refused(refusal));
-        }
+        switched.way_back =
+            back_to.as_ref().map(|back| iommu.check_way_back(&policy, back)).transpose()?;
         if wish.dry_run {
-            let done = Outcome::Done { pause_ms: 0, kept_in_place: 0 };
-            return iommu
-                .forecast(&policy)
-                .map_or_else(|refusal| (None, refused(refusal)), |way| (Some(way), done));
+            switched.switch = Some(iommu.forecast(&policy)?);
+            return Ok(Outcome::Done { pause_ms: 0, kept_in_place: 0 });
         }
         let outcome = iommu.switch(
             policy,
@@ -100,7 +107,7 @@ impl Switching {
                 *self.trial.lock() = back_to.map(|back_to| Trial { back_to, ends, failure: None })
             }
         }
-        (None, outcome)
+        Ok(outcome)
     }
 }
 
@@ -131,12 +138,20 @@ pub async fn set_policy(body: &[u8], tenant: Arc<Tenant>) -> Reply {
     let (policy, iommu) =
         (wish.policy.parse::<Policy>().map_err(Failure::bad_request)?, tenant.engine.iommu());
     let (from, to) = (iommu.policy().to_string(), policy.to_string());
-    let attempt = on_a_thread(move || tenant.switching.switch(&iommu, policy, &wish));
-    let (switch, outcome) = attempt.await.unwrap_or_else(|failure| (None, refused(failure.1)));
-    let code = match outcome {
+    let mut switched = Switched { from, to, switch: None, way_back: None, outcome: refused("") };
+    let asked = tenant.clone();
+    let attempt = on_a_thread(move || {
+        let outcome = asked.switching.switch(&iommu, policy, &wish, &mut switched);
+        Switched { outcome: outcome.unwrap_or_else(refused), ..switched }
+    });
+    let mut switched = attempt.await.map_err(|failure| Failure::refusal(failure.1))?;
+    let code = match &mut switched.outcome {
         Outcome::Done { .. } => StatusCode::OK,
-        Outcome::TimedOut { .. } => StatusCode::GATEWAY_TIMEOUT,
+        Outcome::TimedOut { reason } => {
+            *reason = tenant.why_late(reason);
+            StatusCode::GATEWAY_TIMEOUT
+        }
         Outcome::Refused { .. } => StatusCode::CONFLICT,
     };
-    Ok(with_json(code, Switched { from, to, switch, outcome }))
+    Ok(with_json(code, switched))
 }

@@ -14,7 +14,7 @@ use super::stop::Stop;
 use super::streams::Streams;
 use super::switching::Switching;
 use super::{Label, Labels, TenantName};
-use crate::life::Life;
+use crate::life::{Life, LifeStatus};
 
 /// What the control plane needs of a running engine.
 pub trait EngineHandle: Send + Sync {
@@ -26,15 +26,23 @@ pub trait EngineHandle: Send + Sync {
     fn full_disks(&self) -> Vec<PathBuf> {
         Vec::new()
     }
+    /// By the guest, to all its disks. `None` if some are out of sight. It may block for a moment.
+    fn bytes_written(&self) -> Option<u64> {
+        None
+    }
     /// Asks the guest to power off. Returns whether there still is one. It may block.
     fn press_power_button(&self) -> bool;
-    /// False if someone else runs the guest. The next three are then of no use.
+    /// False if someone else runs the guest. The next four are then of no use.
     fn controls_guest(&self) -> bool {
         true
     }
     /// Whether the guest can boot again after it.
     fn outlasts_a_power_off(&self) -> bool {
         true
+    }
+    /// Fails if the files that the guest boots from are unfit by now. It may block.
+    fn prepare_reboot(&self) -> anyhow::Result<()> {
+        Ok(())
     }
     /// Boots the guest again without asking it. It may block.
     fn reset(&self) -> anyhow::Result<()>;
@@ -90,7 +98,10 @@ impl Tenant {
     pub fn status(&self) -> TenantStatus {
         let (life, mut protection) = (self.life.status(), self.engine.iommu().status());
         // A driver that is missing is then no cause, but a result.
-        protection.reason = protection.reason.map(|reason| life.crash.clone().unwrap_or(reason));
+        let of_balloon = protection.balloon.iter_mut().flat_map(|it| &mut it.reason);
+        for reason in protection.reason.iter_mut().chain(of_balloon) {
+            life.crash.iter().for_each(|crash| reason.clone_from(crash));
+        }
         let per_second = *self.per_second.lock();
         TenantStatus {
             name: self.name.to_string(),
@@ -116,6 +127,15 @@ impl Tenant {
 
     pub(super) fn full_disks(&self) -> Vec<String> {
         self.engine.full_disks().iter().map(|path| path.display().to_string()).collect()
+    }
+
+    /// The reason for a timeout, with the cause if the guest cannot act at all.
+    pub(super) fn why_late(&self, reason: &str) -> String {
+        match self.life.status() {
+            LifeStatus { crash: Some(crash), .. } => format!("{reason}; {crash}"),
+            _ if self.life.is_still() => format!("{reason}; its guest is paused"),
+            _ => reason.into(),
+        }
     }
 
     pub(super) fn check_controls_guest(&self) -> Result<(), Failure> {

@@ -69,7 +69,7 @@ async fn every_second(tenant: Arc<Tenant>) {
 }
 
 async fn watch_guest(tenant: Arc<Tenant>) {
-    while !tenant.life.upkeep() {
+    while !tenant.life.upkeep(tenant.engine.iommu().has_frontend()) {
         tokio::time::sleep(GLANCE).await;
     }
     tenant.cut_off().await;
@@ -134,7 +134,7 @@ async fn report_full_disks(tenant: Arc<Tenant>) {
         tokio::time::sleep(GLANCE).await;
         let now = tenant.full_disks();
         for disk in now.iter().filter(|disk| !before.contains(*disk)).cloned() {
-            log::warn!("the guest waits until the file system of {disk:?} has room");
+            log::warn!("the guest waits until the host has room for {disk:?}");
             tenant.life.events.push(Event::DiskFull { disk });
         }
         for disk in before.into_iter().filter(|disk| !now.contains(disk)) {

@@ -1,5 +1,6 @@
 //! Opening a disk's file, on either engine, only if a guest can have it without harm.
 
+use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
@@ -7,13 +8,16 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use rustix::fs::{major, minor};
 
 use crate::file_lock;
 
 mod format;
+mod image;
+pub mod storage;
+pub mod virtio_blk;
 
 pub use format::Format;
+pub use image::{Chunk, Image, ImageConfig, SERIAL_SIZE};
 
 pub const SECTOR: u64 = 512;
 /// udev, and another tenant that checks the same disk, have it for a moment.
@@ -53,6 +57,23 @@ fn rival_loop_device(metadata: &Metadata, readonly: bool) -> Option<String> {
     Some(device.file_name().to_string_lossy().into())
 }
 
+/// Only readers can share a disk, within one tenant too.
+pub fn check_each_is_given_once(disks: &[DiskRequest]) -> anyhow::Result<()> {
+    let identity = |disk: &DiskRequest| {
+        let file = disk.path.metadata().ok()?;
+        Some(if file.is_file() { (file.dev(), Some(file.ino())) } else { (file.rdev(), None) })
+    };
+    let mut seen = HashMap::new();
+    for (disk, identity) in disks.iter().filter_map(|disk| Some((disk, identity(disk)?))) {
+        ensure!(
+            seen.insert(identity, disk.readonly).is_none_or(|readonly| readonly && disk.readonly),
+            "{} is given twice; keep one, or make both readonly=on",
+            disk.path.display()
+        );
+    }
+    Ok(())
+}
+
 impl DiskRequest {
     fn open_and_lock(&self, metadata: &Metadata) -> io::Result<File> {
         let open = |flags| {
@@ -64,9 +85,7 @@ impl DiskRequest {
         if !self.readonly {
             return open(exclusive).and_then(|file| file_lock::for_writing(&file).map(|()| file));
         }
-        let in_sysfs =
-            format!("/sys/dev/block/{}:{}", major(metadata.rdev()), minor(metadata.rdev()));
-        if is_device && !is_read_only(in_sysfs.as_ref()) {
+        if is_device && !is_read_only(&storage::in_sysfs(metadata)) {
             // Only for a moment, so that readers can share it.
             open(exclusive)?;
         }

@@ -8,15 +8,13 @@ use ringfence_policies::PAGE_SIZE;
 use ringfence_policies::options::{self, OptionError, Result, format_size};
 
 use crate::console::SerialMode;
-use crate::disk_file::DiskRequest;
+use crate::disk_file::{ImageConfig, SERIAL_SIZE};
 use crate::flags::DEFAULT_MEMORY;
 use crate::flags::{self, MachineFlags};
 use crate::sandbox::Files;
 
 /// APIC id 255 is the broadcast address.
 const MAX_VCPUS: u32 = 255;
-/// Of a virtio disk's serial number.
-pub const SERIAL_SIZE: usize = 20;
 const MEMORY_SIZES: std::ops::RangeInclusive<u64> = 4 << 20..=64 << 40;
 
 pub struct Config {
@@ -58,13 +56,6 @@ pub enum DiskSource {
     VhostUser(PathBuf),
 }
 
-#[derive(Debug, Default)]
-pub struct ImageConfig {
-    pub file: DiskRequest,
-    pub direct: bool,
-    pub serial: String,
-}
-
 impl Config {
     pub fn parse(flags: &MachineFlags) -> anyhow::Result<Self> {
         let text = |flag: &Option<String>| flag.clone().unwrap_or_default();
@@ -91,6 +82,10 @@ impl Config {
             balloon: flags.balloon()?,
             disks,
         })
+    }
+
+    pub fn has_disk_server(&self) -> bool {
+        self.disks.iter().any(|disk| matches!(disk.source, DiskSource::VhostUser(_)))
     }
 
     /// Those that a launch opens.
@@ -170,12 +165,13 @@ fn parse_memory(text: &str) -> Result<MemoryConfig> {
 }
 
 fn parse_disk(text: &str) -> Result<DiskConfig> {
-    const KEYS: [&str; 9] = [
+    const KEYS: [&str; 10] = [
         "path",
         "readonly",
         "direct",
         "image_type",
         "serial",
+        "sector_size",
         "vhost_user",
         "socket",
         "id",
@@ -195,6 +191,7 @@ fn parse_disk(text: &str) -> Result<DiskConfig> {
                 )));
             }
             "serial" => image.serial = pair.text()?.into(),
+            "sector_size" => image.has_small_sectors = pair.choice(&[("512", true)])?,
             "vhost_user" => vhost_user = pair.toggle()?,
             "socket" => socket = Some(pair.text()?.into()),
             "pci_device_id" => slot = Some(flags::slot(&pair)?),

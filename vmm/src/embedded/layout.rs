@@ -32,6 +32,8 @@ pub const PVPANIC_PORT: u64 = 0x505;
 pub const SLEEP_PORT: u64 = 0x600;
 pub const PCI_CONFIG_PORTS: Range<u64> = 0xcf8..0xd00;
 pub const RESET_PORT: u64 = 0xcf9;
+/// No device of the machine itself has these.
+pub const FREE_PORTS: Range<u64> = 0x1000..0x1_0000;
 pub const PCI_PORTS: Range<u64> = 0xc000..0x1_0000;
 
 /// RAM goes around the hole below 4 GiB.
@@ -51,6 +53,12 @@ pub fn pci_high(ram_end: u64, address_bits: u32) -> Range<u64> {
     // AMD reserves the last 12 GiB below 1 TiB.
     let limit = (1u64 << address_bits.min(52)).saturating_sub(16 * GIB);
     start..limit.min(start + 256 * GIB).max(start)
+}
+
+/// The addresses that neither RAM nor a device of the machine itself has.
+pub fn memory_holes(size: u64, address_bits: u32) -> Vec<Range<u64>> {
+    let high = ram_end(size).max(HIGH_RAM)..1 << address_bits.min(52);
+    vec![size.min(LOW_RAM_END)..ECAM.start, ECAM.end..IO_APIC.into(), high]
 }
 
 /// The I/O APIC input of a slot's interrupt pin, counted from 0 for INTA.

@@ -9,7 +9,7 @@ use super::acpi::{self, Platform};
 use super::backlog::OpenBacklog;
 use super::bus::Claim;
 use super::cpu::{self, CpuModel};
-use super::pci::PciRoot;
+use super::pci::{PciRoot, Windows};
 use super::vcpu::Vcpus;
 use super::vm::{self, MemorySlot, Vm};
 use super::{Engine, devices, layout};
@@ -54,13 +54,16 @@ impl Machine {
             iommu: engine.iommu_address,
             endpoints: behind_iommu.map(|device| device.address).collect(),
         };
-        let entry = engine.images.load(&engine.ram)?;
+        let images = engine.handle.images.lock();
+        let entry = images.load(&engine.ram)?;
         acpi::write_tables(&engine.ram, &platform)?;
 
         let assigned =
             assigned.iter().map(|protected| (protected.address, protected.function.clone()));
         let functions = assigned.chain(engine.emulated.iter().cloned());
-        let mut claims = PciRoot::install(&vm, functions.collect(), platform.pci_high, halt)?;
+        let holes = layout::memory_holes(engine.handle.memory_bytes, model.address_bits());
+        let windows = Windows::new(platform.pci_high, holes);
+        let mut claims = PciRoot::install(&vm, functions.collect(), windows, halt)?;
         engine.assigned.iter().try_for_each(|device| device.assigned.check_config_access())?;
         claims.extend(devices::install_power(&vm, &engine.ram, halt)?);
         engine.handle.power_button.install(&vm).context("KVM refuses the power button")?;
@@ -68,7 +71,7 @@ impl Machine {
         if let Some(serial) = &engine.serial {
             claims.push(serial.install(&vm)?);
         }
-        if engine.images.is_multiboot() {
+        if images.is_multiboot() {
             let memory_bytes = engine.handle.memory_bytes;
             claims.extend(devices::install_test_devices(
                 &vm,

@@ -5,16 +5,46 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
+use ringfence_backend::backing;
 use ringfence_backend::ram::GuestRam;
 use ringfence_policies::options::format_size;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
-use rustix::mm::{Advice, madvise};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
+use rustix::process::{DumpableBehavior, dumpable_behavior, set_dumpable_behavior};
 use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap, MmapRegion};
 
 use super::config::MemoryConfig;
 use super::layout;
 
+const HUGE_PAGE: usize = 2 << 20;
+
+/// A process that has changed its user is not dumpable, and such a one may not open its own page map.
+fn open_page_map() -> io::Result<()> {
+    let before = dumpable_behavior()?;
+    set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    let opened = backing::open_page_map().map(drop);
+    if before != DumpableBehavior::Dumpable {
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    }
+    opened
+}
+
+/// The host backs it with huge pages only if it is aligned to them, which not every kernel sees to.
+/// It stays mapped until the process ends.
+#[allow(unsafe_code)]
+fn map_anonymous(size: usize) -> anyhow::Result<MmapRegion> {
+    let (access, flags) =
+        (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+    // SAFETY: the kernel picks the place, so the mapping replaces nothing.
+    let start = unsafe { mmap_anonymous(std::ptr::null_mut(), size + HUGE_PAGE, access, flags) }?;
+    let start = start.cast::<u8>().map_addr(|address| address.next_multiple_of(HUGE_PAGE));
+    let flags = flags.bits() as i32 | libc::MAP_ANONYMOUS;
+    // SAFETY: the range is within that mapping, which nothing unmaps.
+    Ok(unsafe { MmapRegion::build_raw(start, size, access.bits() as i32, flags) }?)
+}
+
 pub fn allocate(config: &MemoryConfig) -> anyhow::Result<GuestRam> {
+    open_page_map().context("cannot open /proc/self/pagemap, which tells what RAM is resident")?;
     map_regions(config).map_err(|error| {
         let fix = match config.hugepages {
             true => "make it whole huge pages, and reserve them in /sys/kernel/mm/hugepages",
@@ -26,17 +56,16 @@ pub fn allocate(config: &MemoryConfig) -> anyhow::Result<GuestRam> {
 
 fn map_regions(config: &MemoryConfig) -> anyhow::Result<GuestRam> {
     let file = (config.shared || config.hugepages).then(|| backing_file(config)).transpose()?;
-    let flags = match (&file, config.hugepages) {
-        // Reserved now, or the guest would die when it touches a page that is not there.
-        (Some(_), true) => libc::MAP_SHARED,
-        (Some(_), false) => libc::MAP_SHARED | libc::MAP_NORESERVE,
-        (None, _) => libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE,
-    };
+    // Huge pages are reserved now, or the guest would die when it touches one that is not there.
+    let flags = libc::MAP_SHARED | if config.hugepages { 0 } else { libc::MAP_NORESERVE };
     let (mut regions, mut offset) = (Vec::new(), 0);
     for range in layout::ram_ranges(config.size) {
         let (size, access) = (range.end - range.start, libc::PROT_READ | libc::PROT_WRITE);
         let place = file.clone().map(|file| FileOffset::from_arc(file, offset));
-        let mapping = MmapRegion::build(place, size as usize, access, flags)?;
+        let mapping = match place {
+            Some(_) => MmapRegion::build(place, size as usize, access, flags)?,
+            None => map_anonymous(size as usize)?,
+        };
         advise(&mapping, config)?;
         let region = GuestRegionMmap::new(mapping, GuestAddress(range.start));
         regions.push(region.context("its addresses overflow")?);
@@ -74,4 +103,13 @@ fn advise(mapping: &MmapRegion, config: &MemoryConfig) -> io::Result<()> {
         give(Advice::LinuxPopulateWrite)?;
     }
     Ok(())
+}
+
+#[test]
+fn ram_of_any_size_starts_at_a_huge_page() {
+    use vm_memory::GuestMemoryBackend;
+
+    let ram =
+        allocate(&MemoryConfig { size: (3 << 30) + (5 << 20), ..Default::default() }).unwrap();
+    assert_eq!(Vec::from_iter(ram.iter().map(|it| it.as_ptr().addr() % HUGE_PAGE)), [0, 0]);
 }

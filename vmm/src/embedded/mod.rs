@@ -7,13 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use kvm_ioctls::Kvm;
+use parking_lot::Mutex;
+use ringfence_backend::guest_warn;
 use ringfence_backend::iommu::Iommu;
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::ram::GuestRam;
 use ringfence_backend::virtio::VirtioPci;
 
+use crate::balloon;
+use crate::boot_files::Opener;
 use crate::console::{Attached, Outlet, SerialMode};
 use crate::control::EngineHandle;
+use crate::disk_file::Image;
 use crate::flags::{Assignment, DeviceFlag};
 use crate::life::Life;
 use crate::policy_choice::Terms;
@@ -56,7 +61,6 @@ const HOLD_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Engine {
     kvm: Kvm,
-    images: boot::Images,
     life: Arc<Life>,
     serial: Option<Arc<SerialPort>>,
     assigned: Vec<ProtectedDevice>,
@@ -76,7 +80,10 @@ struct Handle {
     halt: Arc<Halt>,
     power_button: PowerButton,
     has_guest: AtomicBool,
-    disks: Vec<Arc<disk::Image>>,
+    disks: Vec<Arc<Image>>,
+    has_disk_server: bool,
+    images: Mutex<boot::Images>,
+    opener: Opener,
 }
 
 fn open_kvm() -> anyhow::Result<Kvm> {
@@ -96,6 +103,7 @@ impl Engine {
         terms: Terms,
         assignment: Assignment,
         own_files: &[PathBuf],
+        opener: Opener,
         life: Arc<Life>,
     ) -> anyhow::Result<Self> {
         let kvm = open_kvm()?;
@@ -109,6 +117,8 @@ impl Engine {
         let sizing =
             Sizing { vcpus: config.vcpus.into(), balloon: config.balloon, hotplug_bytes: 0 };
         let iommu = protected::new_iommu(terms, sizing, Some(stock_driver), &life)?;
+        let has_disk_server = config.has_disk_server();
+        iommu.doubt_memory(has_disk_server.then_some(balloon::SERVER_MAY_PIN));
         let assigned =
             protected::open(&iommu, devices, &mut slots, protected::Engine::Embedded, assignment)?;
         let memory_bytes = config.memory.size;
@@ -135,20 +145,19 @@ impl Engine {
         let _outlet =
             Outlet::open(&config.serial, own_files)?.attach(&life.console).context("--serial")?;
         let (vcpus, (halt, power_button, has_guest)) = (config.vcpus, Default::default());
-        let handle =
-            Arc::new(Handle { vcpus, memory_bytes, iommu, halt, power_button, has_guest, disks });
-        Ok(Self {
-            kvm,
-            images,
-            life,
-            serial,
-            assigned,
-            iommu_address,
-            emulated,
-            ram,
-            handle,
-            _outlet,
-        })
+        let handle = Arc::new(Handle {
+            vcpus,
+            memory_bytes,
+            iommu,
+            halt,
+            power_button,
+            has_guest,
+            disks,
+            has_disk_server,
+            images: images.into(),
+            opener,
+        });
+        Ok(Self { kvm, life, serial, assigned, iommu_address, emulated, ram, handle, _outlet })
     }
 
     pub fn handle(&self) -> Arc<dyn EngineHandle> {
@@ -199,6 +208,11 @@ impl Engine {
 
     /// Returns when the halt has a reason.
     fn boot_once(&self) -> anyhow::Result<()> {
+        if self.life.status().boots > 0 {
+            self.handle.take_new_images().unwrap_or_else(|error| {
+                guest_warn!("the guest boots its earlier kernel and initramfs: {error:#}");
+            });
+        }
         let (machine, halt) = (Machine::start(self)?, &self.handle.halt);
         self.life.note_boot();
         while !halt.wait_for(HOLD_PAUSE) {
@@ -213,6 +227,17 @@ impl Engine {
         // DMA stops before its mappings go.
         self.assigned.iter().for_each(|assigned| assigned.function.reset());
         self.emulated.iter().for_each(|(_, function)| function.reset());
+        Ok(())
+    }
+}
+
+impl Handle {
+    /// A failure keeps the earlier ones.
+    fn take_new_images(&self) -> anyhow::Result<()> {
+        let mut images = self.images.lock();
+        let new = images.open_again(&self.opener)?;
+        plan::rehearse_boot(&new, self.memory_bytes)?;
+        *images = new;
         Ok(())
     }
 }
@@ -235,8 +260,16 @@ impl EngineHandle for Handle {
     }
 
     fn full_disks(&self) -> Vec<PathBuf> {
-        let full = self.disks.iter().filter(|disk| disk.is_full.load(Ordering::Relaxed));
+        let full = self.disks.iter().filter(|disk| disk.is_full());
         full.map(|disk| disk.path.clone()).collect()
+    }
+
+    fn bytes_written(&self) -> Option<u64> {
+        (!self.has_disk_server).then(|| self.disks.iter().map(|disk| disk.bytes_written()).sum())
+    }
+
+    fn prepare_reboot(&self) -> anyhow::Result<()> {
+        self.take_new_images()
     }
 
     fn press_power_button(&self) -> bool {

@@ -1,10 +1,12 @@
 //! A machine that has passed every check which needs neither KVM nor a device.
 
 use anyhow::Context;
+use ringfence_backend::ram::GuestRam;
 use ringfence_policies::{Invalidation, Policy};
+use vm_memory::GuestAddress;
 
-use super::config::{DiskSource, MemoryConfig};
-use super::{Config, boot, memory, stock_driver};
+use super::config::DiskSource;
+use super::{Config, boot, layout, stock_driver};
 use crate::flags::DeviceFlag;
 
 pub struct Plan {
@@ -34,12 +36,16 @@ impl Plan {
         Ok(Self { config, images, stock_driver })
     }
 
-    /// Loads the kernel as a launch does, into memory that costs only what it touches.
     pub fn rehearse_boot(&self) -> anyhow::Result<()> {
-        let ram = memory::allocate(&MemoryConfig {
-            size: self.config.memory.size,
-            ..Default::default()
-        })?;
-        self.images.load(&ram).map(drop)
+        rehearse_boot(&self.images, self.config.memory.size)
     }
+}
+
+/// Loads the kernel as a boot does, into memory that costs only what it touches.
+pub(super) fn rehearse_boot(images: &boot::Images, memory_bytes: u64) -> anyhow::Result<()> {
+    let ranges = layout::ram_ranges(memory_bytes).into_iter();
+    let ranges =
+        ranges.map(|range| (GuestAddress(range.start), (range.end - range.start) as usize));
+    let ram = GuestRam::from_ranges(&Vec::from_iter(ranges)).context("--memory")?;
+    images.load(&ram).map(drop)
 }

@@ -4,15 +4,18 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{FromRawFd, IntoRawFd};
+use std::sync::Arc;
 
 use ringfence_backend::guest_warn;
 use ringfence_backend::pci::registers::CONFIG_SIZE;
-use ringfence_backend::pci::{Irq, PciFunction, new_eventfd};
+use ringfence_backend::pci::{Irq, PciFunction};
 use vfio_bindings::bindings::vfio::*;
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, ServerBackend};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::Shared;
+use super::decoding::Decoding;
+use super::interrupts::Interrupts;
 use super::ram::Lease;
 
 /// By VFIO's index.
@@ -20,43 +23,29 @@ pub const IRQS: [Irq; 3] = [Irq::Intx, Irq::Msi, Irq::MsiX];
 
 /// When it ends, the function is reset before the RAM is let go.
 pub struct Connection<'a> {
-    function: &'a dyn PciFunction,
+    function: &'a Arc<dyn PciFunction>,
     shared: &'a Shared,
-    is_iommu: bool,
+    /// The IOMMU has none.
+    decoding: Option<Decoding>,
+    interrupts: Interrupts,
     leases: Vec<Lease<'a>>,
     used: bool,
-    msix_enabled: bool,
 }
 
 impl<'a> Connection<'a> {
-    pub fn new(function: &'a dyn PciFunction, shared: &'a Shared, is_iommu: bool) -> Self {
-        Self { function, shared, is_iommu, leases: Vec::new(), used: false, msix_enabled: false }
+    pub fn new(function: &'a Arc<dyn PciFunction>, shared: &'a Shared, is_iommu: bool) -> Self {
+        let decoding = (!is_iommu).then(|| Decoding::start(&**function));
+        let interrupts = Interrupts::new(function.clone());
+        Self { function, shared, decoding, interrupts, leases: Vec::new(), used: false }
     }
 
-    /// VMMs send MSI-X vectors a few at a time, in any order, and some without an eventfd. VFIO
-    /// cannot add vectors later, so all are enabled at once, and the missing ones signal nobody.
-    fn connect(
-        &mut self,
-        irq: Irq,
-        start: u32,
-        count: u32,
-        events: Vec<EventFd>,
-    ) -> io::Result<()> {
-        let total = self.function.irq_count(irq);
-        let end = start.checked_add(count).filter(|end| *end <= total);
-        let mut vectors = start..end.ok_or(io::ErrorKind::InvalidInput)?;
-        if irq == Irq::MsiX && !self.msix_enabled {
-            vectors = 0..total;
-        }
-        self.used = true;
-        let mut given = events.into_iter();
-        let triggers = vectors.clone().map(|vector| {
-            let event = if vector >= start { given.next() } else { None };
-            event.map_or_else(new_eventfd, Ok)
-        });
-        self.function.connect_irqs(irq, vectors.start, triggers.collect::<Result<_, _>>()?)?;
-        self.msix_enabled = irq == Irq::MsiX;
-        Ok(())
+    fn is_asleep(&self) -> bool {
+        self.decoding.as_ref().is_some_and(Decoding::is_asleep)
+    }
+
+    fn reset_function(&mut self) {
+        self.interrupts = Interrupts::new(self.function.clone());
+        self.function.reset();
     }
 }
 
@@ -74,8 +63,11 @@ fn config_offset(region: u32, offset: u64, length: usize) -> Option<u16> {
 impl ServerBackend for Connection<'_> {
     fn region_read(&mut self, region: u32, offset: u64, data: &mut [u8]) -> io::Result<()> {
         match (config_offset(region, offset, data.len()), region) {
-            (Some(offset), _) => self.function.read_config(offset, data),
-            (None, 0..6) => self.function.read_bar(region as u8, offset, data),
+            (Some(offset), _) => match &self.decoding {
+                Some(decoding) => decoding.read_config(&**self.function, offset, data),
+                None => self.function.read_config(offset, data),
+            },
+            (None, 0..6) if !self.is_asleep() => self.function.read_bar(region as u8, offset, data),
             _ => data.fill(0xff),
         }
         Ok(())
@@ -84,9 +76,12 @@ impl ServerBackend for Connection<'_> {
     fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
         self.used = true;
         match (config_offset(region, offset, data.len()), region) {
-            (Some(offset), _) => self.function.write_config(offset, data),
-            (None, 0..6) => {
-                if self.is_iommu {
+            (Some(offset), _) => match &mut self.decoding {
+                Some(decoding) => decoding.write_config(&**self.function, offset, data),
+                None => self.function.write_config(offset, data),
+            },
+            (None, 0..6) if !self.is_asleep() => {
+                if self.decoding.is_none() {
                     self.shared.find_devices();
                 }
                 self.function.write_bar(region as u8, offset, data);
@@ -126,8 +121,8 @@ impl ServerBackend for Connection<'_> {
     }
 
     fn reset(&mut self) -> io::Result<()> {
-        self.function.reset();
-        self.msix_enabled = false;
+        self.reset_function();
+        self.decoding.iter_mut().for_each(|it| *it = Decoding::start(&**self.function));
         Ok(())
     }
 
@@ -143,12 +138,12 @@ impl ServerBackend for Connection<'_> {
         let events: Vec<_> = files.into_iter().map(into_eventfd).collect();
         let result = match flags & VFIO_IRQ_SET_ACTION_TYPE_MASK {
             VFIO_IRQ_SET_ACTION_TRIGGER if count == 0 => {
-                self.function.disconnect_irqs(irq);
-                self.msix_enabled &= irq != Irq::MsiX;
+                self.interrupts.disconnect(irq);
                 Ok(())
             }
             VFIO_IRQ_SET_ACTION_TRIGGER if flags & VFIO_IRQ_SET_DATA_EVENTFD != 0 => {
-                self.connect(irq, start, count, events)
+                self.used = true;
+                self.interrupts.connect(irq, start, count, events)
             }
             // INTx masks itself when it fires, which is all that a VMM needs of this.
             VFIO_IRQ_SET_ACTION_MASK if irq == Irq::Intx => Ok(()),
@@ -167,7 +162,7 @@ impl ServerBackend for Connection<'_> {
 impl Drop for Connection<'_> {
     fn drop(&mut self) {
         if self.used {
-            self.function.reset();
+            self.reset_function();
         }
         self.shared.placement.doubt();
     }

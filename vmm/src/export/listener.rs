@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use ringfence_backend::guest_warn;
 use ringfence_backend::pci::registers::CONFIG_SIZE;
-use ringfence_backend::pci::{Bar, Irq, PciFunction};
+use ringfence_backend::pci::{Bar, PciFunction};
 use rustix::net::{Shutdown, shutdown};
 use vfio_bindings::bindings::vfio::*;
 use vfio_user::Error::SocketAccept;
@@ -68,11 +68,7 @@ fn server(socket: UnixListener, function: &dyn PciFunction) -> Server {
         flags: VFIO_IRQ_INFO_EVENTFD,
         count: IRQS.get(index as usize).map_or(0, |irq| function.irq_count(*irq)),
     });
-    let mut bars = function.bars();
-    // cloud-hypervisor unmasks INTx only when an access to a BAR traps.
-    if [Irq::Msi, Irq::MsiX].iter().all(|irq| function.irq_count(*irq) == 0) {
-        bars.iter_mut().for_each(|bar| bar.direct = None);
-    }
+    let bars = function.bars();
     let regions = (0..VFIO_PCI_NUM_REGIONS).map(|index| region(index, &bars));
     Server::from_owned_fd(socket.into(), true, irqs.collect(), regions.collect())
 }
@@ -96,7 +92,7 @@ impl Listener {
         let serve = move || {
             // The VMM connects again at each boot of its guest.
             loop {
-                match server.run(&mut Connection::new(&*function, &shared, device.is_none())) {
+                match server.run(&mut Connection::new(&function, &shared, device.is_none())) {
                     // The socket was closed.
                     Err(SocketAccept(error)) if error.kind() == ErrorKind::InvalidInput => break,
                     Err(SocketAccept(error)) => {

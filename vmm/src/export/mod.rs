@@ -9,12 +9,15 @@ use ringfence_backend::virtio::VirtioPci;
 use ringfence_policies::FitError;
 
 use crate::flags::{Assignment, DeviceFlag};
+use crate::host::stale_data;
 use crate::life::Life;
 use crate::policy_choice::Terms;
 use crate::protected::{self, Engine, IOMMU_SLOT, ProtectedDevice, Sizing};
 use crate::slots::{PciAddress, Slots};
 
 mod connection;
+mod decoding;
+mod interrupts;
 mod listener;
 mod placement;
 mod ram;
@@ -130,6 +133,14 @@ impl Exports {
         ensure!(
             self.shared.placement.is_ours() || flags.iter().all(|flag| flag.slot.is_none()),
             "this cloud-hypervisor chooses its slots itself; remove pci_device_id, or install v53"
+        );
+        ensure!(
+            flags.is_empty()
+                || self.assignment.allow_mmio_stale_data
+                || !stale_data::is_unmitigated(),
+            "{}; {}",
+            stale_data::FINDING,
+            stale_data::FIX
         );
         let mut slots = Slots::reserving(flags.iter().filter_map(|flag| flag.slot))?;
         let ours = self.offered.iter().chain(&self.leaving).map(|(offer, _)| offer.slot);

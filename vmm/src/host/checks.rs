@@ -4,12 +4,14 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
+use ringfence_backend::pci::registers::{EXTENDED, has_ats_enabled};
 use ringfence_backend::vfio::{IOMMUFD_FILE, Obstacle, Resets, interrupts_are_remapped};
 use ringfence_policies::options::format_size;
 use serde::Serialize;
 
 use super::device::{Device, names_in};
-use super::faults;
+use super::{faults, stale_data};
+use crate::host_config::HostConfig;
 use crate::rlimits;
 
 /// What the default policy's pools may come to, with room for rings.
@@ -128,7 +130,7 @@ fn fault_reports() -> Finding {
 
 fn group(device: &Device) -> Finding {
     let (address, mates) = (&device.address, device.groupmates());
-    let Some(file) = device.group_file() else {
+    let Some(file) = device.vfio_files().first().cloned().or(device.group_file()) else {
         return bad(Verdict::Failed, "it is behind no IOMMU", "see the check of the IOMMU");
     };
     if let Some(obstacle) = Obstacle::of(&device.path()) {
@@ -143,7 +145,7 @@ fn group(device: &Device) -> Finding {
             format!("of its group, {} is not on vfio-pci", elsewhere.join(" and ")),
             format!("ringfence device bind {}", elsewhere.join(" ")),
         ),
-        Err(error) if error.kind() == ErrorKind::ResourceBusy => good("a tenant has it"),
+        _ if device.is_in_use() => good("a tenant has it"),
         Err(error) => bad(
             Verdict::Failed,
             format!("{}: {error}", file.display()),
@@ -163,26 +165,60 @@ fn reset(device: &Device, allow_unresettable: bool) -> Finding {
             found,
             "give its whole bus to one tenant, so that the bus can be reset",
         ),
-        (None, 0) if allow_unresettable => bad(
+        (None | Some("pm"), 0) if allow_unresettable => bad(
             Verdict::Warning,
-            "none, which host.toml allows",
+            format!("{found}, which host.toml allows"),
             "give it only to tenants that trust each other",
         ),
-        (None, 0) => bad(
+        (None | Some("pm"), 0) => bad(
             Verdict::Failed,
-            found,
-            "set allow_unresettable = true in host.toml if its tenants trust each other",
-        ),
-        (Some("pm"), 0) => bad(
-            Verdict::Warning,
-            "pm, after which some devices keep their state",
-            "put it in a slot of its own, whose bus can be reset",
+            format!("{found}, so it may keep a tenant's data"),
+            "put it in a slot whose bus can be reset, or set allow_unresettable = true in host.toml if its tenants trust each other",
         ),
         _ => good(found),
     }
 }
 
-pub fn run(devices: &[Device], allow_unresettable: bool) -> Vec<Check> {
+fn ats(device: &Device, is_allowed: bool) -> Finding {
+    let path = device.path().join("config");
+    let config = fs::read(&path).unwrap_or_default();
+    let word = |offset: u16| {
+        let bytes = config.get(offset.into()..).and_then(<[u8]>::first_chunk);
+        bytes.map_or(0, |bytes| u32::from_le_bytes(*bytes))
+    };
+    let has_extended_space = path.metadata().is_ok_and(|file| file.len() > EXTENDED.into());
+    match (has_ats_enabled(word), is_allowed) {
+        (true, true) => bad(Verdict::Warning, "on, which host.toml allows", "boot with pci=noats"),
+        (true, false) => bad(
+            Verdict::Failed,
+            "on, so the device can pass the IOMMU",
+            "boot with pci=noats, or set allow_ats = true in host.toml if you trust the device",
+        ),
+        _ if has_extended_space && config.len() <= EXTENDED.into() => {
+            bad(Verdict::Warning, "only root can see it", "run this check as root")
+        }
+        _ => good("off"),
+    }
+}
+
+/// It is no failure, because the embedded engine works.
+fn mmio_stale_data(is_allowed: bool) -> Finding {
+    match (stale_data::is_unmitigated(), is_allowed) {
+        (false, _) => good("no engine weakens the kernel's mitigation"),
+        (true, true) => bad(
+            Verdict::Warning,
+            format!("{}, which host.toml allows", stale_data::FINDING),
+            "use the embedded engine or a newer kernel",
+        ),
+        (true, false) => bad(
+            Verdict::Warning,
+            format!("{}, so cloud-hypervisor and `serve` get none", stale_data::FINDING),
+            stale_data::FIX,
+        ),
+    }
+}
+
+pub fn run(devices: &[Device], host: &HostConfig) -> Vec<Check> {
     let general = [
         (
             "KVM",
@@ -197,11 +233,13 @@ pub fn run(devices: &[Device], allow_unresettable: bool) -> Vec<Check> {
         ("memlock limit", memlock()),
         ("mapping limit", mapping_limit()),
         ("fault reports", fault_reports()),
+        ("MMIO Stale Data", mmio_stale_data(host.allow_mmio_stale_data)),
     ];
     let of_devices = devices.iter().flat_map(|it| {
         [
             (it.address.clone(), group(it)),
-            (format!("reset of {}", it.address), reset(it, allow_unresettable)),
+            (format!("reset of {}", it.address), reset(it, host.allowed.unresettable)),
+            (format!("ATS of {}", it.address), ats(it, host.allowed.ats)),
         ]
     });
     let findings =

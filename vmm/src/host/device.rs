@@ -1,9 +1,10 @@
 //! The host's PCI devices, and the names that people give them.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use ringfence_backend::vfio::{Resets, is_bridge, is_vfio_driver, link_name};
+use ringfence_backend::vfio::{Resets, device_file, is_bridge, is_vfio_driver, link_name};
 use serde::{Deserialize, Serialize};
 
 pub const DEVICES: &str = "/sys/bus/pci/devices";
@@ -145,6 +146,12 @@ impl Device {
         self.group.map(|group| format!("/dev/vfio/{group}").into())
     }
 
+    /// That of its group and its own, as far as the kernel has them.
+    pub fn vfio_files(&self) -> Vec<PathBuf> {
+        let files = self.group_file().into_iter().chain(device_file(&self.path()));
+        files.filter(|file| file.exists()).collect()
+    }
+
     /// The others in its group, apart from bridges.
     pub fn groupmates(&self) -> Vec<Self> {
         let members = names_in(self.path().join("iommu_group/devices")).into_iter();
@@ -153,9 +160,14 @@ impl Device {
     }
 
     pub fn is_in_use(&self) -> bool {
-        let opened = self.group_file().filter(|_| self.is_on_vfio()).map(fs::File::open);
-        opened
-            .is_some_and(|file| file.is_err_and(|it| it.kind() == std::io::ErrorKind::ResourceBusy))
+        match self.group_file().filter(|_| self.is_on_vfio()).map(fs::File::open) {
+            // A kernel may have no files for groups. vfio-pci enables a device only while it is open.
+            Some(Err(error)) if error.kind() == ErrorKind::NotFound => {
+                fs::read_to_string(self.path().join("enable")).is_ok_and(|it| it.trim() != "0")
+            }
+            Some(Err(error)) => error.kind() == ErrorKind::ResourceBusy,
+            _ => false,
+        }
     }
 }
 

@@ -11,4 +11,5 @@ mod kernel_log;
 mod namespaces;
 mod routes;
 pub mod spare_memory;
+pub mod stale_data;
 pub mod statistics;

@@ -24,6 +24,8 @@ pub struct Rules {
     pub no_reboot: bool,
     pub timeout: Option<Duration>,
     pub require_exit_code: bool,
+    /// False if a guest comes only when a client or another VMM brings one.
+    pub boots_a_guest: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
@@ -103,16 +105,24 @@ impl Life {
         }
     }
 
-    /// `None` is a panic that only the console has shown.
-    fn note_crash(&self, told: Option<Crash>) {
-        let reason = match (self.console.clues.lock().panic(), told) {
+    fn describe_crash(&self, told: Option<Crash>) -> String {
+        match (self.console.clues.lock().panic(), told) {
             (Some(message), _) => format!("the guest's kernel has panicked: {message}"),
             (None, Some(Crash::Dump)) => "the guest's kernel has crashed into kdump".into(),
             (None, _) => "the guest's kernel has panicked".into(),
-        };
+        }
+    }
+
+    fn announce_crash(&self, reason: String) {
+        guest_warn!("{reason}");
+        self.events.push(Event::Crashed { reason });
+    }
+
+    /// `None` is a panic that only the console has shown.
+    fn note_crash(&self, told: Option<Crash>) {
+        let reason = self.describe_crash(told);
         if self.tell(|story, now| story.crash(told, reason.clone(), now)) {
-            guest_warn!("{reason}");
-            self.events.push(Event::Crashed { reason });
+            self.announce_crash(reason);
         }
     }
 
@@ -127,13 +137,13 @@ impl Life {
                     *life.console.clues.lock() = Default::default();
                     life.note_boot();
                 }
-                life.story.lock().would_tell = true;
             }
         })
     }
 
     /// Returns whether the guest is to boot again.
     pub fn note_reset(&self) -> bool {
+        self.follow_console();
         if self.console.clues.lock().panic().is_some() {
             self.note_crash(None);
         }
@@ -154,11 +164,17 @@ impl Life {
 
     /// Returns whether the guest is to boot again.
     pub fn note_power_off(&self) -> bool {
+        self.follow_console();
         let boots_again = self.tell(|story, _| story.power_off());
         if boots_again {
             *self.console.clues.lock() = Default::default();
         }
         boots_again
+    }
+
+    /// The guest has been ended without its own doing.
+    pub fn note_cut_off(&self) {
+        self.tell(|story, _| story.cut_off());
     }
 
     /// Whether the vCPUs stand still now.
@@ -217,20 +233,38 @@ impl Life {
         self.story.lock().has_ended()
     }
 
+    pub fn has_powered_off(&self) -> bool {
+        self.story.lock().has_powered_off
+    }
+
+    /// Also if only its console calls it crashed.
+    pub fn is_alive(&self) -> bool {
+        self.tell(|story, _| {
+            matches!(story.state(), GuestState::Running | GuestState::Paused)
+                || story.may_be_alive()
+        })
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.story.lock().is_stopping
+    }
+
     fn follow_console(&self) {
-        let (has_halted, has_dumped) = {
-            let mut clues = self.console.clues.lock();
-            (clues.ends_in_a_panic(), std::mem::take(&mut clues.has_started_kdump))
+        let (has_halted, is_in_kdump) = {
+            let clues = self.console.clues.lock();
+            (clues.ends_in_a_panic(), clues.is_in_kdump)
         };
-        if has_dumped {
-            self.note_crash(Some(Crash::Dump));
+        let reason = self.describe_crash(Some(Crash::Dump));
+        if self.tell(|story, now| story.watch_kdump(is_in_kdump, reason.clone(), now)) {
+            self.announce_crash(reason);
         } else if self.tell(|story, now| story.watch_console(has_halted, now)) {
             self.note_crash(None);
         }
     }
 
     /// Call it a few times a second. Returns whether the guest is to be cut off for its crash.
-    pub fn upkeep(&self) -> bool {
+    pub fn upkeep(&self, has_frontend: bool) -> bool {
+        self.story.lock().would_tell = has_frontend;
         self.follow_console();
         self.rules.no_reboot && self.tell(|story, now| story.has_crashed_for_a_while(now))
     }
@@ -245,13 +279,50 @@ impl Life {
         if self.story.lock().has_ended_by_reset && self.console.clues.lock().panic().is_some() {
             self.note_crash(None);
         }
-        match (self.status().crash, code, self.console.clues.lock().exit_code) {
-            (Some(reason), ..) => Err(Ending::Failed.because(reason)),
-            (None, 0, None) if self.rules.require_exit_code => Err(Ending::Failed.because(
+        let own_code = self.console.clues.lock().exit_code;
+        let story = self.story.lock();
+        let (ending, reason) = match (story.crash_reason(), own_code) {
+            (Some(reason), _) => (Ending::Failed, reason),
+            _ if code != 0 || story.boots == 0 && !self.rules.boots_a_guest => return Ok(code),
+            _ if story.boots == 0 => {
+                (Ending::TimedOut, "the tenant was stopped before its guest booted")
+            }
+            _ if !story.has_powered_off && !story.has_ended_by_reset => (
+                Ending::TimedOut,
+                "the guest was cut off, and has lost what it had not written yet",
+            ),
+            (_, Some(own)) => return Ok(own),
+            _ if self.rules.require_exit_code => (
+                Ending::Failed,
                 "the guest has ended without a line ringfence-exit=N on its serial console",
-            )),
-            (None, 0, Some(own)) => Ok(own),
-            _ => Ok(code),
-        }
+            ),
+            _ if story.has_ended_by_reset => {
+                (Ending::Failed, "the guest has reset, and not powered off")
+            }
+            _ => return Ok(0),
+        };
+        Err(ending.because(reason))
+    }
+}
+
+#[test]
+fn only_a_power_off_or_the_guests_own_word_gives_0() {
+    type End = fn(&Life);
+    let (power_off, reset): (End, End) = (|it| _ = it.note_power_off(), |it| _ = it.note_reset());
+    let (passed, old_log) =
+        ("ringfence-exit=0\n", "Kernel panic - not syncing: x\nLinux version 6\n");
+    for (printed, end, code) in [
+        ("", power_off, 0),
+        (old_log, power_off, 0),
+        (passed, reset, 0),
+        ("", reset, 1),
+        (passed, Life::note_cut_off, 4),
+        ("", |_| {}, 4),
+    ] {
+        let life = Life::new(Rules { no_reboot: true, ..Default::default() });
+        life.note_boot();
+        life.console.print(printed.as_bytes());
+        end(&life);
+        assert_eq!(life.verdict(0).unwrap_or_else(|it| Ending::of(&it) as u8), code, "{printed}");
     }
 }

@@ -20,6 +20,8 @@ const SIGN_OF_LIFE: Duration = Duration::from_secs(5);
 struct Crashed {
     /// `None` if only the console has shown it, which may be wrong.
     told: Option<Crash>,
+    /// The same, of a start of kdump.
+    is_hearsay: bool,
     reason: String,
     at: Instant,
 }
@@ -34,9 +36,11 @@ pub struct Story {
     pub is_still: bool,
     pub wants_reboot: bool,
     pub has_ended_by_reset: bool,
+    /// By itself, and it has not booted since.
+    pub has_powered_off: bool,
     /// Whether this boot has a frontend, which would tell of a panic.
     pub would_tell: bool,
-    is_stopping: bool,
+    pub is_stopping: bool,
     /// When it was last asked to power off.
     asked_at: Option<Instant>,
     /// `None` while it is off.
@@ -72,7 +76,7 @@ impl Story {
         }
         (self.booted_at, self.is_still, self.wants_reboot) =
             (Some(self.delayed_until.unwrap_or(now)), false, false);
-        self.boots += 1;
+        (self.boots, self.has_powered_off) = (self.boots + 1, false);
         (self.would_tell, self.asked_at) = (false, self.asked_at.filter(|_| self.is_stopping));
         Some(self.boots)
     }
@@ -81,19 +85,38 @@ impl Story {
     pub fn crash(&mut self, told: Option<Crash>, reason: String, at: Instant) -> bool {
         let Some(known) = &mut self.crashed else {
             self.crashes += 1;
-            self.crashed = Some(Crashed { told, reason, at });
+            self.crashed = Some(Crashed { told, is_hearsay: told.is_none(), reason, at });
             return true;
         };
         // Both the frontend and pvpanic may tell, and only the frontend knows all.
         if known.told.is_none() || told.is_some_and(|it| it != Crash::Panic) {
             known.told = told;
         }
+        known.is_hearsay &= told.is_none();
         false
+    }
+
+    /// Returns whether it is a new crash.
+    pub fn watch_kdump(&mut self, is_shown: bool, reason: String, now: Instant) -> bool {
+        let is_only_shown = self.crashed.as_ref().is_none_or(|it| it.is_hearsay);
+        if !is_shown {
+            if self.crashed.as_ref().is_some_and(|it| it.told == Some(Crash::Dump)) {
+                self.recover(false);
+            }
+            return false;
+        }
+        let is_new = self.crash(Some(Crash::Dump), reason, now);
+        self.crashed.iter_mut().for_each(|it| it.is_hearsay = is_only_shown);
+        is_new
+    }
+
+    pub fn may_be_alive(&self) -> bool {
+        self.crashed.as_ref().is_some_and(|it| it.is_hearsay) && self.delayed_until.is_none()
     }
 
     /// For signs of a running kernel. Returns whether they end a crash.
     pub fn recover(&mut self, is_certain: bool) -> bool {
-        let can_end = |it: &mut Crashed| is_certain || it.told.is_none();
+        let can_end = |it: &mut Crashed| is_certain || it.is_hearsay;
         self.delayed_until.is_none()
             && !self.has_ended_by_reset
             && self.crashed.take_if(can_end).is_some()
@@ -101,7 +124,7 @@ impl Story {
 
     /// Returns whether the console has ended in a panic for long enough to believe it.
     pub fn watch_console(&mut self, has_halted: bool, now: Instant) -> bool {
-        if has_halted {
+        if has_halted && !self.would_tell {
             return now - *self.console_halted_at.get_or_insert(now) >= LAST_WORDS;
         }
         if self.console_halted_at.take().is_some() {
@@ -138,8 +161,15 @@ impl Story {
 
     /// Returns whether it is to boot again.
     pub fn power_off(&mut self) -> bool {
-        (self.booted_at, self.is_paused) = (None, false);
+        // A kernel that has panicked cannot.
+        self.crashed.take_if(|it| it.told.is_none());
+        self.cut_off();
+        self.has_powered_off = true;
         self.wants_reboot
+    }
+
+    pub fn cut_off(&mut self) {
+        (self.booted_at, self.is_paused) = (None, false);
     }
 
     /// For good, as far as ringfence decides that.

@@ -11,7 +11,7 @@ use std::process::Command;
 use anyhow::{Context, bail, ensure};
 use rustix::process::geteuid;
 
-use crate::cloud_hypervisor::Binary;
+use crate::cloud_hypervisor::{Binary, KnownFlags, anothers, shield_from_sigterm};
 use crate::control::{self, TenantName};
 use crate::host_config::HostConfig;
 
@@ -66,11 +66,12 @@ pub fn enter(name: &TenantName, folder: &Path, needs: &Needs) -> anyhow::Result<
 }
 
 /// For the VMM of `ringfence serve --own-user`.
-pub fn become_vmm(name: &TenantName, mut flags: Vec<OsString>) -> anyhow::Result<Infallible> {
+pub fn become_vmm(name: &TenantName, flags: &[OsString]) -> anyhow::Result<Infallible> {
     check_safe_for_root(&HostConfig::path())?;
     let (host, account, folder, mut needs) =
         (HostConfig::load()?, account_of(name)?, control::folder_of(name), Needs::default());
-    needs.add_machine(&Default::default(), &flags);
+    let flags = KnownFlags::of(flags)?;
+    needs.add_machine(&flags.machine, &flags.others);
     needs.check(name)?;
     Grants::open(name, &account)?.give(&needs)?;
     account.become_it()?;
@@ -79,12 +80,10 @@ pub fn become_vmm(name: &TenantName, mut flags: Vec<OsString>) -> anyhow::Result
     let settings = std::fs::read_to_string(folder.join(VMM_SETTINGS));
     let settings = settings
         .with_context(|| format!("no `ringfence serve --own-user` is running for {name}"))?;
-    if !flags.iter().any(|flag| flag.as_encoded_bytes().starts_with(b"--api-socket")) {
-        // `ringfence serve` presses the power button there.
-        flags.extend(["--api-socket".into(), folder.join("vmm.sock").into()]);
-    }
+    let mut flags = anothers::checked_arguments(flags, &folder)?;
     flags.extend(settings.trim_start_matches(DEVICES_SETTING).split_whitespace().map(Into::into));
     let binary = Binary::find(&host)?;
     crate::systemd::say_ready().context("cannot tell systemd that the VMM starts")?;
+    shield_from_sigterm(&binary.path);
     bail!("cannot run cloud-hypervisor: {}", Command::new(binary.path).args(flags).exec())
 }

@@ -31,6 +31,8 @@ const FOR_ALL: &[c_long] = &[
     SYS_getsockopt, SYS_setsockopt, SYS_stat, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_unlink,
     // The console's log, which is made private and loses its oldest lines.
     SYS_fchmod, SYS_ftruncate,
+    // Disks.
+    SYS_fdatasync,
     // Memory.
     SYS_brk, SYS_madvise, SYS_mincore, SYS_mremap, SYS_munmap, SYS_fstatfs,
     // Threads, signals and time.
@@ -39,7 +41,6 @@ const FOR_ALL: &[c_long] = &[
     SYS_sigaltstack, SYS_restart_syscall, SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep,
     SYS_getrandom,
 ];
-const FOR_A_VMM: &[c_long] = &[SYS_fdatasync];
 #[rustfmt::skip]
 const FOR_A_SERVER: &[c_long] = &[
     // Finding and opening devices, as far as Landlock allows.
@@ -50,6 +51,7 @@ const FOR_A_SERVER: &[c_long] = &[
     SYS_bind, SYS_listen, SYS_getsockname, SYS_socketpair, SYS_unlinkat, SYS_lstat,
     // The VMM's disks and logs, and the pipes and links that stand in for them.
     SYS_flock, SYS_fgetxattr, SYS_geteuid, SYS_getegid, SYS_mknodat, SYS_symlink,
+    SYS_fallocate, SYS_rename, SYS_uname,
     // The VMM, whose descriptor it has already.
     SYS_pidfd_send_signal, SYS_wait4,
 ];
@@ -82,16 +84,17 @@ fn limited_calls(role: Role) -> Vec<(c_long, u8, u64, Vec<u64>)> {
     if role == Role::Server {
         // Of this process only.
         calls.push((SYS_prlimit64, 0, ALL_BITS, vec![0]));
+        calls.push((SYS_ioctl, 1, ALL_BITS, vec![crate::disk_file::storage::BLKDISCARD]));
         calls.push((SYS_fcntl, 1, ALL_BITS, numbers(&[F_OFD_GETLK, F_OFD_SETLK])));
     }
     calls
 }
 
-/// The C library tries these, and does without them. A filter cannot read the flags of `clone3`.
+/// Libraries try these, and does without them. A filter cannot read the flags of `clone3`.
 fn missing_calls(role: Role) -> &'static [c_long] {
     match role {
         Role::Vmm => &[SYS_clone3, SYS_open, SYS_openat],
-        Role::Server => &[SYS_clone3],
+        Role::Server => &[SYS_clone3, SYS_copy_file_range, SYS_sendfile, SYS_splice],
     }
 }
 
@@ -107,7 +110,7 @@ fn rule(argument: u8, comparison: SeccompCmpOp, value: u64) -> Result<SeccompRul
 /// In the order in which they can be applied.
 fn filters(role: Role) -> Result<[BpfProgram; 2], BackendError> {
     let whole = |calls: &[c_long]| calls.iter().map(|call| (*call, Vec::new())).collect();
-    let own = if role == Role::Vmm { FOR_A_VMM } else { FOR_A_SERVER };
+    let own = if role == Role::Server { FOR_A_SERVER } else { &[] };
     let mut allowed: BTreeMap<_, Vec<_>> = whole(&[FOR_ALL, own, missing_calls(role)].concat());
     for (call, argument, mask, values) in limited_calls(role) {
         for value in values {
@@ -154,4 +157,17 @@ pub fn restrict_calls(role: Role) -> anyhow::Result<()> {
         anyhow::Ok(())
     };
     restrict().context("cannot apply seccomp; --no-sandbox runs without it")
+}
+
+/// Neither this process nor a program that it runs can install a handler for the signal any more.
+/// The attempt seems to succeed.
+pub fn keep_ignoring(signal: c_int) -> anyhow::Result<()> {
+    let calls = [(SYS_rt_sigaction, vec![rule(0, SeccompCmpOp::Eq, signal as u64)?])].into();
+    let filter = SeccompFilter::new(
+        calls,
+        SeccompAction::Allow,
+        SeccompAction::Errno(0),
+        TargetArch::x86_64,
+    )?;
+    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 mod calls;
 mod files;
 
-pub use calls::{Role, restrict_calls};
+pub use calls::{Role, keep_ignoring, restrict_calls};
 pub use files::{Files, folder_of, has_landlock};
 
 /// For a tenant that serves another VMM through sockets in this folder.

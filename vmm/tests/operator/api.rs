@@ -34,7 +34,7 @@ fn every_route_answers_as_described() {
         );
         match code {
             _ if path == "/tenant.log" || path == "/tenant.type" => assert_eq!(body, ""),
-            204 => assert_eq!(tenant.0.wait().unwrap().code(), Some(0)),
+            204 => assert_eq!(tenant.0.wait().unwrap().code(), Some(4)),
             _ => assert_conforms(
                 &serde_json::from_str(&body).unwrap(),
                 &response["content"]["application/json"]["schema"],

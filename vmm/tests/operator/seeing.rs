@@ -102,11 +102,10 @@ fn streams_have_a_limit_of_their_own_and_keep_nobody_else_out() {
     });
     let (code, refusal) = fleet.run("events t1");
     assert!(code == 1 && refusal.contains("64 streams are open"), "{refusal}");
-    assert_eq!(
-        ["status t1", "policy set t1 shared", "stop t1"].map(|line| fleet.run(line).0),
-        [0; 3]
-    );
-    assert!(tenant.0.wait().unwrap().success());
+    assert_eq!(["status t1", "policy set t1 shared"].map(|line| fleet.run(line).0), [0; 2]);
+    let (code, errors) = fleet.run("stop t1");
+    assert!(code == 1 && errors.contains("has ended, but this command could not hear"), "{errors}");
+    assert_eq!(tenant.0.wait().unwrap().code(), Some(4));
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn ending(mut tenant: Running) -> (i32, String) {
 }
 
 #[test]
-fn it_is_cut_off_and_reported_at_its_timeout_unless_that_is_zero() {
+fn it_is_cut_off_and_reported_at_its_timeout() {
     let fleet = Fleet::new();
     for signal in [Signal::TERM, Signal::INT] {
         let tenant = launch(&fleet, "200ms");
@@ -34,8 +34,9 @@ fn it_is_cut_off_and_reported_at_its_timeout_unless_that_is_zero() {
         assert!(code == 4 && errors.contains("cut off 200ms after"), "{code} {errors}");
     }
     let tenant = launch(&fleet, "0");
-    assert_eq!(fleet.run("stop t1"), (0, "t1 has ended\n".into()));
-    assert_eq!(ending(tenant), (0, String::new()));
+    let reason = "the tenant was stopped before its guest booted";
+    assert_eq!(fleet.run("stop t1"), (4, format!("ringfence: t1 has ended: {reason}\n")));
+    assert_eq!(ending(tenant), (4, format!("ringfence: {reason}\n")));
 }
 
 #[test]
@@ -92,5 +93,18 @@ fn a_log_that_nobody_reads_costs_only_lines() {
         fleet.json("status t1").1["dropped_log_lines"] != 0
     });
     tenant.signal(Signal::TERM);
-    assert!(tenant.0.wait().unwrap().success());
+    assert_eq!(tenant.0.wait().unwrap().code(), Some(4));
+}
+
+#[test]
+fn a_signal_at_any_moment_of_a_launch_leaves_no_socket() {
+    let fleet = Fleet::new();
+    let line = "run --name t1 --engine cloud-hypervisor --kernel vmlinux --stop-timeout 0";
+    for delay in 0..60 {
+        let mut tenant = fleet.spawn(line);
+        std::thread::sleep(Duration::from_micros(500 * delay));
+        tenant.signal(Signal::TERM);
+        assert!(!tenant.0.wait().unwrap().success());
+        assert!(!fleet.path("run/t1.sock").exists(), "after {delay} steps");
+    }
 }

@@ -24,6 +24,7 @@ impl Group {
                 Trapping::Registers => Trapped::Registers,
             }),
             stopped_queues: member.nic.iter().flat_map(Nic::stopped_queues).collect(),
+            missing_vectors: member.endpoint.gate.missing_vectors(),
             faults: None,
             dma: if wanted == self.mode() { wanted.dma() } else { Dma::Blocked },
             kept_in_place: self.holdings.wider,

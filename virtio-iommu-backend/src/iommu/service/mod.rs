@@ -24,6 +24,9 @@ mod report;
 const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
 const DRIVER_OVERDUE: &str = "the guest has no frontend after 30 s; `ringfence logs` shows how far it has booted, and if it runs, load ringfence.ko in it";
 pub const ASLEEP: &str = "the guest is asleep";
+/// These leave a process to give its device physical addresses.
+const UIO_DRIVERS: [&str; 2] = ["uio_pci_generic", "igb_uio"];
+const UIO: &str = "a device on uio_pci_generic or igb_uio is given physical addresses, which the frontend does not map; bind it to vfio-pci in the guest, or launch with direct-map and the device's iommu=off";
 const PASSTHROUGH: &str = "the guest's virtio_iommu asks for passthrough, which only direct-map allows; boot it with iommu.passthrough=0, and without iommu=pt";
 
 #[derive(Clone, Default)]
@@ -138,7 +141,10 @@ impl Service {
 
     /// What the operator has to mend before the guest's devices can work.
     pub fn advice(&self) -> Option<&'static str> {
-        self.wants_passthrough.then_some(PASSTHROUGH).or(self.driver_overdue())
+        let mut drivers = self.domains.groups.members().filter_map(|it| it.driver.as_ref());
+        let has_uio = drivers.any(|driver| UIO_DRIVERS.contains(&&*driver.name));
+        let mistake = self.wants_passthrough.then_some(PASSTHROUGH).or(has_uio.then_some(UIO));
+        mistake.or(self.driver_overdue())
     }
 
     fn driver_overdue(&self) -> Option<&'static str> {

@@ -92,14 +92,16 @@ impl Service {
         }
     }
 
-    pub(super) fn check_way_back(&self, trial: &Policy, back: &Policy) -> Result<(), Refusal> {
+    pub(super) fn check_way_back(&self, trial: &Policy, back: &Policy) -> Result<Way, Refusal> {
         let holding = self.domains.groups.iter().filter(|group| !group.holdings.lasting.is_empty());
         match holding.flat_map(|group| &group.members).next() {
             Some(member) if !trial.must_go_for(back).is_empty() => Err(unfit(format!(
                 "there might be no way back: {}",
                 holds_memory(&member.endpoint.name)
             ))),
-            _ => Ok(()),
+            _ if !matches!(self.guest, Guest::Frontend { .. }) => Ok(Way::Live),
+            _ if self.follows == Some(Follows::ByRestart) => Ok(Way::Restart),
+            _ => Ok(self.would_get(back).policy.map_or(Way::Live, |back| trial.way_to(&back))),
         }
     }
 

@@ -95,8 +95,8 @@ impl Iommu {
         self.service.lock().forecast(policy)
     }
 
-    /// Fails if a driver could keep the tenant from coming back from this policy to that one.
-    pub fn check_way_back(&self, trial: &Policy, back: &Policy) -> Result<(), Refusal> {
+    /// How the tenant would come back from this policy to that one. It fails if a driver could prevent that.
+    pub fn check_way_back(&self, trial: &Policy, back: &Policy) -> Result<Way, Refusal> {
         self.service.lock().check_way_back(trial, back)
     }
 

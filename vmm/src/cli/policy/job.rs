@@ -31,6 +31,8 @@ pub struct Report {
     to: String,
     /// Of a dry run.
     switch: Option<Way>,
+    /// Of a trial.
+    pub way_back: Option<Way>,
     pause_ms: Option<u64>,
     kept_in_place: u64,
     pub reason: Option<String>,
@@ -42,6 +44,13 @@ pub fn in_words(way: Way) -> &'static str {
         Way::Live => "live",
         Way::Drain => "by a drain, which may restart a NIC",
         Way::Restart => "by a restart of each NIC",
+    }
+}
+
+pub fn pause_in_words(pause_ms: u64) -> String {
+    match pause_ms {
+        0 => ", without a pause".into(),
+        _ => format!(", with a pause of {pause_ms} ms"),
     }
 }
 
@@ -69,7 +78,8 @@ impl Job {
         let wish =
             SetPolicy { policy: report.to.clone(), dry_run: self.dry_run, timeout_ms, for_ms };
         let switched = client::set_policy(name, &wish).await?;
-        (report.from, report.switch) = (Some(switched.from), switched.switch);
+        (report.from, report.switch, report.way_back) =
+            (Some(switched.from), switched.switch, switched.way_back);
         match switched.outcome {
             Outcome::Done { pause_ms, kept_in_place } => {
                 report.pause_ms = (!self.dry_run).then_some(pause_ms);
@@ -120,10 +130,9 @@ impl Report {
             text += " would fit";
         }
         text.extend(self.switch.map(|way| format!(", {}", in_words(way))));
-        text.extend(self.pause_ms.map(|pause| match pause {
-            0 => ", without a pause".into(),
-            _ => format!(", with a pause of {pause} ms"),
-        }));
+        text.extend(self.pause_ms.map(pause_in_words));
+        let way_back = self.way_back.filter(|_| self.dry_run);
+        text.extend(way_back.map(|way| format!("; the way back is {}", in_words(way))));
         if self.kept_in_place > 0 {
             text += &format!("; {} earlier buffers stay in place", self.kept_in_place);
         }

@@ -1,17 +1,23 @@
 //! `ringfence policy set --for`. The tenant ends the trial itself, whatever becomes of this command.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use anyhow::Context;
+use ringfence_backend::iommu::Outcome;
+use ringfence_backend::iommu::events::{Event, Record};
 use serde_json::json;
 
 use super::job::Job;
 use super::watch::{Watched, watch};
 use crate::cli::output::{Output, mebibytes, percent, plain, table};
 use crate::control::api::{self, TenantStatus};
+use crate::control::client::Stream;
 use crate::control::{TenantName, client};
 use crate::outcome::Ending;
 
 const LONGEST_BEFORE: Duration = Duration::from_secs(5);
+/// The event is there already, unless later ones have pushed it out.
+const EVENT_PATIENCE: Duration = Duration::from_secs(5);
 const GLANCE: Duration = Duration::from_millis(200);
 
 type Figure = (&'static str, fn(&Watched) -> String);
@@ -48,12 +54,30 @@ async fn await_end(name: &TenantName) -> anyhow::Result<String> {
     }
 }
 
+/// Of the first switch that was done after this time.
+async fn pause_after(name: &TenantName, start: SystemTime) -> anyhow::Result<u64> {
+    let mut events = Stream::open(name, api::EVENTS).await?;
+    let start_ms = start.duration_since(SystemTime::UNIX_EPOCH)?.as_millis() as u64;
+    let pause_in = |record: Record| match record.event {
+        Event::SwitchEnded { outcome: Outcome::Done { pause_ms, .. }, .. } => {
+            (record.time_ms >= start_ms).then_some(pause_ms)
+        }
+        _ => None,
+    };
+    let found = tokio::time::timeout(EVENT_PATIENCE, events.find(pause_in)).await?;
+    found?.context("it has ended")
+}
+
 pub async fn run(
     job: Job,
     name: &TenantName,
     time: Duration,
     output: Output,
 ) -> anyhow::Result<Ending> {
+    let forecast = Job { dry_run: true, ..job.clone() }.run(name.clone()).await;
+    if !output.json && forecast.outcome == Some(Ending::Done) {
+        output.line(&(), || forecast.text())?;
+    }
     let before = watch(name, time.min(LONGEST_BEFORE)).await?;
     let report = job.run(name.clone()).await;
     if let Some(ending) = report.outcome.filter(|ending| *ending != Ending::Done) {
@@ -65,14 +89,25 @@ pub async fn run(
     }
     // Caches fill first, and the last reading has to come ahead of the way back.
     tokio::time::sleep(time / 4).await;
+    let under_way = SystemTime::now();
     let after = watch(name, time / 2).await?;
     let now = await_end(name).await?;
     let row = |(label, figure): &Figure| vec![label.to_string(), figure(&before), figure(&after)];
     let rows = [["", "BEFORE", "AFTER"].map(String::from).into()]
         .into_iter()
         .chain(FIGURES.iter().map(row));
-    let result =
-        json!({ "tenant": name.to_string(), "before": before, "after": after, "back_to": now });
-    output.print(&result, || format!("{}\n{name} is back under {}", table(rows), plain(&now)))?;
+    let pause_ms = pause_after(name, under_way).await.ok();
+    let result = json!({
+        "tenant": name.to_string(),
+        "before": before,
+        "after": after,
+        "back_to": now,
+        "way_back": report.way_back,
+        "pause_back_ms": pause_ms,
+    });
+    let pause = pause_ms.map(super::job::pause_in_words).unwrap_or_default();
+    output.print(&result, || {
+        format!("{}\n{name} is back under {}{pause}", table(rows), plain(&now))
+    })?;
     Ok(Ending::Done)
 }

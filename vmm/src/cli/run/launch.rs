@@ -6,11 +6,13 @@ use anyhow::Context;
 
 use super::Run;
 use super::plan::{EnginePlan, Plan};
+use crate::boot_files::Opener;
 use crate::cloud_hypervisor::{self, Surroundings};
 use crate::console::terminal;
 use crate::control::{self, Folder, Identity, Socket, Tenant, TenantName};
 use crate::flags::DeviceFlag;
 use crate::life::Life;
+use crate::outcome::Ending;
 use crate::own_user::{self, Needs, Use};
 use crate::sandbox::{Files, Role, restrict_calls};
 use crate::{embedded, logging, systemd};
@@ -45,7 +47,11 @@ impl Run {
         name: &TenantName,
         needs: &Needs,
     ) -> anyhow::Result<Place> {
-        let memory_bytes = self.for_cloud_hypervisor(Default::default()).shape()?.memory_bytes;
+        let config = self.for_cloud_hypervisor(Default::default());
+        let shape = config.shape()?;
+        // A client can make a VM of any size.
+        let most_bytes = shape.memory_bytes.saturating_add(shape.sizing.hotplug_bytes);
+        let memory_bytes = if config.boots() { most_bytes } else { u64::MAX };
         let socket = Socket::claim(name)?;
         let folder = socket.make_folder()?;
         socket.vouch_for(self.config.as_deref()).context("cannot note the tenant's file")?;
@@ -71,14 +77,17 @@ impl Run {
             stop_timeout: self.protection.stop_timeout,
         };
         terminal::keep_running_in_the_background();
+        let boots =
+            !matches!(&plan.engine, EnginePlan::CloudHypervisor(_, config) if !config.boots());
         let (life, files, own_files) =
-            (Life::new(self.ending.rules()), Files::of_tenant(&socket.path), self.own_files());
+            (Life::new(self.ending.rules(boots)), Files::of_tenant(&socket.path), self.own_files());
         let serve = |engine| control::serve(&socket, Tenant::new(identity, engine, life.clone()));
         let Plan { engine, policies, terms, devices, assignment, .. } = plan;
 
         let (code, tenant) = match engine {
             EnginePlan::Embedded(plan) => {
                 let is_sandboxed = !self.protection.no_sandbox;
+                let opener = Opener::start(self.machine.boot_files().collect())?;
                 if is_sandboxed {
                     plan.config.add_files(files).restrict()?;
                 }
@@ -91,6 +100,7 @@ impl Run {
                     terms,
                     assignment,
                     &own_files,
+                    opener,
                     life.clone(),
                 )?;
                 let tenant = serve(engine.handle())?;
@@ -101,8 +111,7 @@ impl Run {
                 (engine.run(), tenant)
             }
             EnginePlan::CloudHypervisor(binary, config) => {
-                let (folder, boots) =
-                    (folder.map_or_else(|| socket.make_folder(), Ok)?, config.boots());
+                let folder = folder.map_or_else(|| socket.make_folder(), Ok)?;
                 let around = Surroundings {
                     devices: &devices,
                     policies,
@@ -119,7 +128,13 @@ impl Run {
                 (engine.wait(), tenant)
             }
         };
-        tenant.conclude(code).inspect_err(|_| self.show_last_lines(&life))
+        match tenant.conclude(code) {
+            // A fleet engine ends each of its guests so, and takes any line of ours for a failure.
+            Err(error) if self.standing_in && Ending::of(&error) == Ending::TimedOut => {
+                Ok(Ending::TimedOut as u8)
+            }
+            verdict => verdict.inspect_err(|_| self.show_last_lines(&life)),
+        }
     }
 
     /// They go with the tenant, unless they have gone somewhere else too.

@@ -3,15 +3,16 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use anyhow::Context;
 use clap::Args;
 
 use super::output::Output;
-use crate::cloud_hypervisor::{Pod, answer_callers_pipe};
+use crate::cloud_hypervisor::{KnownFlags, Pod, answer_callers_pipe};
 use crate::control::TenantName;
 use crate::flags::{EndingFlags, EngineName, MachineFlags, ProtectionFlags};
 use crate::host_config::HostConfig;
 use crate::tenant_file::TenantFile;
-use crate::{own_user, rlimits};
+use crate::{own_user, rlimits, signals};
 
 mod check;
 mod launch;
@@ -75,12 +76,13 @@ impl Run {
         }
         let file = self.config.as_deref().map(TenantFile::load).transpose()?.unwrap_or_default();
         let from_file = self.fill_in(&file);
+        let config = self.config.clone();
         // An engine names the flag that it cannot take, which is a line if it came from the file.
         let placed = |error: anyhow::Error| {
             let text = format!("{error:#}");
             let key =
                 from_file.iter().find(|(flag, _)| text.starts_with(flag)).map(|(_, key)| *key);
-            match (&self.config, key.and_then(|key| file.line_of(key))) {
+            match (&config, key.and_then(|key| file.line_of(key))) {
                 (Some(path), Some(line)) => {
                     error.context(format!("{}: line {line}", path.display()))
                 }
@@ -88,9 +90,13 @@ impl Run {
             }
         };
 
+        self.take_known_flags().context("engine_flags").map_err(placed)?;
         let host = HostConfig::load()?;
         let name = self.name.clone().unwrap_or(TenantName::of_process(std::process::id()));
         rlimits::raise_soft_limits();
+        if !self.check {
+            signals::hold();
+        }
         let needs = self
             .protection
             .own_user
@@ -106,6 +112,20 @@ impl Run {
             return Ok(output.print(&tenant, || check::as_table(&tenant)).map(|()| 0)?);
         }
         self.launch(name, plan, place)
+    }
+
+    /// A tenant file may have any flag among the engine's, and none may go round the checks.
+    fn take_known_flags(&mut self) -> anyhow::Result<()> {
+        if self.engine == Some(EngineName::CloudHypervisor) {
+            let mut known = KnownFlags::of(&self.passed_on)?;
+            known.machine.spell_out()?;
+            self.passed_on = known.add_to(
+                &mut self.machine,
+                &mut self.protection.device,
+                &mut self.api_socket,
+            )?;
+        }
+        Ok(())
     }
 
     /// Those that a log must not be written to.
@@ -132,9 +152,10 @@ impl Run {
         fill(&mut self.ending.no_reboot, &file.rules.no_reboot);
         fill(&mut self.ending.timeout, &file.rules.timeout);
         fill(&mut self.ending.require_exit_code, &file.rules.require_exit_code);
-        fill(&mut self.passed_on, &file.engine_flags.iter().map(Into::into).collect());
+        let engine_flags = file.engine_flags.iter().map(Into::into).collect();
         protection.label.splice(..0, file.labels.iter().cloned());
         let filled = [
+            ("engine_flags", "engine_flags", fill(&mut self.passed_on, &engine_flags)),
             ("--device", "devices", fill(&mut protection.device, &file.devices)),
             ("--kernel", "kernel", fill(&mut machine.kernel, &file.machine.kernel)),
             ("--initramfs", "initramfs", fill(&mut machine.initramfs, &file.machine.initramfs)),

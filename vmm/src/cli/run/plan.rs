@@ -13,6 +13,7 @@ use super::Run;
 use crate::cli::arguments;
 use crate::cloud_hypervisor::{self, Binary};
 use crate::console::SerialMode;
+use crate::disk_file::check_each_is_given_once;
 use crate::flags::{Assignment, DeviceFlag, EngineName, MAX_CMDLINE};
 use crate::host_config::HostConfig;
 use crate::policy_choice::{PolicyChoice, Terms};
@@ -121,6 +122,7 @@ impl Run {
         if self.engine.unwrap_or_default() == EngineName::Embedded {
             self.refuse_other_engines_flags()?;
             let config = embedded::Config::parse(&self.machine)?;
+            check_each_is_given_once(&self.machine.disk_requests()).context("--disk")?;
             (terms, devices) = choose(&config.boot.cmdline)?;
             (memory_bytes, disk_slots) =
                 (config.memory.size, config.disks.iter().filter_map(|disk| disk.slot).collect());
@@ -132,7 +134,7 @@ impl Run {
             binary.become_it_if_only_asked(&self.passed_on)?;
             let shape = config.shape()?;
             (terms, devices) = choose(&shape.words)?;
-            config.check(&devices, &own_files)?;
+            config.check(&own_files)?;
             (memory_bytes, disk_slots, balloon) =
                 (shape.memory_bytes, shape.used_slots, shape.sizing.balloon);
             engine = EnginePlan::CloudHypervisor(binary, config.into());
@@ -174,7 +176,6 @@ impl Run {
             has_devices: !self.protection.device.is_empty(),
             ..Default::default()
         }
-        .with_one_balloon()
     }
 
     fn refuse_other_engines_flags(&self) -> anyhow::Result<()> {
@@ -183,7 +184,7 @@ impl Run {
             let flag = self
                 .passed_on
                 .iter()
-                .find_map(arguments::long_name)
+                .find_map(cloud_hypervisor::long_name)
                 .map_or(first.to_string_lossy(), Into::into);
             let known = arguments::run_flags();
             let known: Vec<_> = known.iter().map(String::as_str).collect();

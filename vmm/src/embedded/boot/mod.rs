@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use ringfence_backend::ram::{self, GuestRam};
@@ -12,6 +12,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, ReadVolatile};
 
 use super::config::BootConfig;
 use super::layout;
+use crate::boot_files::Opener;
 use crate::flags::{MAX_CMDLINE, open_boot_file};
 
 mod bzimage;
@@ -37,12 +38,13 @@ enum Protocol {
     Multiboot,
 }
 
-/// The files stay open, so a reboot finds them even if they were replaced.
+/// The files stay open, so a reboot has them even if their paths lead nowhere by then.
 pub struct Images {
     protocol: Protocol,
     kernel: File,
     kernel_path: PathBuf,
     initramfs: Option<File>,
+    initramfs_path: Option<PathBuf>,
     cmdline: String,
 }
 
@@ -56,18 +58,33 @@ fn detect(head: &[u8]) -> Option<Protocol> {
 
 impl Images {
     pub fn open(config: &BootConfig) -> anyhow::Result<Self> {
-        let (kernel, path) = (open_boot_file("--kernel", &config.kernel)?, config.kernel.display());
+        Self::open_with(config, open_boot_file)
+    }
+
+    /// The files that are at the same paths now.
+    pub fn open_again(&self, opener: &Opener) -> anyhow::Result<Self> {
+        let (kernel, initramfs) = (self.kernel_path.clone(), self.initramfs_path.clone());
+        let config = BootConfig { kernel, initramfs, cmdline: self.cmdline.clone() };
+        Self::open_with(&config, |_, path| opener.open(path))
+    }
+
+    fn open_with(
+        config: &BootConfig,
+        open: impl Fn(&str, &Path) -> anyhow::Result<File>,
+    ) -> anyhow::Result<Self> {
+        let (kernel, path) = (open("--kernel", &config.kernel)?, config.kernel.display());
         let mut head = Vec::new();
         (&kernel).take(HEAD_SIZE).read_to_end(&mut head).context("--kernel")?;
         let Some(protocol) = detect(&head) else {
             bail!("--kernel: {path} is not a kernel; give an x86-64 vmlinux or bzImage");
         };
-        let initramfs = config.initramfs.as_deref().map(|path| open_boot_file("--initramfs", path));
+        let initramfs = config.initramfs.as_deref().map(|path| open("--initramfs", path));
         Ok(Self {
             protocol,
             kernel,
             kernel_path: config.kernel.clone(),
             initramfs: initramfs.transpose()?,
+            initramfs_path: config.initramfs.clone(),
             cmdline: config.cmdline.clone(),
         })
     }

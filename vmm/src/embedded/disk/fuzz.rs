@@ -1,17 +1,14 @@
 //! Any bytes as the RAM that holds a disk's queue.
 
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
 
 use ringfence_backend::ram::GuestRam;
 use rustix::fs::{MemfdFlags, memfd_create};
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::image::{Chunk, Image};
-use super::raw::Worker;
-use crate::disk_file::{DiskRequest, SECTOR};
-use crate::embedded::config::ImageConfig;
+use crate::disk_file::virtio_blk::Session;
+use crate::disk_file::{Chunk, DiskRequest, Image, ImageConfig, SECTOR};
 
 const RAM: usize = 64 << 10;
 const DISK: u64 = 16 * SECTOR;
@@ -22,7 +19,8 @@ pub fn disk(bytes: &[u8]) {
     file.set_len(DISK).unwrap();
     let (path, readonly) = (format!("/proc/self/fd/{}", file.as_raw_fd()), flags & 1 != 0);
     let file = DiskRequest { path: path.clone().into(), readonly, declared_raw: false };
-    let image = Image::open(&ImageConfig { file, ..Default::default() });
+    let config = ImageConfig { file, takes_discards: flags & 4 == 0, ..Default::default() };
+    let image = Image::open(&config).unwrap();
     let ram = GuestRam::from_ranges(&[(GuestAddress(0), RAM)]).unwrap();
     ram.write_slice(&bytes[..bytes.len().min(RAM)], GuestAddress(0)).unwrap();
 
@@ -30,10 +28,10 @@ pub fn disk(bytes: &[u8]) {
     queue.set_avail_ring_address(Some(64), None);
     queue.set_used_ring_address(Some(80), None);
     queue.set_ready(true);
-    let (write_through, stop) = (flags & 2 != 0, Arc::default());
-    let worker = Worker { image: Arc::new(image.unwrap()), ram: ram.clone(), write_through, stop };
+    let features = if flags & 2 != 0 { 0 } else { image.features() };
+    let session = Session { ram: &ram, features, stop: &false.into() };
     for chain in std::iter::from_fn(|| queue.pop_descriptor_chain(&ram)).take(8) {
-        let _ = worker.answer(chain, &mut Chunk::new());
+        image.answer(chain, &mut Chunk::new(), session);
     }
     let contents = std::fs::read(path).unwrap();
     assert!(contents.len() as u64 == DISK && (!readonly || contents.iter().all(|byte| *byte == 0)));

@@ -6,20 +6,17 @@ use ringfence_backend::ram::GuestRam;
 use ringfence_backend::virtio::VirtioDevice;
 
 use super::config::DiskSource;
+use crate::disk_file::Image;
 
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
-mod image;
 mod raw;
 mod vhost_user;
-
-pub use image::Image;
 
 const DEVICE_ID: u16 = 2;
 /// Other mass storage.
 const CLASS: u32 = 0x01_80_00;
 const QUEUE_SIZE: u16 = 128;
-const CONFIG_SIZE: usize = 60;
 
 /// An image is also added to `images`.
 pub fn open(

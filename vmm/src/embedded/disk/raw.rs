@@ -1,7 +1,6 @@
 //! A disk over an image. A thread of its own serves the queue, so no vCPU waits for storage.
 
-use std::error::Error;
-use std::io::{self, ErrorKind, Write};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
@@ -9,15 +8,12 @@ use std::thread::{self, JoinHandle};
 use parking_lot::Mutex;
 use ringfence_backend::guest_warn;
 use ringfence_backend::ram::GuestRam;
-use ringfence_backend::virtio::{ActiveQueue, F_VERSION_1, VirtioDevice};
-use virtio_queue::{DescriptorChain, QueueT};
+use ringfence_backend::virtio::{ActiveQueue, VirtioDevice};
+use virtio_queue::QueueT;
 
-use super::image::{Chunk, Image};
-use super::{CLASS, CONFIG_SIZE, DEVICE_ID, QUEUE_SIZE};
-
-const F_SEG_MAX: u64 = 1 << 2;
-const F_READ_ONLY: u64 = 1 << 5;
-const F_FLUSH: u64 = 1 << 9;
+use super::{CLASS, DEVICE_ID, QUEUE_SIZE};
+use crate::disk_file::virtio_blk::Session;
+use crate::disk_file::{Chunk, Image};
 
 pub struct RawDisk {
     image: Arc<Image>,
@@ -26,57 +22,18 @@ pub struct RawDisk {
     worker: Mutex<Option<(JoinHandle<()>, Arc<AtomicBool>)>>,
 }
 
-pub(super) struct Worker {
-    pub image: Arc<Image>,
-    pub ram: GuestRam,
-    /// A driver that cannot ask for a flush gets one with every write.
-    pub write_through: bool,
-    pub stop: Arc<AtomicBool>,
-}
-
-impl Worker {
-    fn run(&self, mut active: ActiveQueue) {
-        let mut chunk = Chunk::new();
-        while !self.stop.load(Ordering::Acquire) {
-            let Some(chain) = active.queue.pop_descriptor_chain(&self.ram) else {
-                thread::park();
-                continue;
-            };
-            let head = chain.head_index();
-            let written = self.answer(chain, &mut chunk).unwrap_or_else(|error| {
-                guest_warn!("dropped a disk request of the guest: {error}");
-                0
-            });
-            if let Err(error) = active.queue.add_used(&self.ram, head, written) {
-                return guest_warn!("the guest's disk queue is broken: {error}");
-            }
-            active.interrupt.signal();
+fn serve(image: &Image, ActiveQueue { mut queue, interrupt }: ActiveQueue, session: Session) {
+    let mut chunk = Chunk::new();
+    while !session.stop.load(Ordering::Acquire) {
+        let Some(chain) = queue.pop_descriptor_chain(session.ram) else {
+            thread::park();
+            continue;
+        };
+        let (head, written) = (chain.head_index(), image.answer(chain, &mut chunk, session));
+        if let Err(error) = queue.add_used(session.ram, head, written) {
+            return guest_warn!("the guest's disk queue is broken: {error}");
         }
-    }
-
-    /// Returns the bytes written.
-    pub(super) fn answer(
-        &self,
-        chain: DescriptorChain<&GuestRam>,
-        chunk: &mut Chunk,
-    ) -> Result<u32, Box<dyn Error>> {
-        let (mut input, mut output) = (chain.clone().reader(&self.ram)?, chain.writer(&self.ram)?);
-        let room = output.available_bytes().checked_sub(1).ok_or("it has no status byte")?;
-        let (mut status, length) = (output.split_at(room)?, input.available_bytes());
-        let mut result =
-            self.image.serve((&mut input, length), (&mut output, room), chunk, &self.stop);
-        if self.write_through && room == 0 {
-            result = result.and_then(|()| self.image.flush());
-        }
-        status.write_all(&[match result {
-            Ok(()) => 0,
-            Err(error) if error.kind() == ErrorKind::Unsupported => 2,
-            Err(error) => {
-                guest_warn!("a disk request of the guest failed: {error}");
-                1
-            }
-        }])?;
-        Ok(output.bytes_written() as u32 + 1)
+        interrupt.signal();
     }
 }
 
@@ -96,7 +53,7 @@ impl VirtioDevice for RawDisk {
     }
 
     fn features(&self) -> u64 {
-        F_VERSION_1 | F_SEG_MAX | F_FLUSH | if self.image.readonly { F_READ_ONLY } else { 0 }
+        self.image.features()
     }
 
     fn queue_sizes(&self) -> Vec<u16> {
@@ -104,11 +61,7 @@ impl VirtioDevice for RawDisk {
     }
 
     fn config(&self) -> Vec<u8> {
-        let mut config = vec![0; CONFIG_SIZE];
-        config[..8].copy_from_slice(&self.image.sectors.to_le_bytes());
-        // The header and the status take a descriptor each.
-        config[12..14].copy_from_slice(&(QUEUE_SIZE - 2).to_le_bytes());
-        config
+        self.image.config(QUEUE_SIZE)
     }
 
     fn activate(&self, features: u64, queues: Vec<Option<ActiveQueue>>) -> io::Result<()> {
@@ -117,14 +70,10 @@ impl VirtioDevice for RawDisk {
             return Err(io::Error::other("its queue is not in RAM"));
         }
         let stop = Arc::new(AtomicBool::new(false));
-        let worker = Worker {
-            image: self.image.clone(),
-            ram: self.ram.clone(),
-            write_through: features & F_FLUSH == 0,
-            stop: stop.clone(),
-        };
-        let thread =
-            thread::Builder::new().name("disk".into()).spawn(move || worker.run(active))?;
+        let (image, ram, told_to_stop) = (self.image.clone(), self.ram.clone(), stop.clone());
+        let run =
+            move || serve(&image, active, Session { ram: &ram, features, stop: &told_to_stop });
+        let thread = thread::Builder::new().name("disk".into()).spawn(run)?;
         *self.worker.lock() = Some((thread, stop));
         Ok(())
     }

@@ -20,7 +20,8 @@ use virtio_queue::QueueT;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::{CLASS, CONFIG_SIZE, DEVICE_ID, QUEUE_SIZE};
+use super::{CLASS, DEVICE_ID, QUEUE_SIZE};
+use crate::disk_file::virtio_blk::CONFIG_SIZE;
 
 const PATIENCE: Duration = Duration::from_secs(15);
 const F_PROTOCOL_FEATURES: u64 = 1 << 30;
@@ -98,8 +99,7 @@ impl VhostUserDisk {
             log_addr: None,
         };
         let regions = self.ram.iter().map(VhostUserMemoryRegionInfo::from_guest_region);
-        // A driver that polls has no vector, but the server wants something to signal.
-        let call = interrupt.eventfd()?.map_or_else(new_eventfd, Ok)?;
+        let call = interrupt.eventfd()?;
 
         let Server { link, socket, running } = &mut *self.server.lock();
         let _deadline = deadline(socket)?;

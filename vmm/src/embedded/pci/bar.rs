@@ -110,7 +110,15 @@ impl PlacedBar {
             let holds = |window: &Range<u64>| self.size <= window.end - address;
             self.allowed.iter().filter(|window| window.contains(address)).any(holds)
         };
-        let wanted = (command & enable != 0).then(|| self.programmed_address()).filter(in_window);
+        let programmed = (command & enable != 0).then(|| self.programmed_address());
+        let wanted = programmed.filter(in_window);
+        // A guest finds a BAR's size by writing ones, and may turn it off with zeros.
+        let is_meant = |address: &u64| *address != 0 && address & (0xf << 28) != 0xf << 28;
+        if let (Some(address), None) = (programmed.filter(is_meant), wanted) {
+            guest_warn!(
+                "the guest put a BAR at {address:#x}, where it would hide something, so it does not decode"
+            );
+        }
         if wanted == self.decoded.as_ref().map(|decoded| decoded.address) {
             return;
         }
@@ -188,7 +196,9 @@ impl BusDevice for Trap {
 
     fn write(&self, offset: u64, data: &[u8]) {
         if let Some((msix, offset)) = self.within(|layout| &layout.table, offset) {
-            msix.lock().write_table(offset, data);
+            let mut msix = msix.lock();
+            msix.write_table(offset, data);
+            msix.connect_more(&*self.function);
         } else if self.within(|layout| &layout.pending, offset).is_none() {
             self.function.write_bar(self.index, offset, data);
         }

@@ -13,13 +13,14 @@ use ringfence_backend::pci::{Bar, ConfigSpace, DirectRanges, Irq, PciFunction, S
 use rustix::fs::{MemfdFlags, memfd_create};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::PciRoot;
+use super::{PciRoot, Windows};
 use crate::embedded::hypervisor::Hypervisor;
 use crate::embedded::layout;
 use crate::embedded::vm::Vm;
 use crate::slots::PciAddress;
 
 const HIGH_WINDOW: Range<u64> = 4 << 30..8 << 30;
+const RAM: u64 = 512 << 20;
 const BAR_SIZE: u64 = 0x4000;
 /// Each takes descriptors, of which a test has few.
 const MAX_VECTORS: u16 = 64;
@@ -44,12 +45,10 @@ impl Hypervisor for FakeKvm {
             (self.slots.lock(), slot.guest_phys_addr..slot.guest_phys_addr + slot.memory_size);
         assert_eq!(slots.remove(&slot.slot).is_some(), range.is_empty());
         if !range.is_empty() {
-            let holds =
-                |window: &Range<u64>| window.start <= range.start && range.end <= window.end;
-            assert!([layout::PCI_LOW, HIGH_WINDOW].iter().any(holds), "a BAR hides something");
-            assert!(
-                slots.values().all(|other| other.end <= range.start || range.end <= other.start)
-            );
+            let machine = [0..RAM, layout::ECAM, layout::IO_APIC.into()..HIGH_WINDOW.start];
+            let is_apart =
+                |other: &Range<u64>| other.end <= range.start || range.end <= other.start;
+            assert!(machine.iter().chain(slots.values()).all(is_apart), "a BAR hides something");
             slots.insert(slot.slot, range);
         }
         Ok(())
@@ -139,6 +138,10 @@ impl PciFunction for Device {
         [1, 4, MAX_VECTORS.into()][irq as usize]
     }
 
+    fn has_scarce_vectors(&self) -> bool {
+        true
+    }
+
     fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
         assert!(first + triggers.len() as u32 <= self.irq_count(irq));
         Ok(())
@@ -158,8 +161,9 @@ pub fn pci(bytes: &[u8]) {
         return;
     }
     let (vm, address) = (Vm::new(kvm.clone(), Arc::default()), PciAddress::new(1, 0));
+    let windows = Windows::new(HIGH_WINDOW, layout::memory_holes(RAM, 40));
     let Ok(claims) =
-        PciRoot::install(&vm, vec![(address, device.clone())], HIGH_WINDOW, &Arc::default())
+        PciRoot::install(&vm, vec![(address, device.clone())], windows, &Arc::default())
     else {
         return;
     };

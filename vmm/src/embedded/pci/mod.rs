@@ -1,7 +1,6 @@
 //! The PCI root: one bus, whose config space is reached through ECAM and through ports.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -28,7 +27,7 @@ mod vector;
 mod windows;
 
 use plugged::Plugged;
-use windows::Windows;
+pub use windows::Windows;
 
 pub struct PciRoot {
     bridge: ConfigSpace,
@@ -40,13 +39,12 @@ impl PciRoot {
     pub fn install(
         vm: &Arc<Vm>,
         functions: Vec<(PciAddress, Arc<dyn PciFunction>)>,
-        high_window: Range<u64>,
+        mut windows: Windows,
         halt: &Arc<Halt>,
     ) -> anyhow::Result<Vec<Claim>> {
         // The ids of a generic host bridge.
         let bridge = ConfigSpace::new(0x1b36, 0x0008, 0x06_00_00);
         let mut root = Self { bridge, functions: BTreeMap::new() };
-        let mut windows = Windows::new(high_window);
         for (address, function) in functions.iter().cloned() {
             let failed = || format!("cannot plug a device into PCI slot {}", address.slot());
             let plugged = Plugged::new(vm, address, function, &mut windows).with_context(failed)?;

@@ -3,8 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
+use ringfence_backend::guest_warn;
 use ringfence_backend::pci::registers::{MsixLayout, copy_overlap};
-use vmm_sys_util::eventfd::EventFd;
+use ringfence_backend::pci::{Irq, PciFunction};
 use zerocopy::IntoBytes;
 
 use super::vector::{self, Vector};
@@ -20,6 +21,8 @@ pub struct Msix {
     /// Address low, address high, data and mask.
     table: Vec<[u32; 4]>,
     vectors: Vec<Vector>,
+    /// The function signals the first so many. It has none while MSI-X is off.
+    connected: usize,
 }
 
 impl Msix {
@@ -29,16 +32,44 @@ impl Msix {
             control: ((layout.vectors - 1) >> 8) as u8,
             table: vec![[0, 0, 0, 1]; layout.vectors.into()],
             vectors: Vector::several(vm, layout.vectors)?,
+            connected: 0,
         })
     }
 
-    /// The vectors in use: all of them, or none.
-    pub fn enabled(&self) -> usize {
-        if self.control & ENABLE != 0 { self.vectors.len() } else { 0 }
+    pub fn is_enabled(&self) -> bool {
+        self.control & ENABLE != 0
     }
 
-    pub fn triggers(&self) -> io::Result<Vec<EventFd>> {
-        vector::triggers(&self.vectors)
+    /// Call it when MSI-X has been turned on. A real device needs one vector to turn its own on.
+    pub fn connect(&mut self, function: &dyn PciFunction) {
+        let all = if function.has_scarce_vectors() { 1 } else { self.vectors.len() };
+        self.connected = 0;
+        self.connect_up_to(all.max(self.in_use()), function);
+    }
+
+    /// Call it when the table has changed.
+    pub fn connect_more(&mut self, function: &dyn PciFunction) {
+        if self.is_enabled() && self.connected > 0 {
+            self.connect_up_to(self.in_use(), function);
+        }
+    }
+
+    /// Up to the last that is unmasked.
+    fn in_use(&self) -> usize {
+        let last = self.table[self.connected..].iter().rposition(|[.., mask]| mask & 1 == 0);
+        self.connected + last.map_or(0, |index| index + 1)
+    }
+
+    fn connect_up_to(&mut self, end: usize, function: &dyn PciFunction) {
+        if end == self.connected {
+            return;
+        }
+        let first = std::mem::replace(&mut self.connected, end);
+        let connected = vector::triggers(&self.vectors[first..end])
+            .and_then(|triggers| function.connect_irqs(Irq::MsiX, first as u32, triggers));
+        if let Err(error) = connected {
+            guest_warn!("the host cannot give a device {end} MSI-X vectors: {error}");
+        }
     }
 
     pub fn read_config(&self, offset: u16, data: &mut [u8]) {
@@ -53,6 +84,7 @@ impl Msix {
         let mut written = [self.control];
         copy_overlap(&mut written, self.capability + 3, data, offset);
         self.control = self.control & !(ENABLE | MASK_ALL) | written[0] & (ENABLE | MASK_ALL);
+        self.connected *= usize::from(self.is_enabled());
         (0..self.vectors.len()).for_each(|index| self.apply(index));
         true
     }

@@ -30,7 +30,7 @@ pub struct Plugged {
     intx: Option<Intx>,
     msi: Option<Msi>,
     msix: Option<Arc<Mutex<Msix>>>,
-    /// The kind of interrupt in use, and how many vectors.
+    /// The kind of interrupt in use, and how many vectors it starts with.
     connected: Option<(Irq, usize)>,
 }
 
@@ -112,7 +112,7 @@ impl Plugged {
 
     fn update_interrupts(&mut self) {
         let choices = [
-            (Irq::MsiX, self.msix.as_ref().map_or(0, |msix| msix.lock().enabled())),
+            (Irq::MsiX, self.msix.as_ref().map_or(0, |msix| msix.lock().is_enabled().into())),
             (Irq::Msi, self.msi.as_ref().map_or(0, Msi::enabled)),
             (Irq::Intx, self.intx.is_some().into()),
         ];
@@ -125,18 +125,16 @@ impl Plugged {
         }
         if let Some((irq, Err(error))) = wanted.map(|(irq, _)| (irq, self.connect(irq))) {
             guest_warn!("the host cannot give a device its {irq:?} interrupts: {error}");
-            self.function.disconnect_irqs(irq);
-            self.connected = None;
         }
     }
 
     fn connect(&self, irq: Irq) -> io::Result<()> {
-        let triggers = match (irq, &self.intx, &self.msi, &self.msix) {
-            (Irq::Intx, Some(intx), _, _) => return intx.connect(&*self.function),
-            (Irq::Msi, _, Some(msi), _) => msi.triggers()?,
-            (Irq::MsiX, _, _, Some(msix)) => msix.lock().triggers()?,
-            _ => return Ok(()),
-        };
-        self.function.connect_irqs(irq, 0, triggers)
+        match (irq, &self.intx, &self.msi, &self.msix) {
+            (Irq::Intx, Some(intx), _, _) => intx.connect(&*self.function)?,
+            (Irq::Msi, _, Some(msi), _) => self.function.connect_irqs(irq, 0, msi.triggers()?)?,
+            (Irq::MsiX, _, _, Some(msix)) => msix.lock().connect(&*self.function),
+            _ => {}
+        }
+        Ok(())
     }
 }

@@ -13,7 +13,8 @@ use crate::embedded::vm::{Message, Vm};
 pub struct Vector {
     vm: Arc<Vm>,
     trigger: EventFd,
-    line: u32,
+    /// KVM has 4,096 lines, so a vector gets one only when it is first unmasked.
+    line: Option<u32>,
     unmasked: bool,
 }
 
@@ -25,7 +26,7 @@ impl Vector {
     pub fn several(vm: &Arc<Vm>, count: u16) -> io::Result<Vec<Self>> {
         let new = |_| {
             let trigger = new_eventfd()?;
-            Ok(Self { vm: vm.clone(), trigger, line: vm.new_line(), unmasked: false })
+            Ok(Self { vm: vm.clone(), trigger, line: None, unmasked: false })
         };
         (0..count).map(new).collect()
     }
@@ -42,20 +43,22 @@ impl Vector {
     }
 
     fn try_set(&mut self, message: Option<Message>) -> io::Result<()> {
+        self.line = self.line.or_else(|| message.map(|_| self.vm.new_line()));
+        let Some(line) = self.line else { return Ok(()) };
         if let Some(message) = message {
-            self.vm.route(self.line, message)?;
+            self.vm.route(line, message)?;
         }
         match (self.unmasked, message.is_some()) {
             (false, true) => {
                 // KVM would deliver it, but leave the count to look pending for ever.
                 let pending = self.trigger.read().is_ok();
-                let watched = self.vm.hypervisor.watch(&self.trigger, None, self.line);
+                let watched = self.vm.hypervisor.watch(&self.trigger, None, line);
                 if pending {
                     self.trigger.write(1)?;
                 }
                 watched?;
             }
-            (true, false) => self.vm.hypervisor.unwatch(&self.trigger, self.line)?,
+            (true, false) => self.vm.hypervisor.unwatch(&self.trigger, line)?,
             _ => {}
         }
         self.unmasked = message.is_some();

@@ -15,23 +15,24 @@ pub enum BarKind {
 }
 
 pub struct Windows {
-    high: Range<u64>,
+    holes: Vec<Range<u64>>,
     free_ports: Range<u64>,
     free_low: Range<u64>,
     free_high: Range<u64>,
 }
 
 impl Windows {
-    pub fn new(high: Range<u64>) -> Self {
+    /// A guest that ignores the windows, as with `pci=nocrs`, may put a BAR into any of the holes.
+    pub fn new(high: Range<u64>, holes: Vec<Range<u64>>) -> Self {
         let (free_ports, free_low) = (layout::PCI_PORTS, layout::PCI_LOW);
-        Self { free_ports, free_low, free_high: high.clone(), high }
+        Self { free_ports, free_low, free_high: high, holes }
     }
 
     /// Where a BAR of this kind decodes. Elsewhere it could hide RAM or another device.
     pub fn allowed(&self, kind: BarKind) -> Vec<Range<u64>> {
         match kind {
-            BarKind::Ports => vec![layout::PCI_PORTS],
-            _ => vec![layout::PCI_LOW, self.high.clone()],
+            BarKind::Ports => vec![layout::FREE_PORTS],
+            _ => self.holes.clone(),
         }
     }
 

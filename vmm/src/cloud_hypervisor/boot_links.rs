@@ -1,0 +1,110 @@
+//! cloud-hypervisor opens the kernel anew at each boot, but its Landlock lets it reach only the file
+//! that was there at launch. So it boots from a link in the tenant's folder, and a copy takes the
+//! link's place when the operator has replaced the file.
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use ringfence_backend::guest_warn;
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use super::{Config, command_line};
+use crate::boot_files::Opener;
+use crate::flags::open_boot_file;
+
+/// A guest that reboots by itself does not wait for us.
+const GLANCE: Duration = Duration::from_secs(1);
+
+type Version = (u64, u64, u64, i64, i64);
+
+fn version_of(file: &Metadata) -> Version {
+    (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec())
+}
+
+struct Link {
+    given: PathBuf,
+    link: PathBuf,
+    version: Version,
+}
+
+pub struct BootLinks {
+    opener: Opener,
+    links: Mutex<Vec<Link>>,
+}
+
+impl Link {
+    fn follow(&mut self, opener: &Opener) -> anyhow::Result<()> {
+        let mut file = opener.open(&self.given)?;
+        let version = version_of(&file.metadata()?);
+        if version != self.version {
+            let copy = self.link.with_extension("new");
+            let copied = File::create(&copy).and_then(|mut copy| io::copy(&mut file, &mut copy));
+            copied
+                .and_then(|_| fs::rename(&copy, &self.link))
+                .inspect_err(|_| _ = fs::remove_file(&copy))
+                .with_context(|| {
+                    format!("cannot copy {} to {}", self.given.display(), copy.display())
+                })?;
+            self.version = version;
+        }
+        Ok(())
+    }
+}
+
+impl BootLinks {
+    /// Call it before the fork: cloud-hypervisor inherits the files that the links lead to, so that
+    /// they outlast a rename. It changes the flags to the links.
+    pub fn make(config: &mut Config, folder: &Path, opener: Opener) -> anyhow::Result<Arc<Self>> {
+        let mut links = Vec::new();
+        for (flag, given) in config.boot_files() {
+            let (file, link) =
+                (open_boot_file(flag, &given)?, folder.join(flag.trim_start_matches('-')));
+            let version = version_of(&file.metadata()?);
+            fcntl_setfd(&file, FdFlags::empty())?;
+            symlink(format!("/proc/self/fd/{}", file.as_raw_fd()), &link)?;
+            // The launcher closes it, with all else that cloud-hypervisor inherits.
+            std::mem::forget(file);
+            match flag {
+                "--kernel" => config.machine.kernel = Some(link.clone()),
+                "--initramfs" => config.machine.initramfs = Some(link.clone()),
+                _ => {
+                    command_line::take_flag(config, flag);
+                    config.passed_on.extend([flag.into(), link.clone().into()]);
+                }
+            }
+            links.push(Link { given, link, version });
+        }
+        Ok(Arc::new(Self { opener, links: links.into() }))
+    }
+
+    /// A failure keeps the earlier file.
+    pub fn follow(&self) -> anyhow::Result<()> {
+        self.links.lock().iter_mut().try_for_each(|link| link.follow(&self.opener))
+    }
+
+    /// Follows until the process ends.
+    pub fn watch(self: Arc<Self>) -> io::Result<()> {
+        let mut has_failed = false;
+        let watch = move || {
+            loop {
+                thread::sleep(GLANCE);
+                let failure = self.follow().err();
+                if let Some(error) = failure.as_ref().filter(|_| !has_failed) {
+                    guest_warn!(
+                        "the guest's next boot would have its earlier kernel and initramfs: {error:#}"
+                    );
+                }
+                has_failed = failure.is_some();
+            }
+        };
+        thread::Builder::new().name("boot-files".into()).spawn(watch).map(drop)
+    }
+}
