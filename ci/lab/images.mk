@@ -29,7 +29,7 @@ $(SHARE)/released.cpio: ci/lab/guest-init $(RELEASED) tests/edu-driver/edu.ko al
 	ci/lab/make-initramfs $@ $< $(RELEASED) tests/edu-driver/edu.ko $(NETWORK)
 
 $(SHARE)/user-drivers.cpio: ci/lab/guest-init $(MODULES) always
-	ci/lab/make-initramfs $@ $< $(GUEST) $(DPDK) vfio_pci vfio_iommu_type1 \
+	ci/lab/make-initramfs $@ $< $(GUEST) $(DPDK) vfio_pci vfio_iommu_type1 uio_pci_generic \
 		$(CURDIR)/$(SHARE)/bin/ringfence $(CURDIR)/$(SHARE)/bin/user-edu
 
 $(SHARE)/devices.cpio: ci/lab/guest-init $(MODULES)
@@ -37,7 +37,7 @@ $(SHARE)/devices.cpio: ci/lab/guest-init $(MODULES)
 
 # With a kernel and an initramfs for kexec.
 $(SHARE)/life.cpio: ci/lab/guest-init $(SHARE)/guest.cpio $(SHARE)/reflect.o
-	ci/lab/make-initramfs $@ $< $(GUEST) ahci sd_mod bonding 8021q /usr/sbin/kexec /usr/sbin/ip \
+	ci/lab/make-initramfs $@ $< $(GUEST) ahci sd_mod bonding 8021q /usr/sbin/kexec /usr/sbin/ip /usr/sbin/blkdiscard \
 		/boot/bzImage $(addprefix $(CURDIR)/,$(wordlist 2,3,$^))
 
 $(SHARE)/reflect.o: tests/xdp/reflect.c
@@ -49,7 +49,7 @@ $(SHARE)/edu.ko: tests/edu-driver/edu.ko
 $(SHARE)/deliver-once.so: ci/lab/deliver-once.c
 	gcc -O2 -Wall -Wextra -Werror -shared -fPIC -o $@ $<
 
-$(SHARE)/false-version.checked: ci/lab/check-false-version $(addprefix guest-driver/,Kbuild kernel/compat.h kernel/probes.c) \
+$(SHARE)/false-version.checked: ci/lab/check-false-version $(addprefix guest-driver/,Kbuild kernel/compat.h kernel/compat_balloon.h kernel/probes.c) \
 		| guest-driver/ringfence.ko
 	+$< $(KDIR)
 	touch $@

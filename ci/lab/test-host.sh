@@ -15,14 +15,15 @@ add_serial() {
 
 case $host in
 narrow)
-    iommu=intel-iommu,intremap=on,eim=on,aw-bits=39
+    iommu=intel-iommu,intremap=on,eim=on,aw-bits=39,device-iotlb=on
     cmdline+=' vfio_iommu_type1.dma_entry_limit=1024'
-    # Buses that can be reset: one with an e1000e, and one with two edu functions.
+    # Buses that can be reset: one with an e1000e, one with two edu functions, and one with a device that has ATS.
     # shellcheck disable=SC2054 # the commas are QEMU's
     devices+=(
         -device pcie-root-port,id=nic_port,chassis=1,addr=a -device e1000e,bus=nic_port,romfile=
         -device pcie-root-port,id=edu_port,chassis=2,addr=b
         -device edu,bus=edu_port,addr=0.0,multifunction=on -device edu,bus=edu_port,addr=0.1
+        -device pcie-root-port,id=ats_port,chassis=3,addr=c -device virtio-rng-pci,bus=ats_port,iommu_platform=on,ats=on
     )
     ;;
 unremapped)
@@ -94,7 +95,7 @@ devices+=(
     -device "$edu,addr=5" -device "$edu,addr=6"
     # Two functions without ACS: one IOMMU group.
     -device "$edu,addr=7.0,multifunction=on" -device "$edu,addr=7.1"
-    -drive "if=none,id=spare,file=$share/nvme.img,format=raw" -device nvme,drive=spare,serial=spare,addr=9,id=nvme
+    -drive "if=none,id=spare,file=$share/nvme.img,format=raw" -device nvme,drive=spare,serial=spare,addr=9,id=nvme,msix_qsize=1000
     -drive if=none,id=checked,file=/tmp/checked.img,format=raw
     -device nvme-ns,drive=checked,bus=nvme,nsid=2,logical_block_size=4096,physical_block_size=4096,ms=8,pi=1
 )

@@ -8,21 +8,24 @@ const SERVER: &str = r#"stty -echo; dmesg -n 1; echo '@''ready'; while read -r l
 pub struct Guest {
     pub name: String,
     pub process: Process,
+    /// It runs on plain QEMU, and is no tenant.
+    pub is_stock: bool,
 }
 
 impl Guest {
     pub fn new(name: &str, process: Process) -> Self {
-        Self { name: name.into(), process }
+        Self { name: name.into(), process, is_stock: false }
     }
 
-    /// Waits for a boot, and loads these modules in order.
+    /// Waits for a boot, and loads these modules in order. On QEMU, Linux's balloon stands for the frontend.
     pub fn log_in(&self, modules: &str) {
         self.process.expect("lab guest ready");
         self.process.expect("# ");
         self.process.send(SERVER);
         self.process.expect("@ready\n");
         if !modules.is_empty() {
-            self.sh(&format!("modprobe -a {modules}"));
+            let frontend = if self.is_stock { "virtio_balloon" } else { "ringfence" };
+            self.sh(&format!("modprobe -a {}", modules.replace("ringfence", frontend)));
         }
     }
 
@@ -93,6 +96,9 @@ impl Guest {
 
     /// Where the guest finds a device of the host, as a sysfs path.
     pub fn sysfs(&self, host_address: &str) -> String {
+        if self.is_stock {
+            return crate::host::sysfs(host_address);
+        }
         let address = self.status().device(host_address)["guest_address"].clone();
         crate::host::sysfs(address.as_str().unwrap())
     }

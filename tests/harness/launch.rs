@@ -14,6 +14,7 @@ pub const CMDLINE: &str = "console=ttyS0 quiet panic=-1 maxcpus=1 cryptomgr.note
 pub struct Launch {
     flags: BTreeMap<&'static str, String>,
     repeated: Vec<String>,
+    is_stock: bool,
 }
 
 impl Launch {
@@ -31,7 +32,8 @@ impl Launch {
             ("--serial", "tty"),
             ("--policy", policy),
         ];
-        Self { flags: flags.map(|(flag, value)| (flag, value.into())).into(), repeated: Vec::new() }
+        let flags = flags.map(|(flag, value)| (flag, value.into())).into();
+        Self { flags, repeated: Vec::new(), is_stock: false }
     }
 
     /// Nobody names a policy.
@@ -42,6 +44,19 @@ impl Launch {
     /// The initramfs that has ext4, NVMe and the power button, and no NIC driver.
     pub fn for_disks() -> Self {
         Self::by_default().set("--initramfs", "/lab/disk-root.cpio").set("--memory", "size=256M")
+    }
+
+    /// The same machine on plain QEMU.
+    pub fn on_stock(self) -> Self {
+        Self { is_stock: true, ..self }
+    }
+
+    pub(crate) fn value_of(&self, flag: &str) -> Option<&str> {
+        self.flags.get(flag).map(String::as_str)
+    }
+
+    pub fn is_embedded(&self) -> bool {
+        self.value_of("--engine") == Some("embedded")
     }
 
     pub fn name(&self) -> &str {
@@ -86,10 +101,17 @@ impl Launch {
 
     /// `ringfence run`, behind a wrapper such as `prlimit` if one is given.
     pub fn spawn_under(&self, wrapper: &[&str]) -> Process {
-        let mut words = wrapper.iter().chain(&["ringfence", "run"]);
-        let mut command = Command::new(words.next().unwrap());
-        command.args(words).args(self.flags.iter().flat_map(|(flag, value)| [*flag, value]));
-        Process::spawn(command.args(&self.repeated))
+        let flags = self.flags.iter().map(|(flag, value)| (*flag, value.as_str()));
+        let mut words = Vec::from_iter(wrapper.iter().map(|word| word.to_string()));
+        if self.is_stock {
+            let repeated = self.repeated.chunks(2).map(|pair| (&*pair[0], &*pair[1]));
+            words.extend(crate::stock::command(flags.chain(repeated)));
+        } else {
+            let flags = flags.flat_map(|(flag, value)| [flag, value]);
+            words.extend(["ringfence", "run"].into_iter().chain(flags).map(String::from));
+            words.extend_from_slice(&self.repeated);
+        }
+        Process::spawn(Command::new(&words[0]).args(&words[1..]))
     }
 
     pub fn spawn(&self) -> Process {
@@ -116,8 +138,16 @@ impl Launch {
 
     /// Boots to a shell, and loads these modules in order.
     pub fn boot(&self, modules: &str) -> Guest {
-        let guest = Guest::new(self.name(), self.spawn());
+        self.boot_under(&[], modules)
+    }
+
+    pub fn boot_under(&self, wrapper: &[&str], modules: &str) -> Guest {
+        let process = self.spawn_under(wrapper);
+        let guest = Guest { is_stock: self.is_stock, ..Guest::new(self.name(), process) };
         guest.log_in(modules);
+        if self.is_stock {
+            self.size_stock_balloon(&guest);
+        }
         guest
     }
 }

@@ -15,6 +15,7 @@ mod memory;
 mod net;
 mod process;
 mod status;
+mod stock;
 mod stream;
 
 pub use disk::Disk;
@@ -28,6 +29,7 @@ pub use memory::{Cgroup, REPORTING, add_zram};
 pub use net::{Conversation, Nic};
 pub use process::Process;
 pub use status::Status;
+pub use stock::as_on_stock;
 pub use stream::{Costs, Stream};
 
 /// For any one step. It is generous because it only turns a hang into a failure.

@@ -30,6 +30,10 @@ impl Guest {
         self.sh(&format!("rm /memory/{name}"));
     }
 
+    pub fn total_mib(&self) -> u64 {
+        self.number("awk '/MemTotal/ { print $2 }' /proc/meminfo") / 1024
+    }
+
     fn mount_memory(&self) {
         self.sh("[ -e /memory ] || { mkdir /memory; mount -t tmpfs -o size=100% memory /memory; }");
     }
@@ -90,8 +94,6 @@ impl Cgroup {
     /// As [`Launch::boot`].
     pub fn boot(&self, launch: &Launch, modules: &str) -> Guest {
         let enter = format!("echo $$ >{}/cgroup.procs && exec \"$@\"", self.folder);
-        let guest = Guest::new(launch.name(), launch.spawn_under(&["sh", "-c", &enter, "-"]));
-        guest.log_in(modules);
-        guest
+        launch.boot_under(&["sh", "-c", &enter, "-"], modules)
     }
 }

@@ -5,6 +5,8 @@ use std::process::Command;
 
 use ringfence_lab::{Launch, Process, host, wait_until};
 
+use crate::any_engine::density::resize;
+
 #[test]
 fn raw_and_vhost_user_disks_keep_their_data_over_a_reboot() {
     let folder = tempfile::tempdir().unwrap();
@@ -22,12 +24,14 @@ fn raw_and_vhost_user_disks_keep_their_data_over_a_reboot() {
         ),
     ]));
     wait_until("the server listens", || Path::new(&socket).exists());
-    let guest = Launch::new("persistent")
+    let launch = Launch::new("persistent")
         .set("--memory", "size=256M,shared=on")
         .with("--disk", &format!("path={raw},serial=first"))
         .with("--disk", &format!("vhost_user=on,socket={socket}"))
-        .with("--disk", &format!("path={fixed},readonly=on"))
-        .boot("virtio_blk");
+        .with("--disk", &format!("path={fixed},readonly=on"));
+    let guest = launch.boot("ringfence virtio_blk");
+    let (code, reason) = resize(&guest, "200M");
+    assert!(code == 3 && reason.contains("a vhost-user server has the guest's RAM"), "{reason}");
 
     let on_host = || host::sh(&format!("cat {raw} {served} {fixed} | md5sum"));
     let in_guest = || guest.sh("cat /dev/vda /dev/vdb /dev/vdc | md5sum");
@@ -46,6 +50,11 @@ fn raw_and_vhost_user_disks_keep_their_data_over_a_reboot() {
     guest.process.send("reboot -f");
     guest.log_in("virtio_blk");
     assert_eq!([in_guest(), on_host()], [&*written; 2]);
+    guest.power_off();
+
+    let guest = launch.set("--balloon", "size=0,unpinned=on").boot("ringfence virtio_blk");
+    guest.resize(200);
+    assert_eq!(guest.sh("cat /dev/vda /dev/vdb /dev/vdc | md5sum"), written);
     guest.power_off();
 }
 

@@ -7,6 +7,7 @@ use crate::bad_input::assert_refused;
 use crate::preparing::check;
 
 const E1000E_ON_A_PORT: &str = "0000:01:00.0";
+const WITH_ATS: &str = "0000:03:00.0";
 const MARK: u32 = 0x5ec2_e75e;
 
 #[test]
@@ -106,10 +107,17 @@ fn a_tenant_that_has_a_whole_bus_gets_its_reset() {
     wait_until("it runs", || host::ringfence(&format!("status {}", launch.name())).0 == 0);
 }
 
-#[test]
-fn a_pcie_error_stops_the_tenant_and_says_so() {
+fn inject_pcie_error(bus: u32, slot: u32) {
     const COMPLETER_ABORT: u32 = 1 << 15;
     host::sh("modprobe aer_inject");
+    let address = bus | slot << 8;
+    // Then what cannot and what can be corrected, the header, and the segment.
+    let error = [address, COMPLETER_ABORT, 0, 0, 0, 0, 0, 0];
+    std::fs::write("/dev/aer_inject", error.map(u32::to_le_bytes).concat()).unwrap();
+}
+
+#[test]
+fn a_pcie_error_stops_the_tenant_and_says_so() {
     let launch = Launch::by_default()
         .set("--memory", "size=128M")
         .set("--stop-timeout", "1s")
@@ -118,16 +126,35 @@ fn a_pcie_error_stops_the_tenant_and_says_so() {
     let mut tenant = launch.spawn_in_background();
     let events = launch.attend("events");
     events.expect("booted");
-    // The bus, slot and function; what cannot and what can be corrected; the header; the segment.
-    std::fs::write(
-        "/dev/aer_inject",
-        [1, COMPLETER_ABORT, 0, 0, 0, 0, 0, 0].map(u32::to_le_bytes).concat(),
-    )
-    .unwrap();
+    inject_pcie_error(1, 0);
     events.expect("device-error");
     assert!(
         tenant.wait() == Some(1) && tenant.errors().contains("has had a PCIe error"),
         "{}",
         tenant.errors()
     );
+}
+
+#[test]
+fn a_device_with_ats_is_refused_unless_the_host_allows_it() {
+    host::sh(&format!("ringfence device bind {WITH_ATS}"));
+    let launch = Launch::for_disks().device(WITH_ATS);
+    assert_refused(&launch, &[], ["has ATS enabled", "pci=noats"]);
+    let verdict = check(&host::ringfence("host check").1, &format!("ATS of {WITH_ATS}"));
+    assert!(verdict.starts_with("failed boot with pci=noats"), "{verdict}");
+
+    host::sh("{ cat /lab/host.toml; echo 'allow_ats = true'; } >/tmp/ats.toml");
+    let _tenant = launch.spawn_under(&["env", "RINGFENCE_HOST_CONFIG=/tmp/ats.toml"]);
+    launch.await_answer();
+}
+
+#[test]
+fn a_neighbours_pcie_error_does_not_stop_a_tenant() {
+    let launch = Launch::by_default().set("--memory", "size=128M").device(E1000E_ON_A_PORT);
+    let launch = launch.set("--kernel", "/lab/bare-metal/idle.flat").without("--initramfs");
+    let mut tenant = launch.spawn_in_background();
+    launch.attend("events").expect("booted");
+    inject_pcie_error(0, 0xa);
+    wait_until("it has heard of it", || tenant.errors().contains("a neighbour's PCIe error"));
+    assert!(!tenant.has_ended());
 }

@@ -97,18 +97,16 @@ fn a_nic_goes_to_vfio_and_back_unless_the_host_or_a_tenant_needs_it() {
 #[test]
 fn a_device_without_a_reset_is_refused_unless_the_host_allows_it() {
     let as_it_comes = ["env", "-u", "RINGFENCE_HOST_CONFIG"];
-    let launch = Launch::by_default().device(EDU);
-    assert_refused(
-        &launch,
-        &as_it_comes,
-        [&format!("{EDU} has no reset"), "allow_unresettable = true"],
-    );
+    for address in [EDU, E1000E] {
+        let words = [&format!("{address} has no reset"), "allow_unresettable = true"];
+        assert_refused(&Launch::by_default().device(address), &as_it_comes, words);
+    }
 
     let report = host::sh("env -u RINGFENCE_HOST_CONFIG ringfence host check --json || [ $? = 3 ]");
     let report = serde_json::from_str(&report).unwrap();
     let devices = host::ringfence("device list").1;
     for (address, reset, verdict) in
-        [(EDU, "none", "failed"), (E1000E, "pm", "warning"), (IGB, "flr", "ok")]
+        [(EDU, "none", "failed"), (E1000E, "pm", "failed"), (IGB, "flr", "ok")]
     {
         let device =
             devices.as_array().unwrap().iter().find(|it| it["address"] == address).unwrap();

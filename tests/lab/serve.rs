@@ -8,6 +8,7 @@ use ringfence_lab::{CMDLINE, Edu, Guest, Nic, Process};
 use rustix::process::Signal;
 use serde_json::json;
 
+use crate::any_engine::density::resize;
 use crate::any_engine::fault_matrix::{inside_the_guest, manuals_rows, patient};
 
 const QEMU_ROOT: &str = "/opt/backports";
@@ -56,6 +57,9 @@ fn another_vmm_gets_protected_devices() {
     Nic::up(&guest, IGB).assert_carries_data();
     let (buffer, other) = (edu.map_new_page(), edu.alloc(1));
     assert!(edu.can_write(&buffer) && !edu.write_lands(buffer.aim_at(other), other));
+
+    let (code, reason) = resize(&guest, "256M");
+    assert!(code == 3 && reason.contains("cannot see all that this VMM has"), "{code} {reason}");
 
     // A stop takes the devices' DMA away, even from a VMM that outstays the timeout.
     assert!(host::is_bus_master(EDU) && host::pinned_kib() > 0);

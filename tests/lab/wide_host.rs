@@ -2,15 +2,16 @@
 
 mod long {
     use ringfence_lab::host::{self, WIDE};
-    use ringfence_lab::{Guest, Launch, wait_until};
+    use ringfence_lab::{Launch, wait_until};
+
+    const SECOND: &str = "0000:00:0d.0";
 
     /// A serial device, whose driver takes a vector for each queue of so many ports.
     fn the_last_vector_fires(engine: &str, device: &str, ports: u32) {
         let (last_port, last_vector) = (ports - 1, 2 * ports + 1);
         let launch = Launch::new("direct-map").set("--engine", engine).vcpus(6).device(device);
         // The units' limit.
-        let guest = Guest::new(launch.name(), launch.spawn_under(&["prlimit", "--nofile=65536"]));
-        guest.log_in("ringfence");
+        let guest = launch.boot_under(&["prlimit", "--nofile=65536"], "ringfence");
         let folder = guest.sysfs(device);
         let count = format!(
             "awk '/{} +{last_vector}-edge/ {{ print $2 + $3 + $4 + $5 + $6 + $7 }}' /proc/interrupts",
@@ -28,6 +29,21 @@ mod long {
     }
 
     #[test]
+    fn a_shortage_of_vectors_shows_in_status_and_the_guest_goes_on() {
+        let switch = |state| format!("echo {state} | tee /sys/devices/system/cpu/cpu[3-6]/online");
+        let _fewer_cpus = host::change(&switch(0), &switch(1));
+        let other = host::external("CLOUD_HYPERVISOR").map(|_| "cloud-hypervisor");
+        for engine in ["embedded"].into_iter().chain(other) {
+            let launch = Launch::new("direct-map").set("--engine", engine).vcpus(6).device(SECOND);
+            let guest = launch.boot_under(&["prlimit", "--nofile=65536"], "ringfence");
+            wait_until("status says so", || guest.status().count("devices/0/missing_vectors") > 0);
+            assert!(guest.operate("status").contains("the host has no more"));
+            assert_ne!(host::sh(&format!("grep -c 'vfio-msix.*{SECOND}' /proc/interrupts")), "0");
+            guest.power_off();
+        }
+    }
+
+    #[test]
     fn on_the_embedded_engine() {
         the_last_vector_fires("embedded", WIDE, 510);
     }
@@ -36,6 +52,6 @@ mod long {
     #[test]
     fn on_cloud_hypervisor() {
         host::external("CLOUD_HYPERVISOR")
-            .inspect(|_| the_last_vector_fires("cloud-hypervisor", "0000:00:0d.0", 490));
+            .inspect(|_| the_last_vector_fires("cloud-hypervisor", SECOND, 490));
     }
 }

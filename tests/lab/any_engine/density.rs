@@ -49,13 +49,9 @@ fn assert_freed_memory_goes_back(guest: &Guest, cgroup: &Cgroup, mib: u64) -> (D
 }
 
 /// The exit code, and the reason for a failure.
-fn resize(guest: &Guest, words: &str) -> (i32, String) {
+pub fn resize(guest: &Guest, words: &str) -> (i32, String) {
     let (code, report) = host::ringfence(&format!("resize {} {words}", guest.name));
     (code, report["reason"].as_str().unwrap_or_default().into())
-}
-
-fn total_mib(guest: &Guest) -> u64 {
-    guest.number("awk '/MemTotal/ { print $2 }' /proc/meminfo") / 1024
 }
 
 #[test]
@@ -95,11 +91,11 @@ fn a_guest_is_resized_and_keeps_its_data() {
     guest.use_checked_memory(8);
     guest.use_memory("freed", 300);
     guest.free_memory("freed");
-    let (conversation, total) = (nic.start_conversation(), total_mib(&guest));
+    let (conversation, total) = (nic.start_conversation(), guest.total_mib());
     assert!(cgroup.used_mib() > 350, "nobody has asked for memory back yet");
 
     assert_eq!(resize(&guest, "256M --timeout 150s"), (0, "".into()));
-    assert_eq!(total_mib(&guest), total - 256);
+    assert_eq!(guest.total_mib(), total - 256);
     assert!(cgroup.used_mib() < 256 + 24, "{}", cgroup.used_mib());
     assert!(guest.forecast("direct-map").contains("the balloon takes 256M"));
     assert_eq!(resize(&guest, "1G").0, 3);
@@ -108,7 +104,7 @@ fn a_guest_is_resized_and_keeps_its_data() {
     conversation.assert_ends_whole();
 
     assert_eq!(resize(&guest, "512M --timeout 150s").0, 0);
-    assert_eq!(total_mib(&guest), total);
+    assert_eq!(guest.total_mib(), total);
     guest.use_memory("again", 300);
     guest.assert_memory_is_intact();
     guest.power_off();
@@ -154,7 +150,8 @@ mod long {
     fn a_balloon_outlasts_a_sleep_and_a_reboot_and_yields_to_the_guests_need() {
         let launch = Launch::new(PERSISTENT).set("--balloon", "size=256M,deflate_on_oom=on");
         let guest = launch.device(IGB).boot("ringfence igb");
-        let await_balloon = || wait_until("it is full", || total_mib(&guest) < 256);
+        let held = || guest.status().count("balloon/held_bytes");
+        let await_balloon = || assert_becomes("the balloon", 256 * MIB, held);
         await_balloon();
         guest.nap();
         await_balloon();
@@ -163,12 +160,12 @@ mod long {
         await_balloon();
         guest.sh("mkdir /big; mount -t tmpfs -o size=1G big /big");
         guest.sh("dd if=/dev/zero of=/big/file bs=1M count=280 2>&1");
-        assert!(guest.status().count("balloon/held_bytes") < 256 * MIB);
+        assert!(held() < 256 * MIB);
         guest.sh("rm /big/file");
         await_balloon();
         Nic::up(&guest, IGB).assert_carries_data();
         guest.unload_frontend();
-        assert!(total_mib(&guest) > 400);
+        guest.use_memory("all", 300);
         guest.power_off();
     }
 

@@ -1,4 +1,4 @@
-//! Disks that must be refused, and a host that runs out of room.
+//! Disks that must be refused.
 
 use std::process::Command;
 
@@ -94,29 +94,4 @@ fn our_locks_and_qemus_exclude_each_other() {
     let _second = second.spawn();
     wait_until("readers share it", || host::ringfence(&format!("status {}", second.name())).0 == 0);
     assert_eq!(host::sh(&format!("stat -c %s {IMAGE}")), "1048576");
-}
-
-#[test]
-fn a_write_waits_while_the_hosts_file_system_is_full() {
-    // Left to the guest, the inode tables would take up room at a time of their own.
-    let _small = host::change(
-        "mount -t tmpfs -o size=80M small /mnt; mke2fs -q -t ext4 -E lazy_itable_init=0 /mnt/sparse.img 64M",
-        "umount -l /mnt",
-    );
-    let guest = with_disk("/mnt/sparse.img").boot("virtio_blk crc32c_generic ext4");
-    let sum = guest.sh("mount -t ext4 /dev/vda /mnt; yes $(head -c 99 /dev/urandom | md5sum) | head -c 20000000 >/tmp/file; md5sum </tmp/file");
-
-    host::sh("fallocate -l $(($(df --output=avail -B1 /mnt | tail -n 1) - 2000000)) /mnt/other");
-    let full_disks = || guest.status().0["full_disks"].to_string();
-    guest.process.send("cp /tmp/file /mnt && umount /mnt");
-    wait_until("status says so", || full_disks() == r#"["/mnt/sparse.img"]"#);
-    wait_until("an event says so", || guest.events().contains("disk-full"));
-
-    host::sh("rm /mnt/other");
-    guest.process.expect("@status 0@\n");
-    assert_eq!(full_disks(), "[]");
-    wait_until("an event says so", || guest.events().contains("disk-has-room"));
-    guest.power_off();
-    host::sh("e2fsck -fn /mnt/sparse.img");
-    assert_eq!(host::sh("debugfs -R 'cat file' /mnt/sparse.img | md5sum"), sum);
 }

@@ -9,32 +9,36 @@ use ringfence_openapi::assert_is;
 
 const MANUAL: &str = include_str!("../../../docs/ci.md");
 
-/// The exit code and the log of the manual's script. A panic halts the guest.
-fn job(command: &str, timeout: &str) -> (Option<i32>, String) {
-    std::fs::write("/tmp/in-guest", MANUAL.split("```").nth(1).unwrap().trim_start_matches("sh\n"))
-        .unwrap();
-    let mut script = Command::new("sh");
-    script.args([
-        "-e",
-        "/tmp/in-guest",
-        command,
-        "--engine",
-        &std::env::var("LAB_ENGINE").unwrap(),
-    ]);
+/// The manual's script. A panic halts the guest.
+fn job(command: &str, timeout: &str) -> Process {
+    let text = MANUAL.split("```").nth(1).unwrap().trim_start_matches("sh\n");
+    std::fs::write("/tmp/in-guest", text).unwrap();
+    let (mut script, engine) = (Command::new("sh"), std::env::var("LAB_ENGINE").unwrap());
+    script.args(["-e", "/tmp/in-guest", command, "--engine", &engine, "--device", EDU]);
     script.envs([("KERNEL", "/boot/vmlinux"), ("INITRD", "/lab/host.cpio"), ("TIMEOUT", timeout)]);
-    let mut job = Process::spawn(script.env("CMDLINE", format!("{CMDLINE} panic=0")));
-    (job.wait(), job.errors())
+    Process::spawn(script.env("CMDLINE", format!("{CMDLINE} panic=0")))
+}
+
+#[test]
+fn the_manuals_job_ends_with_its_script() {
+    let temporary_files = || host::sh("ls -d /tmp/tmp.* 2>/dev/null || true");
+    let (before, mut job) = (temporary_files(), job("echo begun; sleep 1000", "170s"));
+    job.expect("begun");
+    job.signal(rustix::process::Signal::TERM);
+    assert_eq!(job.wait(), Some(4));
+    assert!(!host::is_in_use(EDU) && temporary_files() == before);
 }
 
 #[test]
 fn the_manuals_job_tells_a_pass_a_failure_a_panic_and_a_hang_apart() {
     for (command, timeout, code, log) in [
-        ("grep -q Linux /proc/version", "170s", 0, ""),
+        ("grep -q Linux /proc/version # it's a comment", "170s", 0, ""),
         ("exit 7", "170s", 7, ""),
         ("echo c >/proc/sysrq-trigger", "170s", 1, "has panicked: sysrq triggered crash"),
         ("sleep 1000", "12s", 4, "its timeout of 12s"),
     ] {
-        let (ended, errors) = job(command, timeout);
+        let mut job = job(command, timeout);
+        let (ended, errors) = (job.wait(), job.errors());
         assert!(ended == Some(code) && errors.contains(log), "{command}: {ended:?} {errors}");
     }
 }
@@ -70,7 +74,7 @@ fn the_frontend_tells_of_a_panic_and_the_guest_is_held_until_it_is_rebooted_or_s
 
     host::sh(&format!("ringfence reboot {}", launch.name()));
     assert_becomes("its state", ("crashed".into(), 2), || state(&launch));
-    host::sh(&format!("ringfence stop {}", launch.name()));
+    assert_eq!(host::ringfence(&format!("stop {}", launch.name())).0, 1);
     assert_eq!(tenant.wait(), Some(1));
     events.expect(r#""event":"ended","exit_code":1"#);
 }
@@ -104,11 +108,12 @@ mod long {
     }
 
     #[test]
-    fn no_reboot_ends_at_a_reset_and_fails_only_after_a_panic() {
-        for (init, code) in [("/bin/reboot -- -f", 0), ("/bin/false", 1)] {
+    fn no_reboot_ends_at_a_reset_and_says_why_that_is_a_failure() {
+        for (init, reason) in [("/bin/reboot -- -f", "has reset"), ("/bin/false", "has panicked")] {
             let mut tenant =
                 Launch::for_disks().cmdline(&format!("rdinit={init}")).flag("--no-reboot").spawn();
-            assert_eq!(tenant.wait(), Some(code), "{init}: {}", tenant.errors());
+            let (code, errors) = (tenant.wait(), tenant.errors());
+            assert!(code == Some(1) && errors.contains(reason), "{init}: {code:?} {errors}");
         }
     }
 

@@ -37,7 +37,7 @@ fn a_stopped_or_killed_tenant_frees_its_name_and_device() {
         .device(EDU);
     let socket = format!("/run/ringfence/{}.sock", launch.name());
     let answers = format!("ringfence status {} 2>&1 || true", launch.name());
-    for (signal, code) in [(Signal::KILL, None), (Signal::TERM, Some(0))] {
+    for (signal, code) in [(Signal::KILL, None), (Signal::TERM, Some(4))] {
         let mut tenant = launch.spawn();
         wait_until("it answers", || host::sh(&answers).contains("256.0 MiB of 256.0 MiB"));
         tenant.signal(signal);

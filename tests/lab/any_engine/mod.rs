@@ -1,10 +1,11 @@
 //! Tests that run on the embedded engine, and again on cloud-hypervisor if it is there.
 
 mod advice;
+mod as_on_stock;
 mod background;
 mod bounce;
 mod console_log;
-mod density;
+pub mod density;
 mod devices;
 mod disks;
 mod dma_api;
@@ -14,6 +15,7 @@ mod fate;
 pub mod fault_matrix;
 mod faults;
 mod flushing;
+mod full_storage;
 mod habits;
 mod huge_pages;
 mod imitations;

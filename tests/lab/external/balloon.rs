@@ -8,16 +8,35 @@ use serde_json::json;
 
 use super::fleet::{self, SOCKET, remote};
 
-/// `ringfence serve` cannot see its VMM's flags, so only there can a guest get the stock balloon.
-fn device_follows_its_page(real: &str, is_stock: bool) -> bool {
+/// `serve` knows its VMM by the socket on that command line. A link hides it, for the control.
+fn serve_and_boot(real: &str, is_stock: bool, is_hidden: bool) -> (Process, Guest) {
     let balloon = |is_wanted: bool| ["--balloon", REPORTING].into_iter().filter(move |_| is_wanted);
     let mut serve = Command::new("ringfence");
     serve.args("serve --name served --policy persistent,idle=3600s --device".split(' ')).arg(EDU);
     let server = Process::spawn(serve.args(balloon(!is_stock)));
+    let mut offers = server.expect("\n");
+    if is_hidden {
+        host::sh("ln -sfn /run/ringfence /tmp/hidden");
+        offers = offers.replace("/run/ringfence", "/tmp/hidden");
+    }
     let mut vmm = Command::new(real);
     let machine = "--kernel /boot/vmlinux --initramfs /lab/guest.cpio --memory size=512M,shared=on --serial tty --console off";
     vmm.args(machine.split(' ')).args(["--cmdline", CMDLINE]).args(balloon(is_stock));
-    let guest = Guest::new("served", Process::spawn(vmm.args(server.expect("\n").split(' '))));
+    (server, Guest::new("served", Process::spawn(vmm.args(offers.split(' ')))))
+}
+
+#[test]
+fn serve_refuses_a_vmm_that_has_its_own_balloon() {
+    let Some(real) = host::external("CLOUD_HYPERVISOR") else { return };
+    let (mut server, guest) = serve_and_boot(&real, true, false);
+    let (code, errors) = (server.wait(), server.errors());
+    assert!(code == Some(1) && errors.contains("the VMM's own --balloon"), "{code:?} {errors}");
+    drop(guest);
+    fleet::assert_all_is_released(EDU);
+}
+
+fn device_follows_its_page(real: &str, is_stock: bool) -> bool {
+    let (server, guest) = serve_and_boot(real, is_stock, is_stock);
     guest.log_in("ringfence virtio_balloon edu");
     let follows = Edu::of(&guest, EDU).reaches_a_block_that_was_given_back();
     drop((guest, server));

@@ -57,12 +57,12 @@ fn a_block_device_takes_a_discard_of_what_was_just_written() {
 #[test]
 fn a_cut_by_a_signal_to_a_terminals_whole_job_is_reported() {
     let Some(launch) = tenant() else { return };
-    let launch = launch.set("--serial", "null").set("--console", "tty");
+    let launch = launch.set("--serial", "null").set("--console", "tty").set("--stop-timeout", "1s");
     let on_a_terminal = r#"exec script -qec "exec $(printf '%q ' "$@")" /dev/null"#;
     let mut terminal =
         launch.spawn_under(&["env", "SHELL=/bin/bash", "bash", "-c", on_a_terminal, "-"]);
     wait_until("it runs", || !host::sh("pgrep -w -x vcpu0 || true").is_empty());
-    host::sh(&format!("kill -TERM -- -$(pgrep -P {})", terminal.id()));
+    host::sh(&format!("kill -INT -- -$(pgrep -P {})", terminal.id()));
     assert_eq!(terminal.wait(), Some(4));
 }
 
@@ -146,4 +146,16 @@ fn added_ram_needs_no_more_requests_than_boot_ram() {
         assert_eq!(guest.status().requests_since(&before), 0, "{policy}");
         guest.power_off();
     }
+}
+
+#[test]
+fn an_existing_tap_is_taken() {
+    let Some(launch) = tenant() else { return };
+    let _tap = host::change(
+        "modprobe tun; ip tuntap add tap7 mode tap; ip addr add 192.0.2.1/24 dev tap7; ip link set tap7 up",
+        "ip link del tap7",
+    );
+    let guest = launch.with("--net", "tap=tap7").boot("virtio_net");
+    guest.sh("guest-net-up eth0 192.0.2.2 192.0.2.1");
+    guest.power_off();
 }

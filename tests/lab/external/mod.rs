@@ -2,6 +2,7 @@
 
 mod balloon;
 mod ch_remote;
+mod checks;
 mod engine;
 pub mod fleet;
 mod kata;

@@ -11,10 +11,11 @@ fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
     let settings = format!(
         "SERVE_FLAGS=--stop-timeout 150s --policy direct-map --device path={}\n\
          VMM_FLAGS=--kernel /boot/vmlinux --initramfs /lab/disk-root.cpio --memory size=256M,shared=on --console off \
-         --serial file=/tmp/unit.log --cmdline \"{CMDLINE} obey_button=1\"\n\
+         --disk path=/tmp/unit.img --serial file=/tmp/unit.log --cmdline \"{CMDLINE} obey_button=1\"\n\
          PATH=/lab/bin:/lab/external:/usr/bin\nRINGFENCE_HOST_CONFIG=/lab/host.toml\n",
         host::sysfs(EDU)
     );
+    host::sh("truncate -s 1M /tmp/unit.img; chmod 666 /tmp/unit.img");
     std::fs::write("/tmp/t1.env", settings).unwrap();
     let boot = "cp /etc/passwd /etc/group /tmp; mount -t tmpfs etc /etc; mv /tmp/passwd /tmp/group /etc; mount -t tmpfs run /run; mount -t tmpfs lib /var/lib
         mkdir -p /etc/ringfence/serve /etc/systemd/system
@@ -45,6 +46,7 @@ fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
     wait_until("the VMM's RAM is pinned", || host::pinned_kib() == 256 << 10);
     let users = host::sh("ps -o uid= -C ringfence,cloud-hyperviso | sort -u");
     assert!(users.parse::<u32>().is_ok_and(|user| user > 0), "{users}");
+    assert!(host::sh("ps -ww -o args= -C cloud-hyperviso").contains("image_type=raw"));
     assert_eq!(systemctl("stop ringfence-vmm@t1"), "");
     assert!(host::sh("cat /tmp/unit.log").contains("Power down"));
     super::fleet::assert_all_is_released(EDU);

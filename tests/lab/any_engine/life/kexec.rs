@@ -22,7 +22,7 @@ fn keep_busy(guest: &Guest) {
     guest.assert_no_kernel_warning();
 }
 
-fn load_kernel(guest: &Guest, how: &str) {
+pub fn load_kernel(guest: &Guest, how: &str) {
     guest.sh(&format!(
         "/bin/kexec -s {how} /bin/bzImage --initrd /bin/guest.cpio --append \"$(sed s/crashkernel=[^\\ ]*// /proc/cmdline)\""
     ));

@@ -2,7 +2,7 @@
 
 use ringfence_lab::Launch;
 
-mod kexec;
+pub mod kexec;
 mod reconfiguring;
 mod sleeping;
 
