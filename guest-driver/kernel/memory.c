@@ -116,6 +116,8 @@ void rf_memory_start(struct rf_memory *memory)
 {
 	register_oom_notifier(&memory->balloon.on_oom);
 	WRITE_ONCE(memory->is_running, true);
+	/* The host takes a resize only once it has heard from us, and one may follow the probe at once. */
+	exchange(memory, NULL, 0, NULL);
 	rf_memory_ask(memory);
 }
 

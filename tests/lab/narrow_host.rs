@@ -137,7 +137,7 @@ fn a_pcie_error_stops_the_tenant_and_says_so() {
 
 #[test]
 fn a_device_with_ats_is_refused_unless_the_host_allows_it() {
-    host::sh(&format!("ringfence device bind {WITH_ATS}"));
+    host::sh(&format!("ringfence device bind --force {WITH_ATS}"));
     let launch = Launch::for_disks().device(WITH_ATS);
     assert_refused(&launch, &[], ["has ATS enabled", "pci=noats"]);
     let verdict = check(&host::ringfence("host check").1, &format!("ATS of {WITH_ATS}"));

@@ -126,6 +126,11 @@ mod long {
             "umount -l /mnt",
         );
         let launch = with_disk("/mnt/large.img").set("--initramfs", "/lab/life.cpio");
+        // The embedded engine offers no such request, so its guest makes ordinary writes.
+        if launch.is_embedded() {
+            let guest = launch.boot("virtio_blk");
+            return assert_eq!(guest.number("cat /sys/block/vda/queue/write_zeroes_max_bytes"), 0);
+        }
         let guest = launch.set("--memory", "size=512M").boot("virtio_blk");
         guest.sh("/bin/blkdiscard -f --zeroout /dev/vda 2>&1");
         guest.power_off();

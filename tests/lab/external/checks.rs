@@ -8,7 +8,7 @@ use ringfence_lab::{Edu, Launch, Process};
 use crate::bad_input::assert_refused;
 use crate::preparing::check;
 
-fn mounted_disk() -> host::Changed {
+pub fn mounted_disk() -> host::Changed {
     host::change(
         "modprobe loop; mke2fs -q -F -t ext4 /tmp/mounted.img 8M; losetup /dev/loop0 /tmp/mounted.img; mount /dev/loop0 /mnt",
         "umount /mnt; losetup -d /dev/loop0",
@@ -38,26 +38,6 @@ fn engine_flags_are_checked_and_their_device_is_protected() {
 }
 
 #[test]
-fn the_units_vmm_is_checked() {
-    let Some(_) = host::external("CLOUD_HYPERVISOR") else { return };
-    let _mounted = mounted_disk();
-    let server = Process::spawn(
-        Command::new("ringfence").args(["serve", "--name", "unit", "--device", EDU]),
-    );
-    server.expect("\n");
-    for (flags, cause) in [
-        ("--balloon size=0", "the VMM's own --balloon"),
-        ("--device path=/sys/bus/pci/devices/0000:00:06.0", "would not be protected"),
-        ("--disk path=/dev/loop0", "the host has it mounted"),
-    ] {
-        let line = format!("host run-vmm unit -- --kernel /boot/vmlinux {flags}");
-        let mut vmm = Process::spawn(Command::new("ringfence").args(line.split(' ')));
-        let (code, errors) = (vmm.wait(), vmm.errors());
-        assert!(code == Some(1) && errors.contains(cause), "{flags}: {code:?} {errors}");
-    }
-}
-
-#[test]
 fn a_cpu_whose_stale_data_would_go_unmitigated_is_refused_unless_the_host_allows_it() {
     let Some(_) = host::external("CLOUD_HYPERVISOR") else { return };
     let file = "/sys/devices/system/cpu/vulnerabilities/mmio_stale_data";
@@ -69,8 +49,8 @@ fn a_cpu_whose_stale_data_would_go_unmitigated_is_refused_unless_the_host_allows
     );
     let launch = Launch::for_disks().set("--engine", "cloud-hypervisor").device(EDU);
     assert_refused(&launch, &[], ["MMIO Stale Data", "allow_mmio_stale_data"]);
-    let (code, answer) = host::ringfence(&format!("serve --device {EDU}"));
-    assert!(code == 1 && answer.to_string().contains("MMIO Stale Data"), "{answer}");
+    let mut server = Process::spawn(Command::new("ringfence").args(["serve", "--device", EDU]));
+    assert!(server.wait() == Some(1) && server.errors().contains("MMIO Stale Data"));
     assert!(check(&host::ringfence("host check").1, "MMIO Stale Data").contains("embedded engine"));
 
     host::sh("{ cat /lab/host.toml; echo 'allow_mmio_stale_data = true'; } >/tmp/stale.toml");

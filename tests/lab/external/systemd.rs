@@ -16,10 +16,10 @@ fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
         host::sysfs(EDU)
     );
     host::sh("truncate -s 1M /tmp/unit.img; chmod 666 /tmp/unit.img");
-    std::fs::write("/tmp/t1.env", settings).unwrap();
+    std::fs::write("/tmp/t1.env", &settings).unwrap();
     let boot = "cp /etc/passwd /etc/group /tmp; mount -t tmpfs etc /etc; mv /tmp/passwd /tmp/group /etc; mount -t tmpfs run /run; mount -t tmpfs lib /var/lib
         mkdir -p /etc/ringfence/serve /etc/systemd/system
-        cp /tmp/t1.env /etc/ringfence/serve; cp /lab/*.service /etc/systemd/system
+        ln -s /tmp/t1.env /etc/ringfence/serve; cp /lab/*.service /etc/systemd/system
         cd /etc/systemd/system; echo '[Unit]' | tee sysinit.target basic.target >default.target
         mkdir service.d; printf '[Service]\\nStandardOutput=append:/lab/logs/units.log' >service.d/log.conf
         container=lab exec /usr/lib/systemd/systemd";
@@ -51,4 +51,17 @@ fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
     assert!(host::sh("cat /tmp/unit.log").contains("Power down"));
     super::fleet::assert_all_is_released(EDU);
     assert_eq!(systemctl("show -p Result --value ringfence-serve@t1"), "success");
+
+    let _mounted = super::checks::mounted_disk();
+    for (flags, cause) in [
+        ("--balloon size=0", "the VMM's own --balloon"),
+        ("--device path=/sys/bus/pci/devices/0000:00:06.0", "would not be protected"),
+        ("--disk path=/dev/loop0", "the host has it mounted"),
+    ] {
+        std::fs::write("/tmp/t1.env", settings.replace("--console off", flags)).unwrap();
+        systemctl("reset-failed");
+        assert_ne!(systemctl("start ringfence-vmm@t1"), "", "{flags}");
+        assert!(host::sh("cat /lab/logs/units.log").contains(cause), "{flags}");
+        systemctl("stop ringfence-serve@t1");
+    }
 }

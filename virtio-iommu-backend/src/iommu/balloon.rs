@@ -141,7 +141,10 @@ impl Iommu {
 
     /// Fails unless the guest can follow a change now.
     pub fn check_follows_balloon(&self) -> Result<(), Refusal> {
-        self.service.lock().balloon.word.map(drop).ok_or(Refusal::Unsupported(NO_FRONTEND))
+        let service = self.service.lock();
+        let reason =
+            service.why_memory_stays().or(service.balloon.word.is_none().then_some(NO_FRONTEND));
+        reason.map_or(Ok(()), |reason| Err(Refusal::Unsupported(reason)))
     }
 
     /// Call it before anything else pins the guest's RAM. From then on, no page goes back.

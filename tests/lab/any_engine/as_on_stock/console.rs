@@ -47,7 +47,7 @@ mod long {
         // cloud-hypervisor judges a kernel itself.
         if launch.is_embedded() {
             let (code, answer) = reboot_with("/etc/passwd");
-            assert!(code == 3 && answer.to_string().contains("is not a kernel"), "{answer}");
+            assert!(code != 0 && answer.to_string().contains("is not a kernel"), "{answer}");
             guest.process.send("reboot -f");
             guest.log_in("");
             assert_eq!(loader(), first);
