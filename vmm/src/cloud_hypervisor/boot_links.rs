@@ -7,21 +7,14 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use ringfence_backend::guest_warn;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::{Config, command_line};
 use crate::boot_files::Opener;
 use crate::flags::open_boot_file;
-
-/// A guest that reboots by itself does not wait for us.
-const GLANCE: Duration = Duration::from_secs(1);
 
 type Version = (u64, u64, u64, i64, i64);
 
@@ -41,7 +34,7 @@ pub struct BootLinks {
 }
 
 impl Link {
-    fn follow(&mut self, opener: &Opener) -> anyhow::Result<()> {
+    fn follow(&mut self, opener: &Opener) -> anyhow::Result<bool> {
         let mut file = opener.open(&self.given)?;
         let version = version_of(&file.metadata()?);
         if version != self.version {
@@ -53,16 +46,15 @@ impl Link {
                 .with_context(|| {
                     format!("cannot copy {} to {}", self.given.display(), copy.display())
                 })?;
-            self.version = version;
         }
-        Ok(())
+        Ok(std::mem::replace(&mut self.version, version) != version)
     }
 }
 
 impl BootLinks {
     /// Call it before the fork: cloud-hypervisor inherits the files that the links lead to, so that
     /// they outlast a rename. It changes the flags to the links.
-    pub fn make(config: &mut Config, folder: &Path, opener: Opener) -> anyhow::Result<Arc<Self>> {
+    pub fn make(config: &mut Config, folder: &Path, opener: Opener) -> anyhow::Result<Self> {
         let mut links = Vec::new();
         for (flag, given) in config.boot_files() {
             let (file, link) =
@@ -82,29 +74,12 @@ impl BootLinks {
             }
             links.push(Link { given, link, version });
         }
-        Ok(Arc::new(Self { opener, links: links.into() }))
+        Ok(Self { opener, links: links.into() })
     }
 
-    /// A failure keeps the earlier file.
-    pub fn follow(&self) -> anyhow::Result<()> {
-        self.links.lock().iter_mut().try_for_each(|link| link.follow(&self.opener))
-    }
-
-    /// Follows until the process ends.
-    pub fn watch(self: Arc<Self>) -> io::Result<()> {
-        let mut has_failed = false;
-        let watch = move || {
-            loop {
-                thread::sleep(GLANCE);
-                let failure = self.follow().err();
-                if let Some(error) = failure.as_ref().filter(|_| !has_failed) {
-                    guest_warn!(
-                        "the guest's next boot would have its earlier kernel and initramfs: {error:#}"
-                    );
-                }
-                has_failed = failure.is_some();
-            }
-        };
-        thread::Builder::new().name("boot-files".into()).spawn(watch).map(drop)
+    /// Returns whether a file has been replaced. A failure keeps the earlier file.
+    pub fn follow(&self) -> anyhow::Result<bool> {
+        let mut links = self.links.lock();
+        links.iter_mut().try_fold(false, |any, link| Ok(link.follow(&self.opener)? || any))
     }
 }

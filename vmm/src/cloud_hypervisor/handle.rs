@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::bail;
+use ringfence_backend::guest_warn;
 use ringfence_backend::iommu::Iommu;
 
 use super::api::Api;
@@ -31,7 +32,7 @@ pub struct Handle {
     pub process: Process,
     pub api: Arc<Api>,
     pub at_power_off: AtPowerOff,
-    pub boot_links: Option<Arc<BootLinks>>,
+    pub boot_links: Option<BootLinks>,
     pub fatal: Fatal,
     /// Why the guest could not boot again.
     pub failure: OnceLock<String>,
@@ -56,6 +57,17 @@ impl Handle {
         })
     }
 
+    /// A guest that reboots by itself does not wait for its links. So its boot starts over at once.
+    fn replace_a_stale_boot(&self) {
+        match self.boot_links.as_ref().map(BootLinks::follow) {
+            Some(Ok(true)) => _ = self.boot_again("vm.reboot"),
+            Some(Err(error)) => {
+                guest_warn!("the guest boots its earlier kernel and initramfs: {error:#}")
+            }
+            _ => {}
+        }
+    }
+
     fn follow_power_off(&self) {
         match (self.api.life.note_power_off(), self.at_power_off) {
             (_, AtPowerOff::Ends) | (false, AtPowerOff::StaysForClient) => {}
@@ -70,6 +82,7 @@ impl Handle {
             Happening::Boot => {
                 self.api.shared().find_devices();
                 life.note_boot();
+                self.replace_a_stale_boot();
             }
             Happening::Still(is_still) => life.note_still(is_still),
             Happening::Crash(crash) => life.crash_watcher()(Some(crash)),
@@ -151,7 +164,7 @@ impl EngineHandle for Handle {
     }
 
     fn prepare_reboot(&self) -> anyhow::Result<()> {
-        self.boot_links.as_ref().map_or(Ok(()), |links| links.follow())
+        self.boot_links.as_ref().map_or(Ok(()), |links| links.follow().map(drop))
     }
 
     fn reset(&self) -> anyhow::Result<()> {

@@ -238,11 +238,6 @@ impl Engine {
             arguments = command_line::with_lists_joined(arguments);
         }
         holding::start(api.clone()).context("cannot watch the disks' room")?;
-        boot_links
-            .clone()
-            .map(BootLinks::watch)
-            .transpose()
-            .context("cannot watch the kernel's file")?;
         let process = launcher.launch(arguments)?;
         if let Some(socket) = &api_socket {
             socket.serve(api.clone()).context("cannot serve --api-socket")?;

@@ -49,10 +49,11 @@ pub struct Lease<'a> {
 
 #[allow(unsafe_code)]
 fn map(file: File, offset: u64, address: u64, size: u64) -> anyhow::Result<GuestRegionMmap> {
-    let (access, flags) =
-        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_NORESERVE);
+    // This reserves huge pages, which the VMM need not have done. Else another tenant could take them.
+    let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED);
     let mapping =
-        MmapRegion::build(Some(FileOffset::new(file, offset)), size as usize, access, flags)?;
+        MmapRegion::build(Some(FileOffset::new(file, offset)), size as usize, access, flags)
+            .context("cannot map it; if it has huge pages, the host's pool may be too small")?;
     // A page that we are the first to touch should be as large as the VMM would have made it.
     for hint in [Advice::LinuxHugepage, Advice::LinuxDontDump] {
         // SAFETY: the range is one mapping of ours, and the advice does not change its contents.
