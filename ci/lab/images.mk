@@ -6,11 +6,12 @@ RELEASED := $(SHARE)/released/ringfence.ko
 
 NETWORK := igb $(CURDIR)/ci/lab/guest-net-up /usr/bin/socat /usr/sbin/ethtool
 GUEST := $(MODULES) $(NETWORK) igbvf e1000e vmxnet3 virtio_iommu virtio_balloon virtio_blk virtio_net nvme netconsole pvpanic_mmio pvpanic_pci
+TUNNELS := tls wireguard esp4 xfrm_user gcm ctr ghash_generic seqiv sch_ingress cls_u32 act_mirred
 DPDK := /usr/bin/dpdk-testpmd $(foreach driver,net_e1000 mempool_ring, \
 	$(wildcard /usr/lib/*/dpdk/pmds-*/librte_$(driver).so.*.*))
 
 all: $(SHARE)/host.cpio $(SHARE)/guest.cpio $(SHARE)/disk-root.cpio $(SHARE)/user-drivers.cpio
-all: $(SHARE)/devices.cpio $(SHARE)/life.cpio $(SHARE)/deliver-once.so $(SHARE)/edu.ko
+all: $(SHARE)/devices.cpio $(SHARE)/life.cpio $(SHARE)/tunnels.cpio $(SHARE)/deliver-once.so $(SHARE)/edu.ko
 	$(MAKE) -C tests/bare-metal OUT=$(CURDIR)/$(SHARE)/bare-metal
 
 all: $(if $(wildcard $(SHARE)/released),$(SHARE)/released.cpio)
@@ -39,6 +40,9 @@ $(SHARE)/devices.cpio: ci/lab/guest-init $(MODULES)
 $(SHARE)/life.cpio: ci/lab/guest-init $(SHARE)/guest.cpio $(SHARE)/reflect.o
 	ci/lab/make-initramfs $@ $< $(GUEST) ahci sd_mod bonding 8021q /usr/sbin/kexec /usr/sbin/ip /usr/sbin/blkdiscard \
 		/boot/bzImage $(addprefix $(CURDIR)/,$(wordlist 2,3,$^))
+
+$(SHARE)/tunnels.cpio: ci/lab/guest-init $(MODULES) always
+	ci/lab/make-initramfs $@ $< $(GUEST) $(TUNNELS) /usr/sbin/ip /usr/sbin/tc /usr/bin/wg $(CURDIR)/$(SHARE)/bin/guest-sockets
 
 $(SHARE)/reflect.o: tests/xdp/reflect.c
 	bpf-gcc -O2 -Wall -Werror -mcpu=v1 -c -o $@ $<

@@ -79,6 +79,8 @@ if [ "$host" = standard ]; then
     add_nic e1000 e1000 18
     add_nic rtl8139 rtl8139 19
     add_nic pcnet pcnet e
+    add_nic virtio-net-pci paired 16.0 disable-legacy=on,iommu_platform=on,multifunction=on
+    devices+=(-device "$edu,addr=16.1")
     # shellcheck disable=SC2054 # the commas are QEMU's
     devices+=(
         -device ich9-ahci,id=sata,addr=1a

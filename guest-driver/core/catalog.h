@@ -12,7 +12,8 @@
 	X(shared) \
 	X(persistent) \
 	X(software) \
-	X(bounce)
+	X(bounce) \
+	X(recycle)
 
 #define RF_DECLARE_POLICY(name) extern const struct rf_policy rf_policy_##name;
 RF_POLICIES(RF_DECLARE_POLICY)

@@ -42,6 +42,9 @@ struct rf_domain {
 	/* Those of the setup, and retired ones that still have buffers. */
 	struct rf_store *stores;
 	struct rf_domain *next;
+	/* The setup's store of socket pages, if it has one that works. Read under RCU too. */
+	struct rf_sockets *sockets;
+	bool lacks_socket_pages;
 	u32 id;
 	/* Whether any store has something to do at a sync. */
 	bool needs_sync;
@@ -49,6 +52,8 @@ struct rf_domain {
 	bool syncs_reposts;
 	/* Whether one of its drivers is a disk's, and gets copies. Covered as core/setup.h is. */
 	bool copies_for_disk;
+	/* Whether one has rf_recycled_kinds(). Covered likewise. */
+	bool may_recycle;
 
 	/* Both for each lane. */
 	struct rf_flush_queue **flush_queues;

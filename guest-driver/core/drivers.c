@@ -29,19 +29,19 @@
 	    "it writes into mapped buffers at the end of a ring segment, and so do some USB drivers")
 
 static const struct rf_driver drivers[] = {
-	ALL_COPIED("igb", TRANSMIT | PAGES, 0),
+	ALL_COPIED("igb", TRANSMIT | PAGES, RF_SYNCS_ONLY_RECEIVED),
 	ALL_COPIED("igbvf", TRANSMIT | BUFFERS, 0),
 	ALL_COPIED("e1000e", TRANSMIT | BUFFERS, 0),
 	/* e1000_tx_map() works around an erratum of the 82544. */
 	ALL_COPIED("e1000", TRANSMIT | BUFFERS, RF_NEEDS_OFFSET),
-	ALL_COPIED("igc", TRANSMIT | PAGES, 0),
+	ALL_COPIED("igc", TRANSMIT | PAGES, RF_SYNCS_ONLY_RECEIVED),
 	/* ixgbe_dma_sync_frag() */
 	ROW("ixgbe", TRANSMIT, PAGES, 0,
 	    "it syncs a long packet's first buffer late: after XDP has run, or after the unmap"),
 	/* ixgbevf_put_rx_buffer() */
 	ALL_COPIED("ixgbevf", TRANSMIT | PAGES, RF_FORGETS_UNMAPS),
 	ALL_COPIED("i40e", TRANSMIT | PAGES, 0),
-	ALL_COPIED("iavf", TRANSMIT | PAGES, 0),
+	ALL_COPIED("iavf", TRANSMIT | PAGES, RF_SYNCS_ONLY_RECEIVED),
 	/* ice_lbtest_receive_frames() */
 	ROW("ice", TRANSMIT, PAGES | XDP, 0, "its self-test reads received packets without a sync"),
 	/* idpf_rx_hsplit_wa() */
@@ -85,7 +85,7 @@ static const struct rf_driver drivers[] = {
 	ALL_COPIED("enic", TRANSMIT | BUFFERS | PAGES, 0),
 
 	ALL_COPIED("vmxnet3", TRANSMIT | BUFFERS | XDP, 0),
-	ALL_COPIED("virtio_net", TRANSMIT | BUFFERS | PAGES, 0),
+	ALL_COPIED("virtio_net", TRANSMIT | BUFFERS | PAGES, RF_SYNCS_ONLY_RECEIVED),
 	ALL_COPIED("8139cp", TRANSMIT | BUFFERS, 0),
 
 	/* nvme_prep_rq() maps it, and blk_mq_start_request() edits it. */

@@ -20,6 +20,10 @@ void rf_host_submit(struct rf_lane *lane);
 /* Called when `needs_sync` is set, and before a store that needs syncs gets a buffer. */
 void rf_tell_of_syncs(struct rf_domain *domain);
 
+/* From the first until the second, sockets ask rf_sockets_lend() for pages. False if they cannot. */
+bool rf_watch_sockets(void);
+void rf_unwatch_sockets(void);
+
 void rf_timer_init(struct rf_timer *timer, void (*expired)(struct rf_timer *timer));
 void rf_timer_arm(struct rf_timer *timer, u32 delay_us);
 /* Also waits for a running `expired`. */

@@ -68,6 +68,8 @@ struct rf_store_ops {
 	int (*grow)(struct rf_store *store, u64 ram_pages);
 	/* Tells a host that was reset what it has forgotten, apart from the maps of buffers. */
 	int (*wake)(struct rf_store *store);
+	/* False if none of its buffers that a device can write needs a sync. Without this, all do. */
+	bool (*syncs_received)(struct rf_store *store);
 	/* The store has no addresses any more. */
 	void (*stop)(struct rf_store *store);
 

@@ -27,17 +27,25 @@
 #define RF_READS_PADDING	(1U << 19)
 /* It frees receive pages without unmapping them. */
 #define RF_FORGETS_UNMAPS	(1U << 20)
+/* Neither it nor any driver that shares its device syncs a buffer that the device only reads. */
+#define RF_SYNCS_ONLY_RECEIVED	(1U << 21)
 
 /* These two are about one map. The first is DMA_ATTR_SKIP_CPU_SYNC. */
-#define RF_SKIPS_SYNC		(1U << 21)
+#define RF_SKIPS_SYNC		(1U << 22)
 /* The buffer has nothing in it but what its memory's last owner left. */
-#define RF_STARTS_EMPTY		(1U << 22)
+#define RF_STARTS_EMPTY		(1U << 23)
 
 /* The shortest Ethernet frame fits in this many bytes. */
 #define RF_PADDED_BYTES 64
 
 #define RF_RECYCLED_KINDS (RINGFENCE_KIND_RECEIVE_PAGES | RINGFENCE_KIND_XDP_PAGES)
 #define RF_RECEIVE_KINDS (RINGFENCE_KIND_RECEIVE_BUFFERS | RF_RECYCLED_KINDS)
+
+/* The driver's copied pages that could be in place instead. A forgotten one would stay in reach. */
+static inline u32 rf_recycled_kinds(u32 traits)
+{
+	return traits & RF_FORGETS_UNMAPS ? 0 : rf_copied_kinds(traits) & RF_RECYCLED_KINDS;
+}
 
 static __always_inline u32 rf_disk_kind(u32 traits, u32 access, u64 phys)
 {

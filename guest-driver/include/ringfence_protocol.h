@@ -51,6 +51,7 @@ struct ringfence_config {
 #define RINGFENCE_POLICY_PERSISTENT	3
 #define RINGFENCE_POLICY_SOFTWARE	4
 #define RINGFENCE_POLICY_BOUNCE		5
+#define RINGFENCE_POLICY_RECYCLE	6
 
 #define RINGFENCE_ALLOCATOR_MAGAZINES	0
 #define RINGFENCE_ALLOCATOR_EIOVAR	1
@@ -133,12 +134,15 @@ struct ringfence_holdings {
 	__le32 endpoint;
 	/* What is exposed by the buffers that a restart of the drivers would leave mapped. */
 	__le32 lasting;
-	__le32 reserved;
+	__le32 flags;
 	/* Buffers from an earlier policy that expose more than the present one does. */
 	__le64 wider;
 	/* Buffers that unbound drivers have left since the last request. They are unmapped. */
 	__le64 dropped;
 };
+
+/* The policy would give sockets pages that stay mapped, but this guest cannot, and so copies. */
+#define RINGFENCE_HOLDINGS_F_NO_SOCKET_PAGES 1
 
 /* The kinds of buffer on a driver's data path. A NIC has packets to send; */
 #define RINGFENCE_KIND_TRANSMIT		1

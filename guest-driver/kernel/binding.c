@@ -21,6 +21,14 @@ static u32 copied_kinds(struct rf_group *group)
 	return kinds;
 }
 
+static bool may_recycle(struct rf_group *group)
+{
+	for (unsigned int i = 0; i < group->nr_devices; i++)
+		if (rf_recycled_kinds(rf_device_of(&group->devices[i]->dev)->traits))
+			return true;
+	return false;
+}
+
 void rf_note_driver(struct device *dev, const struct device_driver *driver)
 {
 	const char *name = driver ? name_of(to_pci_dev(dev), driver) : "";
@@ -32,6 +40,8 @@ void rf_note_driver(struct device *dev, const struct device_driver *driver)
 	rf_forgotten_release(dev);
 	device->traits = row->traits;
 	device->group->domain.copies_for_disk = copied_kinds(device->group) & RINGFENCE_KIND_READS;
+	device->group->domain.may_recycle = may_recycle(device->group);
+	rf_tell_of_syncs(&device->group->domain);
 	set_dma_ops(dev, row->traits & RF_FORGETS_UNMAPS ? &rf_forgetful_ops : &rf_dma_ops);
 
 	report->copied = cpu_to_le32(rf_copied_kinds(row->traits));

@@ -13,6 +13,9 @@ dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
 void rf_unmap_page(struct device *dev, dma_addr_t address, size_t size,
 		   enum dma_data_direction direction, unsigned long attrs);
 
+/* syncs.c */
+void rf_wake_syncs(struct device *dev);
+
 /* forgotten.c */
 dma_addr_t rf_map_and_tag(struct device *dev, RF_BUFFER, size_t size,
 			  enum dma_data_direction direction, unsigned long attrs);
@@ -61,6 +64,12 @@ static inline u32 access_for(enum dma_data_direction direction)
 
 static_assert(DMA_TO_DEVICE == VIRTIO_IOMMU_MAP_F_READ && DMA_FROM_DEVICE == VIRTIO_IOMMU_MAP_F_WRITE);
 
+/* Ask within the map's section of RCU. */
+static inline bool rf_must_wake_syncs(struct device *dev, u32 access)
+{
+	return unlikely(READ_ONCE(device_of(dev)->syncs_may_rest)) && access & VIRTIO_IOMMU_MAP_F_WRITE;
+}
+
 static inline struct rf_map_request request_for(struct device *dev, struct rf_segment *segments,
 						unsigned int count,
 						enum dma_data_direction direction,
@@ -82,6 +91,8 @@ static inline int map(struct device *dev, const struct rf_map_request *request)
 	int error;
 
 	rcu_read_lock();
+	if (rf_must_wake_syncs(dev, request->access))
+		rf_wake_syncs(dev);
 	error = rf_map(domain_of(dev), request);
 	rcu_read_unlock();
 	if (unlikely(error))

@@ -73,15 +73,6 @@ static __always_inline void sync(struct device *dev, u64 address, u64 size, bool
 	end_brief_read();
 }
 
-/* Under groups_lock. Linux allows for a device that comes to need syncs, as swiotlb's do. */
-void rf_tell_of_syncs(struct rf_domain *domain)
-{
-	struct rf_group *group = container_of(domain, struct rf_group, domain);
-
-	for (unsigned int i = 0; i < group->nr_devices; i++)
-		rf_set_skips_syncs(&group->devices[i]->dev, !domain->needs_sync);
-}
-
 static noinline dma_addr_t map_by_request(struct device *dev, u64 phys, size_t size,
 					  enum dma_data_direction direction, unsigned long attrs)
 {
@@ -106,7 +97,7 @@ dma_addr_t rf_map_page(struct device *dev, RF_BUFFER, size_t size,
 
 	begin_brief_read();
 	setup = smp_load_acquire(&domain_of(dev)->setup);
-	if (unlikely(!setup || !is_plain(dev, attrs))) {
+	if (unlikely(!setup || !is_plain(dev, attrs) || rf_must_wake_syncs(dev, access_for(direction)))) {
 		end_brief_read();
 		return map_by_request(dev, rf_buffer_phys(), size, direction, attrs);
 	}

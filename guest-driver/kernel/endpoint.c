@@ -196,7 +196,6 @@ static struct rf_group *join_group(struct rf_frontend *frontend, struct pci_dev 
 		send_membership(frontend, VIRTIO_IOMMU_T_DETACH, description.group, pdev);
 	} else {
 		group->devices[group->nr_devices++] = pdev;
-		rf_tell_of_syncs(&group->domain);
 	}
 	return group;
 }
@@ -216,6 +215,7 @@ int rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev *pdev)
 	device->is_reported = true;
 	rf_forgotten_init(&device->forgotten);
 	dev_iommu_priv_set(&pdev->dev, device);
+	rf_tell_of_syncs(&group->domain);
 	return 0;
 }
 

@@ -86,7 +86,10 @@ struct rf_device {
 	struct rf_group *group;
 	/* Its driver's, from the table. */
 	u32 traits;
-	/* The next two are covered by groups_lock. */
+	/* Set by syncs.c, and cleared by the next map of a buffer that the device can write. */
+	bool syncs_may_rest;
+	/* The next three are covered by groups_lock. This grace period began when that was set. */
+	unsigned long grace_period;
 	struct ringfence_driver report;
 	bool is_reported;
 	struct rf_forgotten forgotten;

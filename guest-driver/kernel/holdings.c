@@ -38,17 +38,19 @@ static u32 lasting_exposure(struct rf_group *group)
 void rf_holdings_report(struct rf_group *group, long dropped)
 {
 	u32 allowed = rf_settings_exposure(&group->frontend->settings) | rf_uncopied_exposure(group);
+	u32 flags = group->domain.lacks_socket_pages ? RINGFENCE_HOLDINGS_F_NO_SOCKET_PAGES : 0;
 	struct ringfence_holdings holdings = {
 		.type = cpu_to_le32(RINGFENCE_T_HOLDINGS),
 		.endpoint = cpu_to_le32(rf_endpoint_id(group->devices[0])),
 		.lasting = cpu_to_le32(lasting_exposure(group)),
+		.flags = cpu_to_le32(flags),
 		.wider = cpu_to_le64(rf_domain_buffers(&group->domain, ~allowed)),
 		.dropped = cpu_to_le64(dropped),
 	};
 
 	lockdep_assert_held(&group->frontend->groups_lock);
 	if (dropped || holdings.lasting != group->holdings.lasting ||
-	    holdings.wider != group->holdings.wider)
+	    holdings.wider != group->holdings.wider || holdings.flags != group->holdings.flags)
 		rf_request(group->frontend, &holdings, sizeof(holdings), NULL, 0);
 	group->holdings = holdings;
 }

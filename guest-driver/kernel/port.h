@@ -67,6 +67,17 @@ static inline bool rf_is_fresh(u64 phys)
 	return folio && folio_ref_count(folio) == 1 && !folio->mapping;
 }
 
+/* Takes a reference, unless the page is free or is not the first of its allocation. */
+static inline bool rf_page_try_hold(u64 pfn)
+{
+	return pfn_valid(pfn) && get_page_unless_zero(pfn_to_page(pfn));
+}
+
+static inline void rf_page_let_go(u64 pfn)
+{
+	put_page(pfn_to_page(pfn));
+}
+
 /* Zeroed pages. The first one's number, or 0. */
 static inline u64 rf_pages_alloc(unsigned int order, gfp_t gfp)
 {
@@ -78,6 +89,42 @@ static inline u64 rf_pages_alloc(unsigned int order, gfp_t gfp)
 static inline void rf_pages_free(u64 pfn, unsigned int order)
 {
 	__free_pages(pfn_to_page(pfn), order);
+}
+
+/* A socket's pages have this in their `private`, which the network stack does not use. */
+#define RF_SOCKET_PAGE_MARK 0x72696e6766656e63UL
+
+/* Zeroed pages that share one count of references. The first one's number, or 0. */
+static inline u64 rf_socket_pages_alloc(unsigned int order)
+{
+	u64 pfn = rf_pages_alloc(order, GFP_NOWAIT | __GFP_COMP | __GFP_NOMEMALLOC);
+
+	if (pfn)
+		set_page_private(pfn_to_page(pfn), RF_SOCKET_PAGE_MARK);
+	return pfn;
+}
+
+static inline void rf_socket_pages_get(u64 pfn)
+{
+	page_ref_inc(pfn_to_page(pfn));
+}
+
+/* Whether the reference from their allocation is the only one. */
+static inline bool rf_socket_pages_are_unused(u64 pfn)
+{
+	return page_ref_count(pfn_to_page(pfn)) == 1;
+}
+
+/* Gives that reference up. */
+static inline void rf_socket_pages_disown(u64 pfn)
+{
+	set_page_private(pfn_to_page(pfn), 0);
+	put_page(pfn_to_page(pfn));
+}
+
+static inline bool rf_has_plenty_of_memory(void)
+{
+	return si_mem_available() > totalram_pages() / 2;
 }
 
 /* Of a page from vzalloc(). */

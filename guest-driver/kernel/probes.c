@@ -22,6 +22,11 @@
 #endif
 #endif
 
+#if defined(CONTROL) || defined(PROBE_SOCKET_HOOK)
+#include <linux/ftrace.h>
+#include <net/sock.h>
+#endif
+
 #if __has_include("linux/balloon.h")
 #include <linux/balloon.h>
 #else
@@ -111,5 +116,11 @@ void probe(struct device *dev, struct dma_map_ops *dma_ops, struct iommu_ops *io
 #endif
 #ifdef PROBE_NETDEV_LOCK_OPS
 	(void)netdev_lock_ops;
+#endif
+#ifdef PROBE_SOCKET_HOOK
+#if !defined(CONFIG_DYNAMIC_FTRACE_WITH_ARGS) || !defined(CONFIG_INET)
+#error "there is nothing to hook, or no way to"
+#endif
+	(void)offsetof(struct sock, sk_use_task_frag);
 #endif
 }

@@ -11,7 +11,7 @@ HEADERS := $(wildcard *.h ../core/*.h ../core/*/*.h ../include/*.h)
 SANITIZE_asan-ubsan := address,undefined
 SANITIZE_tsan := thread
 
-test: $(foreach program,pages bytes,test-$(program)-asan-ubsan test-$(program)-tsan)
+test: $(foreach program,pages bytes sockets,test-$(program)-asan-ubsan test-$(program)-tsan)
 
 # Older sanitizers crash at random where the kernel randomizes addresses widely.
 test-%: $(OUT)/%
@@ -24,6 +24,9 @@ $(OUT)/pages-%: page_properties.c seeds.c $(COMMON) $(HEADERS) | $(OUT)
 	$(SANITIZED)
 
 $(OUT)/bytes-%: byte_properties.c seeds.c $(COMMON) $(HEADERS) | $(OUT)
+	$(SANITIZED)
+
+$(OUT)/sockets-%: socket_properties.c seeds.c $(COMMON) $(HEADERS) | $(OUT)
 	$(SANITIZED)
 
 $(OUT):

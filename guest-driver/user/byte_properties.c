@@ -104,6 +104,14 @@ static u32 manuals_kind(const struct rf_map_request *request)
 	return kinds & matches;
 }
 
+static void clear_by_device(struct buffer *buffer, u64 size)
+{
+	u8 *zeros = calloc(size, 1);
+
+	device(buffer, 0, size, zeros, WRITES);
+	free(zeros);
+}
+
 static void check_zeros(struct buffer *buffer, u64 offset, u64 end)
 {
 	u8 *zeros = calloc(end, 1);
@@ -127,7 +135,10 @@ static void check_place(struct buffer *buffer, const struct rf_map_request *requ
 	buffer->unmaps_late = copied & RF_RECEIVE_KINDS && request->traits & RF_UNMAPS_LATE;
 
 	check(buffer->memory[0] == (is_cleared ? 0 : filler) && buffer->memory[size - 1] == buffer->memory[0]);
-	if (copied & RF_RECEIVE_KINDS)
+	if (copied == RINGFENCE_KIND_RECEIVE_PAGES)
+		/* The slot may have earlier packets, over which the device now writes. */
+		clear_by_device(buffer, size);
+	else if (copied & RF_RECEIVE_KINDS)
 		check_zeros(buffer, 0, size);
 	else
 		device(buffer, 0, size, buffer->expected, 0);

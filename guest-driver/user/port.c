@@ -36,6 +36,37 @@ u64 rf_pages_alloc(unsigned int order, int flags)
 	return rf_pfn_of(memset(memory, 0, PAGE_SIZE << order));
 }
 
+#define SOCKET_BLOCK (8 * PAGE_SIZE)
+
+u64 rf_socket_pages_alloc(unsigned int order)
+{
+	char *memory;
+	u64 pfn;
+
+	check(PAGE_SIZE << order == SOCKET_BLOCK);
+	if (rf_memory_is_short && rf_memory_is_short())
+		return 0;
+	check(!posix_memalign((void **)&memory, SOCKET_BLOCK, 2 * SOCKET_BLOCK));
+	pfn = rf_pfn_of(memset(memory + SOCKET_BLOCK, 0, SOCKET_BLOCK));
+	atomic_set_release(rf_socket_references(pfn), 1);
+	return pfn;
+}
+
+void rf_socket_pages_disown(u64 pfn)
+{
+	if (!atomic_add_return(-1, rf_socket_references(pfn)))
+		free(phys_to_virt((pfn << PAGE_SHIFT) - SOCKET_BLOCK));
+}
+
+bool rf_watch_sockets(void)
+{
+	return true;
+}
+
+void rf_unwatch_sockets(void)
+{
+}
+
 static pthread_rwlock_t readers = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 static _Thread_local unsigned int read_depth;
 static struct rcu_head *to_free;

@@ -84,6 +84,14 @@ u64 rf_pages_alloc(unsigned int order, int flags);
 #define vzalloc(size) \
 	phys_to_virt(rf_pages_alloc(order_base_2((size) >> PAGE_SHIFT), GFP_KERNEL) << PAGE_SHIFT)
 #define vfree free
+/* A socket's pages are aligned to their size, and have their count of references ahead of them. */
+u64 rf_socket_pages_alloc(unsigned int order);
+#define rf_socket_references(pfn) ((atomic_t *)phys_to_virt((pfn) << PAGE_SHIFT) - 1)
+#define rf_socket_pages_get(pfn) atomic_add(1, rf_socket_references(pfn))
+#define rf_socket_pages_are_unused(pfn) (smp_load_acquire(&rf_socket_references(pfn)->counter) == 1)
+void rf_socket_pages_disown(u64 pfn);
+/* So that the tests meet both answers. */
+#define rf_has_plenty_of_memory() (random() & 1)
 #define rf_host_word(field) (&(field))
 #define rf_host_long(field) (&(field))
 
@@ -104,6 +112,8 @@ extern _Thread_local bool rf_cpu_is_in_interrupt, rf_pages_are_pinned, rf_pages_
 #define rf_is_pinned(phys) rf_pages_are_pinned
 #define rf_is_user_data(phys) rf_pages_are_user_data
 #define rf_is_fresh(phys) (!rf_pages_are_pinned && !rf_pages_are_user_data)
+#define rf_page_try_hold(pfn) false
+#define rf_page_let_go(pfn) ((void)(pfn))
 #define __percpu
 #define raw_smp_processor_id() rf_cpu
 #define per_cpu_ptr(pointer, cpu) ((typeof(pointer))((char *)(pointer) + (cpu) * RF_PER_CPU_STRIDE))
@@ -112,6 +122,7 @@ extern _Thread_local bool rf_cpu_is_in_interrupt, rf_pages_are_pinned, rf_pages_
 	typeof(variable) *own = per_cpu_ptr(&(variable), rf_cpu); \
 	__atomic_store_n(own, *own + (n), __ATOMIC_RELAXED); \
 })
+#define this_cpu_read(variable) (*per_cpu_ptr(&(variable), rf_cpu))
 #define alloc_percpu(type) __alloc_percpu(sizeof(type), 0)
 #define __alloc_percpu(size, align) kcalloc(RF_CPUS, RF_PER_CPU_STRIDE, GFP_KERNEL)
 #define free_percpu free
@@ -150,6 +161,24 @@ void rf_note_lock(const void *lock);
 #define atomic_set_release(atomic, value) smp_store_release(&(atomic)->counter, value)
 #define atomic_add(n, atomic) __atomic_fetch_add(written(&(atomic)->counter), n, __ATOMIC_RELAXED)
 #define atomic_try_cmpxchg(atomic, old, new) try_cmpxchg(&(atomic)->counter, old, new)
+
+static inline bool atomic_inc_unless_negative(atomic_t *atomic)
+{
+	int old = atomic_read(atomic);
+
+	while (old >= 0 && !atomic_try_cmpxchg(atomic, &old, old + 1))
+		;
+	return old >= 0;
+}
+
+static inline int atomic_dec_if_positive(atomic_t *atomic)
+{
+	int old = atomic_read(atomic);
+
+	while (old > 0 && !atomic_try_cmpxchg(atomic, &old, old - 1))
+		;
+	return old - 1;
+}
 
 static inline bool test_and_set_bit_lock(u64 bit, unsigned long *bits)
 {

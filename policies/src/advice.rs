@@ -39,7 +39,7 @@ impl Policy {
         }
         tuned.settings.maps = Maps::Auto;
         all.extend((tuned.settings != self.settings).then_some(tuned));
-        if self.copies_by_table() && load.maps_in_place > 0 {
+        if self.can_copy_more() && load.maps_in_place > 0 {
             let settings = Settings { copy: Copies::All, ..self.settings.clone() };
             all.push(Self { settings, ..Self::new(self.definition) });
         }
@@ -49,7 +49,7 @@ impl Policy {
     /// As [`Self::loses_with`], where a buffer that is not copied has only `single-use`'s protection.
     pub fn loses_for(&self, other: &Self, uncopied: Uncopied) -> Vec<Hazard> {
         let in_place = Self::new(&catalog::VIRTIO_SPEC);
-        let (ours, theirs) = (self.copies_by_table(), other.copies_by_table());
+        let (ours, theirs) = (self.can_copy_more(), other.can_copy_more());
         let from = if ours && uncopied.is_all { &in_place } else { self };
         from.loses_with(if theirs && !ours && uncopied.is_any { &in_place } else { other })
     }
@@ -100,9 +100,24 @@ fn a_deferred_unmap_gives_up_what_the_strict_one_stops() {
         let [from, to] = [from, to].map(|it| it.parse::<Policy>().unwrap());
         from.loses_with(&to)
     };
-    let late = [Hazard::BadDevice, Hazard::NextOwner];
+    let late = [Hazard::BadDevice, Hazard::NextOwner, Hazard::SocketBytes];
     assert_eq!(lost("single-use", "shared,invalidation=deferred"), late);
     assert_eq!(lost("shared,invalidation=deferred", "persistent"), late);
     assert_eq!(lost("single-use", "bounce"), []);
+    assert_eq!(lost("single-use", "recycle"), [Hazard::SocketBytes]);
     assert_eq!(lost("software", "bounce"), [Hazard::InvalidUse]);
+}
+
+#[test]
+fn recycle_is_expected_to_save_the_copies_of_bulk_data_but_not_those_of_files() {
+    let [bounce, recycle] = ["bounce", "recycle"].map(|it| it.parse::<Policy>().unwrap());
+    let saves = |load: Load| {
+        let copies = |it: &Policy| it.expected_cost(&load, &bounce, Default::default()).copies;
+        copies(&recycle) < copies(&bounce) / 10.0
+    };
+    let sent = |maps_out| Load { maps_out, bytes_out: 1 << 30, ..Load::default() };
+    let received =
+        |maps_in| Load { maps_in, packets_in: 1 << 20, bytes_in: 1 << 30, ..Load::default() };
+    assert!(saves(sent(1 << 16)) && saves(received(256)));
+    assert!(!saves(sent(1 << 18)) && !saves(received(1 << 19)));
 }

@@ -3,9 +3,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Copies, Policy};
+use crate::{Copies, Key, Policy};
 
 const SHARED: &str = "a process shares them with the device and never syncs";
+const RECYCLED: &str = "receive pages are copied only if the driver does not recycle them, and ";
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -111,9 +112,21 @@ impl Policy {
         self.definition.copies() && self.settings.copy == Copies::Known
     }
 
+    /// Whether `copy=all` would change what it copies.
+    pub fn can_copy_more(&self) -> bool {
+        self.copies_by_table() && self.definition.keys.contains(&Key::Copy)
+    }
+
     /// For a driver with this row of the table. `None` if the policy copies nothing.
     pub fn copying_for(&self, row: &Copying) -> Option<Copying> {
         let Copying { mut copied, mut in_place, mut reason, maps_in_place } = row.clone();
+        let is_page =
+            |it: &BufferKind| matches!(it, BufferKind::ReceivePages | BufferKind::XdpPages);
+        if self.definition.recycles() && copied.iter().any(is_page) {
+            in_place.extend(copied.iter().copied().filter(is_page));
+            copied.retain(|it| !is_page(it));
+            reason.insert_str(0, RECYCLED);
+        }
         in_place.push(BufferKind::Other);
         if !self.copies_by_table() {
             copied.append(&mut in_place);

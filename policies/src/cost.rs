@@ -10,7 +10,7 @@ const EXIT: f64 = 27_000.0;
 const ROUND_TRIP: f64 = 45_000.0;
 /// One mapping that the host makes or removes.
 const HOST_CHANGE: f64 = 4_700.0;
-const COPIED_BYTE: f64 = 0.082;
+const COPIED_BYTE: f64 = 0.038;
 /// The frontend's work for a buffer, where all RAM is mapped and elsewhere.
 const DIRECT_BUFFER: f64 = 120.0;
 const BUFFER: f64 = 300.0;
@@ -26,6 +26,11 @@ const RECEIVE_BATCH: f64 = 16.0;
 const CHECKED_RECEIVE_BATCH: f64 = 3.0 * RECEIVE_BATCH;
 /// The part of socket buffers whose pages have not come back by the next flush.
 const SOCKET_MISSES: f64 = 0.03;
+
+/// The mean size of the buffers that send a file.
+const FILE_BUFFERS: std::ops::Range<u64> = 3000..6000;
+/// As in the frontend's store of recycled pages.
+const PACKETS_TO_PAY_FOR_A_PAGE: u64 = 512;
 
 /// What a tenant has done in some time. `out` is towards its devices.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
@@ -120,10 +125,17 @@ impl Load {
         }
     }
 
+    /// The parts of the bytes, out and in, that are in a bulk sender's pages or in recycled ones.
+    fn recycled_parts(&self) -> [f64; 2] {
+        let is_bulk = self.bytes_out / self.maps_out.max(1) >= FILE_BUFFERS.end;
+        let is_recycled = self.maps_in.saturating_mul(PACKETS_TO_PAY_FOR_A_PAGE) < self.packets_in;
+        [is_bulk, is_recycled].map(f64::from)
+    }
+
     /// A file is sent page by page, and a disk's buffers are pages too. Those seldom come back soon.
     fn is_of_file_pages(&self) -> bool {
         let mean = self.bytes_out / self.maps_out.max(1);
-        self.bytes() == 0.0 || (3000..6000).contains(&mean)
+        self.bytes() == 0.0 || FILE_BUFFERS.contains(&mean)
     }
 }
 
@@ -209,7 +221,11 @@ impl Policy {
                 };
                 let [part_out, part_in] = self.parts_in_place(load, counted_under, setting);
                 let in_place = part_out * load.maps_out as f64 + part_in * load.maps_in as f64;
-                let copied = (1.0 - part_out) * going as f64 + (1.0 - part_in) * coming;
+                let [kept_out, kept_in] = load
+                    .recycled_parts()
+                    .map(|it| if self.definition.recycles() { it } else { 0.0 });
+                let copied = (1.0 - part_out) * (1.0 - kept_out) * going as f64
+                    + (1.0 - part_in) * (1.0 - kept_in) * coming;
                 [2.0 * in_place, 2.0 * in_place, copied]
             }
             Reach::Mapped => {

@@ -19,6 +19,8 @@ pub enum Hazard {
     NeighbourRead,
     /// The device writes the `skb_shared_info` behind a packet, in a page that stays mapped.
     SharedInfo,
+    /// The device reads a socket's outgoing bytes before the driver maps them, or after their unmap.
+    SocketBytes,
 }
 
 impl Hazard {
@@ -30,6 +32,7 @@ impl Hazard {
         Self::NextOwner,
         Self::NeighbourRead,
         Self::SharedInfo,
+        Self::SocketBytes,
     ];
 
     pub fn name(self) -> &'static str {
@@ -41,6 +44,7 @@ impl Hazard {
             Self::NextOwner => "a freed page's next owner",
             Self::NeighbourRead => "reading a neighbour",
             Self::SharedInfo => "writing skb_shared_info",
+            Self::SocketBytes => "reading a socket's bytes early or again",
         }
     }
 }
@@ -57,6 +61,16 @@ pub enum Reach {
     Checked,
 }
 
+/// Which buffers a device gets as copies, in pools that stay mapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pooled {
+    Nothing,
+    /// All that are safe to copy.
+    Copies,
+    /// The same, except a bulk sender's pages and the receive pages that a driver recycles.
+    WhatIsNotRecycled,
+}
+
 /// The fixed facts of one policy.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Definition {
@@ -69,6 +83,7 @@ pub struct Definition {
     pub pins: &'static str,
     pub exits: &'static str,
     pub reach: Reach,
+    pub pooled: Pooled,
     /// The most that any of its buffers exposes, with the default granule.
     pub exposes: Exposure,
     /// Whether a map can cancel its page's queued unmap, and then needs nothing of the host.
@@ -80,7 +95,11 @@ pub struct Definition {
 impl Definition {
     /// Whether the guest maps pools, in which its devices get copies of buffers.
     pub fn copies(&self) -> bool {
-        self.reach == Reach::Mapped && !self.exposes.contains(Exposure::PAGES)
+        self.pooled != Pooled::Nothing
+    }
+
+    pub fn recycles(&self) -> bool {
+        self.pooled == Pooled::WhatIsNotRecycled
     }
 
     /// Whether what it has mapped stays so for reuse, up to a cap.

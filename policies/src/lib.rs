@@ -26,7 +26,7 @@ pub use budget::{FitError, HostResources, PinLimit, PinLimiter};
 pub use catalog::POLICIES;
 pub use copying::{BufferKind, Copying, Uncopied};
 pub use cost::{Cost, Load, Setting};
-pub use definition::{Definition, Hazard, Reach};
+pub use definition::{Definition, Hazard, Pooled, Reach};
 pub use doorbell_choice::DoorbellChoice;
 pub use limits::{Limits, NotAllowed};
 pub use negotiation::{Guest, InForce};

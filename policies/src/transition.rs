@@ -70,7 +70,8 @@ impl Policy {
     }
 
     pub(crate) fn always_stops(&self, fault: Hazard) -> bool {
-        let needs_flush = matches!(fault, Hazard::BadDevice | Hazard::NextOwner);
+        let needs_flush =
+            matches!(fault, Hazard::BadDevice | Hazard::NextOwner | Hazard::SocketBytes);
         self.definition.stops.contains(&fault) && !(needs_flush && self.defers_unmaps())
     }
 
@@ -92,6 +93,9 @@ fn only_a_narrower_policy_drains_and_only_checked_descriptors_restart() {
         ("persistent,granule=2M", "direct-map", Live, false),
         ("software", "software,max_pinned=8M,idle=1s", Live, false),
         ("bounce,copy=all", "bounce", Live, false),
+        ("bounce", "recycle", Live, false),
+        ("recycle", "single-use", Live, false),
+        ("recycle", "bounce", Drain, false),
         ("single-use", "bounce", Drain, false),
         ("bounce", "bounce,copy=all", Drain, false),
         ("persistent,granule=2M", "persistent", Drain, true),

@@ -236,6 +236,12 @@ COMMAND(is_limited)
 	return dma_addressing_limited(edu->dev);
 }
 
+/* address */
+COMMAND(needs_sync)
+{
+	return dma_need_sync(edu->dev, arg[0]);
+}
+
 /* address: as amdgpu's debugfs does it. */
 COMMAND(translate)
 {
@@ -271,5 +277,5 @@ const struct edu_command edu_imitations[] = {
 	ENTRY(make_rings), ENTRY(fill_rings), ENTRY(turn_rings), ENTRY(ring_address),
 	ENTRY(empty_rings), ENTRY(pin_region), ENTRY(page_phys),
 	ENTRY(register), ENTRY(deregister), ENTRY(map_resource), ENTRY(best_size), ENTRY(largest_size),
-	ENTRY(is_limited), ENTRY(translate), ENTRY(page_in), {}
+	ENTRY(is_limited), ENTRY(needs_sync), ENTRY(translate), ENTRY(page_in), {}
 };

@@ -60,7 +60,13 @@ impl Guest {
         let (code, reports) =
             crate::host::ringfence(&format!("policy set {} {policy} --timeout 150s", self.name));
         assert_eq!(code, 0, "{reports}\n{}", self.try_sh("dmesg | tail -n 30").1);
-        assert_eq!(self.status().text("policy_in_force"), reports[0]["to"].as_str());
+        let status = self.status();
+        assert_eq!(
+            status.text("policy_in_force"),
+            reports[0]["to"].as_str(),
+            "{}",
+            status.0["reason"]
+        );
         reports[0]["pause_ms"].as_u64().unwrap()
     }
 

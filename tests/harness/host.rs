@@ -11,6 +11,8 @@ pub const EDU: &str = "0000:00:05.0";
 pub const SECOND_EDU: &str = "0000:00:06.0";
 /// Two functions in one IOMMU group.
 pub const EDU_PAIR: [&str; 2] = ["0000:00:07.0", "0000:00:07.1"];
+/// A virtio NIC and an edu device in one IOMMU group, so that the second can go wherever the NIC can.
+pub const NIC_WITH_EDU: [&str; 2] = ["0000:00:16.0", "0000:00:16.1"];
 /// A device that exists while [`make_virtual_function`] lasts.
 pub const IGB_VF: &str = "0000:00:13.0";
 /// A virtio-serial device with 32 MSI-X vectors.

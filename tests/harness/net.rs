@@ -41,7 +41,8 @@ pub struct Nic<'a> {
 impl<'a> Nic<'a> {
     /// Returns once the peer answers. Only one NIC of a guest may be up, or the route is unclear.
     pub fn up(guest: &'a Guest, host_address: &str) -> Self {
-        let between = if host_address == host::VIRTIO_NET { "virtio*/" } else { "" };
+        let is_virtio = [host::VIRTIO_NET, host::NIC_WITH_EDU[0]].contains(&host_address);
+        let between = if is_virtio { "virtio*/" } else { "" };
         let net = format!("{}/{between}net", guest.sysfs(host_address));
         let interface = guest.sh(&format!("until ls {net} 2>/dev/null; do sleep 0.2; done"));
         let address = match host_address {

@@ -213,7 +213,7 @@ impl Driver {
 
     pub fn report(&self, endpoint: u32, lasting: u32, wider: u64, dropped: u64) -> u8 {
         let r#type = wire::T_HOLDINGS.into();
-        self.send(wire::Holdings { r#type, endpoint, lasting, reserved: 0, wider, dropped })
+        self.send(wire::Holdings { r#type, endpoint, lasting, flags: 0, wider, dropped })
     }
 
     /// Names the endpoint's driver. `copied` and `in_place` are bits of the wire protocol.

@@ -23,7 +23,7 @@ pub const DISTURBANCES: [Disturbance; 9] = [
 ];
 
 /// Short idle times and small caps keep the caches turning over.
-const POLICIES: [&str; 11] = [
+const POLICIES: [&str; 13] = [
     "direct-map",
     "single-use",
     "single-use,invalidation=deferred",
@@ -35,6 +35,8 @@ const POLICIES: [&str; 11] = [
     "software,idle=1s",
     "bounce",
     "bounce,idle=1s",
+    "recycle",
+    "recycle,idle=1s",
 ];
 
 fn switch(tenant: &mut Tenant) {

@@ -4,13 +4,12 @@
  * mapped in place and unmapped strictly, which is right for every driver. The choice does not
  * depend on the load, or a driver's fault would come and go.
  */
+#include "bounce.h"
 #include "../catalog.h"
 #include "../map.h"
 #include "../stores/coherent.h"
 #include "../stores/own.h"
 #include "../stores/pools.h"
-
-enum { POOLS, IN_PLACE };
 
 /* RDMA's registrations and AF_XDP's frames, which a process reads and writes as it likes. */
 static bool is_shared(const struct rf_map_request *request, const struct rf_segment *segment)
@@ -24,7 +23,7 @@ static u64 map_in_place(struct rf_store *const *stores, struct rf_txn *txn,
 {
 	rf_count(txn->domain->link, in_place, 1);
 	this_cpu_add(*txn->domain->maps_in_place, 1);
-	return rf_own_map(stores[IN_PLACE], txn, request, segment);
+	return rf_own_map(stores[RF_BOUNCE_IN_PLACE], txn, request, segment);
 }
 
 static u64 map_copy(struct rf_store *const *stores, struct rf_txn *txn,
@@ -36,12 +35,11 @@ static u64 map_copy(struct rf_store *const *stores, struct rf_txn *txn,
 		rf_txn_commit(txn);
 	if (txn->error)
 		return 0;
-	return rf_copy_map(stores[POOLS], txn, request, segment,
+	return rf_copy_map(stores[RF_BOUNCE_POOLS], txn, request, segment,
 			   request->traits | (starts_empty ? RF_STARTS_EMPTY : 0));
 }
 
-/* A new receive page still holds what its last owner left there. */
-static void clear_if_fresh(struct rf_txn *txn, const struct rf_segment *segment)
+void rf_clear_if_fresh(struct rf_txn *txn, const struct rf_segment *segment)
 {
 	if (!rf_is_fresh(segment->phys))
 		return;
@@ -61,14 +59,14 @@ static u64 map(struct rf_store *const *stores, struct rf_txn *txn,
 	known_safe = kind & rf_copied_kinds(request->traits);
 	/* Even a copy that starts empty gets the page's bytes, when XDP's pool syncs all of it. */
 	if (kind & RF_RECYCLED_KINDS && known_safe != RINGFENCE_KIND_RECEIVE_PAGES)
-		clear_if_fresh(txn, segment);
+		rf_clear_if_fresh(txn, segment);
 	if (known_safe || copies_all)
 		return map_copy(stores, txn, request, segment, known_safe & RF_RECEIVE_KINDS);
 	return map_in_place(stores, txn, request, segment);
 }
 
-static u64 map_by_table(struct rf_store *const *stores, struct rf_txn *txn,
-			const struct rf_map_request *request, const struct rf_segment *segment)
+u64 rf_bounce_map(struct rf_store *const *stores, struct rf_txn *txn,
+		  const struct rf_map_request *request, const struct rf_segment *segment)
 {
 	return map(stores, txn, request, segment, false);
 }
@@ -89,10 +87,11 @@ static __always_inline u64 map_received(struct rf_store *const *stores, u64 phys
 					u32 access, u64 dma_mask, u32 traits)
 {
 	/* XDP's pages have to be cleared, and so go the long way. */
-	if (likely(traits & rf_nic_kind(traits, access, phys) & ~RINGFENCE_KIND_XDP_PAGES))
-		return rf_copy_map_plain(stores, phys, size, access, dma_mask,
-					 traits | RF_STARTS_EMPTY);
-	return rf_map_plain(stores, phys, size, access, dma_mask, traits);
+	if (unlikely(!(traits & rf_nic_kind(traits, access, phys) & ~RINGFENCE_KIND_XDP_PAGES)))
+		return rf_map_plain(stores, phys, size, access, dma_mask, traits);
+	if (access == VIRTIO_IOMMU_MAP_F_WRITE)
+		return rf_copy_map_received(stores, phys, size, access, dma_mask, traits);
+	return rf_copy_map_plain(stores, phys, size, access, dma_mask, traits | RF_STARTS_EMPTY);
 }
 
 /* Apart, so that the other directions need no stack. */
@@ -103,15 +102,15 @@ static noinline u64 map_both_ways(struct rf_store *const *stores, u64 phys, u64 
 }
 
 /* The short way is for a NIC's packets. */
-static u64 map_plain_by_table(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
-			      u64 dma_mask, u32 traits)
+u64 rf_bounce_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
+			u64 dma_mask, u32 traits)
 {
 	if (access == VIRTIO_IOMMU_MAP_F_WRITE)
 		return map_received(stores, phys, size, access, dma_mask, traits);
 	if (access != VIRTIO_IOMMU_MAP_F_READ)
 		return map_both_ways(stores, phys, size, access, dma_mask, traits);
 	if (likely(traits & rf_nic_kind(traits, access, phys) && !needs_placing(traits, size)))
-		return rf_copy_map_plain(stores, phys, size, access, dma_mask, traits);
+		return rf_copy_map_sent(stores, phys, size, access, dma_mask, traits);
 	return rf_map_plain(stores, phys, size, access, dma_mask, traits);
 }
 
@@ -120,7 +119,7 @@ static u64 map_plain_copying_all(struct rf_store *const *stores, u64 phys, u64 s
 {
 	if (access != RF_BOTH_WAYS && !(traits & ~RF_SKIPS_SYNC))
 		return rf_copy_map_plain(stores, phys, size, access, dma_mask, traits);
-	return map_plain_by_table(stores, phys, size, access, dma_mask, traits);
+	return rf_bounce_map_plain(stores, phys, size, access, dma_mask, traits);
 }
 
 /* With copy=all, the operator vouches for the driver. It then gets what swiotlb would give it. */
@@ -129,7 +128,7 @@ static const struct rf_policy copying_all = {
 	.id = RINGFENCE_POLICY_BOUNCE,
 	.is_strict = true,
 	.coherent = { &rf_coherent },
-	.stores = { [POOLS] = { &rf_pools }, [IN_PLACE] = { &rf_own } },
+	.stores = { [RF_BOUNCE_POOLS] = { &rf_pools }, [RF_BOUNCE_IN_PLACE] = { &rf_own } },
 	.map = map_copying_all,
 	.map_plain = map_plain_copying_all,
 };
@@ -139,8 +138,11 @@ const struct rf_policy rf_policy_bounce = {
 	.id = RINGFENCE_POLICY_BOUNCE,
 	.is_strict = true,
 	.coherent = { &rf_coherent },
-	.stores = { [POOLS] = { &rf_pools }, [IN_PLACE] = { &rf_own, RINGFENCE_EXPOSES_UNCOPIED } },
-	.map = map_by_table,
-	.map_plain = map_plain_by_table,
+	.stores = {
+		[RF_BOUNCE_POOLS] = { &rf_pools },
+		[RF_BOUNCE_IN_PLACE] = { &rf_own, RINGFENCE_EXPOSES_UNCOPIED },
+	},
+	.map = rf_bounce_map,
+	.map_plain = rf_bounce_map_plain,
 	.copying_all = &copying_all,
 };

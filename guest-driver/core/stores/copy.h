@@ -10,6 +10,8 @@ u64 rf_copy_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_
 		const struct rf_segment *segment, u32 traits);
 /* For a policy whose first store is the pools, and a buffer that needs no offset and no padding. */
 rf_plain_map rf_copy_map_plain;
+/* The same for a buffer that the device only reads, and for an empty one that it only writes. */
+rf_plain_map rf_copy_map_sent, rf_copy_map_received;
 void rf_copy_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,
 		   bool skip_sync);
 void rf_copy_unmap_one(struct rf_store *store, u64 address, u64 size, bool skip_sync);

@@ -1,14 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "own.h"
 
-struct own {
-	struct rf_store store;
-	struct rf_allocator *allocator;
-};
-
-static struct own *self(struct rf_store *store)
+static struct rf_own *self(struct rf_store *store)
 {
-	return container_of(store, struct own, store);
+	return container_of(store, struct rf_own, store);
 }
 
 u64 rf_own_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_request *request,
@@ -26,39 +21,38 @@ u64 rf_own_map(struct rf_store *store, struct rf_txn *txn, const struct rf_map_r
 	return rf_store_hold(store, rf_address_in(io_page, segment));
 }
 
-static void own_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,
-		      bool skip_sync)
+void rf_own_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size, bool skip_sync)
 {
 	rf_flush_add(txn, address >> PAGE_SHIFT, rf_pages_of(address, size), NULL,
 		     self(store)->allocator);
 }
 
-static void own_reclaim(struct rf_store *store)
+void rf_own_reclaim(struct rf_store *store)
 {
 	rf_flush_and_drain(store->domain, self(store)->allocator);
 }
 
-static unsigned long own_shape(const struct rf_settings *settings)
+unsigned long rf_own_shape(const struct rf_settings *settings)
 {
 	return (unsigned long)settings->allocator;
 }
 
-static int own_start(struct rf_store *store, const struct rf_settings *settings)
+int rf_own_start(struct rf_store *store, const struct rf_settings *settings)
 {
 	self(store)->allocator = settings->allocator->create(&store->owner);
 	return self(store)->allocator ? 0 : -ENOMEM;
 }
 
-static void own_stop(struct rf_store *store)
+void rf_own_stop(struct rf_store *store)
 {
 	rf_allocator_destroy(self(store)->allocator);
 }
 
 const struct rf_store_ops rf_own = {
-	.size = sizeof(struct own),
-	.shape = own_shape,
-	.start = own_start,
-	.stop = own_stop,
-	.unmap = own_unmap,
-	.reclaim = own_reclaim,
+	.size = sizeof(struct rf_own),
+	.shape = rf_own_shape,
+	.start = rf_own_start,
+	.stop = rf_own_stop,
+	.unmap = rf_own_unmap,
+	.reclaim = rf_own_reclaim,
 };

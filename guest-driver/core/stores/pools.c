@@ -29,6 +29,11 @@ static void pools_sweep(struct rf_store *store, bool ages)
 		rf_spares_keep(pools, store->is_retired ? 0 : pools->cap);
 }
 
+static bool pools_sync_received(struct rf_store *store)
+{
+	return rf_pools_have_writable_chunks(rf_pools_of(store));
+}
+
 /* At least a chunk for each direction. */
 static u32 pages_of(const struct rf_pools *pools, u64 granules)
 {
@@ -75,6 +80,7 @@ const struct rf_store_ops rf_pools = {
 	.start = pools_start,
 	.tune = pools_tune,
 	.sweep = pools_sweep,
+	.syncs_received = pools_sync_received,
 	.stop = pools_stop,
 	.unmap = rf_copy_unmap,
 	.unmap_one = rf_copy_unmap_one,

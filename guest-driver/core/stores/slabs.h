@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Where the granule is larger than a chunk, pools cut their chunks from slabs. A slab is one
- * granule of memory in one mapping. It belongs to one lane, whose lock covers it.
+ * Large pools cut their chunks from slabs, and so do all pools where the granule is larger than a
+ * chunk. A slab is a huge page, or one granule, in one mapping. Its lane's lock covers it.
  */
 #ifndef RF_SLABS_H
 #define RF_SLABS_H

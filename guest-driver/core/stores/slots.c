@@ -106,6 +106,48 @@ u32 rf_pools_busy_pages(struct rf_pools *pools)
 	return pages;
 }
 
+static bool is_writable(struct rf_pools *pools, unsigned int lane, const struct rf_pool *pool)
+{
+	return ((pool - pools->lanes[lane].pools) % RF_ACCESS_KINDS + 1) & VIRTIO_IOMMU_MAP_F_WRITE;
+}
+
+bool rf_pools_have_writable_chunks(struct rf_pools *pools)
+{
+	/* Spares are only in the lists, and the chunks of single large buffers only in the counts. */
+	for_each_pool(pool, lane, pools)
+		if (is_writable(pools, lane, pool) && READ_ONCE(pool->first))
+			return true;
+	return atomic_read(&pools->pages_by_access[VIRTIO_IOMMU_MAP_F_WRITE - 1]) ||
+	       atomic_read(&pools->pages_by_access[RF_BOTH_WAYS - 1]);
+}
+
+/* `found` counts the pages so far, and starts below 0 by those that are skipped. */
+static void list_pages(struct rf_pool *pool, long *found, u64 *pfns, unsigned int count)
+{
+	for (struct rf_chunk *chunk = smp_load_acquire(&pool->first);
+	     chunk && !chunk->is_spare && chunk->slot_shift >= PAGE_SHIFT && *found < count;
+	     chunk = smp_load_acquire(&chunk->next)) {
+		u64 taken = rf_chunk_all_slots(chunk) & ~READ_ONCE(chunk->free);
+
+		for (; taken && *found < count; taken &= taken - 1, ++*found)
+			if (*found >= 0)
+				pfns[*found] = READ_ONCE(chunk->slots[__ffs64(taken)].phys) >> PAGE_SHIFT;
+	}
+}
+
+unsigned int rf_pools_list_received(struct rf_pools *pools, unsigned int skip, u64 *pfns,
+				    unsigned int count)
+{
+	long found = -(long)skip;
+
+	rcu_read_lock();
+	for_each_pool(pool, lane, pools)
+		if (is_writable(pools, lane, pool))
+			list_pages(pool, &found, pfns, count);
+	rcu_read_unlock();
+	return max_t(long, found, 0);
+}
+
 /* Keeps every map away from a chunk, if it is empty. */
 static bool seal(struct rf_chunk *chunk)
 {

@@ -5,6 +5,8 @@
 
 #include "pool_tables.h"
 
+#define RF_OLDEST_CHUNKS 4
+
 static inline unsigned int rf_slot_shift_for(u64 size)
 {
 	return fls64((size - 1) | (BIT_ULL(RF_SMALLEST_SLOT_SHIFT) - 1));
@@ -39,25 +41,36 @@ static __always_inline bool rf_slot_claim(struct rf_chunk *chunk, u64 limit, uns
 	return true;
 }
 
+/* The first of `count` chunks that has a free slot, or NULL. It leaves the spares out. */
+static __always_inline struct rf_chunk *rf_slot_among(struct rf_chunk **place, unsigned int count,
+						      u64 limit, unsigned int *slot)
+{
+	for (struct rf_chunk *chunk; count-- && (chunk = smp_load_acquire(place)) && !chunk->is_spare;
+	     place = &chunk->next)
+		if (rf_slot_claim(chunk, limit, slot))
+			return chunk;
+	return NULL;
+}
+
 /*
- * Takes a slot without a lock, and returns its chunk or NULL. The oldest chunks are used first, so
- * that the ones that a burst added go idle.
+ * Takes a slot without a lock, and returns its chunk or NULL. The oldest chunks are tried first, so
+ * that the ones that a burst added go idle. A big ring frees its slots in the order in which it
+ * took them, so beyond those the search goes on from the latest.
  */
 static __always_inline struct rf_chunk *rf_slot_at_hand(struct rf_pool *pool, u64 limit,
 							unsigned int *slot)
 {
-	struct rf_chunk *chunk = smp_load_acquire(&pool->latest);
+	struct rf_chunk *latest = smp_load_acquire(&pool->latest), *chunk;
 
-	if (likely(chunk && rf_slot_claim(chunk, limit, slot)))
-		return chunk;
-	for (chunk = smp_load_acquire(&pool->first); chunk && !chunk->is_spare;
-	     chunk = smp_load_acquire(&chunk->next)) {
-		if (rf_slot_claim(chunk, limit, slot)) {
-			smp_store_release(&pool->latest, chunk);
-			return chunk;
-		}
-	}
-	return NULL;
+	if (likely(latest && rf_slot_claim(latest, limit, slot)))
+		return latest;
+	chunk = rf_slot_among(&pool->first, RF_OLDEST_CHUNKS, limit, slot);
+	if (!chunk && latest)
+		chunk = rf_slot_among(&latest->next, UINT_MAX, limit, slot);
+	chunk = chunk ?: rf_slot_among(&pool->first, UINT_MAX, limit, slot);
+	if (chunk)
+		smp_store_release(&pool->latest, chunk);
+	return chunk;
 }
 
 /* Of a pooled chunk. With its last slot back it may go, so nothing touches it afterwards. */
@@ -72,6 +85,14 @@ u64 rf_slot_take(struct rf_pools *pools, struct rf_txn *txn, const struct rf_map
 void rf_slot_give(struct rf_pools *pools, struct rf_txn *txn, struct rf_chunk *chunk, u64 address);
 /* The pages of the pooled chunks that have a buffer in them. */
 u32 rf_pools_busy_pages(struct rf_pools *pools);
+/* Whether a device may be able to write a copy. */
+bool rf_pools_have_writable_chunks(struct rf_pools *pools);
+/*
+ * Lists up to `count` whole pages that have a copy that a device can write, but for the first `skip`.
+ * Returns how many. Each may be unmapped at any time.
+ */
+unsigned int rf_pools_list_received(struct rf_pools *pools, unsigned int skip, u64 *pfns,
+				    unsigned int count);
 /* Gives back the empty chunks of at least this age, and ages the other empty ones. */
 void rf_pools_shrink(struct rf_pools *pools, unsigned int age);
 /* Gives back every chunk, whatever is in it. */

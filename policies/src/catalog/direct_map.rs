@@ -1,6 +1,6 @@
 //! All RAM is mapped and pinned for as long as the guest runs.
 
-use crate::{Definition, Exposure, Key, Reach};
+use crate::{Definition, Exposure, Key, Pooled, Reach};
 
 pub static POLICY: Definition = Definition {
     name: "direct-map",
@@ -9,6 +9,7 @@ pub static POLICY: Definition = Definition {
     pins: "all RAM",
     exits: "none",
     reach: Reach::AllRam,
+    pooled: Pooled::Nothing,
     exposes: Exposure::ALL,
     takes_back_unmaps: false,
     keys: &[Key::MaxPinned, Key::OnFault],

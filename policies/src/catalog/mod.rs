@@ -18,6 +18,7 @@ policies! {
     persistent,
     software,
     bounce,
+    recycle,
 }
 
 /// For a tenant whose policy nobody has named.

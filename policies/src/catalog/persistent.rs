@@ -1,6 +1,6 @@
 //! A page stays reachable after its last use, until the cap or its idle time evicts it.
 
-use crate::{Definition, Exposure, Hazard, Key, Reach};
+use crate::{Definition, Exposure, Hazard, Key, Pooled, Reach};
 
 pub static POLICY: Definition = Definition {
     name: "persistent",
@@ -9,6 +9,7 @@ pub static POLICY: Definition = Definition {
     pins: "the working set",
     exits: "none",
     reach: Reach::Mapped,
+    pooled: Pooled::Nothing,
     exposes: Exposure::PAGES,
     takes_back_unmaps: true,
     keys: &[

@@ -1,14 +1,15 @@
 //! A buffer is reachable from map to unmap, at an address of its own.
 
-use crate::{Definition, Exposure, Hazard, Key, Reach};
+use crate::{Definition, Exposure, Hazard, Key, Pooled, Reach};
 
 pub static POLICY: Definition = Definition {
     name: "single-use",
     wire_id: 1,
-    stops: &[Hazard::BadAddress, Hazard::BadDevice, Hazard::NextOwner],
+    stops: &[Hazard::BadAddress, Hazard::BadDevice, Hazard::NextOwner, Hazard::SocketBytes],
     pins: "what is in flight",
     exits: "per map or doorbell, and per flush",
     reach: Reach::Mapped,
+    pooled: Pooled::Nothing,
     exposes: Exposure::PAGES,
     takes_back_unmaps: false,
     keys: &[

@@ -1,6 +1,6 @@
 //! A buffer is reachable through one descriptor, which the host has checked against its grant.
 
-use crate::{Definition, Exposure, Hazard, Key, Reach};
+use crate::{Definition, Exposure, Hazard, Key, Pooled, Reach};
 
 pub static POLICY: Definition = Definition {
     name: "software",
@@ -9,6 +9,7 @@ pub static POLICY: Definition = Definition {
     pins: "the working set",
     exits: "per doorbell",
     reach: Reach::Checked,
+    pooled: Pooled::Nothing,
     exposes: Exposure::ITSELF,
     takes_back_unmaps: false,
     keys: &[Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],

@@ -125,6 +125,7 @@ mod long {
         nic.start_echo();
         let others = [
             "bounce",
+            "recycle",
             PERSISTENT,
             "persistent,granule=2M",
             "shared,invalidation=deferred",

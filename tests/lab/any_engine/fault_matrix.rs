@@ -207,8 +207,11 @@ pub fn real_dma_does_what_the_manual_says() {
 #[test]
 fn the_manual_has_every_policy_as_its_definition_has_it() {
     for definition in POLICIES {
-        let (rows, cells) = (manuals_rows(), manuals_cells(definition.name));
-        for (fault, found) in Hazard::ALL.iter().zip(cells) {
+        let rows = manuals_rows();
+        // A policy that recycles promises only what holds for a buffer in place.
+        let is_promised = |row: &&Row| row.is_in_place == definition.recycles();
+        let row = rows.iter().filter(is_promised).find(|row| row.policy == definition.name);
+        for (fault, found) in Hazard::ALL.iter().zip(&row.unwrap().cells[..7]) {
             assert!(
                 found.starts_with(cell(!definition.stops.contains(fault))),
                 "{}",

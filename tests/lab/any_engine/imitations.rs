@@ -204,7 +204,7 @@ mod long {
     fn firmware_pages_last_through_switches() {
         let guest = boot("bounce", "size=512M");
         let (edu, mut pages) = (Edu::of(&guest, EDU), Vec::new());
-        for policy in ["single-use", "shared", "persistent", "bounce", "direct-map"] {
+        for policy in ["single-use", "shared", "persistent", "bounce", "recycle", "direct-map"] {
             pages.push(edu.map(edu.alloc(1), PAGE, Direction::BothWays));
             guest.switch_to(policy);
             assert!(pages.iter().all(|page| edu.shares(page.address, page.phys)), "{policy}");

@@ -28,6 +28,7 @@ mod own_kernels;
 mod persistent;
 mod polling;
 mod recall;
+mod recycle;
 mod sandbox;
 mod selftests;
 mod software;

@@ -11,7 +11,8 @@ use ringfence_lab::{Disk, Edu, Guest, Launch, MIB};
 const SCRIPTS: [(&str, &str); 4] =
     [("ping.py", ""), ("xdp.py", "-T *ipv6 -T *adjst*"), ("hw/csum.py", ""), ("queues.py", "")];
 /// All but `software`, which needs a profile of each device.
-const POLICIES: [&str; 5] = ["bounce", "single-use", "shared", "persistent", "direct-map"];
+const POLICIES: [&str; 6] =
+    ["bounce", "recycle", "single-use", "shared", "persistent", "direct-map"];
 
 /// `None` is `iommu=off`. Huge pages keep QEMU's NICs from dropping large packets.
 fn boot(policy: Option<&str>, is_newest: bool, devices: &[&str], drivers: &str) -> Guest {

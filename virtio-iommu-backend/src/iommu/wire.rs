@@ -91,6 +91,7 @@ constants! {
         T_DRIVER: u8 = 0x87;
 
         HELLO_F_SWITCH: u32 = 1;
+        HOLDINGS_F_NO_SOCKET_PAGES: u32 = 1;
         COUNTERS_MIN_SIZE: usize = 128;
         SWITCH_BEGIN: u32 = 1;
         SWITCH_BUSY: u32 = 2;
@@ -171,7 +172,7 @@ structures! {
         most_granules: u32, ram_limit: u64, reserved1: [u8; 16],
     }
     Holdings = "ringfence_holdings" {
-        r#type: u32, endpoint: u32, lasting: u32, reserved: u32, wider: u64, dropped: u64,
+        r#type: u32, endpoint: u32, lasting: u32, flags: u32, wider: u64, dropped: u64,
     }
     Driver = "ringfence_driver" {
         r#type: u32, endpoint: u32, copied: u32, in_place: u32, maps_in_place: u64, name: [u8; 32],

@@ -93,7 +93,9 @@ mod long {
         let launch = launch.set("--memory", "size=1G").cmdline("movablecore=256M");
         let guest = launch.device(IGB).device(E1000E).boot("ringfence igb e1000e 8021q");
         guest.sh("modprobe bonding max_bonds=0");
-        for next in ["single-use", "shared", "persistent", "direct-map", "software", "bounce"] {
+        for next in
+            ["single-use", "shared", "persistent", "direct-map", "software", "recycle", "bounce"]
+        {
             let e1000e = Nic::up(&guest, E1000E);
             e1000e.drop_address();
             guest.sh(&format!("ip link set {} down", e1000e.interface));

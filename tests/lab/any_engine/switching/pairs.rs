@@ -44,7 +44,8 @@ mod long {
 
     #[test]
     fn the_released_frontend_runs_every_policy_and_switch() {
-        switch_under_traffic(&every_pair(POLICIES.len()), true);
+        let released = POLICIES.iter().position(|it| it.name == "recycle").unwrap();
+        switch_under_traffic(&every_pair(released), true);
     }
 }
 
@@ -103,7 +104,8 @@ fn switch_under_traffic(walk: &[usize], is_released: bool) {
             assert_is_protected_or_listed(&guest, &edu, buffer, policy, way);
         }
         assert_eq!(inside_the_guest(&edu, false), manuals_cells(policy)[..7], "{policy}");
-        assert_eq!(shares_addresses(&edu), !["single-use", "software", "bounce"].contains(&policy));
+        let shares = !["single-use", "software", "bounce", "recycle"].contains(&policy);
+        assert_eq!(shares_addresses(&edu), shares);
         conversation.assert_goes_past(heard);
         from = to;
     }

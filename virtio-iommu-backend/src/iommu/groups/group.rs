@@ -35,6 +35,8 @@ pub struct Holdings {
     pub lasting: Exposure,
     /// Buffers from an earlier policy that expose more than the present one does.
     pub wider: u64,
+    /// The policy would give sockets pages that stay mapped, but the guest cannot.
+    pub lacks_socket_pages: bool,
 }
 
 pub struct Group {

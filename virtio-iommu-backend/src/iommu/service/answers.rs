@@ -179,11 +179,15 @@ impl Service {
     }
 
     fn take_holdings(&mut self, holdings: wire::Holdings) -> Result<(), Refusal> {
-        let wire::Holdings { endpoint, lasting, wider, dropped: buffers, .. } = holdings;
+        let wire::Holdings { endpoint, lasting, flags, wider, dropped: buffers, .. } = holdings;
         self.domains.ledger.counters.reports += 1;
         let (group, member) = self.domains.find(endpoint)?;
         let (group, ledger) = (&mut self.domains.groups[group], &mut self.domains.ledger);
-        group.holdings = Holdings { lasting: Exposure::from_bits_truncate(lasting), wider };
+        group.holdings = Holdings {
+            lasting: Exposure::from_bits_truncate(lasting),
+            wider,
+            lacks_socket_pages: flags & wire::HOLDINGS_F_NO_SOCKET_PAGES != 0,
+        };
         if buffers > 0 {
             let device = group.members[member].endpoint.name.clone();
             guest_warn!("the driver of {device} left {buffers} buffers mapped; they are dropped");

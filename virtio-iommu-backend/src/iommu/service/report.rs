@@ -9,6 +9,7 @@ use crate::iommu::board::Snapshot;
 use crate::iommu::status::{DeviceStatus, GuestCounters, Protection};
 use crate::iommu::{Figures, wire};
 
+const NO_SOCKET_PAGES: &str = "the guest copies all that it sends: socket pages need Linux 6.2 or later, with CONFIG_DYNAMIC_FTRACE and kernel.ftrace_enabled=1";
 const SWITCHING: &str = "a switch is under way; count only on what both policies stop";
 
 impl Service {
@@ -56,6 +57,9 @@ impl Service {
         let is_dead = self.wants_passthrough && self.domains.mappings().next().is_none();
         let policy = policy.filter(|_| !is_dead);
         let shortfall = policy.as_ref().and_then(|policy| policy.shortfall_of(self.guest));
+        let lacks_socket_pages =
+            self.domains.groups.iter().any(|it| it.holdings.lacks_socket_pages);
+        let shortfall = shortfall.or(lacks_socket_pages.then_some(NO_SOCKET_PAGES));
         let switching = self.switches.target().map(|_| SWITCHING);
         let reason = self.advice().or(reason).or(shortfall).or(switching);
         let (ledger, groups) = (&self.domains.ledger, &self.domains.groups);

@@ -94,7 +94,7 @@ fn causes(now: &Watched) -> Vec<String> {
         causes
             .extend((count > 0).then(|| format!("{why}: {:.0} are evicted a second", rate(count))));
     }
-    if cost.exits >= NOTABLE * cost.total() && now.policy.copies_by_table() {
+    if cost.exits >= NOTABLE * cost.total() && now.policy.can_copy_more() {
         causes.extend(now.in_place.iter().map(|DeviceCopying { host_address, driver, copying }| {
             let (maps, reason) = (rate(copying.maps_in_place), &copying.reason);
             plain(&format!(
