@@ -2,8 +2,6 @@
 # The benchmark's emulated hosts, which are called TOOL-DRIVER. Each has a NIC of its own, through which it asks the peer for load.
 
 memory=8G
-# As in the benchmark's guests.
-cmdline+=' mitigations=off'
 mapfile -t cores < <(taskset -cp $$ | sed 's/.* //' | tr , '\n' | awk -F - '{ for (n = $1; n <= $NF; n++) print n }')
 taskset -cp "${cores[0]}" $$ >/dev/null
 
@@ -32,7 +30,14 @@ timed-igb)
     ;;
 timed-nvme) add_disk 3 && add_disk 4 ;;
 meter-nvme) add_disk 3 ;;
-*) add_nic "${host#*-}" nic 3 id=measured ;;
+*)
+    model=${host#*-} properties=
+    [ "$model" != virtio_net ] || model=virtio-net-pci properties=,disable-legacy=on,iommu_platform=on
+    add_nic "$model" nic 8 "id=measured$properties"
+    # Forwarded packets leave through this one, and go no further.
+    add_nic "$model" onward d "id=onward$properties"
+    ip link set onward nomaster
+    ;;
 esac
 add_nic virtio-net-pci control 2 "$by_ports"
 
@@ -44,8 +49,9 @@ if [[ $host = timed-* ]]; then
 else
     # Time is an instruction a nanosecond, so that timers come as seldom as on hardware.
     clock=(-accel "tcg,thread=single" -icount shift=0 -plugin "$share/bin/ringfence_meter,into=$share/counts")
-    # That clock cannot be read through an x2APIC. Without erms, Linux clears pages by words.
-    cpu_model+=,x2apic=off,erms=off
+    # That clock cannot be read through an x2APIC. With this family and without erms, Linux clears a page by one
+    # string instruction, as on hardware, but in words, which the emulator does faster.
+    cpu_model+=,x2apic=off,erms=off,family=16
     iommu=${iommu/eim=on/eim=off}
     cmdline+=' nokaslr isolcpus=1,2 irqaffinity=0 kvm.halt_poll_ns=0 kvm.lapic_timer_advance=0'
     # This machine's default may pace by the real clock.

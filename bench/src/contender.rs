@@ -28,7 +28,7 @@ pub enum Driver {
 pub enum Part {
     /// By the meter, all kinds of workload.
     Main,
-    /// By the meter, the basic workloads. These two are the ones that are timed.
+    /// By the meter, the headline workloads. These two are the ones that are timed.
     Beside,
     /// The basic workloads.
     Variant,
@@ -101,6 +101,7 @@ impl Contender {
             (Part::OnlyByName, Kind::Disk) => true,
             (Part::Main, _) => true,
             (Part::Cap(_), _) => kind == Kind::FileSet,
+            (Part::Beside, Kind::Heavy | Kind::Forwarding) => true,
             _ => kind == Kind::Basic,
         }
     }
@@ -133,12 +134,13 @@ const fn on_ch(part: Part, name: &'static str, policy: &'static str) -> Contende
 // A timed guest waits longer for its turn than the default idle time, and would start each trial cold.
 const PERSISTENT: &str = "persistent,idle=3600s";
 const BOUNCE: &str = "bounce,idle=3600s";
+const RECYCLE: &str = "recycle,idle=3600s";
 const SOFTWARE: &str = "software,idle=3600s";
 const SHARED_DEFERRED: &str = "shared,invalidation=deferred";
 const SINGLE_USE_DEFERRED: &str = "single-use,invalidation=deferred";
 
 #[rustfmt::skip]
-pub static CONTENDERS: [Contender; 39] = {
+pub static CONTENDERS: [Contender; 41] = {
     use Driver::{StockLazy, StockStrict};
     use Part::*;
     [
@@ -146,6 +148,7 @@ pub static CONTENDERS: [Contender; 39] = {
         embedded(Main, SECOND_BASELINE, "direct-map").with(Driver::None),
         embedded(Main, "direct-map", "direct-map").reaching(0.98, UNPROTECTED),
         embedded(Main, "persistent", PERSISTENT).reaching(0.98, UNPROTECTED),
+        embedded(Main, "recycle", RECYCLE).reaching(0.98, UNPROTECTED),
         embedded(Main, "bounce", BOUNCE).reaching(0.85, UNPROTECTED),
         embedded(Main, "software", SOFTWARE).reaching(0.6, UNPROTECTED),
         embedded(Main, "shared, deferred", SHARED_DEFERRED).reaching(0.7, UNPROTECTED),
@@ -157,6 +160,7 @@ pub static CONTENDERS: [Contender; 39] = {
 
         on_ch(Variant, "direct-map, on cloud-hypervisor", "direct-map"),
         on_ch(Beside, "persistent, on cloud-hypervisor", PERSISTENT),
+        on_ch(Beside, "recycle, on cloud-hypervisor", RECYCLE),
         on_ch(Beside, "bounce, on cloud-hypervisor", BOUNCE),
         on_ch(Variant, "software, on cloud-hypervisor", SOFTWARE),
         on_ch(Beside, "shared, deferred, on cloud-hypervisor", SHARED_DEFERRED),

@@ -45,21 +45,26 @@ impl Job {
         println!("{}", done as f64 / start.elapsed().as_secs_f64());
     }
 
-    fn through_the_kernel(&self, writes: bool) {
+    fn through_the_kernel(&self, writes: bool, bytes: u64) {
         let mut options = File::options();
         let options = options.read(true).write(writes).custom_flags(libc::O_DIRECT);
         let (disk, page) = (options.open("/dev/nvme0n1").unwrap(), PAGE as usize);
-        let mut memory = vec![1; POOL as usize + page];
+        // The dearest buffer has no two adjacent pages. So the even ones get their memory first.
+        rustix::thread::disable_transparent_huge_pages(true).unwrap();
+        let mut memory = vec![0; POOL as usize + page];
+        for start in [0, page] {
+            memory[start..].iter_mut().step_by(2 * page).for_each(|byte| *byte = 1);
+        }
         let first = memory.as_ptr().align_offset(page);
         let mut transfer = |turn: u64, block: u64| {
-            let buffer = &mut memory[first + (turn * PAGE % POOL) as usize..][..page];
+            let buffer = &mut memory[first + (turn * bytes % POOL) as usize..][..bytes as usize];
             match writes {
                 true => disk.write_all_at(buffer, block * PAGE).unwrap(),
                 false => disk.read_exact_at(buffer, block * PAGE).unwrap(),
             }
         };
         // So that the measured requests find every page of the pool used before.
-        (0..POOL / PAGE).for_each(|turn| transfer(turn, turn));
+        (0..POOL / bytes).for_each(|turn| transfer(turn, turn));
         self.repeat(transfer);
     }
 
@@ -90,7 +95,7 @@ impl Job {
 
     pub fn run(&self) {
         match self.workload.disk.expect("name a workload of a disk") {
-            DiskJob::ThroughTheKernel { writes } => self.through_the_kernel(writes),
+            DiskJob::ThroughTheKernel { writes, bytes } => self.through_the_kernel(writes, bytes),
             DiskJob::InUserSpace { page_size, maps } => self.in_user_space(page_size, maps),
         }
     }

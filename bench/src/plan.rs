@@ -118,6 +118,7 @@ impl Plan {
         };
         let can_run = |it: &&Workload| {
             it.needs_a_disk() == self.has_disks()
+                && (it.kind != Kind::Forwarding || self.devices.len() > 1)
                 && (it.kind != Kind::DiskInUserSpace || who.driver != Driver::None)
         };
         WORKLOADS.iter().filter(is_wanted).filter(can_run).collect()

@@ -17,6 +17,7 @@ use crate::workload::{self, FILES, Kind, Length, Speed, Workload};
 pub const MEMORY_MIB: u32 = 320;
 /// The guest's second GiB becomes one page.
 const MEMORY_FOR_A_GIGANTIC_PAGE_MIB: u32 = 2304;
+const MEMORY_FOR_BIG_RINGS_MIB: u32 = 640;
 /// A disk is the guest's only PCI device of this class.
 const DISK: &str = "$(dirname $(grep -l 0x010802 /sys/bus/pci/devices/*/class))";
 const AWAIT_DISK: &str = "until [ -e /dev/nvme0n1 ]; do sleep 0.1; done";
@@ -30,14 +31,13 @@ pub struct Launched {
     pub seconds_to_first_packet: f64,
 }
 
-/// The figures were taken without these two defaults of the distribution.
-const LEAN_GUEST: &str = "mitigations=off init_on_alloc=0";
-
 pub struct Running<'a> {
     pub plan: &'a Plan,
     pub contender: &'static Contender,
     pub guest: Guest,
     pub device: &'a str,
+    /// That one, and for forwarding the next.
+    devices: &'a [String],
     address: Ipv4Addr,
 }
 
@@ -45,18 +45,18 @@ fn command(
     plan: &Plan,
     who: &Contender,
     name: &str,
-    device: &str,
+    devices: &[String],
     mib: u32,
     more: &str,
 ) -> Command {
     let (vcpus, strict) = (plan.vcpus, u8::from(who.driver == Driver::StockStrict));
-    let cmdline =
-        format!("{CMDLINE} {LEAN_GUEST} nokaslr ipv6.disable=1 iommu.strict={strict} {more}");
+    let cmdline = format!("{CMDLINE} nokaslr ipv6.disable=1 iommu.strict={strict} {more}");
     let iommu = if who.driver == Driver::None { "off" } else { "on" };
-    let machine = format!(
-        "--cpus boot={vcpus} --memory size={mib}M --serial tty --device path={},iommu={iommu}",
-        host::sysfs(device)
-    );
+    let each =
+        |flag: &dyn Fn(&str) -> String| Vec::from_iter(devices.iter().map(|it| flag(it))).join(" ");
+    let assigned = each(&|device| format!("path={},iommu={iommu}", host::sysfs(device)));
+    let machine =
+        format!("--cpus boot={vcpus} --memory size={mib}M --serial tty --device {assigned}");
     let (program, flags) = match who.vmm {
         Vmm::Ringfence { engine, policy } => (
             plan.ringfence.clone(),
@@ -69,7 +69,8 @@ fn command(
             "qemu-system-x86_64".into(),
             format!(
                 "-accel kvm -M q35 -cpu host -smp {vcpus} -m {mib}M -nodefaults -display none \
-                -name debug-threads=on -serial stdio -device virtio-iommu-pci -device vfio-pci,host={device}"
+                -name debug-threads=on -serial stdio -device virtio-iommu-pci {}",
+                each(&|device| format!("-device vfio-pci,host={device}"))
             ),
         ),
     };
@@ -97,14 +98,17 @@ impl<'a> Running<'a> {
     ) -> (Self, Launched) {
         let (name, device) = (format!("bench{slot}"), &*plan.devices[slot]);
         let address = Ipv4Addr::from(u32::from(plan.first_address) + slot as u32);
+        let has = |kind| workloads.iter().any(|it| it.kind == kind);
+        let devices = &plan.devices[slot..=slot + usize::from(has(Kind::Forwarding))];
         let (memory_mib, pages) = match workloads.iter().any(|it| it.needs_a_gigantic_page()) {
             true => (MEMORY_FOR_A_GIGANTIC_PAGE_MIB, "hugepagesz=1G hugepages=1"),
+            false if has(Kind::BigRings) => (MEMORY_FOR_BIG_RINGS_MIB, ""),
             false => (memory_mib, ""),
         };
         let (mut command, start) =
-            (command(plan, contender, &name, device, memory_mib, pages), Instant::now());
+            (command(plan, contender, &name, devices, memory_mib, pages), Instant::now());
         let guest = Guest::new(&name, Process::spawn(&mut command));
-        let running = Self { plan, contender, guest, device, address };
+        let running = Self { plan, contender, guest, device, devices, address };
         if let Some(cpu) = plan.spare_cpu().filter(|_| contender.polls()) {
             wait_until("the poller has started", || !running.threads("poller").is_empty());
             host::sh(&format!("taskset -cp {cpu} {}", running.threads("poller")));
@@ -127,8 +131,8 @@ impl<'a> Running<'a> {
             seconds_to_first_packet: start.elapsed().as_secs_f64(),
         };
         running.assert_protection();
-        running.gather_interrupts();
         running.serve(workloads);
+        running.gather_interrupts();
         (running, launched)
     }
 
@@ -163,7 +167,11 @@ impl<'a> Running<'a> {
 
     /// A contender that ran without its protection would look fast.
     fn assert_protection(&self) {
-        let device = if self.plan.has_disks() { DISK } else { "/sys/class/net/eth0/device" };
+        let device = match &*self.plan.driver {
+            "nvme" => DISK,
+            "virtio_net" => "/sys/class/net/eth0/device/..",
+            _ => "/sys/class/net/eth0/device",
+        };
         let domain = || self.guest.sh(&format!("cat {device}/iommu_group/type"));
         match self.contender.driver {
             Driver::None => {}
@@ -178,7 +186,8 @@ impl<'a> Running<'a> {
     }
 
     fn gather_interrupts(&self) {
-        for irq in fs::read_dir(format!("{}/msi_irqs", host::sysfs(self.device))).unwrap() {
+        let irqs_of = |device: &String| fs::read_dir(format!("{}/msi_irqs", host::sysfs(device)));
+        for irq in self.devices.iter().flat_map(|device| irqs_of(device).unwrap()) {
             let irq = PathBuf::from("/proc/irq").join(irq.unwrap().file_name());
             // A vector that the guest has not enabled has no such file.
             let _ = fs::write(irq.join("smp_affinity_list"), self.plan.guest_cpus());
@@ -187,7 +196,7 @@ impl<'a> Running<'a> {
 
     fn serve(&self, workloads: &[&Workload]) {
         let names = Vec::from_iter(workloads.iter().map(|it| it.name)).join(" ");
-        self.guest.sh(&format!("guest-serve {} {names}", self.address));
+        self.guest.sh(&format!("guest-serve {} {} {names}", self.address, self.plan.peer));
         if workloads.iter().any(|it| it.kind == Kind::DiskInUserSpace) {
             self.guest.load_vfio();
         }
@@ -237,6 +246,6 @@ impl Drop for Running<'_> {
         if !self.guest.process.has_ended() {
             self.guest.process.signal(Signal::KILL);
         }
-        wait_until("the device is free", || !host::is_in_use(self.device));
+        wait_until("the device is free", || !self.devices.iter().any(|it| host::is_in_use(it)));
     }
 }

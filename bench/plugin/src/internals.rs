@@ -36,7 +36,7 @@ unsafe extern "C" {
     fn gdb_get_cpu_index(cpu: CpuState) -> c_int;
     fn tcg_cflags_set(cpu: CpuState, flags: u32);
     fn object_resolve_path(path: *const c_char, is_ambiguous: *mut bool) -> *mut u8;
-    fn qdev_get_vmsd(device: *mut u8) -> &'static StateDescription;
+    fn qdev_get_vmsd(device: *mut u8) -> Option<&'static StateDescription>;
     fn dlsym(library: *mut c_void, name: *const c_char) -> Option<&'static CpuState>;
 }
 
@@ -66,19 +66,24 @@ pub fn deliver_interrupts_once(vmrun: &Instruction) {
     vmrun.on_store(forget_the_interrupt);
 }
 
-/// Turns the measured NIC's interrupt moderation off, if there is a NIC. QEMU's e1000e lets no driver
+pub fn stop_moderation() {
+    [c"/machine/peripheral/measured", c"/machine/peripheral/onward"]
+        .into_iter()
+        .for_each(stop_moderation_of);
+}
+
+/// Turns a NIC's interrupt moderation off, if there is such a NIC. QEMU's e1000e lets no driver
 /// do that, and both models interrupt again, for nothing, when the interval ends. Either lets the clock
 /// decide how much work a packet is.
-pub fn stop_moderation() {
+fn stop_moderation_of(path: &CStr) {
     // SAFETY: the layouts are those of this QEMU. The device's own description says where its registers
     // are, and each model has those named here. Another thread may read them, and can use either value.
     unsafe {
-        let nic =
-            object_resolve_path(c"/machine/peripheral/measured".as_ptr(), std::ptr::null_mut());
+        let nic = object_resolve_path(path.as_ptr(), std::ptr::null_mut());
         if nic.is_null() {
             return;
         }
-        let description = qdev_get_vmsd(nic);
+        let Some(description) = qdev_get_vmsd(nic) else { return };
         let intervals = match CStr::from_ptr(description.name).to_bytes() {
             b"e1000e" => 0xe8..0xfc,
             b"igb" => 0x1680..0x16e4,

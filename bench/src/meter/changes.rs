@@ -77,7 +77,17 @@ fn functions_that_came_went_or_copy_more_are_listed_and_noise_is_not() {
         };
         let (contender, polls, workload, counters) = Default::default();
         let functions = functions.iter().map(function).collect();
-        Metered { contender, polls, workload, functions, doorbells: 0.0, counters, pinned_bytes: 0 }
+        let (doorbells, pinned_bytes, iommu_entries) = Default::default();
+        Metered {
+            contender,
+            polls,
+            workload,
+            functions,
+            doorbells,
+            counters,
+            pinned_bytes,
+            iommu_entries,
+        }
     };
     let before = metered(&[("same", 40_000.0, 0.0), ("went", 30.0, 0.0), ("copies", 1.0, 0.0)]);
     let after = metered(&[("same", 40_001.0, 0.0), ("came", 20.0, 0.0), ("copies", 1.0, 800.0)]);

@@ -3,7 +3,7 @@
 use super::summary::Summary;
 use crate::chart::{self, Bar, Panel};
 use crate::contender::{Contender, Part};
-use crate::workload::{FILES, Kind, PAGES_IN_A_FILE};
+use crate::workload::{FILES, HEADLINES, Kind, PAGES_IN_A_FILE};
 
 fn panel(title: String, values: Vec<Option<f64>>, full: Option<f64>, decimals: usize) -> Panel {
     let full = full.unwrap_or_else(|| values.iter().flatten().copied().fold(0.0, f64::max));
@@ -23,9 +23,15 @@ pub fn costs(summary: &Summary) -> String {
     let workloads = Vec::from_iter(
         summary.workloads().filter(|it| matches!(it.kind, Kind::Basic | Kind::Disk)),
     );
-    let mut panels = Vec::from_iter(workloads.iter().map(|workload| {
-        panel(workload.name.into(), column(&|it| summary.ratio(it, workload.name)), Some(1.0), 2)
-    }));
+    let of_disks = workloads.iter().filter(|it| it.needs_a_disk());
+    let of_disks = of_disks.map(|it| (it.name, std::slice::from_ref(&it.name)));
+    let mut panels = Vec::new();
+    for (name, forms) in HEADLINES.into_iter().chain(of_disks) {
+        let ratios = column(&|it| summary.worst(it, forms)?.posted_ratio);
+        if ratios.iter().any(Option::is_some) {
+            panels.push(panel(name.into(), ratios, Some(1.0), 2));
+        }
+    }
     panels.push(panel(
         "pinned, MiB".into(),
         column(&|it| summary.pinned_mib(it, &workloads)),
@@ -41,7 +47,7 @@ pub fn costs(summary: &Summary) -> String {
         ));
     }
     let title = format!(
-        "No protection's cost over each contender's, so 1 is free. A model, from counts in emulation, on {}.",
+        "No protection's cost over each contender's, with posted interrupts: 1 is free. A model, from counts in emulation, on {}.",
         summary.driver
     );
     chart::of(&title, &rows, &panels)
@@ -54,7 +60,7 @@ pub fn reuse(summary: &Summary) -> Option<String> {
     let rows = summary.rows.iter().filter(|row| row.workload == "file-set");
     let points = Vec::from_iter(rows.filter_map(|row| {
         let Part::Cap(pages) = Contender::named(&row.contender)?.part else { return None };
-        Some((f64::from(pages) / set, [row.reuse?, row.modelled_ratios?[0]]))
+        Some((f64::from(pages) / set, [row.reuse?, row.posted_ratio?]))
     }));
     let at = |x: f64, y: f64| (x * SIZE.0, (1.0 - y) * SIZE.1);
     let mut shapes = format!("<path d='M0 0V{}H{}' fill='none' stroke='#888'/>\n", SIZE.1, SIZE.0);

@@ -24,7 +24,7 @@ pub use run::Run;
 
 use crate::{read_json, write_json};
 
-const DRIVERS: [&str; 3] = ["igb", "e1000e", "nvme"];
+const DRIVERS: [&str; 4] = ["igb", "e1000e", "virtio_net", "nvme"];
 
 fn profiles_in(folder: &Path) -> Vec<profile::Profile> {
     let files = DRIVERS.map(|driver| folder.join(format!("{driver}.json")));

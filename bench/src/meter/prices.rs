@@ -69,7 +69,13 @@ impl Prices {
             events.list().into_iter().zip(each.list()).map(|(count, each)| count * each).sum()
         };
         let instructions = work.instructions() - total(&self.instructions_within);
-        instructions + (work.bytes - total(&self.bytes_within)) * byte + total(machine)
+        let bytes = work.bytes - work.cold_bytes - total(&self.bytes_within);
+        instructions + bytes * byte + work.cold_bytes * self.byte.cold + total(machine)
+    }
+
+    /// On a host with posted interrupts, a busy unprotected guest makes no exit, and costs only its own work.
+    pub fn cost_of_guest_alone(&self, work: &Work) -> f64 {
+        work.guest + work.guest_bytes * self.byte.warm
     }
 
     pub fn costs(&self, work: &Work) -> [f64; 4] {
@@ -88,4 +94,5 @@ fn an_exit_that_does_nothing_costs_its_price_and_no_more() {
     let copy = Work { guest: 7.0, bytes: 1000.0, spinning: 99.0, ..Work::default() };
     let [warm, cold] = [PRICES.byte.warm, PRICES.byte.cold].map(|price| 7.0 + 1000.0 * price);
     assert_eq!(PRICES.costs(&copy), [warm, cold, warm, cold]);
+    assert_eq!(PRICES.costs(&Work { cold_bytes: 1000.0, ..copy }), [cold; 4]);
 }

@@ -54,6 +54,7 @@ pub struct Metered {
     pub doorbells: f64,
     pub counters: BTreeMap<String, f64>,
     pub pinned_bytes: u64,
+    pub iommu_entries: usize,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -171,6 +172,7 @@ impl Profiling {
             doorbells: doorbells as f64 / units,
             counters: counters.map(|(name, count)| (name.clone(), *count as f64 / units)).collect(),
             pinned_bytes: measurement.pinned_bytes,
+            iommu_entries: measurement.iommu_entries,
         }
     }
 
@@ -179,10 +181,13 @@ impl Profiling {
             Some(shared) => self.share.join(shared),
             None => self.root.join(&path[1..]),
         };
-        let mut releases = fs::read_dir(self.share.join("bench-guest/lib/modules")).unwrap();
+        let modules = PathBuf::from("lib/modules").join(&guest.guest_release);
+        // The functions of another kernel than the host's stay without names.
+        let kernel = if self.root.join(&modules).exists() { host } else { &Symbols::default() };
         Layout {
             host,
-            guest: host.in_guest(&guest.guest_code, &releases.next().unwrap().unwrap().path()),
+            guest: kernel
+                .in_guest(&guest.guest_code, &self.share.join("bench-guest").join(modules)),
             processes: Symbols::of_processes(&guest.host_code, find),
             has_ringfence: guest.host_code.contains("/ringfence\n"),
             poller_cpu: record.poller_cpu,

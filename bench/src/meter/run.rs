@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::time::Duration;
 
-use ringfence_lab::host;
+use ringfence_lab::{Reach, host};
 use serde::{Deserialize, Serialize};
 
 use crate::contender::{self, Contender, Part, SECOND_BASELINE, WITH_BALLAST};
@@ -16,6 +17,7 @@ use crate::write_json;
 const TURNS_PORT: u16 = 7071;
 /// The run that is subtracted has this part of the workload's requests.
 const SHORT_RUN: u64 = 4;
+const SWEEPS: Duration = Duration::from_millis(3100);
 const VCPU_THREADS: &str = "vcpu[0-9]+|CPU [0-9]+/KVM";
 
 #[derive(clap::Args)]
@@ -25,7 +27,7 @@ pub struct Run {
     /// Only the main contenders.
     #[arg(long)]
     main: bool,
-    /// Only streams and `rr-1`, or a disk's kernel driver.
+    /// Only the headline workloads, or a disk's kernel driver.
     #[arg(long)]
     basic: bool,
     /// A further contender on the embedded engine. It can be repeated.
@@ -54,6 +56,7 @@ pub struct MeteredGuest {
     pub host_code: String,
     /// A line for each section of code in a module: its file in sysfs, a colon, and its address.
     pub guest_code: String,
+    pub guest_release: String,
     pub measurements: Vec<Measurement>,
 }
 
@@ -66,6 +69,7 @@ pub struct Measurement {
     /// The longer run's excess of what the guest counts itself.
     pub counters: BTreeMap<String, i64>,
     pub pinned_bytes: u64,
+    pub iommu_entries: usize,
 }
 
 fn counters(running: &Running) -> BTreeMap<String, i64> {
@@ -106,6 +110,14 @@ impl Run {
         if !workload.needs_a_disk() {
             // The count seeds the choice of files, which must not be the same twice.
             load(short + 1)?;
+            // The frontend follows a load within three of its sweeps.
+            if running.contender.policy().is_some_and(|it| it.starts_with("recycle")) {
+                std::thread::sleep(SWEEPS);
+            }
+            // A heavy stream makes its pools grow for as long as its window does.
+            let is_heavy =
+                matches!(workload.kind, Kind::Heavy | Kind::BigRings) && workload.is_stream();
+            load(if is_heavy { short + workload.requests } else { short + 2 })?;
         }
         let [before, between, after] =
             [counters(running), counted(short)?, counted(short + workload.requests)?];
@@ -116,6 +128,7 @@ impl Run {
             files: [*files - 2, *files - 1],
             counters: after.into_iter().map(excess).collect(),
             pinned_bytes: running.pinned_bytes(),
+            iommu_entries: Reach::of(running.device).entries.len(),
         })
     }
 
@@ -127,17 +140,23 @@ impl Run {
             "for id in $(echo '{}'); do chrt --idle -p 0 $id; done",
             running.threads(VCPU_THREADS)
         ));
+        // This thread works by the clock, and a guest that takes turns is idle for most of the time.
+        host::sh(&format!("for id in {}; do taskset -cp 0 $id; done", running.threads("usage")));
         // Else the scheduler's past decides whether a server runs between two parts of a burst.
         running.guest.sh("/bin/chrt --fifo -p 1 $(pidof ksoftirqd/0)");
-        if !self.plan.has_disks() {
+        if ["igb", "e1000e"].contains(&&*self.plan.driver) {
             // The emulator turns interrupt moderation off. This keeps the driver from turning it on again.
-            running.guest.sh("ethtool -C eth0 rx-usecs 0 && { ethtool -C eth0 tx-usecs 0 || :; }");
+            let each = "ethtool -C $nic rx-usecs 0 && { ethtool -C $nic tx-usecs 0 || :; }";
+            running
+                .guest
+                .sh(&format!("for nic in $(ls /sys/class/net | grep eth); do {each}; done"));
         }
         let burden = if contender.name == WITH_BALLAST { "burden=eth0" } else { "" };
         if !burden.is_empty() || workloads.iter().any(|it| it.kind == Kind::Exits) {
             running.guest.sh(&format!("modprobe ballast {burden}"));
         }
         let guest_code = running.guest.sh("(cd /sys/module; grep . */sections/.text*)");
+        let guest_release = running.guest.sh("uname -r");
         let maps = |pid| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
         let host_code = running.processes().into_iter().map(maps).collect();
         let (mut measurements, mut failure) = (Vec::new(), None);
@@ -159,7 +178,14 @@ impl Run {
             }
         }
         let (contender, polls) = (contender.name.into(), contender.polls());
-        record.guests.push(MeteredGuest { contender, polls, host_code, guest_code, measurements });
+        record.guests.push(MeteredGuest {
+            contender,
+            polls,
+            host_code,
+            guest_code,
+            guest_release,
+            measurements,
+        });
         // The guest may not have survived a failure, but the other contenders still get their turn.
         match failure {
             Some(failure) => record.failures.push(failure),
@@ -198,12 +224,15 @@ impl Run {
         for contender in contenders {
             let is_usual = |kind| {
                 contender.is_metered_under(kind)
-                    && (!self.basic || matches!(kind, Kind::Basic | Kind::Disk))
+                    && (!self.basic
+                        || matches!(
+                            kind,
+                            Kind::Basic | Kind::Heavy | Kind::Forwarding | Kind::Disk
+                        ))
             };
-            let workloads = plan.workloads(contender, is_usual).into_iter();
-            // A driver in user space gets a guest of its own, which needs more RAM.
-            let guests: (Vec<_>, _) = workloads.partition(|it| it.kind != Kind::DiskInUserSpace);
-            for workloads in [guests.0, guests.1].iter().filter(|it| !it.is_empty()) {
+            let mut workloads = plan.workloads(contender, is_usual);
+            workloads.sort_by_key(|it| it.kind.guest() as u8);
+            for workloads in workloads.chunk_by(|one, next| one.kind.guest() == next.kind.guest()) {
                 self.meter(contender, workloads, &mut record);
             }
             if contender.part == Part::Main && contender.name != SECOND_BASELINE {

@@ -17,6 +17,11 @@ pub struct Row {
     pub modelled_cycles: [f64; 4],
     /// No protection's cycles over its own, so that 1 is free.
     pub modelled_ratios: Option<[f64; 4]>,
+    /// Beyond no protection's, by the first model.
+    pub added_cycles: Option<f64>,
+    /// The same ratio where the baseline makes no exits, as with posted interrupts. It is the stricter one.
+    pub posted_ratio: Option<f64>,
+    pub iommu_entries: usize,
     pub packets_per_interrupt: f64,
     pub packets_per_doorbell: f64,
     /// Of transmit maps.
@@ -37,9 +42,11 @@ pub struct Summary {
 fn row(profile: &Profile, metered: &Metered) -> Row {
     let (work, workload) = (Work::of(metered), Workload::named(&metered.workload).unwrap());
     let (cycles, counter) = (PRICES.costs(&work), |name: &str| metered.counters.get(name).copied());
-    let baseline = profile.find(BASELINE, workload.name).map(|it| PRICES.costs(&Work::of(it)));
     // A poller cannot take turns with the peer, so its guest gets other batches.
-    let baseline = baseline.filter(|_| !metered.polls);
+    let plain = profile.find(BASELINE, workload.name).filter(|_| !metered.polls).map(Work::of);
+    let baseline = plain.map(|it| PRICES.costs(&it));
+    let added_cycles = baseline.map(|baseline| cycles[0] - baseline[0]);
+    let guest_alone = plain.map(|it| PRICES.cost_of_guest_alone(&it));
     // A NIC's own count of a large send is one packet or many, depending on its driver.
     let packets =
         counter("packets").filter(|_| workload.packets_in_a_request.is_none()).unwrap_or(1.0);
@@ -50,6 +57,9 @@ fn row(profile: &Profile, metered: &Metered) -> Row {
         modelled_cycles: cycles,
         modelled_ratios: baseline
             .map(|baseline| std::array::from_fn(|model| baseline[model] / cycles[model])),
+        added_cycles,
+        posted_ratio: guest_alone.zip(added_cycles).map(|(alone, added)| alone / (alone + added)),
+        iommu_entries: metered.iommu_entries,
         packets_per_interrupt: packets / work.interrupts,
         packets_per_doorbell: packets / metered.doorbells,
         reuse: counter("guest/reuses/to_device")
@@ -87,8 +97,11 @@ impl Summary {
         self.rows.iter().find(|row| row.contender == contender && row.workload == workload)
     }
 
-    pub fn ratio(&self, contender: &str, workload: &str) -> Option<f64> {
-        Some(self.row(contender, workload)?.modelled_ratios?[0])
+    /// The row of these workloads that has the lowest ratio with posted interrupts, if all were run.
+    pub fn worst(&self, contender: &str, workloads: &[&str]) -> Option<&Row> {
+        let rows: Option<Vec<_>> = workloads.iter().map(|it| self.row(contender, it)).collect();
+        let ratio = |row: &Row| row.posted_ratio.unwrap_or(1.0);
+        rows?.into_iter().min_by(|left, right| ratio(left).total_cmp(&ratio(right)))
     }
 
     /// The most after any of these workloads.

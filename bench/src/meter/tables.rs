@@ -5,12 +5,39 @@ use super::profile::{Function, Metered, Profile};
 use super::summary::{Row, Summary};
 use super::work::spins;
 use crate::markdown::{head, line, number};
-use crate::workload::{Kind, Workload};
+use crate::workload::{HEADLINES, Kind, Workload};
 
 /// Of a measurement, in `functions.md`. The JSON has all.
 const FUNCTIONS_SHOWN: usize = 40;
-const GROUPS: [&[Kind]; 4] =
-    [&[Kind::Basic], &[Kind::Application], &[Kind::MessageSize], &[Kind::FileSet, Kind::Disk]];
+const GROUPS: [&[Kind]; 6] = [
+    &[Kind::Basic],
+    &[Kind::Heavy],
+    &[Kind::Forwarding, Kind::BigRings],
+    &[Kind::Application],
+    &[Kind::MessageSize],
+    &[Kind::FileSet, Kind::Disk],
+];
+
+fn cell(row: Option<&Row>) -> String {
+    let text = |row: &Row| {
+        let (posted, ratio, added) =
+            (row.posted_ratio?, row.modelled_ratios?[0], row.added_cycles?);
+        Some(format!("{posted:.3} / {ratio:.3} / {added:+.0} / {}", row.iommu_entries))
+    };
+    row.and_then(text).unwrap_or_default()
+}
+
+fn headlines(summary: &Summary) -> Option<String> {
+    let rows = summary.contenders().into_iter().filter_map(|contender| {
+        let cells = HEADLINES.map(|(_, workloads)| cell(summary.worst(contender, workloads)));
+        cells
+            .iter()
+            .any(|it| !it.is_empty())
+            .then(|| line([contender.into()].into_iter().chain(cells)))
+    });
+    let (names, rows) = (HEADLINES.map(|it| it.0), String::from_iter(rows));
+    (!rows.is_empty()).then(|| head(&[&["the worse form of"], &names[..]].concat()) + &rows)
+}
 
 fn ratios(summary: &Summary, workloads: &[&Workload]) -> String {
     let names = workloads.iter().map(|it| it.name);
@@ -18,7 +45,7 @@ fn ratios(summary: &Summary, workloads: &[&Workload]) -> String {
         head(&Vec::from_iter([""].into_iter().chain(names).chain(["pinned, MiB", "launch, s"])));
     for contender in summary.contenders() {
         let Some(pinned) = summary.pinned_mib(contender, workloads) else { continue };
-        let ratios = workloads.iter().map(|it| number(summary.ratio(contender, it.name), 1.0, 3));
+        let ratios = workloads.iter().map(|it| cell(summary.row(contender, it.name)));
         let rest = [format!("{pinned:.1}"), number(summary.launch(contender), 1.0, 2)];
         table += &line([contender.into()].into_iter().chain(ratios).chain(rest));
     }
@@ -30,10 +57,11 @@ pub fn overview(summary: &Summary) -> String {
         .map(|kinds| Vec::from_iter(summary.workloads().filter(|it| kinds.contains(&it.kind))));
     let tables = groups.iter().filter(|it| !it.is_empty()).map(|it| ratios(summary, it));
     format!(
-        "\n## {}\n\nCounted in emulation, and priced by a model ({}): no protection's cost over each contender's.\n\n{}",
+        "\n## {}\n\nCounted in emulation, and priced by a model ({}). A cell has no protection's cost over the contender's, \
+        with posted interrupts and without, then the added cycles and the entries of the host's IOMMU.\n\n{}",
         summary.driver,
         MODELS[0],
-        Vec::from_iter(tables).join("\n")
+        Vec::from_iter(headlines(summary).into_iter().chain(tables)).join("\n")
     )
 }
 

@@ -17,8 +17,9 @@ pub const HOST_EVENTS: [&str; 8] =
     [EXIT, EXIT_TO_USER_SPACE, MMIO_IN_USER_SPACE, IOEVENTFD, DECODE, IOCTL, FLUSH, INTERRUPT];
 /// How ringfence's handlers of vfio-user's accesses end.
 const ROUND_TRIPS: [&str; 2] = ["ServerBackend>::region_read", "ServerBackend>::region_write"];
-/// These functions run for as long as another CPU takes.
-const WAITS: [&str; 2] = ["native_queued_spin_lock_slowpath", "smp_call_function_many_cond"];
+/// These functions run for as long as another CPU takes, or a driver's watchdog waits.
+const WAITS: [&str; 3] =
+    ["native_queued_spin_lock_slowpath", "smp_call_function_many_cond", "delay_tsc"];
 
 /// For one unit of a workload.
 #[derive(Clone, Copy, Default, Serialize)]
@@ -42,6 +43,9 @@ pub struct Work {
     pub ioctls: f64,
     pub flushes: f64,
     pub bytes: f64,
+    /// Of those: the guest's, and the ones that the frontend has to fetch from DRAM.
+    pub guest_bytes: f64,
+    pub cold_bytes: f64,
     pub interrupts: f64,
 }
 
@@ -71,7 +75,11 @@ impl Work {
                 Place::OtherVmm => &mut work.other_vmm,
             } += function.instructions;
             work.bytes += function.bytes;
+            work.guest_bytes +=
+                if function.place <= Place::Frontend { function.bytes } else { 0.0 };
+            work.cold_bytes += if function.place == Place::Frontend { function.bytes } else { 0.0 };
         }
+        let untouched = Workload::named(&metered.workload).unwrap().untouched_bytes;
         let calls = |is_it: &dyn Fn(&Function) -> bool| -> f64 {
             metered.functions.iter().filter(|it| is_it(it)).map(|it| it.calls).sum::<f64>() + 0.0
         };
@@ -87,6 +95,7 @@ impl Work {
             ioctls,
             flushes,
             interrupts,
+            cold_bytes: work.cold_bytes.min(untouched),
             ..work
         }
     }
