@@ -1,8 +1,8 @@
 //! Panels of bars side by side, with a row for each contender, as SVG.
 
-use crate::contender::{Contender, Driver, Vmm};
+use crate::contender::{Contender, Driver, LEVELS, Vmm};
 
-const LABEL_WIDTH: usize = 250;
+const LABEL_WIDTH: usize = 270;
 const PANEL_WIDTH: usize = 160;
 /// Of a bar whose share is 1.
 const FULL_LENGTH: f64 = 105.0;
@@ -67,7 +67,10 @@ pub fn sheet(width: usize, height: usize, title: &str, shapes: &str) -> String {
 }
 
 pub fn of(title: &str, rows: &[&str], panels: &[Panel]) -> String {
-    let label = |(name, y)| format!("<text x='10' y='{y}' dy='4'>{name}</text>\n");
+    let label = |(name, y)| {
+        let style = if LEVELS.contains(name) { "x='10' font-weight='bold'" } else { "x='20'" };
+        format!("<text {style} y='{y}' dy='4'>{name}</text>\n")
+    };
     let lefts = (LABEL_WIDTH..).step_by(PANEL_WIDTH);
     let bars = panels.iter().zip(lefts).map(|(it, left)| panel(it, rows, left));
     let shapes: String = rows.iter().zip(middles()).map(label).chain(bars).collect();

@@ -1,10 +1,19 @@
 //! Who takes part, and what each has to reach by the clock.
 
+use ringfence_policies::Policy;
+
 use crate::workload::Kind;
 
 pub const BASELINE: &str = "no protection";
 pub const SECOND_BASELINE: &str = "no protection, again";
 pub const WITH_BALLAST: &str = "ballast";
+/// What a device can reach in its guest, from the least to the most.
+pub const LEVELS: [&str; 4] = [
+    "Only copies",
+    "Pages, until they are freed",
+    "Pages, also after they are freed",
+    "All memory",
+];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Vmm {
@@ -75,11 +84,25 @@ impl Contender {
     }
 
     /// The chart is for choosing a policy, so it leaves out ringfence's guests with the stock driver.
-    pub fn is_charted(&self) -> bool {
-        let has_stock_driver = matches!(self.driver, Driver::StockLazy | Driver::StockStrict);
-        matches!(self.part, Part::Main | Part::Beside)
-            && self.name != SECOND_BASELINE
-            && !(has_stock_driver && self.policy().is_some())
+    pub fn level(&self) -> Option<&'static str> {
+        let [bytes, strict, delayed, none] = LEVELS;
+        if !matches!(self.part, Part::Main | Part::Beside) || self.name == SECOND_BASELINE {
+            return None;
+        }
+        let policy = self.policy().map(|it| it.parse::<Policy>().unwrap());
+        match (self.driver, policy) {
+            (Driver::None, _) => Some(none),
+            (Driver::StockStrict, None) => Some(strict),
+            (Driver::StockLazy, None) => Some(delayed),
+            (Driver::Frontend, Some(policy)) => Some(match policy.definition.name {
+                "bounce" => bytes,
+                "direct-map" => none,
+                "persistent" | "software" => delayed,
+                _ if policy.defers_unmaps() => delayed,
+                _ => strict,
+            }),
+            _ => None,
+        }
     }
 
     /// A poller needs a host CPU of its own.

@@ -2,7 +2,7 @@
 
 use super::summary::Summary;
 use crate::chart::{self, Bar, Panel};
-use crate::contender::{Contender, Part};
+use crate::contender::{Contender, LEVELS, Part};
 use crate::workload::{FILES, HEADLINES, Kind, PAGES_IN_A_FILE};
 
 fn panel(title: String, values: Vec<Option<f64>>, full: Option<f64>, decimals: usize) -> Panel {
@@ -16,8 +16,13 @@ fn panel(title: String, values: Vec<Option<f64>>, full: Option<f64>, decimals: u
 }
 
 pub fn costs(summary: &Summary) -> String {
-    let is_shown = |name: &&str| Contender::named(name).is_none_or(Contender::is_charted);
-    let rows = Vec::from_iter(summary.contenders().into_iter().filter(is_shown));
+    let (contenders, mut rows) = (summary.contenders(), Vec::new());
+    for level in LEVELS {
+        let has_it = |name: &&str| Contender::named(name).and_then(Contender::level) == Some(level);
+        let members = Vec::from_iter(contenders.iter().copied().filter(has_it));
+        rows.extend(members.first().map(|_| level).into_iter().chain(members));
+    }
+    rows.extend(contenders.iter().filter(|name| Contender::named(name).is_none()));
     let column =
         |value: &dyn Fn(&str) -> Option<f64>| Vec::from_iter(rows.iter().map(|it| value(it)));
     let workloads = Vec::from_iter(
@@ -47,7 +52,7 @@ pub fn costs(summary: &Summary) -> String {
         ));
     }
     let title = format!(
-        "No protection's cost over each contender's, with posted interrupts: 1 is free. A model, from counts in emulation, on {}.",
+        "Throughput for a CPU as a share of no protection's, by what the device can reach. A model with posted interrupts, from counts in emulation, on {}.",
         summary.driver
     );
     chart::of(&title, &rows, &panels)
