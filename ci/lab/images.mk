@@ -53,7 +53,7 @@ $(SHARE)/edu.ko: tests/edu-driver/edu.ko
 $(SHARE)/deliver-once.so: ci/lab/deliver-once.c
 	gcc -O2 -Wall -Wextra -Werror -shared -fPIC -o $@ $<
 
-$(SHARE)/false-version.checked: ci/lab/check-false-version $(addprefix guest-driver/,Kbuild kernel/compat.h kernel/compat_balloon.h kernel/probes.c) \
+$(SHARE)/false-version.checked: ci/lab/check-false-version $(addprefix guest-driver/,Kbuild kernel/compat.h kernel/memory/compat_balloon.h kernel/probes.c) \
 		| guest-driver/ringfence.ko
 	+$< $(KDIR)
 	touch $@

@@ -5,15 +5,29 @@
 
 #include "arena.h"
 
-/* The most that a policy uses for buffers. */
-#define RF_POLICY_STORES 4
+/* What a store is to its policy, and so where a setup has it. Earlier roles get their windows first. */
+enum rf_role {
+	/* Every policy has a store for coherent memory. */
+	RF_ROLE_COHERENT,
+	RF_ROLE_DIRECT,
+	RF_ROLE_CACHE,
+	RF_ROLE_POOLS,
+	RF_ROLE_GRANTS,
+	/* Mappings of their own, for the buffers that are not safe to copy. */
+	RF_ROLE_IN_PLACE,
+	/* Mappings of their own, for any other buffers. */
+	RF_ROLE_OWN,
+	RF_ROLE_SOCKETS,
+	RF_ROLE_RECYCLED,
+	RF_ROLES,
+};
 
 /* What a map can run short of. */
 enum rf_lack {
 	RF_LACKS_POLICY,
 	RF_LACKS_ADDRESSES,
 	RF_LACKS_MEMORY,
-	/* Under the cap, or under the host's limits. */
+	/* There is no room under the cap, or under the host's limits. */
 	RF_LACKS_ROOM,
 	RF_LACKS_CONSENT,
 };
@@ -29,8 +43,8 @@ typedef u64 rf_plain_map(struct rf_store *const *stores, u64 phys, u64 size, u32
 
 /* A policy, and the stores that it has in one domain. */
 struct rf_setup {
-	struct rf_store *stores[RF_POLICY_STORES];
-	struct rf_store *coherent;
+	/* A role that the policy has no use for is NULL. */
+	struct rf_store *stores[RF_ROLES];
 	const struct rf_policy *policy;
 	rf_plain_map *map_plain;
 };
@@ -39,7 +53,7 @@ struct rf_domain {
 	struct rf_link *link;
 	/* Where new maps go, or NULL while they fail. Read under RCU, as are the next two. */
 	const struct rf_setup *setup;
-	/* Those of the setup, and retired ones that still have buffers. */
+	/* The setup's stores, and retired ones that still have buffers. */
 	struct rf_store *stores;
 	struct rf_domain *next;
 	/* The setup's store of socket pages, if it has one that works. Read under RCU too. */
@@ -55,7 +69,7 @@ struct rf_domain {
 	/* Whether one has rf_recycled_kinds(). Covered likewise. */
 	bool may_recycle;
 
-	/* Both for each lane. */
+	/* Each lane has a flush queue and a map queue. */
 	struct rf_flush_queue **flush_queues;
 	struct rf_map_queue *map_queues;
 	bool queues_maps;
@@ -65,7 +79,7 @@ struct rf_domain {
 	struct rf_space space;
 	struct rf_arena arena;
 	atomic_t coherent_pages;
-	/* Its share of the counter `in_place`. */
+	/* The domain's share of the counter `in_place`. */
 	long __percpu *maps_in_place;
 	/* The latest, for the log. */
 	enum rf_lack lack;

@@ -28,7 +28,8 @@ static __always_inline u64 map(const struct rf_setup *setup, struct rf_txn *txn,
 			       const struct rf_segment *segment)
 {
 	if (request->coherent)
-		return setup->coherent->ops->map(setup->coherent, txn, request, segment);
+		return setup->stores[RF_ROLE_COHERENT]->ops->map(setup->stores[RF_ROLE_COHERENT],
+								 txn, request, segment);
 	return setup->policy->map(setup->stores, txn, request, segment);
 }
 
@@ -108,5 +109,5 @@ u64 rf_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
 	struct rf_segment segment = { phys, size };
 	struct rf_map_request request = { &segment, 1, access, dma_mask, .traits = traits };
 
-	return rf_map(stores[0]->domain, &request) ? 0 : segment.address;
+	return rf_map(stores[RF_ROLE_COHERENT]->domain, &request) ? 0 : segment.address;
 }

@@ -12,10 +12,8 @@ struct rf_policy {
 	bool is_strict;
 	/* The host maps for it, and so refuses the maps of a driver in user space. */
 	bool host_maps;
-	struct rf_store_use coherent;
-	/* Those that come first get their windows first. */
-	struct rf_store_use stores[RF_POLICY_STORES];
-	/* The buffer's address, or 0 with txn->error set. `stores` are in the order above. */
+	struct rf_store_use stores[RF_ROLES];
+	/* Returns the buffer's address, or 0 with txn->error set. `stores` are by their roles. */
 	u64 (*map)(struct rf_store *const *stores, struct rf_txn *txn,
 		   const struct rf_map_request *request, const struct rf_segment *segment);
 	/* Optional: a short way to what rf_map_plain() gives, which ends there if it finds none. */

@@ -4,7 +4,8 @@
 #include "map_queue.h"
 
 #define for_each_use(i, policy) \
-	for (unsigned int i = 0; i < RF_POLICY_STORES && (policy)->stores[i].ops; i++)
+	for (enum rf_role i = 0; i < RF_ROLES; i++) \
+		if ((policy)->stores[i].ops)
 
 u32 rf_settings_exposure(const struct rf_settings *settings)
 {
@@ -52,10 +53,9 @@ int rf_domain_prepare(struct rf_domain *domain, const struct rf_settings *settin
 {
 	const struct rf_policy *policy = settings->policy;
 	struct rf_setup *setup = next_setup(domain);
-	int error;
+	int error = 0;
 
 	*setup = (struct rf_setup) { .policy = policy, .map_plain = policy->map_plain ?: rf_map_plain };
-	error = rf_store_get(&setup->coherent, domain, &policy->coherent, settings);
 	for_each_use(i, policy)
 		if (!error)
 			error = rf_store_get(&setup->stores[i], domain, &policy->stores[i],
@@ -63,13 +63,13 @@ int rf_domain_prepare(struct rf_domain *domain, const struct rf_settings *settin
 	return error;
 }
 
-/* NULL if the setup has none for the store. */
+/* Returns NULL if the setup has no use for the store. */
 static const struct rf_store_use *use_of(const struct rf_setup *setup, const struct rf_store *store)
 {
 	for_each_use(i, setup->policy)
 		if (setup->stores[i] == store)
 			return &setup->policy->stores[i];
-	return setup->coherent == store ? &setup->policy->coherent : NULL;
+	return NULL;
 }
 
 static void tune(struct rf_store *store, const struct rf_store_use *use,

@@ -4,98 +4,131 @@
 #include <linux/virtio_config.h>
 #include <linux/virtio_ids.h>
 
-#include "frontend.h"
+#include "instance.h"
 
 static_assert(PAGE_SHIFT == RINGFENCE_PAGE_SHIFT);
 
-struct workqueue_struct *rf_workqueue;
-
-static void stop_work(struct rf_frontend *frontend)
+/* No unmap takes effect any more, so the devices must not go on. */
+static void give_up(struct rf_transport *transport)
 {
-	cancel_work_sync(&frontend->follow_offer);
-	cancel_delayed_work_sync(&frontend->upkeep);
-	cancel_delayed_work_sync(&frontend->recover);
-	cancel_work_sync(&frontend->give_up);
-	cancel_delayed_work_sync(&frontend->memory.follow);
+	struct virtio_device *vdev = transport->vdev;
+	struct pci_dev *pdev = NULL;
+
+	for_each_pci_dev(pdev)
+		if (rf_serves(&pdev->dev))
+			pci_clear_master(pdev);
+	/* A driver may undo that, but not the host's reset. A device that is gone never ends one. */
+	if (vdev->config->get_status(vdev) != U8_MAX) {
+		guard(mutex)(&rf_frontend_of(transport)->groups_lock);
+		rf_transport_cut_off(transport, true);
+		rf_transport_stop(transport);
+	}
+	dev_err(&vdev->dev,
+		"the host does not answer, so DMA is stopped; bind this driver again, or reboot\n");
+}
+
+static const struct rf_transport_ops transport_ops = {
+	.answer_alone = rf_answer_alone,
+	.note_stopped = rf_note_stopped,
+	.give_up = give_up,
+};
+
+static void init_instance(struct rf_instance *instance, struct virtio_device *vdev)
+{
+	struct rf_frontend *frontend = &instance->frontend;
+
+	rf_transport_init(&frontend->transport, vdev, &transport_ops);
+	mutex_init(&frontend->groups_lock);
+	INIT_LIST_HEAD(&frontend->groups);
+	INIT_DELAYED_WORK(&frontend->recover, rf_recover);
+	instance->switcher.frontend = frontend;
+	INIT_WORK(&instance->switcher.follow_offer, rf_follow_offer);
+	INIT_DELAYED_WORK(&instance->switcher.upkeep, rf_upkeep);
+	rf_memory_init(&instance->memory, frontend);
+}
+
+static void stop_work(struct rf_instance *instance)
+{
+	cancel_work_sync(&instance->switcher.follow_offer);
+	cancel_delayed_work_sync(&instance->switcher.upkeep);
+	cancel_delayed_work_sync(&instance->frontend.recover);
+	cancel_work_sync(&instance->frontend.transport.give_up);
+	cancel_delayed_work_sync(&instance->memory.follow);
 }
 
 static int ringfence_probe(struct virtio_device *vdev)
 {
-	struct rf_frontend *frontend = devm_kzalloc(&vdev->dev, sizeof(*frontend), GFP_KERNEL);
+	struct rf_instance *instance = devm_kzalloc(&vdev->dev, sizeof(*instance), GFP_KERNEL);
+	struct rf_transport *transport;
+	struct rf_frontend *frontend;
 	unsigned int nr_lanes;
 	int error;
 
-	if (!frontend)
+	if (!instance)
 		return -ENOMEM;
-	vdev->priv = frontend;
-	frontend->vdev = vdev;
-	mutex_init(&frontend->control_lock);
-	mutex_init(&frontend->groups_lock);
-	INIT_LIST_HEAD(&frontend->groups);
-	INIT_WORK(&frontend->give_up, rf_give_up);
-	INIT_WORK(&frontend->follow_offer, rf_follow_offer);
-	INIT_DELAYED_WORK(&frontend->upkeep, rf_upkeep);
-	INIT_DELAYED_WORK(&frontend->recover, rf_recover);
-	rf_memory_init(&frontend->memory);
+	init_instance(instance, vdev);
+	frontend = &instance->frontend;
+	transport = &frontend->transport;
 
 	nr_lanes = rf_lanes_of(vdev);
 	if (!nr_lanes)
 		return -ENODEV;
 	frontend->viot = rf_has_viot(vdev);
-	error = rf_link_init(&frontend->link, nr_lanes);
+	error = rf_link_init(&transport->link, nr_lanes);
 	if (error)
 		return error;
-	error = rf_greet(frontend, &frontend->settings);
+	error = rf_greet(transport, &frontend->settings);
 	if (error)
 		goto destroy_link;
 	error = rf_iommu_register(frontend);
 	if (error)
 		goto stop_transport;
 
-	rf_crash_watch(frontend);
-	frontend->last_aging = jiffies;
-	queue_delayed_work(rf_workqueue, &frontend->upkeep, 0);
-	rf_memory_start(&frontend->memory);
+	rf_crash_watch(transport);
+	instance->switcher.last_aging = jiffies;
+	queue_delayed_work(rf_workqueue, &instance->switcher.upkeep, 0);
+	rf_memory_start(&instance->memory);
 	dev_info(&vdev->dev, "policy %s, %u lanes\n", frontend->settings.policy->name, nr_lanes);
 	return 0;
 
 stop_transport:
-	rf_transport_stop(frontend);
+	rf_transport_stop(transport);
 destroy_link:
-	stop_work(frontend);
-	rf_link_destroy(&frontend->link);
+	stop_work(instance);
+	rf_link_destroy(&transport->link);
 	return error;
 }
 
 static void ringfence_remove(struct virtio_device *vdev)
 {
-	struct rf_frontend *frontend = vdev->priv;
+	struct rf_instance *instance = rf_instance_of(vdev);
+	struct rf_transport *transport = vdev->priv;
 
-	rf_crash_unwatch(frontend);
-	rf_memory_stop(&frontend->memory);
-	stop_work(frontend);
-	rf_iommu_unregister(frontend);
-	rf_transport_stop(frontend);
-	/* Until the reset, an event could queue some again. */
-	stop_work(frontend);
-	rf_link_destroy(&frontend->link);
+	rf_crash_unwatch(transport);
+	rf_memory_stop(&instance->memory);
+	stop_work(instance);
+	rf_iommu_unregister(&instance->frontend);
+	rf_transport_stop(transport);
+	/* Until the reset, an event could queue work again. */
+	stop_work(instance);
+	rf_link_destroy(&transport->link);
 }
 
 /* The devices behind it have shut down. After a kexec the host must not write the old queues. */
 static void ringfence_shutdown(struct device *dev)
 {
-	struct rf_frontend *frontend = dev_to_virtio(dev)->priv;
+	struct rf_transport *transport = dev_to_virtio(dev)->priv;
 
-	rf_transport_cut_off(frontend, true);
-	rf_transport_stop(frontend);
+	rf_transport_cut_off(transport, true);
+	rf_transport_stop(transport);
 }
 
 static void ringfence_config_changed(struct virtio_device *vdev)
 {
-	struct rf_frontend *frontend = vdev->priv;
+	struct rf_instance *instance = rf_instance_of(vdev);
 
-	queue_work(rf_workqueue, &frontend->follow_offer);
-	rf_memory_ask(&frontend->memory);
+	queue_work(rf_workqueue, &instance->switcher.follow_offer);
+	rf_memory_ask(&instance->memory);
 }
 
 static const unsigned int features[] = {

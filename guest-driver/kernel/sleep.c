@@ -6,7 +6,7 @@
  */
 #include "../core/map.h"
 #include "../core/map_queue.h"
-#include "frontend.h"
+#include "instance.h"
 
 /* What a group's devices have to find again. */
 struct rf_keepsake {
@@ -75,7 +75,7 @@ static int list(struct rf_group *group, u64 from_address, struct listing *listin
 		.from_address = cpu_to_le64(from_address),
 	};
 
-	return rf_request(group->frontend, &request, sizeof(request), listing, sizeof(*listing));
+	return rf_request(&group->frontend->transport, &request, sizeof(request), listing, sizeof(*listing));
 }
 
 /* Closes the domain, so that its mappings can only become fewer. */
@@ -88,7 +88,7 @@ static int make_keepsake(struct rf_group *group, struct listing *listing)
 	rf_domain_close(&group->domain);
 	/* What is idle could be too much for the tenant that the guest wakes in. */
 	rcu_read_lock();
-	rf_reclaim(&group->frontend->link);
+	rf_reclaim(&group->frontend->transport.link);
 	rcu_read_unlock();
 	error = list(group, 0, listing);
 	if (error)
@@ -102,7 +102,7 @@ static int make_keepsake(struct rf_group *group, struct listing *listing)
 		u16 command;
 
 		pci_read_config_word(group->devices[i], PCI_COMMAND, &command);
-		/* For any other, the PCI core would forget that it is to be one again. */
+		/* Only a bus master is touched, or the PCI core would forget that a device is to be one again. */
 		if (command & PCI_COMMAND_MASTER) {
 			__set_bit(i, keepsake->masters);
 			pci_clear_master(group->devices[i]);
@@ -145,7 +145,7 @@ static int send(struct rf_group *group, const struct ringfence_op *ops, u32 coun
 		part = min_t(u32, count - done, RINGFENCE_SLEEP_OPS);
 		batch->head.count = cpu_to_le32(part);
 		memcpy(batch->ops, ops + done, part * sizeof(*ops));
-		error = rf_request(group->frontend, batch, sizeof(*batch), NULL,
+		error = rf_request(&group->frontend->transport, batch, sizeof(*batch), NULL,
 				   sizeof(struct ringfence_batch_reply));
 	}
 	kfree(batch);
@@ -181,7 +181,7 @@ static void reopen(struct rf_group *group, u32 unfit, bool was_reset)
 int rf_freeze(struct virtio_device *vdev)
 {
 	struct listing *listing = kzalloc(sizeof(*listing), GFP_KERNEL);
-	struct rf_frontend *frontend = vdev->priv;
+	struct rf_frontend *frontend = rf_frontend_of(vdev->priv);
 	int error = listing ? 0 : -ENOMEM;
 	struct rf_group *group;
 
@@ -189,12 +189,12 @@ int rf_freeze(struct virtio_device *vdev)
 	rf_for_each_group(group, frontend)
 		error = error ?: make_keepsake(group, listing);
 	if (!error)
-		rf_transport_cut_off(frontend, true);
+		rf_transport_cut_off(&frontend->transport, true);
 	rf_for_each_group(group, frontend)
 		error = error ?: keep_maps(group, listing);
 	kfree(listing);
 	if (error) {
-		rf_transport_cut_off(frontend, false);
+		rf_transport_cut_off(&frontend->transport, false);
 		rf_for_each_group(group, frontend)
 			reopen(group, 0, false);
 		return error;
@@ -206,20 +206,20 @@ int rf_freeze(struct virtio_device *vdev)
 			rf_user_domain_leave(group);
 		group->holdings = (struct ringfence_holdings) {};
 	}
-	rf_transport_stop(frontend);
+	rf_transport_stop(&frontend->transport);
 	return 0;
 }
 
 int rf_restore(struct virtio_device *vdev)
 {
-	struct rf_frontend *frontend = vdev->priv;
+	struct rf_frontend *frontend = rf_frontend_of(vdev->priv);
 	struct rf_settings settings;
 	struct rf_group *group;
 	bool changes_kind;
 	int error;
 
 	guard(mutex)(&frontend->groups_lock);
-	error = rf_greet(frontend, &settings);
+	error = rf_greet(&frontend->transport, &settings);
 	if (error)
 		return error;
 	changes_kind = settings.policy->host_maps != frontend->settings.policy->host_maps;
@@ -232,13 +232,13 @@ int rf_restore(struct virtio_device *vdev)
 		keepsake->is_lost = rf_group_move(group, group->host_domain) || changes_kind ||
 				    send(group, keepsake->ops, keepsake->nr_maps);
 	}
-	rf_transport_cut_off(frontend, false);
+	rf_transport_cut_off(&frontend->transport, false);
 	rf_for_each_group(group, frontend) {
 		reopen(group, group->keepsake->is_lost ? RF_EVERY_BUFFER :
 			      RINGFENCE_EXPOSES_TOO_MUCH & ~rf_settings_exposure(&settings), true);
 		rf_drivers_report(group, true);
 	}
 	rf_sweep_and_report(frontend, false);
-	rf_memory_wake(&frontend->memory);
+	rf_memory_wake(&rf_instance_of(vdev)->memory);
 	return 0;
 }

@@ -83,7 +83,7 @@ static const char *const drivers[] = {
 	"igb", "e1000", "ena", "vmxnet3", "bnxt_en", "ionic", "nvme", "ahci", "xhci_hcd", "unknown",
 };
 
-/* As the manual's table tells the kinds apart. 0 for any other buffer. */
+/* Tells the kinds apart as the manual's table does. Returns 0 for any other buffer. */
 static u32 manuals_kind(const struct rf_map_request *request)
 {
 	u32 kinds = rf_copied_kinds(request->traits) | rf_in_place_kinds(request->traits);
@@ -254,7 +254,7 @@ static void unmap(struct buffer *buffer)
 	buffer->memory = NULL;
 }
 
-/* That retires the pools, with the copies in them. */
+/* A new granule retires the pools, with the copies in them. */
 static void change_granule(void)
 {
 	u32 pages = run.policy.cache_granules << run.policy.granule_order;
@@ -354,7 +354,7 @@ static bool always(void)
 	return true;
 }
 
-/* Its writes are what frees memory. */
+/* A disk's writes are what frees memory. */
 static void a_disk_goes_on_without_memory(const struct rf_geometry *geometry)
 {
 	struct ringfence_policy policy = {
@@ -450,7 +450,7 @@ void run_seed(u64 seed)
 	run.policy = policy;
 	start_domain(&run.domain, &run.link, 1 + random_below(RF_CPUS), &geometry, &policy);
 	if (policy.id == RINGFENCE_POLICY_SOFTWARE)
-		run.grants = container_of(run.domain.setup->coherent, struct rf_grants, store);
+		run.grants = container_of(run.domain.setup->stores[RF_ROLE_GRANTS], struct rf_grants, store);
 
 	for (uintptr_t cpu = 0; cpu < RF_CPUS; cpu++)
 		check(!pthread_create(&threads[cpu], NULL, run_thread, (void *)cpu));
@@ -467,7 +467,7 @@ void run_seed(u64 seed)
 		rf_domain_sweep(&run.domain, true);
 	if (!run.grants)
 		for (unsigned int i = 0; i < RF_ACCESS_KINDS; i++)
-			spares += rf_pools_of(run.domain.setup->stores[0])->spares[i][0].count;
+			spares += rf_pools_of(run.domain.setup->stores[RF_ROLE_POOLS])->spares[i][0].count;
 	check(host_pages() == spares * RF_CHUNK_PAGES);
 	for (u64 page = 0; run.grants && page < run.grants->count; page++)
 		check(!run.grants->table[page].state);

@@ -49,7 +49,7 @@ static void transmit(u64 pfn)
 	rf_unmap_one(&run.domain, segment.address, segment.size, false);
 }
 
-/* As kernel/socket_hook.c does. */
+/* Refills a socket as kernel/dma/socket_hook.c does. */
 static void refill(struct socket *socket)
 {
 	struct rf_sockets *sockets = smp_load_acquire(&run.domain.sockets);

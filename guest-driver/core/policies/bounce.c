@@ -23,7 +23,7 @@ static u64 map_in_place(struct rf_store *const *stores, struct rf_txn *txn,
 {
 	rf_count(txn->domain->link, in_place, 1);
 	this_cpu_add(*txn->domain->maps_in_place, 1);
-	return rf_own_map(stores[RF_BOUNCE_IN_PLACE], txn, request, segment);
+	return rf_own_map(stores[RF_ROLE_IN_PLACE], txn, request, segment);
 }
 
 static u64 map_copy(struct rf_store *const *stores, struct rf_txn *txn,
@@ -35,7 +35,7 @@ static u64 map_copy(struct rf_store *const *stores, struct rf_txn *txn,
 		rf_txn_commit(txn);
 	if (txn->error)
 		return 0;
-	return rf_copy_map(stores[RF_BOUNCE_POOLS], txn, request, segment,
+	return rf_copy_map(stores[RF_ROLE_POOLS], txn, request, segment,
 			   request->traits | (starts_empty ? RF_STARTS_EMPTY : 0));
 }
 
@@ -94,7 +94,7 @@ static __always_inline u64 map_received(struct rf_store *const *stores, u64 phys
 	return rf_copy_map_plain(stores, phys, size, access, dma_mask, traits | RF_STARTS_EMPTY);
 }
 
-/* Apart, so that the other directions need no stack. */
+/* This is a separate function, so that the other directions need no stack. */
 static noinline u64 map_both_ways(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
 				  u64 dma_mask, u32 traits)
 {
@@ -127,8 +127,11 @@ static const struct rf_policy copying_all = {
 	.name = "bounce",
 	.id = RINGFENCE_POLICY_BOUNCE,
 	.is_strict = true,
-	.coherent = { &rf_coherent },
-	.stores = { [RF_BOUNCE_POOLS] = { &rf_pools }, [RF_BOUNCE_IN_PLACE] = { &rf_own } },
+	.stores = {
+		[RF_ROLE_COHERENT] = { &rf_coherent },
+		[RF_ROLE_POOLS] = { &rf_pools },
+		[RF_ROLE_IN_PLACE] = { &rf_own },
+	},
 	.map = map_copying_all,
 	.map_plain = map_plain_copying_all,
 };
@@ -137,10 +140,10 @@ const struct rf_policy rf_policy_bounce = {
 	.name = "bounce",
 	.id = RINGFENCE_POLICY_BOUNCE,
 	.is_strict = true,
-	.coherent = { &rf_coherent },
 	.stores = {
-		[RF_BOUNCE_POOLS] = { &rf_pools },
-		[RF_BOUNCE_IN_PLACE] = { &rf_own, RINGFENCE_EXPOSES_UNCOPIED },
+		[RF_ROLE_COHERENT] = { &rf_coherent },
+		[RF_ROLE_POOLS] = { &rf_pools },
+		[RF_ROLE_IN_PLACE] = { &rf_own, RINGFENCE_EXPOSES_UNCOPIED },
 	},
 	.map = rf_bounce_map,
 	.map_plain = rf_bounce_map_plain,

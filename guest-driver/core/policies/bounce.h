@@ -1,11 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The rule of bounce, for a policy that builds on it. That policy's stores start with these two. */
+/* The rule of bounce, for a policy that builds on it. It needs RF_ROLE_POOLS and RF_ROLE_IN_PLACE. */
 #ifndef RF_BOUNCE_H
 #define RF_BOUNCE_H
 
 #include "../policy.h"
-
-enum { RF_BOUNCE_POOLS, RF_BOUNCE_IN_PLACE, RF_BOUNCE_STORES };
 
 u64 rf_bounce_map(struct rf_store *const *stores, struct rf_txn *txn,
 		  const struct rf_map_request *request, const struct rf_segment *segment);

@@ -9,10 +9,10 @@
 const struct rf_policy rf_policy_persistent = {
 	.name = "persistent",
 	.id = RINGFENCE_POLICY_PERSISTENT,
-	.coherent = { &rf_coherent },
 	.stores = {
-		{ &rf_cache, RF_EXPOSES_PAGES, .keeps_idle = true },
-		{ &rf_own, RF_EXPOSES_PAGES },
+		[RF_ROLE_COHERENT] = { &rf_coherent },
+		[RF_ROLE_CACHE] = { &rf_cache, RF_EXPOSES_PAGES, .keeps_idle = true },
+		[RF_ROLE_OWN] = { &rf_own, RF_EXPOSES_PAGES },
 	},
 	.map = rf_cache_map,
 	.map_plain = rf_cache_map_plain,

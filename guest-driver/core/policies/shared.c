@@ -9,10 +9,10 @@
 const struct rf_policy rf_policy_shared = {
 	.name = "shared",
 	.id = RINGFENCE_POLICY_SHARED,
-	.coherent = { &rf_coherent },
 	.stores = {
-		{ &rf_cache, RF_EXPOSES_PAGES },
-		{ &rf_own, RF_EXPOSES_PAGES },
+		[RF_ROLE_COHERENT] = { &rf_coherent },
+		[RF_ROLE_CACHE] = { &rf_cache, RF_EXPOSES_PAGES },
+		[RF_ROLE_OWN] = { &rf_own, RF_EXPOSES_PAGES },
 	},
 	.map = rf_cache_map,
 	.map_plain = rf_cache_map_plain,

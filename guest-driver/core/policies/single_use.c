@@ -7,13 +7,15 @@
 static u64 single_use_map(struct rf_store *const *stores, struct rf_txn *txn,
 			  const struct rf_map_request *request, const struct rf_segment *segment)
 {
-	return rf_own_map(stores[0], txn, request, segment);
+	return rf_own_map(stores[RF_ROLE_OWN], txn, request, segment);
 }
 
 const struct rf_policy rf_policy_single_use = {
 	.name = "single-use",
 	.id = RINGFENCE_POLICY_SINGLE_USE,
-	.coherent = { &rf_coherent },
-	.stores = { { &rf_own, RF_EXPOSES_PAGES } },
+	.stores = {
+		[RF_ROLE_COHERENT] = { &rf_coherent },
+		[RF_ROLE_OWN] = { &rf_own, RF_EXPOSES_PAGES },
+	},
 	.map = single_use_map,
 };

@@ -6,14 +6,16 @@
 static u64 software_map(struct rf_store *const *stores, struct rf_txn *txn,
 			const struct rf_map_request *request, const struct rf_segment *segment)
 {
-	return rf_grant(stores[0], txn, request, segment);
+	return rf_grant(stores[RF_ROLE_GRANTS], txn, request, segment);
 }
 
 const struct rf_policy rf_policy_software = {
 	.name = "software",
 	.id = RINGFENCE_POLICY_SOFTWARE,
 	.host_maps = true,
-	.coherent = { &rf_grants },
-	.stores = { { &rf_grants } },
+	.stores = {
+		[RF_ROLE_COHERENT] = { &rf_grants },
+		[RF_ROLE_GRANTS] = { &rf_grants },
+	},
 	.map = software_map,
 };

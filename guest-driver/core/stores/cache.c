@@ -179,8 +179,8 @@ static u64 share(struct rf_store *store, struct rf_txn *txn, const struct rf_map
 u64 rf_cache_map(struct rf_store *const *stores, struct rf_txn *txn,
 		 const struct rf_map_request *request, const struct rf_segment *segment)
 {
-	return share(stores[0], txn, request, segment) ?:
-	       rf_own_map(stores[1], txn, request, segment);
+	return share(stores[RF_ROLE_CACHE], txn, request, segment) ?:
+	       rf_own_map(stores[RF_ROLE_OWN], txn, request, segment);
 }
 
 static void cache_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,

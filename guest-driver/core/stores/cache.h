@@ -11,8 +11,8 @@
 extern const struct rf_store_ops rf_cache;
 
 /*
- * `stores` are a cache, and then an rf_own store for the buffers that the cache cannot take.
- * The address, or 0 with txn->error set.
+ * The policy needs RF_ROLE_CACHE, and RF_ROLE_OWN for the buffers that the cache cannot take.
+ * Returns the address, or 0 with txn->error set.
  */
 u64 rf_cache_map(struct rf_store *const *stores, struct rf_txn *txn,
 		 const struct rf_map_request *request, const struct rf_segment *segment);

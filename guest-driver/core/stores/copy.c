@@ -115,7 +115,7 @@ static struct rf_slot record_of(u64 phys, u64 size, u32 offset, u32 traits)
 	return (struct rf_slot) { phys, size, offset, unmaps_late };
 }
 
-/* As on an IOMMU, an entry of a list keeps its offset in the page. */
+/* An entry of a list keeps its offset in the page, as it does on an IOMMU. */
 static u32 offset_for(const struct rf_map_request *request, u64 phys)
 {
 	bool is_needed = request->traits & RF_NEEDS_OFFSET &&
@@ -179,27 +179,27 @@ static __always_inline struct rf_pool *pool_for(struct rf_store *store, u64 phys
 noinline u64 rf_copy_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
 			       u64 dma_mask, u32 traits)
 {
-	struct rf_pool *pool = pool_for(stores[0], phys, size, access);
+	struct rf_pool *pool = pool_for(stores[RF_ROLE_POOLS], phys, size, access);
 	struct rf_chunk *chunk;
 	unsigned int slot;
 
 	chunk = pool ? rf_slot_at_hand(pool, dma_mask >> PAGE_SHIFT, &slot) : NULL;
 	if (unlikely(!chunk))
 		return rf_map_plain(stores, phys, size, access, dma_mask, traits & ~RF_STARTS_EMPTY);
-	return occupy(stores[0], chunk, slot, phys, size, access, traits, chunk->memory);
+	return occupy(stores[RF_ROLE_POOLS], chunk, slot, phys, size, access, traits, chunk->memory);
 }
 
 /* The usual case of rf_copy_map_plain(), compiled for the traits that the caller knows. */
 static __always_inline u64 map_in_latest(struct rf_store *const *stores, u64 phys, u64 size,
 					 u32 access, u64 dma_mask, u32 traits, u32 known_traits)
 {
-	struct rf_pool *pool = pool_for(stores[0], phys, size, access);
+	struct rf_pool *pool = pool_for(stores[RF_ROLE_POOLS], phys, size, access);
 	struct rf_chunk *chunk = pool ? smp_load_acquire(&pool->latest) : NULL;
 	unsigned int slot;
 
 	if (unlikely(!chunk || !chunk->memory || !rf_slot_claim(chunk, dma_mask >> PAGE_SHIFT, &slot)))
 		return rf_copy_map_plain(stores, phys, size, access, dma_mask, traits);
-	return occupy(stores[0], chunk, slot, phys, size, access, known_traits, true);
+	return occupy(stores[RF_ROLE_POOLS], chunk, slot, phys, size, access, known_traits, true);
 }
 
 u64 rf_copy_map_sent(struct rf_store *const *stores, u64 phys, u64 size, u32 access, u64 dma_mask,
@@ -221,7 +221,7 @@ static __always_inline void bring_back(struct rf_store *store, struct rf_chunk *
 		copy(store, chunk, address, U64_MAX, TO_CPU);
 }
 
-/* Of a pooled chunk. */
+/* Frees a slot of a pooled chunk. */
 static __always_inline void vacate(struct rf_chunk *chunk, u64 address)
 {
 	u64 slot = rf_chunk_offset(chunk, address) >> chunk->slot_shift;
@@ -230,7 +230,7 @@ static __always_inline void vacate(struct rf_chunk *chunk, u64 address)
 	rf_slot_free(chunk, slot);
 }
 
-/* Apart, so that an unmap without a copy needs no stack. */
+/* This is a separate function, so that an unmap without a copy needs no stack. */
 static noinline void bring_back_and_vacate(struct rf_store *store, struct rf_chunk *chunk, u64 address)
 {
 	bring_back(store, chunk, address);

@@ -45,7 +45,7 @@ static noinline void give_back(struct rf_store *store, u64 address, u64 pages)
 static noinline u64 add_users(struct rf_store *const *stores, u64 phys, u64 size, u32 access,
 			      u64 dma_mask, u32 traits)
 {
-	struct rf_cache *cache = rf_cache_of(stores[0]);
+	struct rf_cache *cache = rf_cache_of(stores[RF_ROLE_CACHE]);
 	u64 first = phys >> PAGE_SHIFT, last = (phys + size - 1) >> PAGE_SHIFT, page;
 	struct rf_leaf *leaf = leaf_of(cache, access - 1, first, last);
 
@@ -64,7 +64,7 @@ static noinline u64 add_users(struct rf_store *const *stores, u64 phys, u64 size
 u64 rf_cache_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access, u64 dma_mask,
 		       u32 traits)
 {
-	struct rf_cache *cache = rf_cache_of(stores[0]);
+	struct rf_cache *cache = rf_cache_of(stores[RF_ROLE_CACHE]);
 	u64 page = phys >> PAGE_SHIFT;
 	struct rf_leaf *leaf;
 	u64 address;

@@ -8,7 +8,7 @@
 
 #include "../store.h"
 
-/* For a policy whose first store is a cache. */
+/* The policy needs the same stores as for rf_cache_map(). */
 rf_plain_map rf_cache_map_plain;
 void rf_cache_unmap_one(struct rf_store *store, u64 address, u64 size, bool skip_sync);
 
