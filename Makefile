@@ -32,6 +32,7 @@ lint: tools
 	@# --all-targets leaves out a test that plain `cargo test` does not run.
 	$(CLIPPY) --test lab -- -D warnings
 	shellcheck -x $(SCRIPTS)
+	ci/check-layers
 	ci/lab/checkpatch
 
 test-unit: test-frontend
@@ -41,13 +42,13 @@ test-unit: test-frontend
 test-frontend: tools
 	$(MAKE) -s -j$$(nproc) -C guest-driver/user test
 
-test-lab:
+test-lab: target/lab/released
 	@ci/lab/lab test $(TEST) --skip ::long:: $(APART)
 
 # The frontend of the last release, which guests may still have.
 target/lab/released:
 	mkdir -p $(@D)
-	git archive --prefix=$(@F)/ 4124c36:guest-driver | tar -x -C $(@D)
+	git archive --prefix=$(@F)/ 665d712:guest-driver | tar -x -C $(@D)
 
 test-long: tools target/lab/released
 	$(MAKE) -s -j$$(nproc) -C guest-driver/user test SEEDS=128

@@ -33,7 +33,7 @@ fn send(mut socket: &TcpStream, text: &str) -> io::Result<()> {
 
 /// Every connection sends enough to get a page of its own, and some enough to get a mapped one.
 fn blocks_of(connection: usize) -> usize {
-    if connection % 20 == 0 { 8 } else { 2 }
+    if connection.is_multiple_of(20) { 8 } else { 2 }
 }
 
 fn main() -> io::Result<()> {

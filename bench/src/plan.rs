@@ -3,7 +3,6 @@
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
-use ringfence_lab::host;
 use ringfence_policies::nic::PROFILES;
 
 use crate::contender::{BASELINE, CONTENDERS, Contender, Driver};
@@ -94,9 +93,11 @@ impl Plan {
         };
         let mut wanted = Vec::from_iter(CONTENDERS.iter().filter(is_wanted));
         if wanted.iter().any(|it| it.needs_cloud_hypervisor())
-            && host::external("CLOUD_HYPERVISOR").is_none()
+            && std::env::var_os("CLOUD_HYPERVISOR").is_none()
         {
-            eprintln!("the contenders that need cloud-hypervisor");
+            eprintln!(
+                "SKIPPED without CLOUD_HYPERVISOR: the contenders that need cloud-hypervisor"
+            );
             wanted.retain(|it| !it.needs_cloud_hypervisor());
         }
         let has_profile = PROFILES.iter().any(|it| it.name == self.driver);

@@ -31,10 +31,10 @@ impl Policy {
         });
 
         let mut tuned = Self { is_named: true, ..self.clone() };
-        if self.definition.keeps_pages() && load.evictions_at_cap > 0 {
+        if self.definition.keeps_pages && load.evictions_at_cap > 0 {
             tuned.settings.cap = cap.saturating_mul(CAP_STEP).min(LARGEST_CAP);
         }
-        if self.definition.keeps_pages() && load.evictions_when_idle > 0 {
+        if self.definition.keeps_pages && load.evictions_when_idle > 0 {
             tuned.settings.idle = idle.max(LONG_IDLE);
         }
         tuned.settings.maps = Maps::Auto;

@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::prices::{AMD, WARM_BYTE};
 use crate::{Maps, PAGE_SIZE, Policy, Reach, Uncopied};
 
 /// An exit to user space, with ringfence's own work for it.
-const EXIT: f64 = 27_000.0;
+const EXIT: f64 = AMD.port_exit_to_user_space + 5_500.0;
 /// What vfio-user adds to that.
 const ROUND_TRIP: f64 = 45_000.0;
 /// One mapping that the host makes or removes.
-const HOST_CHANGE: f64 = 4_700.0;
-const COPIED_BYTE: f64 = 0.038;
+const HOST_CHANGE: f64 = AMD.iotlb_flush + 3_500.0;
 /// The frontend's work for a buffer, where all RAM is mapped and elsewhere.
 const DIRECT_BUFFER: f64 = 120.0;
 const BUFFER: f64 = 300.0;
@@ -29,7 +29,7 @@ const SOCKET_MISSES: f64 = 0.03;
 
 /// The mean size of the buffers that send a file.
 const FILE_BUFFERS: std::ops::Range<u64> = 3000..6000;
-/// As in the frontend's store of recycled pages.
+/// The frontend's store of recycled pages has the same number.
 const PACKETS_TO_PAY_FOR_A_PAGE: u64 = 512;
 
 /// What a tenant has done in some time. `out` is towards its devices.
@@ -154,12 +154,12 @@ impl Policy {
         Cost {
             exits: exits * (EXIT + if setting.is_over_vfio_user { ROUND_TRIP } else { 0.0 }),
             host_mappings: changes * HOST_CHANGE,
-            copies: copied * COPIED_BYTE,
+            copies: copied * WARM_BYTE,
             bookkeeping,
         }
     }
 
-    /// For a load that was counted under this policy.
+    /// The cost of a load that was counted under this policy.
     pub fn cost_of(&self, load: &Load, setting: Setting) -> Cost {
         self.price(
             load,
@@ -174,7 +174,7 @@ impl Policy {
         let (ours, theirs) = (&self.settings, &counted_under.settings);
         let shows_reuse =
             counted_under.definition.takes_back_unmaps && counted_under.defers_unmaps();
-        if self.definition.keeps_pages() {
+        if self.definition.keeps_pages {
             let is_as_tight = load.evictions_at_cap > 0 && ours.cap <= theirs.cap
                 || load.evictions_when_idle > 0 && ours.idle <= theirs.idle;
             if shows_reuse && is_as_tight && !self.definition.copies() {
@@ -234,7 +234,7 @@ impl Policy {
                     (misses * load.maps_out as f64, misses * load.maps_in as f64);
                 let to_map = match waits {
                     // Another VMM cannot let a trapped doorbell go.
-                    true if setting.is_over_vfio_user && !self.definition.keeps_pages() => {
+                    true if setting.is_over_vfio_user && !self.definition.keeps_pages => {
                         new_out.min(transmit_doorbells) + received / RECEIVE_BATCH
                     }
                     true => new_out.min(transmit_doorbells) + new_in.min(received / RECEIVE_BATCH),

@@ -88,6 +88,12 @@ pub struct Definition {
     pub exposes: Exposure,
     /// Whether a map can cancel its page's queued unmap, and then needs nothing of the host.
     pub takes_back_unmaps: bool,
+    /// Whether what it has mapped stays mapped for reuse, up to a cap.
+    pub keeps_pages: bool,
+    /// Whether its maps can wait in a queue for a trapped doorbell.
+    pub can_queue_maps: bool,
+    /// Whether the frontend may queue unmaps without `invalidation=deferred`.
+    pub always_defers_unmaps: bool,
     /// The keys that it takes.
     pub keys: &'static [Key],
 }
@@ -100,11 +106,6 @@ impl Definition {
 
     pub fn recycles(&self) -> bool {
         self.pooled == Pooled::WhatIsNotRecycled
-    }
-
-    /// Whether what it has mapped stays so for reuse, up to a cap.
-    pub fn keeps_pages(&self) -> bool {
-        self.keys.contains(&Key::Cap)
     }
 
     pub fn stops_all_that(&self, other: &Self) -> bool {

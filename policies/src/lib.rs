@@ -18,6 +18,7 @@ mod negotiation;
 pub mod nic;
 pub mod options;
 mod policy;
+pub mod prices;
 mod settings;
 mod transition;
 mod trapping;

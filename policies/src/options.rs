@@ -148,7 +148,7 @@ fn scaled(text: &str, units: &[(&str, u64)]) -> Option<u64> {
 }
 
 fn in_largest_unit(amount: u64, units: &[(&str, u64)]) -> String {
-    let exact = units.iter().find(|(_, scale)| amount >= *scale && amount % scale == 0);
+    let exact = units.iter().find(|(_, scale)| amount >= *scale && amount.is_multiple_of(*scale));
     exact.map_or("0".into(), |(name, scale)| format!("{}{name}", amount / scale))
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::options::{self, OptionError, same_name};
-use crate::{Definition, Hazard, Invalidation, Key, OnFault, POLICIES, Reach, Settings, catalog};
+use crate::{Definition, Invalidation, Key, OnFault, POLICIES, Reach, Settings, catalog};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
@@ -36,17 +36,16 @@ impl Policy {
         self.definition.reach == Reach::AllRam
     }
 
-    /// Without the keys that only the host acts on.
+    /// The policy without the keys that only the host acts on.
     pub fn as_the_guest_runs_it(&self) -> Self {
         let settings =
             Settings { max_pinned: None, on_fault: OnFault::Log, ..self.settings.clone() };
         Self { settings, ..Self::new(self.definition) }
     }
 
-    /// Whether the frontend may queue unmaps. A policy that promises nothing about them lets it.
+    /// Whether the frontend may queue unmaps.
     pub fn defers_unmaps(&self) -> bool {
-        self.settings.invalidation == Invalidation::Deferred
-            || !self.definition.stops.contains(&Hazard::BadDevice)
+        self.settings.invalidation == Invalidation::Deferred || self.definition.always_defers_unmaps
     }
 
     fn key_named(&self, typed: &str) -> options::Result<Key> {
@@ -144,6 +143,15 @@ mod tests {
         let defers = |text: &str| text.parse::<Policy>().unwrap().defers_unmaps();
         assert!(!defers("single-use") && !defers("shared") && !defers("bounce"));
         assert!(defers("shared,invalidation=deferred") && defers("persistent"));
+    }
+
+    #[test]
+    fn a_policys_facts_agree_with_its_keys_and_its_promises() {
+        for it in POLICIES {
+            assert_eq!(it.keeps_pages, it.keys.contains(&Key::Cap), "{}", it.name);
+            assert_eq!(it.can_queue_maps, it.keys.contains(&Key::Maps), "{}", it.name);
+            assert!(!it.always_defers_unmaps || !it.stops.contains(&crate::Hazard::BadDevice));
+        }
     }
 
     #[test]

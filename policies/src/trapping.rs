@@ -1,13 +1,13 @@
 //! How much of a device's registers a policy has to see.
 
 use crate::nic::{PROFILES, Profile, Role};
-use crate::{Key, Maps, PAGE_SIZE, POLICIES, Policy, Reach, Settings};
+use crate::{Maps, PAGE_SIZE, POLICIES, Policy, Reach, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trapping {
-    /// As `Doorbells`, without those of transmit queues.
+    /// Only the doorbells of receive queues trap.
     ReceiveDoorbells,
-    /// As `Doorbells`, with only those of transmit queues.
+    /// Only the doorbells of transmit queues trap.
     TransmitDoorbells,
     /// The pages of the doorbells, so that queued maps are applied first.
     Doorbells,
@@ -57,7 +57,7 @@ impl Policy {
             return trapping
                 .ok_or_else(|| NoProfile { policy: self.name(), device: device.into() });
         }
-        let Some(profile) = profile.filter(|_| self.definition.keys.contains(&Key::Maps)) else {
+        let Some(profile) = profile.filter(|_| self.definition.can_queue_maps) else {
             return Ok(None);
         };
         // Transmit buffers then mostly find their pages mapped, so their doorbell would add exits.
@@ -65,7 +65,7 @@ impl Policy {
         Ok(match self.settings.maps {
             Maps::Auto if !profile.orders_maps || !self.chooses_doorbells() => None,
             // With pages kept for reuse, a map is rare until the load shows otherwise.
-            Maps::Auto if self.definition.keeps_pages() => None,
+            Maps::Auto if self.definition.keeps_pages => None,
             Maps::Auto if takes_back => Some(Trapping::ReceiveDoorbells),
             Maps::Auto | Maps::Doorbell => Some(Trapping::Doorbells),
             Maps::Receive => Some(Trapping::ReceiveDoorbells),
@@ -78,7 +78,7 @@ impl Policy {
         let Settings { maps, poll, granule, .. } = self.settings;
         // A polled map costs no exit, and a large granule is more than a queue has credit for.
         let can_save_exits = poll.is_none() && granule == PAGE_SIZE;
-        self.definition.keys.contains(&Key::Maps) && maps == Maps::Auto && can_save_exits
+        self.definition.can_queue_maps && maps == Maps::Auto && can_save_exits
     }
 }
 

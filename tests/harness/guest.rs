@@ -5,6 +5,10 @@ use crate::{Process, Status};
 /// Runs each line that it is sent, and frames its output. The quotes keep an echo from matching.
 const SERVER: &str = r#"stty -echo; dmesg -n 1; echo '@''ready'; while read -r line; do eval "$line" </dev/null; echo "@""status $?@"; done"#;
 
+/// Linux reads at most 256 bytes for each interrupt of a serial port, and cloud-hypervisor raises none
+/// for the rest. So a longer command goes in pieces.
+const LONGEST_LINE: usize = 250;
+
 pub struct Guest {
     pub name: String,
     pub process: Process,
@@ -32,6 +36,16 @@ impl Guest {
     /// Whether the command succeeded, and its output.
     #[track_caller]
     pub fn try_sh(&self, command: &str) -> (bool, String) {
+        if command.len() > LONGEST_LINE {
+            self.sh("long_line=");
+            for piece in Vec::from_iter(command.chars()).chunks(LONGEST_LINE / 5) {
+                self.sh(&format!(
+                    "long_line=$long_line'{}'",
+                    String::from_iter(piece).replace('\'', r"'\''")
+                ));
+            }
+            return self.try_sh(r#"eval "$long_line""#);
+        }
         self.process.send(command);
         let output = self.process.expect("@status ");
         (self.process.expect("@\n") == "0", output.trim().into())

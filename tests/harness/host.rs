@@ -1,7 +1,6 @@
 //! The emulated host, as `ci/lab/boot-host` builds it.
 
 use std::fs::File;
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -34,14 +33,9 @@ pub const XHCI: &str = "0000:00:1b.0";
 pub const NVME: &str = "0000:00:09.0";
 pub const NVME_IMAGE: &str = "/lab/nvme.img";
 
-/// The path in this variable. Without it the caller skips its test, and this says so.
-pub fn external(variable: &str) -> Option<String> {
-    let path = std::env::var(variable).ok();
-    if path.is_none() {
-        // Not `eprint!`, which the test runner would hide.
-        std::io::stderr().write_all(format!("SKIPPED without {variable}: ").as_bytes()).unwrap();
-    }
-    path
+/// The path of a program from no registry. `ci/lab/lab` skips the tests whose variables are not set.
+pub fn external(variable: &str) -> String {
+    std::env::var(variable).unwrap_or_else(|_| panic!("this test needs {variable}"))
 }
 
 /// `ringfence list` gives a tenant only a moment to answer, so one call can miss it.

@@ -32,7 +32,7 @@ mod long {
     fn a_shortage_of_vectors_shows_in_status_and_the_guest_goes_on() {
         let switch = |state| format!("echo {state} | tee /sys/devices/system/cpu/cpu[3-6]/online");
         let _fewer_cpus = host::change(&switch(0), &switch(1));
-        let other = host::external("CLOUD_HYPERVISOR").map(|_| "cloud-hypervisor");
+        let other = std::env::var_os("CLOUD_HYPERVISOR").map(|_| "cloud-hypervisor");
         for engine in ["embedded"].into_iter().chain(other) {
             let launch = Launch::new("direct-map").set("--engine", engine).vcpus(6).device(SECOND);
             let guest = launch.boot_under(&["prlimit", "--nofile=65536"], "ringfence");
@@ -51,7 +51,6 @@ mod long {
     /// Its device has 1,024 vectors too, but that program routes only 1,024 for a whole VM.
     #[test]
     fn on_cloud_hypervisor() {
-        host::external("CLOUD_HYPERVISOR")
-            .inspect(|_| the_last_vector_fires("cloud-hypervisor", SECOND, 490));
+        the_last_vector_fires("cloud-hypervisor", SECOND, 490);
     }
 }

@@ -79,7 +79,7 @@ fn descriptors(rig: &Rig, queue: &Queue) -> [u64; 16] {
 
 /// Even pages may only be read.
 fn access_to(page: u64) -> u64 {
-    if page % 2 == 0 { wire::GRANT_F_READ } else { BOTH_WAYS }
+    if page.is_multiple_of(2) { wire::GRANT_F_READ } else { BOTH_WAYS }
 }
 
 fn apply(rig: &Rig, profile: &Profile, queue: &Queue, (action, index, value): (u8, u64, u64)) {

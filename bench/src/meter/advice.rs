@@ -6,7 +6,7 @@ use std::fmt::Write;
 use ringfence_lab::host;
 use ringfence_policies::{Load, Policy, Setting};
 
-use super::prices::PRICES;
+use super::prices;
 use super::profile::{Metered, Profile};
 use super::work::Work;
 use crate::contender::{Contender, Driver, Part, Vmm};
@@ -53,7 +53,7 @@ impl<'a> Run<'a> {
         });
         let load: Load =
             serde_json::from_value(serde_json::json!(BTreeMap::from_iter(counts))).ok()?;
-        let cycles = PRICES.costs(&Work::of(metered))[0];
+        let cycles = prices::costs(&Work::of(metered))[0];
         (load.maps() > 0.0).then_some(Self {
             metered,
             policy,

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::prices::PRICES;
+use super::prices;
 use super::profile::{Metered, Profile};
 use super::work::Work;
 use crate::contender::BASELINE;
@@ -41,12 +41,13 @@ pub struct Summary {
 
 fn row(profile: &Profile, metered: &Metered) -> Row {
     let (work, workload) = (Work::of(metered), Workload::named(&metered.workload).unwrap());
-    let (cycles, counter) = (PRICES.costs(&work), |name: &str| metered.counters.get(name).copied());
+    let (cycles, counter) =
+        (prices::costs(&work), |name: &str| metered.counters.get(name).copied());
     // A poller cannot take turns with the peer, so its guest gets other batches.
     let plain = profile.find(BASELINE, workload.name).filter(|_| !metered.polls).map(Work::of);
-    let baseline = plain.map(|it| PRICES.costs(&it));
+    let baseline = plain.map(|it| prices::costs(&it));
     let added_cycles = baseline.map(|baseline| cycles[0] - baseline[0]);
-    let guest_alone = plain.map(|it| PRICES.cost_of_guest_alone(&it));
+    let guest_alone = plain.map(|it| prices::cost_of_guest_alone(&it));
     // A NIC's own count of a large send is one packet or many, depending on its driver.
     let packets =
         counter("packets").filter(|_| workload.packets_in_a_request.is_none()).unwrap_or(1.0);

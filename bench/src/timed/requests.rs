@@ -62,7 +62,7 @@ fn request(driver: &Driver, ioctl_ns: &AtomicU64, kind: u8, first: u64, pages: u
 }
 
 pub fn measure(device: &str) -> Vec<RequestCost> {
-    let allowed = vfio::Allowed { unresettable: true, ats: true };
+    let allowed = vfio::Allowed { unresettable: true, ats: true, mmio_stale_data: true };
     let opened = vfio::open(&[Path::new(&host::sysfs(device))], Backend::Auto, allowed);
     let OpenGroup { iommu, mut devices } =
         opened.unwrap_or_else(|error| panic!("{error}")).remove(0);

@@ -21,5 +21,8 @@ pub static POLICY: Definition = Definition {
     pooled: Pooled::Copies,
     exposes: Exposure::ITSELF.union(Exposure::UNCOPIED),
     takes_back_unmaps: false,
+    keeps_pages: true,
+    can_queue_maps: false,
+    always_defers_unmaps: false,
     keys: &[Key::Copy, Key::Granule, Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],
 };

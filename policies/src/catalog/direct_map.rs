@@ -12,5 +12,8 @@ pub static POLICY: Definition = Definition {
     pooled: Pooled::Nothing,
     exposes: Exposure::ALL,
     takes_back_unmaps: false,
+    keeps_pages: false,
+    can_queue_maps: false,
+    always_defers_unmaps: true,
     keys: &[Key::MaxPinned, Key::OnFault],
 };

@@ -13,5 +13,8 @@ pub static POLICY: Definition = Definition {
     pooled: Pooled::WhatIsNotRecycled,
     exposes: Exposure::PAGES,
     takes_back_unmaps: false,
+    keeps_pages: true,
+    can_queue_maps: false,
+    always_defers_unmaps: false,
     keys: &[Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],
 };

@@ -12,6 +12,9 @@ pub static POLICY: Definition = Definition {
     pooled: Pooled::Nothing,
     exposes: Exposure::PAGES,
     takes_back_unmaps: true,
+    keeps_pages: false,
+    can_queue_maps: true,
+    always_defers_unmaps: false,
     keys: &[
         Key::Invalidation,
         Key::Batch,

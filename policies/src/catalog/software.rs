@@ -12,5 +12,8 @@ pub static POLICY: Definition = Definition {
     pooled: Pooled::Nothing,
     exposes: Exposure::ITSELF,
     takes_back_unmaps: false,
+    keeps_pages: true,
+    can_queue_maps: false,
+    always_defers_unmaps: true,
     keys: &[Key::Cap, Key::Idle, Key::MaxPinned, Key::OnFault],
 };

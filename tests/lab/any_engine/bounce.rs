@@ -145,23 +145,23 @@ fn big_rings_work_without_keys_and_every_page_is_copied() {
     guest.power_off();
 }
 
+#[test]
+fn the_released_frontend_gets_single_use_by_default_and_bounce_by_name() {
+    let launch = Launch::by_default().set("--initramfs", "/lab/released.cpio");
+    let guest = launch.device(EDU).boot("ringfence edu");
+    let (edu, status) = (Edu::of(&guest, EDU), guest.status());
+    assert_eq!(status.text("policy_in_force"), Some("single-use"));
+    assert!(status.text("reason").unwrap().contains("too old"), "{status:?}");
+    assert_eq!(edu.reaches_next_owner(0, || {}), [false; 2]);
+    assert!(guest.status().count("guest/maps") > 0);
+    guest.switch_to("bounce");
+    assert!(guest.status().text("reason").unwrap().contains("no table of drivers"));
+    assert_eq!(edu.reaches_a_buffer_and_beyond(edu.alloc(2)), [true, false]);
+    guest.power_off();
+}
+
 mod long {
     use super::*;
-
-    #[test]
-    fn the_released_frontend_gets_single_use_by_default_and_bounce_by_name() {
-        let launch = Launch::by_default().set("--initramfs", "/lab/released.cpio");
-        let guest = launch.device(EDU).boot("ringfence edu");
-        let (edu, status) = (Edu::of(&guest, EDU), guest.status());
-        assert_eq!(status.text("policy_in_force"), Some("single-use"));
-        assert!(status.text("reason").unwrap().contains("too old"), "{status:?}");
-        assert_eq!(edu.reaches_next_owner(0, || {}), [false; 2]);
-        assert!(guest.status().count("guest/maps") > 0);
-        guest.switch_to("bounce");
-        assert!(guest.status().text("reason").unwrap().contains("no table of drivers"));
-        assert_eq!(edu.reaches_a_buffer_and_beyond(edu.alloc(2)), [true, false]);
-        guest.power_off();
-    }
 
     #[test]
     fn a_nic_sends_while_its_receive_ring_has_all_the_copies_that_it_may() {

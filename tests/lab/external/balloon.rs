@@ -27,7 +27,7 @@ fn serve_and_boot(real: &str, is_stock: bool, is_hidden: bool) -> (Process, Gues
 
 #[test]
 fn serve_refuses_a_vmm_that_has_its_own_balloon() {
-    let Some(real) = host::external("CLOUD_HYPERVISOR") else { return };
+    let real = host::external("CLOUD_HYPERVISOR");
     let (mut server, guest) = serve_and_boot(&real, true, false);
     let (code, errors) = (server.wait(), server.errors());
     assert!(code == Some(1) && errors.contains("the VMM's own --balloon"), "{code:?} {errors}");
@@ -46,14 +46,14 @@ fn device_follows_its_page(real: &str, is_stock: bool) -> bool {
 
 #[test]
 fn the_stock_balloon_makes_a_device_write_to_a_replaced_page_and_ours_does_not() {
-    let Some(real) = host::external("CLOUD_HYPERVISOR") else { return };
+    let real = host::external("CLOUD_HYPERVISOR");
     assert!(!device_follows_its_page(&real, true), "the control shows no corruption");
     assert!(device_follows_its_page(&real, false));
 }
 
 #[test]
 fn the_apis_balloon_is_ours_so_a_device_can_come_later() {
-    let Some(mut command) = fleet::stand_in() else { return };
+    let mut command = fleet::stand_in();
     let guest = fleet::start(command.args(["--api-socket", SOCKET]));
     let vm = json!({
         "payload": fleet::payload(""),

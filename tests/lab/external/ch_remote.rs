@@ -5,7 +5,6 @@ use ringfence_lab::{Launch, wait_until};
 
 #[test]
 fn it_pings_inspects_and_shuts_down_a_tenant_of_either_engine() {
-    let Some(_) = host::external("CLOUD_HYPERVISOR") else { return };
     for (engine, shutdown) in [("embedded", "shutdown"), ("cloud-hypervisor", "shutdown-vmm")] {
         let launch = Launch::new("persistent").set("--engine", engine).device(EDU);
         let mut tenant = launch.spawn();
@@ -21,6 +20,7 @@ fn it_pings_inspects_and_shuts_down_a_tenant_of_either_engine() {
                 && host::sh(&remote("info")).contains(EDU)
         );
         host::sh(&remote(shutdown));
-        assert_eq!(tenant.wait(), Some(0), "{}", tenant.errors());
+        // Both calls cut the guest off.
+        assert_eq!(tenant.wait(), Some(4), "{}", tenant.errors());
     }
 }

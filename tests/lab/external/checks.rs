@@ -22,7 +22,6 @@ fn with_engine_flags(flags: &[&str]) -> Launch {
 
 #[test]
 fn engine_flags_are_checked_and_their_device_is_protected() {
-    let Some(_) = host::external("CLOUD_HYPERVISOR") else { return };
     let _mounted = mounted_disk();
     for flags in [&["--disk", "path=/dev/loop0"][..], &["--disk=path=/dev/loop0"]] {
         assert_refused(&with_engine_flags(flags), &[], ["the host has it mounted", "free it"]);
@@ -39,7 +38,6 @@ fn engine_flags_are_checked_and_their_device_is_protected() {
 
 #[test]
 fn a_cpu_whose_stale_data_would_go_unmitigated_is_refused_unless_the_host_allows_it() {
-    let Some(_) = host::external("CLOUD_HYPERVISOR") else { return };
     let file = "/sys/devices/system/cpu/vulnerabilities/mmio_stale_data";
     let _disguised = host::change(
         &format!(
@@ -49,7 +47,8 @@ fn a_cpu_whose_stale_data_would_go_unmitigated_is_refused_unless_the_host_allows
     );
     let launch = Launch::for_disks().set("--engine", "cloud-hypervisor").device(EDU);
     assert_refused(&launch, &[], ["MMIO Stale Data", "allow_mmio_stale_data"]);
-    let mut server = Process::spawn(Command::new("ringfence").args(["serve", "--device", EDU]));
+    let mut server =
+        Process::spawn(Command::new("ringfence").args(["serve", "--name", "t1", "--device", EDU]));
     assert!(server.wait() == Some(1) && server.errors().contains("MMIO Stale Data"));
     assert!(check(&host::ringfence("host check").1, "MMIO Stale Data").contains("embedded engine"));
 

@@ -7,14 +7,13 @@ use ringfence_lab::{Direction, Edu, Launch, MIB, Nic, PAGE, wait_until};
 
 use crate::bad_input::assert_refused;
 
-fn tenant() -> Option<Launch> {
-    host::external("CLOUD_HYPERVISOR")?;
-    Some(Launch::new("persistent").set("--engine", "cloud-hypervisor"))
+fn tenant() -> Launch {
+    Launch::new("persistent").set("--engine", "cloud-hypervisor")
 }
 
 #[test]
 fn its_own_flags_are_passed_on_and_dma_waits_for_the_frontend() {
-    let Some(launch) = tenant() else { return };
+    let launch = tenant();
     host::sh(
         "echo packed >/tmp/raw; truncate -s 1M /tmp/raw; qemu-img convert -O qcow2 /tmp/raw /tmp/qcow2",
     );
@@ -43,7 +42,7 @@ fn its_own_flags_are_passed_on_and_dma_waits_for_the_frontend() {
 
 #[test]
 fn a_block_device_takes_a_discard_of_what_was_just_written() {
-    let Some(launch) = tenant() else { return };
+    let launch = tenant();
     let _device = host::change(
         "modprobe loop; truncate -s 8M /tmp/device.img; losetup /dev/loop0 /tmp/device.img",
         "losetup -d /dev/loop0",
@@ -56,7 +55,7 @@ fn a_block_device_takes_a_discard_of_what_was_just_written() {
 
 #[test]
 fn a_cut_by_a_signal_to_a_terminals_whole_job_is_reported() {
-    let Some(launch) = tenant() else { return };
+    let launch = tenant();
     let launch = launch.set("--serial", "null").set("--console", "tty").set("--stop-timeout", "1s");
     let on_a_terminal = r#"exec script -qec "exec $(printf '%q ' "$@")" /dev/null"#;
     let mut terminal =
@@ -68,7 +67,7 @@ fn a_cut_by_a_signal_to_a_terminals_whole_job_is_reported() {
 
 #[test]
 fn what_cannot_work_is_refused_up_front() {
-    let Some(launch) = tenant().map(|launch| launch.device(EDU)) else { return };
+    let launch = tenant().device(EDU);
     let virtio_mem = "size=512M,hotplug_method=virtio-mem,hotplug_size=1G";
     for (launch, words) in [
         (launch.clone().set("--memory", virtio_mem), ["virtio-mem", "hotplug_method=acpi"]),
@@ -81,7 +80,7 @@ fn what_cannot_work_is_refused_up_front() {
 
 #[test]
 fn when_either_process_is_killed_under_traffic_both_end_and_dma_stops() {
-    let Some(launch) = tenant().map(|launch| launch.device(IGB)) else { return };
+    let launch = tenant().device(IGB);
     for (victim, code) in [("ringfence", None), ("cloud-hyperviso", Some(1))] {
         let mut guest = launch.boot("ringfence igb");
         Nic::up(&guest, IGB).start_endless_traffic();
@@ -94,7 +93,7 @@ fn when_either_process_is_killed_under_traffic_both_end_and_dma_stops() {
 
 #[test]
 fn ram_and_a_vcpu_that_were_added_later_do_not_get_in_the_way_of_a_switch() {
-    let Some(launch) = tenant() else { return };
+    let launch = tenant();
     let launch = launch.set("--memory", "size=512M,hotplug_size=1G");
     let launch = launch.set("--cpus", "boot=1,max=2");
     let launch =
@@ -119,7 +118,7 @@ fn ram_and_a_vcpu_that_were_added_later_do_not_get_in_the_way_of_a_switch() {
 
 #[test]
 fn added_ram_needs_no_more_requests_than_boot_ram() {
-    let Some(launch) = tenant() else { return };
+    let launch = tenant();
     for policy in ["persistent,idle=3600s", "direct-map"] {
         let launch =
             launch.clone().set("--policy", policy).set("--memory", "size=512M,hotplug_size=8G");
@@ -150,7 +149,7 @@ fn added_ram_needs_no_more_requests_than_boot_ram() {
 
 #[test]
 fn an_existing_tap_is_taken() {
-    let Some(launch) = tenant() else { return };
+    let launch = tenant();
     let _tap = host::change(
         "modprobe tun; ip tuntap add tap7 mode tap; ip addr add 192.0.2.1/24 dev tap7; ip link set tap7 up",
         "ip link del tap7",

@@ -10,8 +10,8 @@ pub const SOCKET: &str = "/tmp/stand-in/api.sock";
 const HOST_CONFIG: &str = "/tmp/stand-in/host.toml";
 
 /// The program, set up as the manual says. The host's default policy is `shared`.
-pub fn stand_in() -> Option<Command> {
-    let real = host::external("CLOUD_HYPERVISOR")?;
+pub fn stand_in() -> Command {
+    let real = host::external("CLOUD_HYPERVISOR");
     wait_until("the last test's ringfence has ended", nothing_runs);
     host::sh(&format!(
         "rm -rf /tmp/stand-in; mkdir /tmp/stand-in; ln -s /lab/bin/ringfence {PROGRAM}"
@@ -22,7 +22,7 @@ pub fn stand_in() -> Option<Command> {
     std::fs::write(HOST_CONFIG, settings).unwrap();
     let mut command = Command::new(PROGRAM);
     command.env_remove("CLOUD_HYPERVISOR").env("RINGFENCE_HOST_CONFIG", HOST_CONFIG);
-    Some(command)
+    command
 }
 
 /// A stand-in whose guest has yet to be created.

@@ -76,7 +76,7 @@ fn open_tap() -> File {
 
 #[test]
 fn a_pods_life() {
-    let Some(mut command) = fleet::stand_in() else { return };
+    let mut command = fleet::stand_in();
     let mut guest =
         fleet::start(command.args(["--api-socket", SOCKET, "-v", "--seccomp", "false"]));
     let mut api = Client::connect();

@@ -69,7 +69,7 @@ fn difference(test: &FlatTest) -> Option<String> {
 
 #[test]
 fn results_are_qemus() {
-    let Some(folder) = host::external("KVM_UNIT_TESTS") else { return };
+    let folder = host::external("KVM_UNIT_TESTS");
     let mut tests = FlatTest::all_in(&format!("{folder}/x86"));
     // Entries that differ only in QEMU's flags are one test here.
     let mut seen = BTreeSet::new();

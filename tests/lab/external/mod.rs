@@ -1,4 +1,4 @@
-//! Tests that need programs from no package registry. Each skips, and says so, without its own.
+//! Tests that need programs from no package registry. `ci/lab/lab` skips each without its own.
 
 mod balloon;
 mod ch_remote;

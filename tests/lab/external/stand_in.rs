@@ -24,7 +24,7 @@ fn add(address: &str, keys: &str) -> String {
 
 #[test]
 fn devices_are_protected_from_create_and_from_hot_add_until_they_are_removed() {
-    let Some(mut command) = fleet::stand_in() else { return };
+    let mut command = fleet::stand_in();
     let mut guest = fleet::start(command.args(["--api-socket", &format!("path={SOCKET}")]));
     let vm = json!({
         "payload": fleet::payload("ringfence.policy=single-use"),
@@ -80,7 +80,7 @@ fn devices_are_protected_from_create_and_from_hot_add_until_they_are_removed() {
 
 #[test]
 fn it_takes_the_whole_command_line_and_an_inherited_socket() {
-    let Some(mut command) = fleet::stand_in() else { return };
+    let mut command = fleet::stand_in();
     let listener = UnixListener::bind(SOCKET).unwrap();
     fcntl_setfd(&listener, FdFlags::empty()).unwrap();
     let flags =
@@ -103,7 +103,7 @@ fn it_takes_the_whole_command_line_and_an_inherited_socket() {
 
 #[test]
 fn it_gives_cloud_hypervisors_version_and_fails_as_one_process() {
-    let Some(mut command) = fleet::stand_in() else { return };
+    let mut command = fleet::stand_in();
     let real = host::sh("$CLOUD_HYPERVISOR --version");
     assert_eq!(
         String::from_utf8(command.arg("--version").output().unwrap().stdout).unwrap().trim(),
@@ -111,13 +111,13 @@ fn it_gives_cloud_hypervisors_version_and_fails_as_one_process() {
     );
 
     let flags = ["--kernel", "/boot/vmlinux", "--device", "path=/absent"];
-    let mut process = Process::spawn(fleet::stand_in().unwrap().args(flags));
+    let mut process = Process::spawn(fleet::stand_in().args(flags));
     assert_eq!((process.wait(), process.errors().lines().count()), (Some(1), 1));
 }
 
 #[test]
 fn a_client_can_add_any_disk_but_one_among_the_systems_files() {
-    let Some(mut command) = fleet::stand_in() else { return };
+    let mut command = fleet::stand_in();
     let _mounted = host::change("mount -t tmpfs disks /usr/src", "umount -l /usr/src");
     host::sh("truncate -s 1M /usr/src/disk /tmp/disk");
     let mut guest = fleet::start(command.args(["--api-socket", SOCKET]));
@@ -132,7 +132,7 @@ fn a_client_can_add_any_disk_but_one_among_the_systems_files() {
 
 #[test]
 fn a_snapshot_is_restored_only_if_it_has_no_assigned_device() {
-    let Some(mut command) = fleet::stand_in() else { return };
+    let mut command = fleet::stand_in();
     let mut guest = fleet::start(command.args(["--api-socket", SOCKET]));
     let vm = json!({ "payload": fleet::payload(""), "memory": { "size": 128 << 20 }, "console": { "mode": "Off" } });
     std::fs::write("/tmp/vm.json", vm.to_string()).unwrap();
@@ -156,7 +156,7 @@ fn a_snapshot_is_restored_only_if_it_has_no_assigned_device() {
 
 #[test]
 fn a_clients_disks_and_log_are_as_safe_as_the_command_lines() {
-    let Some(mut command) = fleet::stand_in() else { return };
+    let mut command = fleet::stand_in();
     host::sh(
         "cd /tmp; rm -rf saved; mkdir saved; echo 'the last crash' >api.log; truncate -s 1M api.img
         qemu-img create -q -f vmdk api.vmdk 1M",

@@ -7,7 +7,6 @@ use ringfence_lab::{CMDLINE, Process, wait_until};
 
 #[test]
 fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
-    let Some(_) = host::external("CLOUD_HYPERVISOR") else { return };
     let settings = format!(
         "SERVE_FLAGS=--stop-timeout 150s --policy direct-map --device path={}\n\
          VMM_FLAGS=--kernel /boot/vmlinux --initramfs /lab/disk-root.cpio --memory size=256M,shared=on --console off \

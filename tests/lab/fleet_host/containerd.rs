@@ -65,9 +65,8 @@ fn import_image() {
 }
 
 impl Containerd {
-    /// `None` without Kata.
-    pub fn start(runtime: Runtime) -> Option<Self> {
-        let kata = host::external("KATA")?;
+    pub fn start(runtime: Runtime) -> Self {
+        let kata = host::external("KATA");
         let _mounts = host::change(
             &format!(
                 "modprobe tun; mkdir -p /opt/kata /var/lib/containerd /dev/shm; mount --bind {kata} /opt/kata; mount -t tmpfs images /var/lib/containerd"
@@ -121,7 +120,7 @@ impl Containerd {
             host::sh("ctr version >/dev/null 2>&1 || echo no").is_empty()
         });
         import_image();
-        Some(Self { runtime, _daemon, _syslog, _mounts })
+        Self { runtime, _daemon, _syslog, _mounts }
     }
 
     /// A sandbox with a shell, under the annotations that containerd gives a pod's.

@@ -22,7 +22,7 @@ fn delete(mut pod: Guest) {
 }
 
 fn a_vf_is_handed_in_as_a_device(runtime: Runtime) {
-    let Some(containerd) = Containerd::start(runtime) else { return };
+    let containerd = Containerd::start(runtime);
     let _function = host::make_virtual_function();
     let group = host::sh(&format!("basename $(readlink {}/iommu_group)", host::sysfs(IGB_VF)));
     let device = format!("--device /dev/vfio/{group}");
@@ -68,7 +68,7 @@ pub fn vf_as_an_interface() -> String {
 }
 
 fn a_vf_is_the_pods_own_interface(runtime: Runtime) {
-    let Some(containerd) = Containerd::start(runtime) else { return };
+    let containerd = Containerd::start(runtime);
     let _function = host::make_virtual_function();
     if runtime == GO {
         let drop_in = include_str!("../../../ci/packaging/fleet/kata-go-interfaces.toml");

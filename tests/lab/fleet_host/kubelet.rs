@@ -30,7 +30,7 @@ fn start_kubelet(program: &str) -> Process {
 
 #[test]
 fn a_static_pod_runs_under_its_policy_and_leaves_nothing() {
-    let Some(program) = host::external("KUBELET") else { return };
+    let program = host::external("KUBELET");
     let _function = host::make_virtual_function();
     // Without a cluster there is no Multus and no device plug-in, so the VF is the pod's only network.
     let network = json!({
@@ -43,7 +43,7 @@ fn a_static_pod_runs_under_its_policy_and_leaves_nothing() {
     // Such a kubelet panics at a RuntimeClass.
     let pod = pod.replace("  runtimeClassName: kata-ringfence\n", "");
     write(MANIFEST, &format!("{pod}      securityContext: {{privileged: true}}\n"));
-    let Some(_containerd) = Containerd::start(RUST) else { return };
+    let _containerd = Containerd::start(RUST);
     let _state = host::change(
         "mkdir -p /var/lib/kubelet; mount -t tmpfs pods /var/lib/kubelet",
         "umount -Rl /var/lib/kubelet",

@@ -60,10 +60,7 @@ impl Virsh {
 
 #[test]
 fn the_ch_driver_runs_a_domain_on_the_stand_in() {
-    let Some((libvirt, real)) = host::external("LIBVIRT").zip(host::external("CLOUD_HYPERVISOR"))
-    else {
-        return;
-    };
+    let [libvirt, real] = ["LIBVIRT", "CLOUD_HYPERVISOR"].map(host::external);
     install_stand_in(&real, "");
     let _installed = host::change(
         &format!(

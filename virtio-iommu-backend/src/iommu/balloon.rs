@@ -5,10 +5,12 @@ use std::ops::Range;
 use ringfence_policies::options::format_size;
 use ringfence_policies::{PAGE_SIZE, Policy};
 
-use super::service::Service;
+use super::domains::Domains;
+use super::domains::giving_back::give_back;
 use super::status::BalloonStatus;
 use super::{Iommu, Refusal, wire};
-use crate::{backing, ram};
+use crate::backing;
+use crate::ram::{self, GuestRam};
 
 const PINS_ALL: &str = "direct-map pins all RAM, so none can go back; choose another policy";
 const HUGE_PAGES: &str = "huge pages stay reserved, because the guest would hang if it touched one that another tenant had taken; launch it without hugepages=on";
@@ -43,58 +45,49 @@ impl BalloonConfig {
 
 #[derive(Default)]
 pub struct Balloon {
-    /// Without one, the host backs all RAM, whatever the guest says.
+    /// Without a balloon, the host backs all RAM, whatever the guest says.
     pub config: Option<BalloonConfig>,
-    /// Why none may go back, if someone else has pinned it.
+    /// Why no memory may go back, if someone else has pinned it.
     pub kept_for: Option<&'static str>,
     /// The same, if ringfence only cannot rule that out.
     pub doubt: Option<&'static str>,
-    /// The frontend's last request.
-    pub word: Option<wire::Memory>,
 }
 
-impl Service {
-    fn why_memory_stays(&self) -> Option<&'static str> {
-        let mut policies = self.switches.policies().chain([&self.policy]);
-        let Balloon { config, kept_for, doubt, .. } = self.balloon;
-        kept_for
-            .or(doubt.filter(|_| !config.is_some_and(|it| it.unpinned)))
-            .or(policies.any(Policy::maps_all_ram).then_some(PINS_ALL))
-            .or_else(|| backing::has_reserved_pages(self.domains.ram()).then_some(HUGE_PAGES))
+impl Balloon {
+    /// `pins_all` says whether the tenant has, or may be about to get, a policy that pins all RAM.
+    pub fn why_memory_stays(&self, pins_all: bool, ram: &GuestRam) -> Option<&'static str> {
+        self.kept_for
+            .or(self.doubt.filter(|_| !self.config.is_some_and(|it| it.unpinned)))
+            .or(pins_all.then_some(PINS_ALL))
+            .or_else(|| backing::has_reserved_pages(ram).then_some(HUGE_PAGES))
     }
 
-    pub(super) fn take_memory(
-        &mut self,
-        word: wire::Memory,
+    /// Frees what the guest has given up, and returns what the host wants of it now.
+    pub fn answer(
+        &self,
+        domains: &mut Domains,
         given_up: &[Range<u64>],
+        may_free: bool,
     ) -> Result<wire::MemoryReply, Refusal> {
-        self.domains.ledger.counters.reports += 1;
-        self.balloon.word = Some(word);
-        let config = self.balloon.config.filter(|_| self.why_memory_stays().is_none());
+        let config = self.config.filter(|_| may_free);
         // The guest may not have heard yet that its pages are not wanted.
         if config.is_some() && !given_up.is_empty() {
-            self.domains.give_back(given_up)?;
+            give_back(domains, given_up)?;
         }
         let BalloonConfig { size, free_page_reporting, deflate_on_oom, .. } =
             config.unwrap_or_default();
         let flag = |is_set, flag| if is_set { flag } else { 0 };
         Ok(wire::MemoryReply {
             balloon_pages: size / PAGE_SIZE,
-            ram_end: ram::end(self.domains.ram()),
+            ram_end: ram::end(&domains.host.ram),
             flags: flag(free_page_reporting, wire::MEMORY_F_REPORT)
                 | flag(deflate_on_oom, wire::MEMORY_F_DEFLATE_ON_OOM),
             reserved: 0,
         })
     }
 
-    /// Call it when the reply to MEMORY may have changed.
-    pub(super) fn tell_of_memory(&self) {
-        let interrupt = self.config_interrupt.as_ref().filter(|_| self.balloon.word.is_some());
-        interrupt.inspect(|it| it.signal());
-    }
-
-    pub(super) fn check_balloon_allows(&self, policy: &Policy) -> Result<(), Refusal> {
-        match self.balloon.config.map_or(0, |it| it.size) {
+    pub fn check_allows(&self, policy: &Policy) -> Result<(), Refusal> {
+        match self.config.map_or(0, |it| it.size) {
             size @ 1.. if policy.maps_all_ram() => Err(Refusal::Unfit(format!(
                 "{} pins all RAM, and the balloon takes {} of it; give that back with `ringfence resize` first",
                 policy.name(),
@@ -104,18 +97,22 @@ impl Service {
         }
     }
 
-    pub(super) fn balloon_status(&self) -> Option<BalloonStatus> {
-        let BalloonConfig { size, free_page_reporting, deflate_on_oom, .. } = self.balloon.config?;
-        let word = self.balloon.word;
+    /// `word` is the frontend's last MEMORY request.
+    pub fn status(
+        &self,
+        word: Option<wire::Memory>,
+        why_memory_stays: Option<&'static str>,
+        ram: &GuestRam,
+    ) -> Option<BalloonStatus> {
+        let BalloonConfig { size, free_page_reporting, deflate_on_oom, .. } = self.config?;
         let reporting = word.is_some_and(|it| it.flags & wire::MEMORY_F_REPORT != 0);
         let held = word.map_or(0, |it| it.balloon_pages.saturating_mul(PAGE_SIZE));
-        let reason = self
-            .why_memory_stays()
+        let reason = why_memory_stays
             .or(word.is_none().then_some(NO_FRONTEND))
             .or((free_page_reporting && !reporting).then_some(NO_REPORTS));
         Some(BalloonStatus {
             wanted_bytes: size / PAGE_SIZE * PAGE_SIZE,
-            held_bytes: held.min(ram::size(self.domains.ram())),
+            held_bytes: held.min(ram::size(ram)),
             free_page_reporting,
             deflate_on_oom,
             reporting,
@@ -132,9 +129,9 @@ impl Iommu {
                 return Err(Refusal::Unsupported(reason));
             }
             let config = BalloonConfig { size, ..service.balloon.config.unwrap_or_default() };
-            config.check(ram_bytes, &service.policy)?;
+            config.check(ram_bytes, &service.enforcement.policy)?;
             service.balloon.config = Some(config);
-            service.tell_of_memory();
+            service.enforcement.session.tell_of_memory();
             Ok(())
         })
     }
@@ -142,8 +139,12 @@ impl Iommu {
     /// Fails unless the guest can follow a change now.
     pub fn check_follows_balloon(&self) -> Result<(), Refusal> {
         let service = self.service.lock();
-        let reason =
-            service.why_memory_stays().or(service.balloon.word.is_none().then_some(NO_FRONTEND));
+        let reason = service.why_memory_stays().or(service
+            .enforcement
+            .session
+            .memory
+            .is_none()
+            .then_some(NO_FRONTEND));
         reason.map_or(Ok(()), |reason| Err(Refusal::Unsupported(reason)))
     }
 
@@ -151,7 +152,7 @@ impl Iommu {
     pub fn keep_all_memory(&self, reason: &'static str) {
         self.change(|service| {
             service.balloon.kept_for = Some(reason);
-            service.tell_of_memory();
+            service.enforcement.session.tell_of_memory();
         });
     }
 
@@ -159,11 +160,11 @@ impl Iommu {
     pub fn doubt_memory(&self, reason: Option<&'static str>) {
         self.change(|service| {
             service.balloon.doubt = reason;
-            service.tell_of_memory();
+            service.enforcement.session.tell_of_memory();
         });
     }
 
-    /// As of the last status or upkeep.
+    /// The balloon as it was at the last status or upkeep.
     pub fn balloon(&self) -> Option<BalloonStatus> {
         self.board.snapshot().status.balloon.clone()
     }

@@ -26,10 +26,6 @@ impl SharedCounters {
         Ok(())
     }
 
-    pub fn clear(&mut self) {
-        self.0.clear();
-    }
-
     pub fn sum(&self, ram: &GuestRam) -> Option<wire::Counters> {
         let mut sum = [0u64; FIELDS];
         for &(address, size) in self.0.values() {

@@ -24,7 +24,7 @@ const MAX_LANES: u16 = 256;
 
 pub struct Iommu {
     extension: wire::ExtensionConfig,
-    /// Each is taken before `service`.
+    /// A queue's lock is taken before that of `service`.
     queues: Vec<Mutex<Option<RequestQueue>>>,
     pub(super) service: Mutex<Service>,
     pub(super) board: Arc<Board>,
@@ -54,7 +54,7 @@ impl Iommu {
         }
     }
 
-    /// For anything that status has to show at once.
+    /// Makes a change that status has to show at once.
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut Service) -> T) -> T {
         let mut service = self.service.lock();
         let value = change(&mut service);
@@ -62,7 +62,7 @@ impl Iommu {
         value
     }
 
-    /// On its event queue. False if the guest has no free buffer there.
+    /// Puts an event on the event queue. Returns false if the guest has no free buffer there.
     pub(super) fn tell_guest(&self, event: &[u8]) -> bool {
         let mut slot = self.queues[usize::from(EVENT_QUEUE)].lock();
         let Some(queue) = slot.as_mut() else { return false };
@@ -98,7 +98,7 @@ impl Iommu {
 
 impl VirtioDevice for Iommu {
     fn device_id(&self) -> u16 {
-        23
+        virtio_bindings::virtio_ids::VIRTIO_ID_IOMMU as u16
     }
 
     fn class(&self) -> u32 {
@@ -126,13 +126,13 @@ impl VirtioDevice for Iommu {
 
     fn config(&self) -> Vec<u8> {
         let service = self.service.lock();
-        let (start, end) = service.domains.groups.input_range().into_inner();
+        let (start, end) = service.enforcement.domains.host.groups.input_range().into_inner();
         let standard = wire::Config {
-            page_size_mask: service.domains.groups.page_sizes(),
+            page_size_mask: service.enforcement.domains.host.groups.page_sizes(),
             input_range: wire::Range64 { start, end },
             domain_range: wire::Range32 { start: 0, end: u32::MAX },
             probe_size: probe::SIZE as u32,
-            bypass: service.domains.bypass().into(),
+            bypass: service.enforcement.domains.rules.bypass.into(),
             reserved: [0; 3],
         };
         let mut bytes = standard.as_bytes().to_vec();
@@ -146,14 +146,16 @@ impl VirtioDevice for Iommu {
         const BYPASS: usize = offset_of!(wire::Config, bypass);
         const CRASH: usize = wire::CONFIG_OFFSET + offset_of!(wire::ExtensionConfig, crash);
         match (offset as usize, data, &self.crash_watcher) {
-            (BYPASS, &[value], _) => self.change(|service| service.write_bypass(value & 1 == 1)),
+            (BYPASS, &[value], _) => {
+                self.change(|service| service.enforcement.write_bypass(value & 1 == 1))
+            }
             (CRASH, &[bits], Some(watcher)) => watcher(Crash::of(bits)),
             _ => {}
         }
     }
 
     fn activate(&self, features: u64, queues: Vec<Option<ActiveQueue>>) -> io::Result<()> {
-        self.change(|service| service.start(features));
+        self.change(|service| service.enforcement.start(features));
         let usable = match request::has(features, wire::F_EXTENSION) {
             true => self.queues.len(),
             false => wire::FIRST_LANE_QUEUE.into(),
@@ -165,13 +167,16 @@ impl VirtioDevice for Iommu {
     }
 
     fn set_config_interrupt(&self, interrupt: Interrupt) {
-        self.service.lock().config_interrupt = Some(interrupt);
+        self.service.lock().enforcement.session.config_interrupt = Some(interrupt);
     }
 
     fn notify(&self, index: u16) {
         let mut service = self.service.lock();
-        service.domains.ledger.counters.exits += u64::from(index != EVENT_QUEUE);
-        let (ram, polls) = (service.domains.ram().clone(), service.policy.settings.poll.is_some());
+        service.enforcement.domains.host.ledger.counters.exits += u64::from(index != EVENT_QUEUE);
+        let (ram, polls) = (
+            service.enforcement.domains.host.ram.clone(),
+            service.enforcement.policy.settings.poll.is_some(),
+        );
         drop(service);
         if self.serve_queue(index, &ram, None) && polls {
             self.poller.wake();

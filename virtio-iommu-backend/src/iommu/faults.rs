@@ -6,6 +6,7 @@ use parking_lot::MutexGuard;
 use ringfence_policies::{OnFault, Reach};
 use zerocopy::IntoBytes;
 
+use super::domains::quarantine;
 use super::events::Event;
 use super::service::Service;
 use super::status::{Direction, Fault};
@@ -14,14 +15,14 @@ use crate::guest_warn;
 use crate::host_iommu::Alarm;
 
 impl Iommu {
-    /// Until it is `true`, the number of faults is unknown.
+    /// Until `hears` is true, the number of faults is unknown.
     pub fn set_hears_faults(&self, hears: bool) {
         self.board.hears_faults.store(hears, Relaxed);
     }
 
     /// Has the frontend restart the drivers of queues that were just stopped.
     pub(super) fn report_stopped(&self, mut service: MutexGuard<Service>) {
-        let endpoints = service.domains.take_stopped();
+        let endpoints = service.enforcement.domains.host.take_stopped();
         drop(service);
         if !endpoints.is_empty() {
             self.board.untold.lock().extend(endpoints);
@@ -40,7 +41,7 @@ impl Iommu {
 
     /// Takes the mappings of quarantined devices away. It waits for the request that is being served.
     pub fn enforce_quarantine(&self) {
-        self.change(|service| service.domains.follow_quarantine());
+        self.change(|service| quarantine::follow(&mut service.enforcement.domains));
     }
 
     /// A device that the host has raised an alarm about, by its name.

@@ -7,8 +7,7 @@ use ringfence_policies::Load;
 use serde::{Deserialize, Serialize};
 
 use super::Iommu;
-use super::request::Follows;
-use super::service::Service;
+use super::service::Enforcement;
 use super::status::{GuestCounters, HostCounters};
 
 const READING_PATIENCE: Duration = Duration::from_secs(5);
@@ -71,44 +70,44 @@ impl Figures {
     }
 }
 
-impl Service {
-    fn load(&self) -> Load {
-        let (host, totals) = (&self.domains.ledger.counters, self.totals());
-        let mut load = Load {
-            milliseconds: totals.milliseconds,
-            // Without a frontend, the host sees every map, but not its direction.
-            maps_out: host.maps,
-            reuses: totals.reuses,
-            exits: totals.exits,
-            host_changes: host.maps + host.unmaps,
-            bytes_copied: totals.bytes_copied,
-            evictions_at_cap: totals.evictions_at_cap,
-            evictions_when_idle: totals.evictions_when_idle,
-            ..Load::default()
-        };
-        if let Some(guest) = self.guest_counters() {
-            let [to_device, from_device, both_ways] = guest.maps;
-            (load.maps_out, load.maps_in) = (to_device, from_device.wrapping_add(both_ways));
-            load.maps_in_place = guest.in_place;
-            [load.packets_out, load.packets_in] = guest.packets;
-            [load.bytes_out, load.bytes_in] = guest.bytes;
-        }
-        load
+fn load(enforcement: &Enforcement) -> Load {
+    let (host, totals) = (&enforcement.domains.host.ledger.counters, enforcement.totals());
+    let mut load = Load {
+        milliseconds: totals.milliseconds,
+        // Without a frontend, the host sees every map, but not its direction.
+        maps_out: host.maps,
+        reuses: totals.reuses,
+        exits: totals.exits,
+        host_changes: host.maps + host.unmaps,
+        bytes_copied: totals.bytes_copied,
+        evictions_at_cap: totals.evictions_at_cap,
+        evictions_when_idle: totals.evictions_when_idle,
+        ..Load::default()
+    };
+    if let Some(guest) = enforcement.guest_counters() {
+        let [to_device, from_device, both_ways] = guest.maps;
+        (load.maps_out, load.maps_in) = (to_device, from_device.wrapping_add(both_ways));
+        load.maps_in_place = guest.in_place;
+        [load.packets_out, load.packets_in] = guest.packets;
+        [load.bytes_out, load.bytes_in] = guest.bytes;
     }
+    load
 }
 
 impl Iommu {
     /// The counts so far. It has the frontend read its NICs' first, and waits for that.
     pub fn load(&self) -> Load {
-        let readings = || self.service.lock().guest_counters().map(|it| it.traffic_readings);
+        let readings =
+            || self.service.lock().enforcement.guest_counters().map(|it| it.traffic_readings);
         let (before, start, service) = (readings(), Instant::now(), self.service.lock());
-        let can_read = service.follows == Some(Follows::Live) && service.switches.offered() == 0;
-        let interrupt = service.config_interrupt.as_ref().filter(|_| can_read && before.is_some());
+        let session = &service.enforcement.session;
+        let can_read = session.can_switch && service.switches.offered() == 0;
+        let interrupt = session.config_interrupt.as_ref().filter(|_| can_read && before.is_some());
         let is_asked = interrupt.map(|it| it.signal()).is_some();
         drop(service);
         while is_asked && readings() == before && start.elapsed() < READING_PATIENCE {
             std::thread::sleep(READING_PAUSE);
         }
-        self.service.lock().load()
+        load(&self.service.lock().enforcement)
     }
 }

@@ -29,7 +29,7 @@ pub struct MapQueue {
 
 impl MapQueue {
     pub fn new(ram: &GuestRam, phys: u64) -> Result<Self, Refusal> {
-        match phys % PAGE_SIZE == 0 && ram::contains(ram, phys, PAGE_SIZE as usize) {
+        match phys.is_multiple_of(PAGE_SIZE) && ram::contains(ram, phys, PAGE_SIZE as usize) {
             true => Ok(Self { phys, wanted: [0; 2], consumed: 0, credit: 0, unspent: 0 }),
             false => Err(Refusal::Invalid("a map queue is not a page of RAM")),
         }

@@ -1,6 +1,6 @@
 //! The virtio-iommu device. A request passes through these files in order:
 //! `queue`, `request` (decoding), `service` (the policy, and the reply), `domains` (the rules),
-//! `groups` (what each device reaches), `container` (the host's budget), and then a
+//! `host_side` and `groups` (what each device reaches), `container` (the host's budget), and then a
 //! [`HostIommu`](crate::host_iommu::HostIommu).
 //! A request starts at a kick in `device`, or in `poller`. A trapped register comes in through `registers`.
 //! The operator comes in through `operating`, `switch` and `balloon`, and sees `board`.
@@ -16,6 +16,7 @@ pub mod events;
 mod faults;
 mod figures;
 mod groups;
+mod host_side;
 mod ledger;
 mod map_queue;
 mod mappings;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ringfence_policies::{FitError, OnFault, Policy};
 
 use super::events::Record;
+use super::service::report;
 use super::status::{self, DeviceStatus, Protection};
 use super::{Endpoint, Figures, Iommu, Refusal};
 use crate::host_iommu::HostIommu;
@@ -18,7 +19,7 @@ const GLANCE: Duration = Duration::from_millis(5);
 /// The host's huge page.
 const FRAME: u64 = 2 << 20;
 
-/// These wait for the request that is being served.
+/// These methods wait for the request that is being served.
 impl Iommu {
     /// Adds one host address space and the devices in it.
     pub fn add_group(
@@ -27,16 +28,16 @@ impl Iommu {
         endpoints: Vec<Endpoint>,
     ) -> Result<(), Refusal> {
         self.change(|service| {
-            service.waiting_since = Instant::now();
-            for policy in service.switches.policies().chain([&service.policy]) {
+            service.enforcement.session.waiting_since = Instant::now();
+            for policy in service.policies() {
                 endpoints.iter().try_for_each(|it| it.trapping_for(policy).map(drop))?;
             }
             let ids: Vec<_> = endpoints.iter().map(|endpoint| endpoint.id).collect();
-            service.domains.add_group(host, endpoints)?;
-            let result = service.retrap();
+            service.enforcement.domains.add_group(host, endpoints)?;
+            let result = service.enforcement.retrap();
             for id in ids.into_iter().filter(|_| result.is_err()) {
                 // The first error is the one to report.
-                let _ = service.domains.remove_endpoint(id);
+                let _ = service.enforcement.domains.remove_endpoint(id);
             }
             result
         })
@@ -44,37 +45,37 @@ impl Iommu {
 
     /// Stops the device, and removes everything that only it could reach.
     pub fn remove_endpoint(&self, id: u32) -> Result<(), Refusal> {
-        self.change(|service| service.domains.remove_endpoint(id))
+        self.change(|service| service.enforcement.domains.remove_endpoint(id))
     }
 
-    /// For a VMM that chooses a device's address in the guest itself.
+    /// Notes where a VMM that chooses a device's address in the guest itself has put it.
     pub fn place(&self, id: u32, guest_address: u32) {
-        self.change(|service| service.domains.groups.place(id, guest_address));
+        self.change(|service| service.enforcement.domains.host.groups.place(id, guest_address));
     }
 
     /// Whether the policy can serve this much RAM with the groups that were added.
     pub fn check_fit(&self, ram: u64, ram_end: u64) -> Result<(), FitError> {
         let service = self.service.lock();
-        service.policy.check_fit(&service.resources(), ram, ram_end)
+        service.enforcement.policy.check_fit(&service.enforcement.resources(), ram, ram_end)
     }
 
-    /// As status would describe them under this policy, but without their faults.
+    /// The devices as status would describe them under this policy, but without their faults.
     pub fn devices_under(&self, policy: &Policy) -> Vec<DeviceStatus> {
-        self.service.lock().devices(Some(policy))
+        report::devices(&self.service.lock().enforcement.domains, Some(policy))
     }
 
     pub fn set_ram(&self, ram: GuestRam) -> Result<(), Refusal> {
         self.change(|service| {
-            let result = service.domains.set_ram(Arc::new(ram));
-            service.tell_of_memory();
+            let result = service.enforcement.domains.set_ram(Arc::new(ram));
+            service.enforcement.session.tell_of_memory();
             result
         })
     }
 }
 
-/// These do not.
+/// These methods do not wait for a request.
 impl Iommu {
-    /// The requested one.
+    /// The requested policy.
     pub fn policy(&self) -> Policy {
         self.board.snapshot().policy.clone()
     }
@@ -83,7 +84,7 @@ impl Iommu {
         self.board.limits.on_fault_under(&self.board.snapshot().policy)
     }
 
-    /// As of the last status or upkeep.
+    /// Whether the guest had a frontend at the last status or upkeep.
     pub fn has_frontend(&self) -> bool {
         self.board.snapshot().status.guest.is_some()
     }
@@ -96,7 +97,7 @@ impl Iommu {
         ram::size(&self.ram())
     }
 
-    /// Those that are still kept.
+    /// The later events that are still kept.
     pub fn events_after(&self, sequence: u64) -> Vec<Record> {
         self.board.events.after(sequence)
     }
@@ -105,13 +106,13 @@ impl Iommu {
     /// cannot work.
     pub fn upkeep(&self) -> Option<&'static str> {
         self.tell_of_stopped_queues();
-        // If it is busy, a driver is there.
+        // If the service is busy, a driver is there.
         let service = self.service.try_lock_for(GLANCE)?;
         service.publish();
-        service.advice()
+        service.enforcement.advice()
     }
 
-    /// From launch until the last upkeep at least.
+    /// The counts from launch until at least the last upkeep.
     pub fn totals(&self) -> Figures {
         let Protection { host, guest, .. } = &self.board.snapshot().status;
         Figures::totals(host, guest.as_ref())
@@ -132,7 +133,8 @@ impl Iommu {
             };
         };
         service.publish();
-        let (status, mut reachable) = (self.board.status(), service.domains.reachable());
+        let (status, mut reachable) =
+            (self.board.status(), service.enforcement.domains.reachable());
         drop(service);
         reachable.sort_unstable_by_key(|range| range.start);
         let [reachable_bytes, pinned_frames] =

@@ -47,7 +47,10 @@ impl Iommu {
         let mut last_request = Instant::now();
         loop {
             let service = self.service.lock();
-            let (ram, patience) = (service.domains.ram().clone(), service.policy.settings.poll);
+            let (ram, patience) = (
+                service.enforcement.domains.host.ram.clone(),
+                service.enforcement.policy.settings.poll,
+            );
             drop(service);
             let is_idle = patience.is_none_or(|patience| last_request.elapsed() >= patience);
             // The last pass asks for kicks again, and then serves what was posted without one.

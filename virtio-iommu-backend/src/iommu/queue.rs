@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
 
 use super::request;
-use super::service::Service;
+use super::service::{Service, answers};
 use crate::guest_warn;
 use crate::ram::{self, GuestRam};
 use crate::virtio::ActiveQueue;
@@ -85,7 +85,7 @@ impl RequestQueue {
     ) -> Result<u32, Box<dyn Error>> {
         self.gather(chain, ram)?;
         let room = self.reply_buffers.iter().map(|(_, length)| length).sum();
-        service.lock().serve(&self.request, room, &mut self.reply);
+        answers::serve(&mut service.lock(), &self.request, room, &mut self.reply);
         self.scatter(ram)
     }
 

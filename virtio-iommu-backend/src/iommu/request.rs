@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ringfence_policies::{Guest, PAGE_SIZE};
+use ringfence_policies::PAGE_SIZE;
 use zerocopy::FromBytes;
 
 use super::groups::Driver;
@@ -13,21 +13,13 @@ use crate::host_iommu::Access;
 /// The longest request: a full batch.
 pub const MAX_SIZE: usize = size_of::<wire::Batch>() + wire::BATCH_MAX * size_of::<wire::Op>();
 
-/// How a frontend follows an offer of another policy.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Follows {
-    /// The frontend restarts its NICs for every switch.
-    ByRestart,
-    Live,
-}
-
 pub enum Request<'a> {
     Attach { domain: u32, endpoint: u32, bypass: bool },
     Detach { domain: u32, endpoint: u32 },
     Map { domain: u32, mapping: Mapping },
     Unmap { domain: u32, first: u64, last: u64 },
     Probe { endpoint: u32 },
-    Hello { guest: Guest, follows: Option<Follows> },
+    Hello(wire::Hello),
     Holdings(wire::Holdings),
     Driver { endpoint: u32, driver: Option<Driver> },
     Switch(wire::Switch),
@@ -139,13 +131,7 @@ impl<'a> Request<'a> {
                 Self::Unmap { domain, first, last }
             }
             wire::T_PROBE => Self::Probe { endpoint: read::<wire::Probe>(bytes)?.endpoint },
-            wire::T_HELLO => {
-                let wire::Hello { version, policies, flags, .. } = read(bytes)?;
-                require(version > 0, "a HELLO has version 0 of the protocol")?;
-                let guest = Guest::Frontend { policies, knows_drivers: version >= 3 };
-                let way = if version == 1 { Follows::ByRestart } else { Follows::Live };
-                Self::Hello { guest, follows: (flags & wire::HELLO_F_SWITCH != 0).then_some(way) }
-            }
+            wire::T_HELLO => Self::Hello(read(bytes)?),
             wire::T_HOLDINGS => Self::Holdings(read(bytes)?),
             wire::T_DRIVER => {
                 let report: wire::Driver = read(bytes)?;

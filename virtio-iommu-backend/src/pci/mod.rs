@@ -30,7 +30,7 @@ pub struct DirectRanges {
     pub ranges: Vec<Range<u64>>,
 }
 
-/// In VFIO's order.
+/// The kinds of interrupt, in VFIO's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Irq {
     Intx,
@@ -57,6 +57,13 @@ impl Shortcut {
 /// A call back into the engine.
 pub type Hook = Arc<dyn Fn() + Send + Sync>;
 
+/// A function lasts as long as its tenant, and goes through these steps at each boot of the guest:
+///
+/// 1. The engine puts it on the bus, with `bars`, `shortcuts`, `watch_bars` and `use_backlog`.
+/// 2. The guest runs. Its accesses and its changes of interrupts come from any thread, in any order.
+/// 3. The vCPUs stop, and then the engine calls `reset`: first for assigned devices, then for the rest.
+///
+/// Dropping a function ends its life, at any step. An assigned device then stops its DMA.
 /// Offsets and sizes come from the guest. An access that makes no sense is dropped, or reads ones.
 pub trait PciFunction: Send + Sync {
     fn read_config(&self, offset: u16, data: &mut [u8]);
@@ -91,7 +98,7 @@ pub trait PciFunction: Send + Sync {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// As at power-on. Reset assigned devices first, so that DMA stops before its mappings go.
+    /// Puts the function as it is at power-on. Assigned devices go first, so that DMA stops before its mappings go.
     fn reset(&self);
 }
 

@@ -76,6 +76,7 @@ pub enum AssignError {
 pub struct Allowed {
     pub unresettable: bool,
     pub ats: bool,
+    pub mmio_stale_data: bool,
 }
 
 /// Opens and resets the devices at these sysfs paths, once it is certain that the host can
@@ -99,7 +100,7 @@ pub fn open(
     Ok(groups)
 }
 
-/// For a driver of our own, which unlike a guest will not have a device forge interrupts.
+/// Opens devices for a driver of our own, which unlike a guest will not have a device forge interrupts.
 pub fn open_for_polling(paths: &[&Path], backend: Backend) -> Result<Vec<OpenGroup>, AssignError> {
     OpenGroup::open_all(sysfs::whole_groups(paths)?, backend)
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_queue::Queue;
 
 mod common_config;
@@ -11,9 +12,14 @@ mod pci;
 pub use interrupts::Interrupt;
 pub use pci::VirtioPci;
 
-pub const F_VERSION_1: u64 = 1 << 32;
+pub const F_VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 
-/// The order of calls: `activate` once the driver is ready, `notify` at each kick, and `reset`.
+/// A device goes through these steps for each driver that the guest starts:
+///
+/// 1. The driver reads `features`, `queue_sizes` and `config`.
+/// 2. When the driver is ready, the transport calls `set_config_interrupt` and then `activate`.
+/// 3. `notify` follows each kick.
+/// 4. `reset` ends the driver's use of it, and may come at any step. A machine's reset adds `power_on`.
 pub trait VirtioDevice: Send + Sync {
     fn device_id(&self) -> u16;
     /// The PCI class, subclass and interface.

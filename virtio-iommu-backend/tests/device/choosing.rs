@@ -17,11 +17,10 @@ const E1000E: u16 = 0x10d3;
 struct Guest(Rig, &'static Profile);
 
 impl Guest {
-    /// A driver that does not follow the queue's `access` gives none.
-    fn start(policy: &str, nic: u16, access: u8) -> Self {
+    fn start(policy: &str, nic: u16) -> Self {
         let profile = Profile::find(0x8086, nic).unwrap();
         let rig = Rig::new(policy, profile);
-        let queue = wire::Op { access, ..op(wire::OP_MAP_QUEUE, 0, 1, QUEUE) };
+        let queue = op(wire::OP_MAP_QUEUE, 0, 1, QUEUE);
         assert_eq!(rig.driver.batch(DOMAIN, &[queue]), (wire::S_OK, 1));
         Self(rig, profile)
     }
@@ -70,7 +69,7 @@ impl Guest {
 
 #[test]
 fn each_direction_follows_its_load() {
-    let guest = Guest::start("shared,invalidation=deferred", IGB, 3);
+    let guest = Guest::start("shared,invalidation=deferred", IGB);
     assert_eq!((guest.allowed(), guest.trapped()), (0, None));
     guest.carry(Role::Transmit, 300, 16);
     assert_eq!((guest.allowed(), guest.trapped()), (MAP_F_READ, Some(Trapped::Doorbells)));
@@ -86,7 +85,7 @@ fn each_direction_follows_its_load() {
 
 #[test]
 fn persistent_traps_and_holds_credit_only_once_its_cache_misses() {
-    let guest = Guest::start("persistent", E1000E, 3);
+    let guest = Guest::start("persistent", E1000E);
     guest.carry(Role::Transmit, 700, 0);
     assert_eq!((guest.trapped(), guest.add(offset_of!(wire::MapQueue, credit), 0)), (None, 0));
     guest.carry(Role::Transmit, 300, 16);
@@ -97,17 +96,15 @@ fn persistent_traps_and_holds_credit_only_once_its_cache_misses() {
 }
 
 #[test]
-fn an_explicit_choice_stands_and_so_does_that_for_a_driver_that_cannot_follow() {
-    for (policy, access) in [("single-use,maps=doorbell", 3), ("single-use", 0)] {
-        let guest = Guest::start(policy, IGB, access);
-        guest.carry(Role::Receive, 700, 0);
-        assert_eq!(guest.allowed(), MAP_F_READ | MAP_F_WRITE, "{policy}");
-    }
+fn an_explicit_choice_stands() {
+    let guest = Guest::start("single-use,maps=doorbell", IGB);
+    guest.carry(Role::Receive, 700, 0);
+    assert_eq!(guest.allowed(), MAP_F_READ | MAP_F_WRITE);
 }
 
 #[test]
 fn another_device_changes_nothing_and_the_policys_traps_are_back_when_the_queues_go() {
-    let guest = Guest::start("shared,invalidation=deferred", IGB, 3);
+    let guest = Guest::start("shared,invalidation=deferred", IGB);
     guest.0.driver.plug(0x98, 8);
     assert_eq!(guest.trapped(), None);
     assert_eq!(guest.0.send(wire::OP_MAP_QUEUE, 0, 0, 0), wire::S_OK);
@@ -116,7 +113,7 @@ fn another_device_changes_nothing_and_the_policys_traps_are_back_when_the_queues
 
 #[test]
 fn a_doorbell_stays_trapped_until_the_maps_that_wait_for_it_are_in_place() {
-    let guest = Guest::start("shared,invalidation=deferred", E1000E, 3);
+    let guest = Guest::start("shared,invalidation=deferred", E1000E);
     guest.queue_a_failing_map();
     guest.carry(Role::Receive, 700, 0);
     assert_eq!((guest.trapped(), guest.0.host.bytes()), (Some(Trapped::ReceiveDoorbells), 0));
@@ -127,7 +124,7 @@ fn a_doorbell_stays_trapped_until_the_maps_that_wait_for_it_are_in_place() {
 
 #[test]
 fn a_map_that_fails_just_after_its_doorbell_was_let_go_gets_it_back() {
-    let guest = Guest::start("shared,invalidation=deferred", E1000E, 3);
+    let guest = Guest::start("shared,invalidation=deferred", E1000E);
     guest.carry(Role::Receive, 700, 0);
     assert_eq!(guest.trapped(), None);
     guest.queue_a_failing_map();
@@ -138,7 +135,7 @@ fn a_map_that_fails_just_after_its_doorbell_was_let_go_gets_it_back() {
 }
 
 #[test]
-fn a_driver_that_cannot_follow_gets_no_queue_for_doorbells_that_do_not_trap() {
+fn a_driver_that_cannot_follow_the_traps_gets_no_queue() {
     let rig = Rig::new("shared,invalidation=deferred", Profile::find(0x8086, IGB).unwrap());
     let queue = wire::Op { access: 0, ..op(wire::OP_MAP_QUEUE, 0, 1, QUEUE) };
     assert_eq!(rig.driver.batch(DOMAIN, &[queue]), (wire::S_UNSUPP, 0));

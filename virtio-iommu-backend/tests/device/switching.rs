@@ -102,12 +102,19 @@ fn the_forecast_knows_the_frontend_and_its_drivers() {
     assert!(forecast(&rig.driver, "software").unwrap_err().contains("driver of nic holds"));
     rig.driver.report(ENDPOINT, Exposure::ALL.bits(), 0, 0);
     assert!(forecast(&rig.driver, "bounce").is_err());
+}
 
+#[test]
+fn a_frontend_of_version_1_is_refused_by_name_until_a_later_one_starts() {
     let driver = Driver::default();
     driver.start(true);
-    assert_eq!(driver.hello_as(0, !0, wire::HELLO_F_SWITCH), wire::S_INVAL);
-    assert_eq!(driver.hello_as(1, !0, wire::HELLO_F_SWITCH), wire::S_OK);
-    assert_eq!(forecast(&driver, "shared"), Ok(Way::Restart));
+    assert_eq!(driver.hello_as(1, !0, wire::HELLO_F_SWITCH), wire::S_UNSUPP);
+    driver.start(true);
+    let status = driver.iommu.status();
+    assert!(status.reason.unwrap().contains("ringfence.ko speaks version 1"));
+    assert_eq!(status.policy_in_force, None);
+    assert_eq!(driver.hello_as(wire::VERSION.into(), !0, wire::HELLO_F_SWITCH), wire::S_OK);
+    assert_eq!(driver.iommu.status().reason, None);
 }
 
 #[test]

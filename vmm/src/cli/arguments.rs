@@ -6,7 +6,7 @@ use std::path::Path;
 use clap::CommandFactory;
 
 use super::Cli;
-use crate::cloud_hypervisor::{long_name, split_flags};
+use crate::config::engine_flags::long_name;
 
 /// Without a command, one of these shows that the caller takes us for cloud-hypervisor.
 const TELLTALES: [&str; 3] = ["api-socket", "kernel", "firmware"];
@@ -30,6 +30,19 @@ pub fn run_flags() -> Vec<String> {
     let flags = command.find_subcommand("run").into_iter().flat_map(|run| run.get_arguments());
     let flags = flags.chain(command.get_arguments());
     flags.filter_map(|flag| flag.get_long().map(String::from)).collect()
+}
+
+/// Returns the flags that `is_wanted` picks and then the others, each with its values.
+fn split_flags(words: &[OsString], is_wanted: impl Fn(&OsString) -> bool) -> [Vec<OsString>; 2] {
+    let (mut sorted, mut side, mut is_cmdline) = ([Vec::new(), Vec::new()], 0, false);
+    for word in words {
+        if !is_cmdline && word.as_encoded_bytes().starts_with(b"-") {
+            side = usize::from(!is_wanted(word));
+        }
+        is_cmdline = !is_cmdline && word == "--cmdline";
+        sorted[side].push(word.clone());
+    }
+    sorted
 }
 
 pub fn sort(arguments: Vec<OsString>) -> Sorted {

@@ -10,10 +10,11 @@ use serde_json::json;
 use tokio::sync::{Notify, mpsc};
 
 use super::output::Output;
-use crate::console::{MAX_PIECE, PlainText};
-use crate::control::client::{self, Stream};
-use crate::control::{self, TenantName, api};
-use crate::outcome::Ending;
+use crate::api;
+use crate::api::client::{self, Stream};
+use crate::process::outcome::Ending;
+use crate::process::{TenantName, threads};
+use crate::tenant::console::{MAX_PIECE, PlainText};
 
 /// Ctrl-], as in telnet and virsh.
 const LEAVE: u8 = 0x1d;
@@ -93,7 +94,7 @@ impl Console {
     }
 
     pub fn execute(self) -> anyhow::Result<Ending> {
-        control::runtime()?.block_on(self.attach()).map(|()| Ending::Done)
+        threads::runtime()?.block_on(self.attach()).map(|()| Ending::Done)
     }
 }
 
@@ -118,6 +119,6 @@ impl Logs {
     }
 
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
-        control::runtime()?.block_on(self.print(output)).map(|()| Ending::Done)
+        threads::runtime()?.block_on(self.print(output)).map(|()| Ending::Done)
     }
 }

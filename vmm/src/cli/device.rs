@@ -6,7 +6,7 @@ use clap::{Args, Subcommand};
 use super::output::{Output, heading, table};
 use crate::host::device::Device;
 use crate::host::handover;
-use crate::outcome::Ending;
+use crate::process::outcome::Ending;
 
 /// List the host's NICs, and move them to vfio-pci and back
 #[derive(Args)]

@@ -7,9 +7,10 @@ use std::time::Duration;
 use clap::Args;
 use tokio::task::{JoinHandle, JoinSet};
 
-use crate::control::client::Stream;
-use crate::control::{self, TenantName, api};
-use crate::outcome::Ending;
+use crate::api;
+use crate::api::client::Stream;
+use crate::process::outcome::Ending;
+use crate::process::{TenantName, socket, threads};
 
 const SEARCH_PAUSE: Duration = Duration::from_millis(500);
 
@@ -22,7 +23,7 @@ pub struct Events {
     names: Vec<TenantName>,
 }
 
-/// Until the tenant ends.
+/// Prints a tenant's events until it ends.
 async fn follow(name: TenantName) -> anyhow::Result<()> {
     let mut events = Stream::open(&name, api::EVENTS).await?;
     // Whole lines only, so that tenants' lines do not mix.
@@ -42,7 +43,7 @@ async fn follow_all() -> anyhow::Result<()> {
             // Only the output's failure matters: a tenant that cannot be reached is tried again.
             task.await?.or_else(|error| error.downcast::<io::Error>().map_or(Ok(()), Err))?;
         }
-        for name in control::names()? {
+        for name in socket::names()? {
             followed.entry(name.clone()).or_insert_with(|| tokio::spawn(follow(name)));
         }
         tokio::time::sleep(SEARCH_PAUSE).await;
@@ -51,7 +52,7 @@ async fn follow_all() -> anyhow::Result<()> {
 
 impl Events {
     pub fn execute(self) -> anyhow::Result<Ending> {
-        control::runtime()?.block_on(async {
+        threads::runtime()?.block_on(async {
             if self.names.is_empty() {
                 follow_all().await?;
             }

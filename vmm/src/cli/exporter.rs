@@ -16,9 +16,9 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use super::output::Output;
-use crate::control::{self, client};
-use crate::metrics;
-use crate::outcome::Ending;
+use crate::api::{client, metrics};
+use crate::process::outcome::Ending;
+use crate::process::threads;
 
 const MAX_CLIENTS: usize = 16;
 const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ async fn respond(request: Request<Incoming>) -> hyper::http::Result<Response<Str
 
 impl Exporter {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
-        control::runtime()?.block_on(async {
+        threads::runtime()?.block_on(async {
             let listener = TcpListener::bind(self.listen).await;
             let listener = listener.with_context(|| {
                 format!("cannot listen on {}; give another --listen", self.listen)

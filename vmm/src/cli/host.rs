@@ -6,14 +6,14 @@ use clap::{Args, Subcommand};
 
 use super::output::{Output, table};
 use super::probe::Probe;
-use crate::control::{self, TenantName};
+use crate::config::HostConfig;
+use crate::engines::cloud_hypervisor::foreign;
 use crate::host::checks::{self, Check, Verdict};
 use crate::host::device::Device;
 use crate::host::fault_reader;
-use crate::host_config::HostConfig;
-use crate::line_queue::LineQueue;
-use crate::outcome::Ending;
-use crate::{logging, own_user, systemd};
+use crate::process::line_queue::LineQueue;
+use crate::process::outcome::Ending;
+use crate::process::{TenantName, logging, systemd, threads};
 
 /// Check or measure the host, or read its faults for its tenants
 #[derive(Args)]
@@ -76,7 +76,7 @@ fn check(named: &[String], output: Output) -> anyhow::Result<Ending> {
         [] => Device::all().into_iter().filter(Device::is_on_vfio).collect(),
         _ => named.iter().map(|text| Device::find(text)).collect::<Result<Vec<_>, _>>()?,
     };
-    let checks = checks::run(&devices, &HostConfig::load()?);
+    let checks = checks::run(&devices, HostConfig::load()?.allowed);
     output.print(&checks, || table(checks.iter().flat_map(rows)))?;
     let is_fit = checks.iter().all(|check| check.verdict != Verdict::Failed);
     Ok(if is_fit { Ending::Done } else { Ending::Refused })
@@ -88,7 +88,7 @@ impl Host {
             Command::Check { devices } => check(&devices, output),
             Command::Probe(probe) => probe.execute(output),
             Command::RunVmm { name, flags } => {
-                own_user::become_vmm(&name, &flags).map(|never| match never {})
+                foreign::become_vmm(&name, &flags).map(|never| match never {})
             }
             Command::Faults { group } => {
                 // Tenants need it more than whoever reads this output.
@@ -98,7 +98,7 @@ impl Host {
                     let line = output.as_line(fault, || format!("the IOMMU blocked {fault}"));
                     line.into_iter().for_each(|line| lines.push(line.into()));
                 };
-                control::runtime()?.block_on(fault_reader::run(group, systemd::say_ready, show))?;
+                threads::runtime()?.block_on(fault_reader::run(group, systemd::say_ready, show))?;
                 Ok(Ending::Done)
             }
         }

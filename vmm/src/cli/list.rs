@@ -4,9 +4,10 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use super::output::{Output, count_or_unknown, heading, mebibytes, percent, table};
-use crate::control::api::TenantStatus;
-use crate::control::{self, Label, TenantName, client};
-use crate::outcome::Ending;
+use crate::api::{TenantStatus, client};
+use crate::config::Label;
+use crate::process::outcome::Ending;
+use crate::process::{TenantName, threads};
 
 pub type Answers = Vec<(TenantName, anyhow::Result<TenantStatus>)>;
 
@@ -88,7 +89,7 @@ pub fn as_table(answers: &Answers) -> String {
 impl List {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
         let mut answers =
-            control::runtime()?.block_on(client::survey(client::PATIENCE_AMONG_MANY))?;
+            threads::runtime()?.block_on(client::survey(client::PATIENCE_AMONG_MANY))?;
         keep_labelled(&mut answers, &self.label);
         output.print(&as_json(&answers), || as_table(&answers))?;
         let failure = answers.iter().find_map(|(_, answer)| answer.as_ref().err());

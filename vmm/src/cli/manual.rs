@@ -7,7 +7,7 @@ use clap::{Args, CommandFactory};
 use clap_complete::Shell;
 
 use super::Cli;
-use crate::outcome::Ending;
+use crate::process::outcome::Ending;
 
 /// Write the man pages and the shell completions
 #[derive(Args)]

@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use log::LevelFilter;
 
-use crate::cloud_hypervisor::move_parent_when_told;
-use crate::outcome::Ending;
+use crate::engines::cloud_hypervisor::move_parent_when_told;
+use crate::process::outcome::Ending;
 
 mod arguments;
 mod console;
@@ -99,7 +99,8 @@ impl Cli {
         let matches = Self::with_keys().get_matches_from(sorted.own);
         let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         if let Command::Run(run) = &mut cli.command {
-            (run.passed_on, run.standing_in) = (sorted.passed_on, sorted.standing_in);
+            (run.passed_on, run.standing_in) =
+                (sorted.passed_on.into_iter().collect(), sorted.standing_in);
         }
         cli
     }
@@ -116,7 +117,7 @@ impl Cli {
         let output = Output { json: self.json };
         let result = match self.command {
             Command::Run(run) => run.execute(output).map(ExitCode::from),
-            Command::Serve(it) => it.execute(output).map(Into::into),
+            Command::Serve(it) => it.execute(output).map(ExitCode::from),
             Command::List(it) => it.execute(output).map(Into::into),
             Command::Status(it) => it.execute(output).map(Into::into),
             Command::Console(it) => it.execute().map(Into::into),
@@ -144,7 +145,7 @@ impl Cli {
 
 fn report(error: &anyhow::Error, output: Output) -> Ending {
     let (ending, reason) = (Ending::of(error), format!("{error:#}"));
-    if error.is::<crate::outcome::ReportedElsewhere>() {
+    if error.is::<crate::process::outcome::ReportedElsewhere>() {
         return ending;
     }
     // Whoever read the output has had enough, as `head` does.

@@ -7,11 +7,12 @@ use hyper::Method;
 use serde_json::json;
 
 use super::output::{Output, plain};
-use crate::control::client::{self, End, Stream};
-use crate::control::{self, TenantName, api};
-use crate::flags::run_timeout;
-use crate::life::GuestState;
-use crate::outcome::Ending;
+use crate::api;
+use crate::api::client::{self, End, Stream};
+use crate::config::values::run_timeout;
+use crate::process::outcome::Ending;
+use crate::process::{TenantName, threads};
+use crate::tenant::life::GuestState;
 
 /// The tenant answers at its own stop timeout.
 const REBOOT_PATIENCE: Duration = Duration::from_millis(api::MAX_TIMEOUT_MS + 60_000);
@@ -65,7 +66,7 @@ fn report(name: &TenantName, what: &str, output: Output) -> anyhow::Result<Endin
 }
 
 fn put(name: &TenantName, route: &str, body: Vec<u8>, patience: Duration) -> anyhow::Result<()> {
-    control::runtime()?.block_on(client::call(name, Method::PUT, route, body, patience)).map(drop)
+    threads::runtime()?.block_on(client::call(name, Method::PUT, route, body, patience)).map(drop)
 }
 
 async fn await_end(name: &TenantName, patience: Duration) -> anyhow::Result<End> {
@@ -87,7 +88,7 @@ impl Wait {
     pub fn execute(self, output: Output) -> anyhow::Result<u8> {
         let (name, patience) = (&self.name, self.timeout.unwrap_or(Duration::MAX));
         let End { exit_code: code, reason } =
-            control::runtime()?.block_on(await_end(name, patience))?;
+            threads::runtime()?.block_on(await_end(name, patience))?;
         let why = reason.as_ref().map_or(String::new(), |reason| format!(": {}", plain(reason)));
         let end = json!({ "tenant": name.to_string(), "exit_code": code, "reason": reason });
         output.print(&end, || format!("{name} has ended with {code}{why}"))?;
@@ -97,7 +98,7 @@ impl Wait {
 
 impl Stop {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
-        let End { exit_code, reason } = control::runtime()?.block_on(client::stop(&self.name))?;
+        let End { exit_code, reason } = threads::runtime()?.block_on(client::stop(&self.name))?;
         let Some(reason) = reason else { return report(&self.name, "has ended", output) };
         let ending =
             if exit_code == Ending::TimedOut as u8 { Ending::TimedOut } else { Ending::Failed };

@@ -13,13 +13,13 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::output::{Output, heading, table};
-use crate::config_text::host_iommu;
+use crate::config::values::host_iommu;
 use crate::host::device::Device;
-use crate::outcome::Ending;
-use crate::probe::costs::{self, Costs};
-use crate::probe::iotlb::{self, Curve};
-use crate::probe::nvme::{self, Nvme};
-use crate::probe::{PAGE_SIZES, Page};
+use crate::host::probe::costs::{self, Costs};
+use crate::host::probe::iotlb::{self, Curve};
+use crate::host::probe::nvme::{self, Nvme};
+use crate::host::probe::{PAGE_SIZES, Page};
+use crate::process::outcome::Ending;
 
 /// Each page is pinned anew for each address, which takes long for the largest.
 const MOST_BYTES: u64 = 256 << 30;
@@ -36,7 +36,7 @@ pub struct Probe {
     /// Where the IOTLB's curve ends
     #[arg(long, default_value_t = 2048, value_parser = clap::value_parser!(u64).range(4..=32_768))]
     pages: u64,
-    /// For each point of the curve
+    /// The reads for each point of the curve
     #[arg(long, default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     reads: u32,
     /// Measure nothing, but check that the NVMe disk starts with this file's bytes

@@ -8,9 +8,10 @@ use ringfence_policies::options::format_size;
 use serde_json::json;
 
 use super::output::Output;
-use crate::control::{self, TenantName, api, client};
-use crate::flags::{memory_size, run_timeout};
-use crate::outcome::Ending;
+use crate::api::{self, client};
+use crate::config::values::{memory_size, run_timeout};
+use crate::process::outcome::Ending;
+use crate::process::{TenantName, threads};
 
 /// Take memory from a running guest, or give it back, and wait until the guest has that size
 #[derive(Args)]
@@ -33,7 +34,7 @@ impl Resize {
             timeout_ms: Some(timeout.as_millis() as u64),
         })?;
         let call = client::call(&name, Method::PUT, api::RESIZE, body, timeout + client::PATIENCE);
-        control::runtime()?.block_on(call)?;
+        threads::runtime()?.block_on(call)?;
         let report = json!({ "tenant": name.to_string(), "size_bytes": size_bytes });
         output.print(&report, || format!("{name} has {}", format_size(size_bytes)))?;
         Ok(Ending::Done)

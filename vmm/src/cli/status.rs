@@ -8,9 +8,9 @@ use ringfence_policies::{PAGE_SIZE, Policy};
 
 use super::copying;
 use super::output::{Output, count_or_unknown, mebibytes, percent, table};
-use crate::control::api::{self, TenantStatus};
-use crate::control::{self, TenantName, client};
-use crate::outcome::Ending;
+use crate::api::{self, TenantStatus, client};
+use crate::process::outcome::Ending;
+use crate::process::{TenantName, threads};
 
 /// Show a tenant's policy, and what it pins, exposes and costs
 #[derive(Args)]
@@ -22,7 +22,7 @@ pub struct Status {
 impl Status {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
         let status =
-            control::runtime()?.block_on(client::get(&self.name, api::STATUS, client::PATIENCE))?;
+            threads::runtime()?.block_on(client::get(&self.name, api::STATUS, client::PATIENCE))?;
         let row = |(label, value): (&str, _)| vec![label.into(), value];
         output.print(&status, || table(rows(&status).into_iter().map(row)))?;
         Ok(Ending::Done)
@@ -56,7 +56,7 @@ fn reachable(protection: &Protection) -> String {
     }
 }
 
-/// Of the limit that binds, or else of all RAM.
+/// The pinned memory, as a part of the limit that binds, or else of all RAM.
 fn pinned(status: &TenantStatus) -> String {
     let Protection { pinned_bytes, pin_limit_bytes, pin_limit_by, .. } = status.protection;
     let limit = pin_limit_bytes.zip(pin_limit_by);

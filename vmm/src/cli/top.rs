@@ -10,9 +10,10 @@ use crossterm::{cursor, execute, queue, style, terminal};
 
 use super::list::{self, Answers};
 use super::output::{Output, mebibytes};
-use crate::control::api::TenantStatus;
-use crate::control::{self, Label, client};
-use crate::outcome::Ending;
+use crate::api::{TenantStatus, client};
+use crate::config::Label;
+use crate::process::outcome::Ending;
+use crate::process::threads;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -81,7 +82,7 @@ impl Drop for Screen {
 
 impl Top {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
-        let runtime = control::runtime()?;
+        let runtime = threads::runtime()?;
         let is_live = !output.json && io::stdout().is_terminal() && io::stdin().is_terminal();
         let screen = is_live.then(Screen::take).transpose()?;
         for update in 1.. {

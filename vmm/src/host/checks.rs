@@ -9,10 +9,11 @@ use ringfence_backend::vfio::{IOMMUFD_FILE, Obstacle, Resets, interrupts_are_rem
 use ringfence_policies::options::format_size;
 use serde::Serialize;
 
+use ringfence_backend::vfio::Allowed;
+
 use super::device::{Device, names_in};
 use super::{faults, stale_data};
-use crate::host_config::HostConfig;
-use crate::rlimits;
+use crate::process::rlimits;
 
 /// What the default policy's pools may come to, with room for rings.
 const ENOUGH_MEMLOCK: u64 = 256 << 20;
@@ -201,7 +202,7 @@ fn ats(device: &Device, is_allowed: bool) -> Finding {
     }
 }
 
-/// It is no failure, because the embedded engine works.
+/// This finding is no failure, because the embedded engine works.
 fn mmio_stale_data(is_allowed: bool) -> Finding {
     match (stale_data::is_unmitigated(), is_allowed) {
         (false, _) => good("no engine weakens the kernel's mitigation"),
@@ -218,7 +219,7 @@ fn mmio_stale_data(is_allowed: bool) -> Finding {
     }
 }
 
-pub fn run(devices: &[Device], host: &HostConfig) -> Vec<Check> {
+pub fn run(devices: &[Device], allowed: Allowed) -> Vec<Check> {
     let general = [
         (
             "KVM",
@@ -233,13 +234,13 @@ pub fn run(devices: &[Device], host: &HostConfig) -> Vec<Check> {
         ("memlock limit", memlock()),
         ("mapping limit", mapping_limit()),
         ("fault reports", fault_reports()),
-        ("MMIO Stale Data", mmio_stale_data(host.allow_mmio_stale_data)),
+        ("MMIO Stale Data", mmio_stale_data(allowed.mmio_stale_data)),
     ];
     let of_devices = devices.iter().flat_map(|it| {
         [
             (it.address.clone(), group(it)),
-            (format!("reset of {}", it.address), reset(it, host.allowed.unresettable)),
-            (format!("ATS of {}", it.address), ats(it, host.allowed.ats)),
+            (format!("reset of {}", it.address), reset(it, allowed.unresettable)),
+            (format!("ATS of {}", it.address), ats(it, allowed.ats)),
         ]
     });
     let findings =

@@ -11,7 +11,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::broadcast;
 
 use super::faults::{self, Source};
-use crate::control::Socket;
+use crate::process::Socket;
 
 const MAX_CLIENTS: usize = 4096;
 /// A client that is further behind misses faults.

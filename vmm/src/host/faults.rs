@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe::Receiver;
 
 use super::kernel_log;
-use crate::environment;
+use crate::process::environment;
 
 const SOCKET_VARIABLE: &str = "RINGFENCE_FAULT_SOCKET";
 pub(super) const MAX_LINE: u64 = 1024;
@@ -23,7 +23,7 @@ pub fn can_be_heard() -> bool {
 }
 
 pub enum Source {
-    /// With the addresses of the host's devices.
+    /// The kernel's log, with the addresses of the host's devices.
     Kernel(Receiver, Vec<String>),
     Reader(BufReader<tokio::net::UnixStream>),
 }

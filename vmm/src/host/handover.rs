@@ -10,7 +10,7 @@ use ringfence_backend::vfio::{is_vfio_driver, link_name};
 use super::device::{Device, RECORDS, Record, VFIO, names_in};
 use super::namespaces::{carries_another_namespace, has_hidden_interface};
 use super::routes::{carrier_of_routes, interfaces_on};
-use crate::outcome::Ending;
+use crate::process::outcome::Ending;
 
 const DRIVERS: &str = "/sys/bus/pci/drivers";
 
@@ -113,7 +113,7 @@ pub fn check_release(device: &Device) -> anyhow::Result<()> {
     }
 }
 
-/// For a device that someone else bound. The kernel's own choice would be vfio-pci again, if that
+/// Handles a device that someone else bound. The kernel's own choice would be vfio-pci again, if that
 /// has its id. It stays without a driver if none takes it.
 fn offer_to_own_drivers(device: &Device) {
     if let Ok(alias) = fs::read_to_string(device.path().join("modalias")) {

@@ -1,7 +1,8 @@
-//! The host itself: what it has to offer, its devices, and its kernel's reports.
+//! The host itself: what it has to offer, its devices and disks, and its kernel's reports.
 
 pub mod checks;
 pub mod device;
+pub mod disk;
 pub mod fault_reader;
 pub mod faults;
 #[cfg(feature = "fuzz")]
@@ -9,6 +10,7 @@ pub mod fuzz;
 pub mod handover;
 mod kernel_log;
 mod namespaces;
+pub mod probe;
 mod routes;
 pub mod spare_memory;
 pub mod stale_data;

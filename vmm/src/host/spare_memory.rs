@@ -5,13 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use procfs::{FromRead, ProcessCGroups};
 use ringfence_backend::iommu::{Spare, SpareMemory};
 
 use super::statistics::Statistics;
 
 /// Where one version of cgroups has its figures.
 struct Layout {
-    /// Its entry in a process's list of cgroups.
+    /// The controller's name in a process's list of cgroups.
     controller: &'static str,
     root: &'static str,
     limits: &'static [&'static str],
@@ -79,14 +80,15 @@ impl Gauges {
     fn open(root: &Path) -> io::Result<Self> {
         let mut membership = Statistics::open(root.join("proc/self/cgroup"))?;
         let (listed, mut cgroups) = (membership.text()?, Vec::new());
-        for line in listed.lines() {
-            let Some((head, name)) = line.split_once(":/") else { continue };
-            let controllers = head.split_once(':').unwrap_or_default().1;
-            let is_listed = |it: &&Layout| controllers.split(',').any(|one| one == it.controller);
+        for cgroup in ProcessCGroups::from_read(listed.as_bytes()).map_err(io::Error::other)? {
+            let is_listed = |layout: &&Layout| match layout.controller {
+                "" => cgroup.hierarchy == 0,
+                wanted => cgroup.controllers.iter().any(|controller| controller == wanted),
+            };
             let Some(layout) = LAYOUTS.iter().find(is_listed) else { continue };
-            for name in Path::new(name).ancestors() {
+            for name in Path::new(cgroup.pathname.trim_start_matches('/')).ancestors() {
                 match Cgroup::open(root, layout, name) {
-                    // It has no account of memory.
+                    // This cgroup has no account of memory.
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
                     cgroup => cgroups.push(cgroup?),
                 }

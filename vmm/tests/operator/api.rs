@@ -26,15 +26,17 @@ fn every_route_answers_as_described() {
         let example = if example.is_null() { String::new() } else { example.to_string() };
         let (code, body) = fleet.request("t1", &method.to_uppercase(), &url, &example);
         let response = &operation["responses"][code.to_string()];
-        let needs_a_guest =
-            ["pause", "resume", "reboot", "resize"].iter().any(|action| path.ends_with(action));
+        let needs_a_frontend = path.ends_with("resize");
         assert!(
-            (code < 300 || needs_a_guest && code == 409) && response.is_object(),
+            (code < 300 || needs_a_frontend && code == 409) && response.is_object(),
             "{path}: {code} {body}"
         );
         match code {
-            _ if path == "/tenant.log" || path == "/tenant.type" => assert_eq!(body, ""),
-            204 => assert_eq!(tenant.0.wait().unwrap().code(), Some(4)),
+            _ if path == "/tenant.log" => assert!("the fake guest runs\n".starts_with(&body)),
+            204 if path.ends_with("stop") || path.ends_with("shutdown") => {
+                assert_eq!(tenant.0.wait().unwrap().code(), Some(4))
+            }
+            204 => assert_eq!(body, ""),
             _ => assert_conforms(
                 &serde_json::from_str(&body).unwrap(),
                 &response["content"]["application/json"]["schema"],

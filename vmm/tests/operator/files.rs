@@ -93,7 +93,14 @@ fn a_mistake_is_named_with_its_line() {
         ),
         ("\"0000:03:00.0\"", "0000:03:00.0", "line 4: text needs quotes; write \"0000:03:00.0\""),
         ("[\"0000:03:00.0\"]", "03:00.0", "line 4: text needs quotes; write \"03:00.0\""),
-        ("cpus = 2", "cpus = 0", "line 11: --cpus"),
+        ("cpus = 2", "cpus = 0", "line 11: cpus: boot=\"0\" is not valid"),
+        ("cpus = 2", "cpus = 256", "line 11: --cpus: boot=\"256\" is not valid"),
+        ("cpus = 2", "balloon = '1G'", "line 11: --balloon: a balloon of 1G would leave nothing"),
+        (
+            "cpus = 2",
+            "engine = 'cloud-hypervisor'\nengine_flags = ['--disk', 'absent']\n#",
+            "line 10 or 12: --disk: cannot open",
+        ),
         ("cpus = 2", "cpus = 2\nCPUs = 3", "line 12: cpus is given twice"),
         ("\"vmlinux\"", "'absent'", "line 7: --kernel"),
         ("0000:03:00.0", "03:00", "line 4: devices: \"03:00\" is neither"),
@@ -115,4 +122,24 @@ fn a_mistake_is_named_with_its_line() {
 fn a_job_on_cloud_hypervisor_may_require_its_exit_code() {
     let flags = " --engine cloud-hypervisor --serial tty --require-exit-code";
     assert_eq!(tenant(EXAMPLE, flags)["engine"], "cloud-hypervisor");
+}
+
+#[test]
+fn an_error_in_a_flag_that_replaces_a_key_names_no_line() {
+    let (code, text) = fleet_with(EXAMPLE).run("run --config t1.toml --check --cpus 256");
+    assert!(code == 1 && text.contains("--cpus") && !text.contains("line"), "{text}");
+}
+
+#[test]
+fn every_key_of_a_file_is_a_flag_and_is_in_the_manual() {
+    let (help, manual) =
+        (Fleet::new().run("run --help").1, include_str!("../../../docs/running.md"));
+    for key in tenant(EXAMPLE, "").as_object().unwrap().keys() {
+        let flag = format!("--{}", key.trim_end_matches('s').replace('_', "-"));
+        assert!(help.contains(&flag) || ["limits", "engine_flags"].contains(&&**key), "{key}");
+        assert!(
+            [format!("`{key}`"), format!("`[{key}]`")].iter().any(|it| manual.contains(it)),
+            "{key}"
+        );
+    }
 }

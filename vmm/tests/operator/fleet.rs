@@ -1,28 +1,14 @@
-//! Real tenants without a guest: their engine is a stand-in that only waits.
+//! Real tenants on the cloud-hypervisor engine, with the fake of `tests/fake_vmm` in that program's place.
 
 use std::fs;
 use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
-
-/// Written before any test starts a process, which would hold it open and make it unfit to run.
-static ENGINE: LazyLock<PathBuf> = LazyLock::new(|| {
-    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("waiting-engine");
-    fs::write(
-        &path,
-        "#!/bin/sh\n[ $1 = --version ] && echo cloud-hypervisor v53.0 || exec sleep 600\n",
-    )
-    .unwrap();
-    fs::set_permissions(&path, PermissionsExt::from_mode(0o755)).unwrap();
-    path
-});
 
 /// Killed when it is dropped.
 pub struct Running(pub Child);
@@ -69,7 +55,6 @@ pub struct Fleet(tempfile::TempDir);
 
 impl Fleet {
     pub fn new() -> Self {
-        LazyLock::force(&ENGINE);
         let fleet = Self(tempfile::tempdir().unwrap());
         fs::write(fleet.path("vmlinux"), empty_kernel()).unwrap();
         fs::write(fleet.path("initrd"), "").unwrap();
@@ -86,7 +71,7 @@ impl Fleet {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ringfence"));
         command.args(line.split(' ')).current_dir(self.0.path()).stdin(Stdio::null());
         command
-            .env("CLOUD_HYPERVISOR", &*ENGINE)
+            .env("CLOUD_HYPERVISOR", env!("CARGO_BIN_EXE_fake-cloud-hypervisor"))
             .env("RINGFENCE_HOST_CONFIG", self.path("host.toml"));
         command
             .env("RINGFENCE_RUNTIME_DIR", self.path("run"))
@@ -119,13 +104,22 @@ impl Fleet {
         );
         fs::write(self.path(&format!("{name}.toml")), text).unwrap();
         let tenant = self.spawn(&format!("run --config {name}.toml"));
-        wait_until(|| self.run(&format!("status {name}")).0 == 0);
+        self.await_state(name, "running");
         tenant
+    }
+
+    #[track_caller]
+    pub fn await_state(&self, name: &str, state: &str) {
+        wait_until(|| self.json(&format!("status {name}")).1["guest_state"] == state);
     }
 
     /// The status code and the body.
     pub fn request(&self, name: &str, method: &str, path: &str, body: &str) -> (u16, String) {
-        let mut socket = UnixStream::connect(self.path(&format!("run/{name}.sock"))).unwrap();
+        self.request_on(&format!("run/{name}.sock"), method, path, body)
+    }
+
+    pub fn request_on(&self, socket: &str, method: &str, path: &str, body: &str) -> (u16, String) {
+        let mut socket = UnixStream::connect(self.path(socket)).unwrap();
         let head = format!(
             "{method} {path} HTTP/1.1\r\nconnection: close\r\ncontent-length: {}",
             body.len()

@@ -2,6 +2,7 @@
 
 mod api;
 mod checking;
+mod engine;
 mod exporter;
 mod files;
 mod fleet;

@@ -66,7 +66,7 @@ fn events_come_from_tenants_that_start_later_and_end_with_a_named_one() {
     let mut named = fleet.spawn("events t1");
     assert_eq!(fleet.run("policy set t1 bounce").0, 0);
     for follower in [&mut all, &mut named] {
-        let lines = BufReader::new(follower.0.stdout.as_mut().unwrap()).lines().take(2);
+        let lines = BufReader::new(follower.0.stdout.as_mut().unwrap()).lines().skip(1).take(2);
         let events: Vec<Value> =
             lines.map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
         events.iter().for_each(|event| assert_is(event, "Event"));

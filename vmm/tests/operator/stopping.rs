@@ -14,7 +14,7 @@ fn launch(fleet: &Fleet, timeout: &str) -> Running {
     );
     let tenant =
         Running(fleet.command(&line).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap());
-    wait_until(|| fleet.run("status t1").0 == 0);
+    fleet.await_state("t1", "running");
     tenant
 }
 
@@ -34,7 +34,7 @@ fn it_is_cut_off_and_reported_at_its_timeout() {
         assert!(code == 4 && errors.contains("cut off 200ms after"), "{code} {errors}");
     }
     let tenant = launch(&fleet, "0");
-    let reason = "the tenant was stopped before its guest booted";
+    let reason = "the guest was cut off, and has lost what it had not written yet";
     assert_eq!(fleet.run("stop t1"), (4, format!("ringfence: t1 has ended: {reason}\n")));
     assert_eq!(ending(tenant), (4, format!("ringfence: {reason}\n")));
 }
@@ -101,7 +101,7 @@ fn a_signal_at_any_moment_of_a_launch_leaves_no_socket() {
     let fleet = Fleet::new();
     let line = "run --name t1 --engine cloud-hypervisor --kernel vmlinux --stop-timeout 0";
     for delay in 0..60 {
-        let mut tenant = fleet.spawn(line);
+        let mut tenant = Running(fleet.command(line).stderr(Stdio::null()).spawn().unwrap());
         std::thread::sleep(Duration::from_micros(500 * delay));
         tenant.signal(Signal::TERM);
         assert!(!tenant.0.wait().unwrap().success());

@@ -72,7 +72,7 @@ fn assert_is_protected_or_listed(guest: &Guest, edu: &Edu, buffer: Buffer, polic
     assert!(!edu.can_write(&buffer) || row[2] == cell(true), "{policy}");
 }
 
-/// From the first policy to each of these in turn. The released frontend always restarts its NICs.
+/// From the first policy to each of these in turn.
 fn switch_under_traffic(walk: &[usize], is_released: bool) {
     let launch = Launch::new(POLICIES[0].name).flag("--may-trap").device(IGB).device(EDU);
     let image = if is_released { "/lab/released.cpio" } else { "/lab/guest.cpio" };
@@ -86,12 +86,12 @@ fn switch_under_traffic(walk: &[usize], is_released: bool) {
 
     let mut from = Policy::new(POLICIES[0]);
     for to in walk.iter().map(|index| Policy::new(POLICIES[*index])) {
-        let (policy, way) = (to.name(), if is_released { Way::Restart } else { from.way_to(&to) });
+        let (policy, way) = (to.name(), from.way_to(&to));
         // The last switch's buffer has to leave the frontend's report first.
         ringfence_lab::assert_becomes("the forecast", format!("{way:?}").to_lowercase(), || {
             guest.forecast(policy)
         });
-        let can_hold = !is_released && from.must_go_for(&to).is_empty();
+        let can_hold = from.must_go_for(&to).is_empty();
         let earlier = can_hold.then(|| edu.map(edu.alloc(1), SIZE, Direction::FromDevice));
         let (heard, links) = (conversation.heard(), nic.link_changes());
         let pause = guest.switch_to(&patient(policy));

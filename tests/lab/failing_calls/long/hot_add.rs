@@ -8,8 +8,8 @@ use serde_json::json;
 use crate::external::fleet::{self, SOCKET, remote, try_remote};
 use crate::failing_calls::each_call;
 
-fn boot(failing: &FailingHost, policy: &str) -> Option<Guest> {
-    let mut command = fleet::stand_in()?;
+fn boot(failing: &FailingHost, policy: &str) -> Guest {
+    let mut command = fleet::stand_in();
     let process = failing.run(|| Process::spawn(command.args(["--api-socket", SOCKET])));
     let guest = fleet::reach(process);
     let vm = json!({
@@ -23,7 +23,7 @@ fn boot(failing: &FailingHost, policy: &str) -> Option<Guest> {
     remote("create /tmp/vm.json");
     remote("boot");
     guest.log_in("ringfence edu");
-    Some(guest)
+    guest
 }
 
 fn assert_is_protected(guest: &Guest, device: &str) {
@@ -40,7 +40,7 @@ fn shut_down(mut guest: Guest) {
 
 #[test]
 fn a_start_works_or_ends_both_processes_with_a_reason() {
-    let Some(mut command) = fleet::stand_in() else { return };
+    let mut command = fleet::stand_in();
     command.args(["--api-socket", SOCKET]);
     let failing = FailingHost::default();
     each_call("a start", 50, |skipped| {
@@ -66,7 +66,7 @@ fn a_start_works_or_ends_both_processes_with_a_reason() {
 #[test]
 fn a_device_is_protected_or_given_back() {
     let failing = FailingHost::default();
-    let Some(guest) = boot(&failing, "software") else { return };
+    let guest = boot(&failing, "software");
     let (pid, add) = (
         guest.status().count("pid"),
         format!("add-device path={},id=new", host::sysfs(SECOND_EDU)),
@@ -107,7 +107,7 @@ fn a_device_is_protected_or_given_back() {
 #[test]
 fn added_ram_reaches_the_iommu_through_another_connection() {
     let failing = FailingHost::default();
-    let Some(guest) = boot(&failing, "persistent") else { return };
+    let guest = boot(&failing, "persistent");
     each_call("RAM's hot-add", 3, |skipped| {
         let size = (3 + skipped as u64) * 128 * MIB;
         failing.fail_after(skipped, |call| [SYS_mmap, SYS_statx].contains(&call.number));

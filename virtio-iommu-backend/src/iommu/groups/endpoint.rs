@@ -18,7 +18,7 @@ pub struct Endpoint {
     pub gate: Arc<dyn DmaGate>,
     /// The guest sees no IOMMU in front of it, and it reaches all RAM.
     pub hidden: bool,
-    /// If it has a profile.
+    /// The wrapper that can trap the device's registers, if the device has a profile.
     pub trapped: Option<Arc<TrappedDevice>>,
 }
 

@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use ringfence_policies::Exposure;
 
+use super::mode::EnteredMode;
 use super::{Driver, Endpoint, Gate, Mode};
 use crate::iommu::Refusal;
 use crate::iommu::container::Container;
 use crate::iommu::ledger::Ledger;
 use crate::iommu::mappings::Mapping;
-use crate::iommu::software::{Lendable, Lender, Nic};
+use crate::iommu::software::{Lendable, Lender};
 use crate::ram::GuestRam;
 
 pub struct Member {
@@ -20,12 +21,10 @@ pub struct Member {
     pub gate: Arc<Gate>,
     pub domain: Option<u32>,
     pub driver: Option<Driver>,
-    /// While its descriptors are checked.
-    pub nic: Option<Nic>,
     /// Whether its group has lost its mappings to a quarantine.
     pub is_withdrawn: bool,
     /// The member's index when the group was made.
-    place: usize,
+    pub place: usize,
 }
 
 /// The frontend's word on what a group's drivers have mapped.
@@ -40,52 +39,52 @@ pub struct Holdings {
 }
 
 pub struct Group {
-    /// Never used again for another group.
+    /// No other group ever gets this number.
     pub number: u32,
     pub container: Container,
     pub members: Vec<Member>,
-    mode: Mode,
-    /// Empty in any mode but [`Mode::Checked`].
-    pub memory: Lendable,
+    mode: EnteredMode,
     pub holdings: Holdings,
 }
 
 impl Group {
     pub fn new(number: u32, container: Container, endpoints: Vec<Endpoint>) -> Self {
-        let memory = Lendable::new(container.limits());
         let member = |(place, endpoint)| Member {
             gate: Arc::new(Gate::of(&endpoint)),
             endpoint,
             place,
             domain: None,
             driver: None,
-            nic: None,
             is_withdrawn: false,
         };
         let members = endpoints.into_iter().enumerate().map(member).collect();
         let holdings = Holdings::default();
-        Self { number, container, members, mode: Mode::Blocked, memory, holdings }
+        Self { number, container, members, mode: Mode::default(), holdings }
     }
 
-    pub fn mode(&self) -> Mode {
-        self.mode
+    pub fn mode(&self) -> &EnteredMode {
+        &self.mode
     }
 
-    /// Where this member's shadow rings go.
-    pub fn shadow_area(&self, member: usize) -> u64 {
-        self.memory.pages.shadow_area() + self.members[member].place as u64 * Nic::SHADOW_SPAN
+    pub fn has_member_in(&self, domain: u32) -> bool {
+        self.members.iter().any(|member| member.domain == Some(domain))
     }
 
-    /// Returns what `work` does, and an error if all DMA has to halt.
+    /// Runs `work` on what the group's mode may lend. Outside the mode that checks descriptors, that
+    /// is nothing, so every descriptor is rejected. The error says that all DMA has to halt.
     pub fn with_lender<T>(
         &mut self,
         ram: &GuestRam,
         ledger: &mut Ledger,
-        work: impl FnOnce(&mut [Member], &mut Lender) -> T,
+        work: impl FnOnce(&[Member], &mut Lender) -> T,
     ) -> (T, Result<(), Refusal>) {
-        let (memory, container) = (&mut self.memory, &mut self.container);
+        let (container, mut nothing) = (&mut self.container, None);
+        let memory = match self.mode.lent_mut() {
+            Some(lendable) => &mut **lendable,
+            None => nothing.insert(Lendable::new(container.limits())),
+        };
         let mut lender = Lender { memory, container, ram, ledger, halted: None };
-        let value = work(&mut self.members, &mut lender);
+        let value = work(&self.members, &mut lender);
         (value, lender.halted.map_or(Ok(()), |why| Err(Refusal::Halted(why))))
     }
 
@@ -102,23 +101,17 @@ impl Group {
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
         self.close_gates();
-        self.mode = Mode::Blocked;
-        // What an unmap leaves behind here goes with the rest.
-        let _ = self.with_lender(ram, ledger, |members, lender| {
-            let nics = members.iter_mut().filter_map(|member| member.nic.as_mut());
-            nics.for_each(|nic| nic.stop(lender));
-        });
-        self.memory = Lendable::new(self.container.limits());
+        self.mode = Mode::default();
         self.container.clear(ledger)?;
         if let Err(refusal) = self.add(mappings, ram, ledger) {
             self.container.clear(ledger)?;
             return Err(refusal);
         }
-        self.mode = mode;
+        self.mode = mode.entered(self.container.limits());
         Ok(())
     }
 
-    /// Stops at the first that fails.
+    /// Adds mappings to the container, up to the first that fails.
     pub fn add(
         &mut self,
         mappings: &[Mapping],

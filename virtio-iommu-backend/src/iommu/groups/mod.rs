@@ -21,7 +21,7 @@ pub use driver::Driver;
 pub use endpoint::Endpoint;
 pub use gate::Gate;
 pub use group::{Group, Holdings, Member};
-pub use mode::Mode;
+pub use mode::{Mode, Rules};
 
 pub const MAX_ENDPOINTS: usize = 32;
 
@@ -61,16 +61,24 @@ impl Groups {
         self.members().find(|member| member.endpoint.id == id)
     }
 
-    /// By the address that the guest knows.
+    /// Finds a member by the address that the guest knows.
     pub fn at(&self, guest_address: u32) -> Option<&Member> {
         self.members().find(|member| member.gate.guest_address() == guest_address)
     }
 
-    /// Whoever had that address has left it, and takes the one that comes free.
+    /// Moves a member to this address. Any member that had the address takes the one that comes free.
     pub fn place(&self, id: u32, guest_address: u32) {
         let Some(Member { gate, .. }) = self.member(id) else { return };
         self.at(guest_address).inspect(|it| it.gate.set_guest_address(gate.guest_address()));
         gate.set_guest_address(guest_address);
+    }
+
+    /// Finds an endpoint that the guest can see. Returns its group, and its place among the members.
+    pub fn find(&self, guest_address: u32) -> Result<(usize, usize), Refusal> {
+        let member = self.at(guest_address).filter(|member| !member.endpoint.hidden);
+        member
+            .and_then(|it| self.position(it.endpoint.id))
+            .ok_or(Refusal::NoEndpoint(guest_address))
     }
 
     /// The addresses that lie within every group's first and last.

@@ -3,11 +3,10 @@
 use ringfence_policies::{Policy, Trapping};
 
 use super::{Group, Member, Mode};
-use crate::iommu::software::Nic;
 use crate::iommu::status::{DeviceStatus, Dma, Trapped};
 
 impl Group {
-    /// `wanted` is the mode that the guest has asked for the member. Its gate adds the faults.
+    /// `wanted` is the mode that the guest has asked for the member. The caller adds the faults and the stopped queues.
     pub fn describe(&self, member: &Member, wanted: Mode, policy: Option<&Policy>) -> DeviceStatus {
         let (id, trap) = (member.gate.guest_address(), member.endpoint.trapped.as_ref());
         DeviceStatus {
@@ -23,10 +22,10 @@ impl Group {
                 Trapping::TransmitDoorbells | Trapping::Doorbells => Trapped::Doorbells,
                 Trapping::Registers => Trapped::Registers,
             }),
-            stopped_queues: member.nic.iter().flat_map(Nic::stopped_queues).collect(),
+            stopped_queues: Vec::new(),
             missing_vectors: member.endpoint.gate.missing_vectors(),
             faults: None,
-            dma: if wanted == self.mode() { wanted.dma() } else { Dma::Blocked },
+            dma: if wanted == self.mode().name() { wanted.dma() } else { Dma::Blocked },
             kept_in_place: self.holdings.wider,
         }
     }

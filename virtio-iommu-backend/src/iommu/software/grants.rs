@@ -84,7 +84,7 @@ impl Grants {
         if self.claims.len() as u64 + size / ENTRY_SIZE > wire::GRANTS_MAX {
             return Err(Refusal::Invalid("the grant table has over 2^20 entries"));
         }
-        if phys % PAGE_SIZE != 0 || !ram.check_range(GuestAddress(phys), size as usize) {
+        if !phys.is_multiple_of(PAGE_SIZE) || !ram.check_range(GuestAddress(phys), size as usize) {
             return Err(Refusal::Invalid("the grant table is not whole pages of RAM"));
         }
         self.table.extend((phys..phys + size).step_by(PAGE_SIZE as usize));

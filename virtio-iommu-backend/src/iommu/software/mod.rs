@@ -5,6 +5,7 @@
 mod grants;
 mod loans;
 mod nic;
+mod nics;
 mod pages;
 mod posted;
 mod queue;
@@ -13,3 +14,4 @@ mod ring;
 
 pub use loans::{Lendable, Lender};
 pub use nic::Nic;
+pub use nics::Nics;

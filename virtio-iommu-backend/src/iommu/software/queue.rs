@@ -63,7 +63,7 @@ impl Queue {
                 size == 4 && [tail, base, base + 4, length, head].contains(&offset)
             }
             Place::Registers { first, doorbell } => {
-                (first..=doorbell).contains(&offset) && offset % 8 == 0
+                (first..=doorbell).contains(&offset) && offset.is_multiple_of(8)
             }
         }
     }

@@ -42,7 +42,11 @@ impl ShadowRing {
         shadow_address: u64,
         lender: &mut Lender,
     ) -> Result<Self, Reason> {
-        if length == 0 || length > MAX_LENGTH || length % LENGTH_UNIT != 0 || base % 16 != 0 {
+        if length == 0
+            || length > MAX_LENGTH
+            || !length.is_multiple_of(LENGTH_UNIT)
+            || !base.is_multiple_of(16)
+        {
             return Err(Reason::Malformed("the ring is misaligned, empty, or over 128 KiB"));
         }
         let shadow = MmapRegion::new(u64::from(length).next_multiple_of(PAGE_SIZE) as usize)

@@ -13,6 +13,7 @@ use super::{Iommu, Refusal};
 mod forecast;
 mod steps;
 
+use forecast::Forecast;
 pub use forecast::NO_FAULT_READER;
 
 #[derive(Clone, PartialEq, Eq)]
@@ -32,19 +33,19 @@ struct Pending {
     was_in_force: Option<Policy>,
     way: Way,
     phase: Phase,
+    /// Whether the switch only ends a trial.
+    is_going_back: bool,
 }
 
 #[derive(Default)]
 pub struct Switches {
-    /// Of the last offer.
+    /// The number of the last offer.
     generation: u32,
     pending: Option<Pending>,
     last: Option<Outcome>,
     /// Whether a caller has yet to read `last`.
     awaited: bool,
     ended: Arc<Condvar>,
-    /// Whether the switch under way only ends a trial.
-    is_going_back: bool,
 }
 
 impl Switches {
@@ -57,7 +58,7 @@ impl Switches {
         self.pending.as_ref().map(|pending| &pending.to)
     }
 
-    /// The two of which the tenant may end up with either.
+    /// The two policies that the tenant may end up with.
     pub fn policies(&self) -> impl Iterator<Item = &Policy> {
         self.pending.iter().flat_map(|pending| [&pending.from, &pending.to])
     }
@@ -88,16 +89,16 @@ impl Switches {
     }
 }
 
-/// These wait for the request that is being served.
+/// These methods wait for the request that is being served.
 impl Iommu {
     /// How the tenant would get to this policy, or why it would not.
     pub fn forecast(&self, policy: &Policy) -> Result<Way, Refusal> {
-        self.service.lock().forecast(policy)
+        Forecast::new(&self.service.lock()).way_to(policy)
     }
 
     /// How the tenant would come back from this policy to that one. It fails if a driver could prevent that.
     pub fn check_way_back(&self, trial: &Policy, back: &Policy) -> Result<Way, Refusal> {
-        self.service.lock().check_way_back(trial, back)
+        Forecast::new(&self.service.lock()).check_way_back(trial, back)
     }
 
     /// Returns when the new policy's protection holds, or when it is clear that the old one stays.
@@ -105,7 +106,7 @@ impl Iommu {
         self.change_policy(policy, timeout, false)
     }
 
-    /// To the policy that was requested before a trial, with whatever the guest then falls back to.
+    /// Switches to the policy that was requested before a trial, with whatever the guest then falls back to.
     /// No operator has looked, so a quarantine stays.
     pub fn go_back(&self, policy: Policy, timeout: Duration) -> Outcome {
         self.change_policy(policy, timeout, true)
@@ -117,7 +118,13 @@ impl Iommu {
             let reason = format!("the host was busy pinning; {} stays in force", self.policy());
             return Outcome::TimedOut { reason };
         };
-        let offered = service.offer(policy, is_going_back);
+        let offered =
+            Forecast::new(&service).check_switch(&policy, is_going_back).and_then(|leaves| {
+                service.step(|switches, now| switches.open(now, policy, leaves, is_going_back));
+                // Status has to show the switch while the host pins memory for it.
+                service.publish();
+                service.step(Switches::offer)
+            });
         service.publish();
         if let Err(refusal) = offered {
             return Outcome::Refused { reason: refusal.to_string() };
@@ -126,7 +133,8 @@ impl Iommu {
         let ended = service.switches.ended.clone();
         ended.wait_while_until(&mut service, |it| it.switches.pending.is_some(), deadline);
         service.switches.awaited = false;
-        let outcome = service.switches.last.take().unwrap_or_else(|| service.time_out());
+        let outcome =
+            service.switches.last.take().unwrap_or_else(|| service.step(Switches::time_out));
         self.report_stopped(service);
         outcome
     }

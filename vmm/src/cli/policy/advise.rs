@@ -8,10 +8,10 @@ use ringfence_policies::{Copies, Policy};
 use serde::Serialize;
 
 use super::watch::{Watched, as_text, watch};
+use crate::api::{DeviceCopying, SetPolicy, client};
 use crate::cli::output::{Output, heading, plain, table};
-use crate::control::api::{DeviceCopying, SetPolicy};
-use crate::control::{TenantName, client};
-use crate::outcome::Ending;
+use crate::process::TenantName;
+use crate::process::outcome::Ending;
 
 const FEWEST_MAPS: f64 = 100.0;
 /// The model cannot tell closer costs apart.
@@ -28,7 +28,7 @@ const COPY_ALL_NEEDS: &str = "right only for drivers that work under swiotlb=for
 pub struct Advise {
     name: TenantName,
     /// How long to watch
-    #[arg(long = "for", value_name = "TIME", default_value = "5s", value_parser = crate::flags::span)]
+    #[arg(long = "for", value_name = "TIME", default_value = "5s", value_parser = crate::config::values::span)]
     time: Duration,
 }
 
@@ -36,7 +36,7 @@ pub struct Advise {
 struct Choice {
     #[serde(serialize_with = "as_text")]
     policy: Policy,
-    /// For the whole load.
+    /// The cycles for the whole load.
     cycles: f64,
     /// What the present policy stops, and this one does not.
     gives_up: Vec<&'static str>,

@@ -7,11 +7,11 @@ use ringfence_backend::iommu::Outcome;
 use ringfence_policies::{Policy, Way};
 use serde::Serialize;
 
+use crate::api::{self, SetPolicy, TenantStatus, client};
 use crate::cli::output::plain;
-use crate::control::api::{self, SetPolicy, TenantStatus};
-use crate::control::{self, TenantName, client};
-use crate::outcome::Ending;
-use crate::tenant_file::{self, Saved};
+use crate::config::tenant_file::{self, Saved};
+use crate::process::outcome::Ending;
+use crate::process::{TenantName, socket};
 
 #[derive(Clone)]
 pub struct Job {
@@ -29,9 +29,9 @@ pub struct Report {
     pub outcome: Option<Ending>,
     from: Option<String>,
     to: String,
-    /// Of a dry run.
+    /// How the switch would go, after a dry run.
     switch: Option<Way>,
-    /// Of a trial.
+    /// How the tenant goes back after a trial.
     pub way_back: Option<Way>,
     pause_ms: Option<u64>,
     kept_in_place: u64,
@@ -63,7 +63,7 @@ impl Job {
     /// Ahead of the switch, which goes on whatever becomes of this command.
     async fn save(&self, name: &TenantName) -> anyhow::Result<Option<Saved>> {
         let status: TenantStatus = client::get(name, api::STATUS, self.timeout).await?;
-        let saved = control::file_of(name, status.file)
+        let saved = socket::file_of(name, status.file)
             .context("it was not launched with --config, so there is no file to save to")
             .and_then(|path| match self.dry_run {
                 true => tenant_file::with_policy(&path, &self.policy).map(|_| None),
@@ -91,7 +91,7 @@ impl Job {
         }
     }
 
-    /// After a failure. A tenant that does not answer may yet act on the request.
+    /// Asks after a failure whether the switch may still happen. A tenant that does not answer may yet act on it.
     async fn may_still_switch(&self, name: &TenantName) -> bool {
         let status = client::get::<TenantStatus>(name, api::STATUS, client::PATIENCE);
         let Ok(TenantStatus { protection, .. }) = status.await else { return true };
@@ -100,7 +100,7 @@ impl Job {
 
     async fn save_and_switch(&self, name: &TenantName, report: &mut Report) -> anyhow::Result<()> {
         if self.save && !self.dry_run {
-            // So that the file never has a policy with which the tenant could not launch.
+            // A dry run comes first, so that the file never has a policy with which the tenant could not launch.
             Self { dry_run: true, ..self.clone() }.switch(name, report).await?;
         }
         let saved = if self.save { self.save(name).await? } else { None };

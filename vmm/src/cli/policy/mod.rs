@@ -6,9 +6,9 @@ use serde_json::{Map, Value, json};
 
 use super::copying;
 use super::output::{Output, heading, plain, table};
-use crate::control::api::{self, DeviceCopying, Usability};
-use crate::control::{self, TenantName, client};
-use crate::outcome::Ending;
+use crate::api::{self, DeviceCopying, Usability, client};
+use crate::process::outcome::Ending;
+use crate::process::{TenantName, threads};
 
 mod advise;
 mod job;
@@ -75,7 +75,7 @@ fn list(output: Output) -> std::io::Result<()> {
 
 fn explain(name: &TenantName, output: Output) -> anyhow::Result<()> {
     let policies: Vec<Usability> =
-        control::runtime()?.block_on(client::get(name, api::POLICIES, client::PATIENCE))?;
+        threads::runtime()?.block_on(client::get(name, api::POLICIES, client::PATIENCE))?;
     let row = |it: &Usability| {
         let yes = it.switch.map_or("yes".into(), |way| format!("yes, {}", job::in_words(way)));
         vec![it.policy.clone(), it.reason.as_ref().map_or(yes, |reason| format!("no: {reason}"))]
@@ -98,8 +98,8 @@ fn explain(name: &TenantName, output: Output) -> anyhow::Result<()> {
 impl Policy {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
         match self.command {
-            Command::Set(set) => return control::runtime()?.block_on(set.execute(output)),
-            Command::Advise(it) => control::runtime()?.block_on(it.execute(output))?,
+            Command::Set(set) => return threads::runtime()?.block_on(set.execute(output)),
+            Command::Advise(it) => threads::runtime()?.block_on(it.execute(output))?,
             Command::List => list(output)?,
             Command::Explain { name } => explain(&name, output)?,
         }

@@ -13,10 +13,12 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
 use super::job::Job;
+use crate::api::{self, client};
 use crate::cli::list::keep_labelled;
 use crate::cli::output::Output;
-use crate::control::{Label, TenantName, api, client};
-use crate::outcome::Ending;
+use crate::config::Label;
+use crate::process::TenantName;
+use crate::process::outcome::Ending;
 
 /// Switch running tenants to a policy, and wait until its protection holds
 ///
@@ -44,7 +46,7 @@ pub struct Set {
     #[arg(long)]
     save: bool,
     /// Try it on one tenant for this time, and print the figures before and after. The tenant goes back by itself
-    #[arg(long = "for", value_name = "TIME", value_parser = crate::flags::span, conflicts_with_all = ["save", "label"])]
+    #[arg(long = "for", value_name = "TIME", value_parser = crate::config::values::span, conflicts_with_all = ["save", "label"])]
     trial: Option<Duration>,
     /// How long each guest may take
     #[arg(long, default_value = "30s", value_parser = timeout)]

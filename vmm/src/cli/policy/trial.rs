@@ -9,11 +9,11 @@ use serde_json::json;
 
 use super::job::Job;
 use super::watch::{Watched, watch};
+use crate::api::client::{self, Stream};
+use crate::api::{self, TenantStatus};
 use crate::cli::output::{Output, mebibytes, percent, plain, table};
-use crate::control::api::{self, TenantStatus};
-use crate::control::client::Stream;
-use crate::control::{TenantName, client};
-use crate::outcome::Ending;
+use crate::process::TenantName;
+use crate::process::outcome::Ending;
 
 const LONGEST_BEFORE: Duration = Duration::from_secs(5);
 /// The event is there already, unless later ones have pushed it out.
@@ -54,7 +54,7 @@ async fn await_end(name: &TenantName) -> anyhow::Result<String> {
     }
 }
 
-/// Of the first switch that was done after this time.
+/// The pause of the first switch that was done after this time.
 async fn pause_after(name: &TenantName, start: SystemTime) -> anyhow::Result<u64> {
     let mut events = Stream::open(name, api::EVENTS).await?;
     let start_ms = start.duration_since(SystemTime::UNIX_EPOCH)?.as_millis() as u64;

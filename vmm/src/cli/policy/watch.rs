@@ -6,10 +6,10 @@ use anyhow::Context;
 use ringfence_policies::{Cost, Load, Policy, Setting, Uncopied};
 use serde::Serialize;
 
-use crate::control::api::{self, DeviceCopying, TenantStatus, Usability};
-use crate::control::{TenantName, client};
-use crate::flags::EngineName;
-use crate::outcome::Ending;
+use crate::api::{self, DeviceCopying, TenantStatus, Usability, client};
+use crate::config::EngineName;
+use crate::process::TenantName;
+use crate::process::outcome::Ending;
 
 #[derive(Serialize)]
 pub struct Watched {
@@ -17,11 +17,11 @@ pub struct Watched {
     #[serde(serialize_with = "as_text")]
     pub policy: Policy,
     pub load: Load,
-    /// In cycles, for the whole load.
+    /// The cycles for the whole load.
     pub cost: Cost,
     #[serde(skip)]
     pub setting: Setting,
-    /// Those that have mapped buffers in place. Their counts are of the watch alone.
+    /// The devices that have mapped buffers in place. Their counts cover only the time of the watch.
     #[serde(skip)]
     pub in_place: Vec<DeviceCopying>,
 }

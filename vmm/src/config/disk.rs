@@ -1,0 +1,66 @@
+//! One `--disk`.
+
+use std::path::PathBuf;
+
+use ringfence_policies::options::{self, OptionError, Pair};
+
+use super::KeyValues;
+use super::key::Show;
+use crate::host::disk::DiskRequest;
+
+#[derive(Clone, Debug)]
+pub struct DiskSpec {
+    pub path: Option<PathBuf>,
+    pub readonly: bool,
+    pub direct: bool,
+    /// The format that the operator has declared, in lower case.
+    pub image_type: Option<String>,
+    pub serial: Option<String>,
+    pub sparse: bool,
+    /// The guest sees sectors of 512 bytes, whatever the host's device has.
+    pub has_small_sectors: bool,
+    pub vhost_user: bool,
+    pub socket: Option<PathBuf>,
+    pub slot: Option<u8>,
+    pub written: KeyValues,
+}
+
+impl TryFrom<KeyValues> for DiskSpec {
+    type Error = OptionError;
+
+    fn try_from(written: KeyValues) -> options::Result<Self> {
+        let path = |key| written.read(key, |pair| pair.text().map(PathBuf::from));
+        let small_sectors = |pair: &Pair| pair.choice(&[("512", true)]);
+        Ok(Self {
+            path: path("path")?,
+            readonly: written.toggle("readonly", false)?,
+            direct: written.toggle("direct", false)?,
+            image_type: written
+                .text("image_type")
+                .map(str::to_lowercase)
+                .filter(|it| it != "unknown"),
+            serial: written.text("serial").map(Into::into),
+            sparse: written.toggle("sparse", true)?,
+            has_small_sectors: written.read("sector_size", small_sectors)?.is_some(),
+            vhost_user: written.toggle("vhost_user", false)?,
+            socket: path("socket")?,
+            slot: written.slot()?,
+            written,
+        })
+    }
+}
+
+impl DiskSpec {
+    /// Returns `None` for a disk that a vhost-user server has.
+    pub fn file(&self) -> Option<DiskRequest> {
+        let path = self.path.clone().filter(|_| !self.vhost_user)?;
+        let declared_raw = self.image_type.as_deref() == Some("raw");
+        Some(DiskRequest { path, readonly: self.readonly, declared_raw })
+    }
+}
+
+impl Show for DiskSpec {
+    fn show(&self) -> String {
+        self.written.to_string()
+    }
+}

@@ -1,0 +1,94 @@
+//! A disk over an image. A thread of its own serves the queue, so no vCPU waits for storage.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+use ringfence_backend::guest_warn;
+use ringfence_backend::ram::GuestRam;
+use ringfence_backend::virtio::{ActiveQueue, VirtioDevice};
+use virtio_queue::QueueT;
+
+use super::{CLASS, DEVICE_ID, QUEUE_SIZE};
+use crate::engines::raw_disk::virtio_blk::Session;
+use crate::engines::raw_disk::{Chunk, Image};
+
+pub struct RawDisk {
+    image: Arc<Image>,
+    ram: GuestRam,
+    /// The thread, and the flag that ends it.
+    worker: Mutex<Option<(JoinHandle<()>, Arc<AtomicBool>)>>,
+}
+
+fn serve(image: &Image, ActiveQueue { mut queue, interrupt }: ActiveQueue, session: Session) {
+    let mut chunk = Chunk::new();
+    while !session.stop.load(Ordering::Acquire) {
+        let Some(chain) = queue.pop_descriptor_chain(session.ram) else {
+            thread::park();
+            continue;
+        };
+        let (head, written) = (chain.head_index(), image.answer(chain, &mut chunk, session));
+        if let Err(error) = queue.add_used(session.ram, head, written) {
+            return guest_warn!("the guest's disk queue is broken: {error}");
+        }
+        interrupt.signal();
+    }
+}
+
+impl RawDisk {
+    pub fn new(image: Arc<Image>, ram: &GuestRam) -> Self {
+        Self { image, ram: ram.clone(), worker: Mutex::default() }
+    }
+}
+
+impl VirtioDevice for RawDisk {
+    fn device_id(&self) -> u16 {
+        DEVICE_ID
+    }
+
+    fn class(&self) -> u32 {
+        CLASS
+    }
+
+    fn features(&self) -> u64 {
+        self.image.features()
+    }
+
+    fn queue_sizes(&self) -> Vec<u16> {
+        vec![QUEUE_SIZE]
+    }
+
+    fn config(&self) -> Vec<u8> {
+        self.image.config(QUEUE_SIZE)
+    }
+
+    fn activate(&self, features: u64, queues: Vec<Option<ActiveQueue>>) -> io::Result<()> {
+        let Some(active) = queues.into_iter().flatten().next() else { return Ok(()) };
+        if !active.queue.is_valid(&self.ram) {
+            return Err(io::Error::other("its queue is not in RAM"));
+        }
+        let stop = Arc::new(AtomicBool::new(false));
+        let (image, ram, told_to_stop) = (self.image.clone(), self.ram.clone(), stop.clone());
+        let run =
+            move || serve(&image, active, Session { ram: &ram, features, stop: &told_to_stop });
+        let thread = thread::Builder::new().name("disk".into()).spawn(run)?;
+        *self.worker.lock() = Some((thread, stop));
+        Ok(())
+    }
+
+    fn notify(&self, _queue: u16) {
+        if let Some((thread, _)) = &*self.worker.lock() {
+            thread.thread().unpark();
+        }
+    }
+
+    fn reset(&self) {
+        if let Some((thread, stop)) = self.worker.lock().take() {
+            stop.store(true, Ordering::Release);
+            thread.thread().unpark();
+            drop(thread.join());
+        }
+    }
+}

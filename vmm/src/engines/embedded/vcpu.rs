@@ -1,0 +1,107 @@
+//! vCPU threads. A device serves a trapped access on the thread that took the exit.
+
+use std::io;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use kvm_ioctls::{VcpuExit, VcpuFd};
+use ringfence_backend::guest_warn;
+use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
+
+use super::halt::{Halt, Reason};
+use super::vm::Vm;
+
+/// The threads, which stop when this is dropped.
+pub struct Vcpus {
+    threads: Vec<JoinHandle<()>>,
+    halt: Arc<Halt>,
+}
+
+/// The signal's only job is to interrupt `KVM_RUN`.
+extern "C" fn on_kick(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+
+impl Vcpus {
+    pub fn start(vcpus: Vec<VcpuFd>, vm: &Arc<Vm>, halt: &Arc<Halt>) -> io::Result<Self> {
+        register_signal_handler(SIGRTMIN(), on_kick)?;
+        let mut started = Self { threads: Vec::new(), halt: halt.clone() };
+        for (id, mut vcpu) in vcpus.into_iter().enumerate() {
+            let (vm, halt) = (vm.clone(), halt.clone());
+            let run = move || {
+                while !halt.is_requested() {
+                    if halt.is_holding() {
+                        halt.stand_still();
+                        // This makes the guest's watchdogs forgive the time. A guest without kvmclock cannot be told.
+                        let _ = vcpu.kvmclock_ctrl();
+                    } else if let Err(error) = run_to_exit(&mut vcpu, &vm, &halt) {
+                        halt.request(Reason::Failed(anyhow!("vCPU {id} cannot go on: {error}")));
+                    }
+                }
+            };
+            started.threads.push(thread::Builder::new().name(format!("vcpu{id}")).spawn(run)?);
+        }
+        Ok(started)
+    }
+
+    /// Returns once they all stand still, or the boot ends.
+    pub fn hold(&self) {
+        self.halt.set_holding(true);
+        self.kick_until(|| self.halt.held() == self.threads.len() || self.halt.is_requested());
+    }
+
+    /// A kick that comes just before a thread enters the guest is lost, so they are repeated.
+    fn kick_until(&self, is_done: impl Fn() -> bool) {
+        while !is_done() {
+            for thread in &self.threads {
+                // The signal fails only for a thread that has just ended.
+                let _ = thread.kill(SIGRTMIN());
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// A string instruction reads several values in one exit, and only `kvm_run` has their size.
+#[allow(unsafe_code)]
+fn read_port(vcpu: &mut VcpuFd, vm: &Vm, port: u16, data: *mut [u8]) {
+    // SAFETY: the exit is for I/O, so that is the union's live member.
+    let size = unsafe { vcpu.get_kvm_run().__bindgen_anon_1.io.size };
+    // SAFETY: `data` is this exit's buffer, which lies beyond `kvm_run` in the vCPU's mapping.
+    let values = unsafe { &mut *data }.chunks_mut(size.max(1).into());
+    values.for_each(|value| vm.ports.read(port.into(), value));
+}
+
+fn run_to_exit(vcpu: &mut VcpuFd, vm: &Vm, halt: &Halt) -> anyhow::Result<()> {
+    let exit = vcpu.run();
+    vm.deliver_backlog();
+    match exit {
+        Ok(VcpuExit::MmioRead(address, data)) => vm.mmio.read(address, data),
+        Ok(VcpuExit::MmioWrite(address, data)) => vm.mmio.write(address, data),
+        Ok(VcpuExit::IoIn(port, data)) => {
+            let data = std::ptr::from_mut(data);
+            read_port(vcpu, vm, port, data);
+        }
+        Ok(VcpuExit::IoOut(port, data)) => vm.ports.write(port.into(), data),
+        Ok(VcpuExit::Shutdown) => {
+            guest_warn!("the guest had a triple fault, and reboots");
+            halt.request(Reason::Reset);
+        }
+        Ok(VcpuExit::InternalError) => {
+            let address = vcpu.get_regs()?.rip;
+            bail!("KVM cannot run the guest's instruction at {address:#x}");
+        }
+        Ok(exit) => bail!("KVM stopped it with {exit:x?}"),
+        Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
+        Err(error) => bail!("KVM_RUN failed: {error}"),
+    }
+    Ok(())
+}
+
+impl Drop for Vcpus {
+    fn drop(&mut self) {
+        self.halt.request(Reason::Reset);
+        self.kick_until(|| self.threads.iter().all(JoinHandle::is_finished));
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}

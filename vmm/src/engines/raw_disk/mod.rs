@@ -1,0 +1,6 @@
+//! A raw disk that ringfence serves itself, on either engine.
+
+mod image;
+pub mod virtio_blk;
+
+pub use image::{Chunk, Image, ImageConfig, SERIAL_SIZE};

@@ -1,0 +1,131 @@
+//! A running tenant: its life, its console, its devices, and what an operator can do with it.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+use ringfence_backend::iommu::Figures;
+
+use crate::config::{Labels, TenantSpec};
+use crate::process::{TenantName, signals};
+
+pub mod console;
+pub mod devices;
+mod failure;
+mod guest_control;
+pub mod life;
+mod patience;
+pub mod power;
+pub mod resizing;
+pub mod status;
+mod stop;
+pub mod switching;
+mod upkeep;
+mod usage;
+
+pub use failure::Failure;
+pub use guest_control::GuestControl;
+use life::{Life, LifeStatus};
+use status::{HostMemory, TenantStatus};
+use stop::Stop;
+use switching::Switching;
+
+/// How long a switch or a resize waits for the guest.
+pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
+pub const MAX_TIMEOUT_MS: u64 = 3_600_000;
+
+pub struct Tenant {
+    pub name: TenantName,
+    pub engine: Arc<dyn GuestControl>,
+    pub life: Arc<Life>,
+    engine_name: &'static str,
+    labels: Labels,
+    file: Option<PathBuf>,
+    per_second: Mutex<Figures>,
+    host_memory: Mutex<Option<HostMemory>>,
+    hears_faults: AtomicBool,
+    stop: Stop,
+    switching: Switching,
+}
+
+impl Tenant {
+    pub fn new(spec: &TenantSpec, engine: Arc<dyn GuestControl>, life: Arc<Life>) -> Arc<Self> {
+        Arc::new(Self {
+            name: spec.tenant_name(),
+            engine,
+            life,
+            engine_name: spec.engine_name().name(),
+            labels: spec.labels.clone(),
+            file: spec.file.clone(),
+            per_second: Mutex::default(),
+            host_memory: Mutex::default(),
+            hears_faults: false.into(),
+            stop: Stop::new(spec.stop_timeout),
+            switching: Switching::default(),
+        })
+    }
+
+    /// Starts what the tenant does by itself. Call it within the runtime that will run those tasks.
+    pub fn start(self: &Arc<Self>) -> io::Result<()> {
+        stop::stop_on_signals(self)?;
+        // A guest that has yet to boot has nothing to lose, and would not hear its button.
+        if signals::has_come() {
+            self.engine.stop();
+        }
+        signals::release();
+        upkeep::start(self)?;
+        usage::start(self.clone())
+    }
+
+    pub fn status(&self) -> TenantStatus {
+        let (life, mut protection) = (self.life.status(), self.engine.iommu().status());
+        // After a crash, the missing driver is a result of the crash and not the cause.
+        let of_balloon = protection.balloon.iter_mut().flat_map(|it| &mut it.reason);
+        for reason in protection.reason.iter_mut().chain(of_balloon) {
+            life.crash.iter().for_each(|crash| reason.clone_from(crash));
+        }
+        let per_second = *self.per_second.lock();
+        TenantStatus {
+            name: self.name.to_string(),
+            labels: self.labels.clone(),
+            file: self.file.clone(),
+            pid: std::process::id(),
+            engine: self.engine_name.into(),
+            vcpus: self.engine.vcpus(),
+            memory_bytes: self.engine.memory_bytes(),
+            host_memory: *self.host_memory.lock(),
+            exits_per_second: per_second.exits,
+            stopping: self.stop.has_begun(),
+            full_disks: self.full_disks(),
+            per_second,
+            trial: self.switching.trial(),
+            serial_pty: self.life.console.pty.get().cloned(),
+            dropped_log_lines: crate::process::logging::dropped_lines(),
+            dropped_console_bytes: crate::tenant::console::dropped_bytes(),
+            life,
+            protection,
+        }
+    }
+
+    fn full_disks(&self) -> Vec<String> {
+        self.engine.full_disks().iter().map(|path| path.display().to_string()).collect()
+    }
+
+    /// The reason for a timeout, with the cause if the guest cannot act at all.
+    fn why_late(&self, reason: &str) -> String {
+        match self.life.status() {
+            LifeStatus { crash: Some(crash), .. } => format!("{reason}; {crash}"),
+            _ if self.life.is_still() => format!("{reason}; its guest is paused"),
+            _ => reason.into(),
+        }
+    }
+
+    pub fn check_controls_guest(&self) -> Result<(), Failure> {
+        self.engine
+            .controls_guest()
+            .then_some(())
+            .ok_or(Failure::refusal("another VMM runs its guest; ask that one"))
+    }
+}

@@ -1,0 +1,97 @@
+//! What a tenant says of itself. Status, `list`, `top`, JSON and the metrics all show these types.
+
+use std::path::PathBuf;
+
+use ringfence_backend::iommu::Figures;
+use ringfence_backend::iommu::status::{DeviceStatus, Protection};
+use ringfence_policies::{Copying, Way};
+use serde::{Deserialize, Serialize};
+
+use super::life::LifeStatus;
+use crate::config::Labels;
+
+#[derive(Deserialize, Serialize)]
+pub struct TenantStatus {
+    pub name: String,
+    pub labels: Labels,
+    /// The tenant file that it was launched from.
+    pub file: Option<PathBuf>,
+    pub pid: u32,
+    pub engine: String,
+    pub vcpus: u16,
+    pub memory_bytes: u64,
+    /// `None` until it has been measured.
+    #[serde(default)]
+    pub host_memory: Option<HostMemory>,
+    /// Kicks and trapped accesses, in the last second.
+    pub exits_per_second: u64,
+    /// Whether the guest has been asked to power off.
+    #[serde(default)]
+    pub stopping: bool,
+    /// The images that the guest cannot write until the host has room.
+    #[serde(default)]
+    pub full_disks: Vec<String>,
+    /// The counts of the last second.
+    #[serde(default)]
+    pub per_second: Figures,
+    #[serde(default)]
+    pub trial: Option<TrialStatus>,
+    /// The terminal of `--serial pty`.
+    #[serde(default)]
+    pub serial_pty: Option<PathBuf>,
+    /// What readers of the log and of the consoles have lost by falling behind.
+    #[serde(default)]
+    pub dropped_log_lines: u64,
+    #[serde(default)]
+    pub dropped_console_bytes: u64,
+    #[serde(flatten)]
+    pub life: LifeStatus,
+    #[serde(flatten)]
+    pub protection: Protection,
+}
+
+/// Where the guest's RAM is. The three add up to all of it.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct HostMemory {
+    pub resident_bytes: u64,
+    pub swapped_bytes: u64,
+    /// Given back, or never touched.
+    pub returned_bytes: u64,
+}
+
+/// A policy that is set only for a time.
+#[derive(Deserialize, Serialize)]
+pub struct TrialStatus {
+    pub back_to: String,
+    pub left_ms: u64,
+    /// Why the last try to go back has failed.
+    pub failure: Option<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Usability {
+    pub policy: String,
+    pub usable: bool,
+    /// How a switch to it would go, if it is usable.
+    #[serde(default)]
+    pub switch: Option<Way>,
+    pub reason: Option<String>,
+    /// Empty unless the policy copies.
+    #[serde(default)]
+    pub devices: Vec<DeviceCopying>,
+}
+
+/// What a policy does for a device that has a driver.
+#[derive(Deserialize, Serialize)]
+pub struct DeviceCopying {
+    pub host_address: String,
+    pub driver: String,
+    pub copying: Copying,
+}
+
+impl DeviceCopying {
+    pub fn of(device: DeviceStatus) -> Option<Self> {
+        let DeviceStatus { host_address, driver, copying, .. } = device;
+        Some(Self { host_address, driver: driver?, copying: copying? })
+    }
+}
