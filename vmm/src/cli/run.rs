@@ -61,12 +61,12 @@ fn refuse_engine_flags(flags: &EngineFlags) -> anyhow::Result<()> {
 impl Run {
     fn spec(&self) -> anyhow::Result<TenantSpec> {
         let mut spec = TenantSpec { engine_flags: self.passed_on.clone(), ..Default::default() };
-        self.flags.add_to(&mut spec)?;
+        let pod = self.standing_in.then(Pod::of_caller).flatten();
         if self.standing_in {
-            let pod = Pod::of_caller();
             spec.author = Author::FleetEngine { runs_a_pod: pod.is_some() };
-            pod.into_iter().for_each(|pod| pod.name_tenant(&mut spec));
         }
+        self.flags.add_to(&mut spec)?;
+        pod.into_iter().for_each(|pod| pod.name_tenant(&mut spec));
         if spec.own_user {
             let host_file = HostConfig::path();
             self.config

@@ -31,6 +31,8 @@ pub struct Checked {
 impl TenantSpec {
     pub fn check(mut self) -> anyhow::Result<Checked> {
         self.refuse_unprotected_devices().context(flag::ENGINE_FLAGS)?;
+        let has_use = self.engine_name() != EngineName::External || !self.devices.is_empty();
+        ensure!(has_use, "there is nothing to serve; give --device");
         let shape = Shape::of(&self)?;
         let terms = Terms::of(&self, &shape.words)?;
         if self.author == Author::Operator {

@@ -23,7 +23,9 @@ pub struct DeviceSpec {
 impl DeviceSpec {
     /// A device may be named by its address or its interface, so its path is never relative to a file.
     pub(super) fn parse(typed: Typed) -> anyhow::Result<Self> {
-        Ok(Typed { folder: "".as_ref(), ..typed }.key_values("path")?.try_into()?)
+        Ok(Typed { folder: "".as_ref(), is_operators: true, ..typed }
+            .key_values("path")?
+            .try_into()?)
     }
 }
 
@@ -67,7 +69,8 @@ fn mistakes_name_their_fix() {
         ("path=/d,pci_device_id=0", "from 1 to 31"),
         ("path=/d,pci_segment=1", "the only segment"),
     ] {
-        let typed = Typed { key: "devices", word: text.as_ref(), folder: "".as_ref() };
+        let typed =
+            Typed { key: "devices", word: text.as_ref(), is_operators: true, folder: "".as_ref() };
         let error = DeviceSpec::parse(typed).unwrap_err().to_string();
         assert!(error.contains(fix), "{text}: {error}");
     }

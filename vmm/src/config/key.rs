@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde_json::Value;
 
-use super::{KeyValues, TenantSpec, spelling};
+use super::{Author, KeyValues, TenantSpec, spelling};
 
 /// A key's name on the command line. As the context of an error it marks the key that is at fault,
 /// and [`super::spec::Origins`] then adds the file and the line.
@@ -56,6 +56,8 @@ pub struct Typed<'a> {
     pub word: &'a OsStr,
     /// Relative paths start from this folder.
     pub folder: &'a Path,
+    /// Only an operator's value is spelt out. A program's reaches cloud-hypervisor as it is.
+    pub is_operators: bool,
 }
 
 impl<'a> Typed<'a> {
@@ -69,7 +71,9 @@ impl<'a> Typed<'a> {
 
     /// A first value without a key gets `first_key`.
     pub fn key_values(self, first_key: &str) -> anyhow::Result<KeyValues> {
-        Ok(KeyValues::parse(&spelling::spelt_out(self.text()?, first_key, self.folder)?)?)
+        let spelt =
+            self.is_operators.then(|| spelling::spelt_out(self.text()?, first_key, self.folder));
+        Ok(KeyValues::parse(spelt.transpose()?.as_deref().unwrap_or(self.text()?))?)
     }
 }
 
@@ -163,7 +167,8 @@ pub struct Key {
 
 impl Key {
     pub fn add(&self, spec: &mut TenantSpec, word: &OsStr, folder: &Path) -> anyhow::Result<()> {
-        (self.parse_into)(spec, Typed { key: self.name, word, folder })
+        let is_operators = spec.author == Author::Operator;
+        (self.parse_into)(spec, Typed { key: self.name, word, folder, is_operators })
     }
 }
 

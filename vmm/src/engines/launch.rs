@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::{Announce, EnginePlan, Site};
 use crate::api::Server;
-use crate::config::{SerialMode, Shape, TenantSpec, flag};
+use crate::config::{SerialMode, TenantSpec, flag};
 use crate::confine::own_user::{self, Needs};
 use crate::confine::sandbox::Files;
 use crate::process::outcome::Ending;
@@ -30,9 +30,9 @@ fn needs_of_own_user(spec: &TenantSpec) -> anyhow::Result<Option<Needs>> {
     needs.check(name).map(|()| Some(needs))
 }
 
-/// Does all that needs root. The tenant's files are read only afterwards, as its own user.
+/// Does all that needs root, for a spec that passes the checks. The tenant's files are read only afterwards, as its own user.
 fn become_own_user(spec: &TenantSpec, needs: &Needs) -> anyhow::Result<(Socket, Option<Folder>)> {
-    let (name, shape) = (spec.tenant_name(), Shape::of(spec)?);
+    let (name, shape) = (spec.tenant_name(), spec.clone().check()?.shape);
     let most_bytes = shape.memory_bytes.saturating_add(shape.sizing.hotplug_bytes);
     // A client or another VMM can bring a VM of any size.
     let memory_bytes = if spec.boots_a_guest() { most_bytes } else { u64::MAX };

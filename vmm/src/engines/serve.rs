@@ -6,7 +6,7 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use ringfence_backend::iommu::Iommu;
 
 use super::cloud_hypervisor::{Upstream, VMM_SOCKET, foreign};
@@ -40,7 +40,6 @@ struct Control {
 
 impl Plan {
     pub fn new(spec: TenantSpec) -> anyhow::Result<Self> {
-        ensure!(!spec.devices.is_empty(), "there is nothing to serve; give --device");
         spec.check().map(Self)
     }
 }

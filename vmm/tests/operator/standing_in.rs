@@ -100,3 +100,10 @@ fn a_vm_ends_once_its_caller_has_removed_its_socket_and_its_pipe() {
     wait_until(|| vmm.0.try_wait().unwrap().is_some());
     wait_until(|| fs::read_dir(fleet.path("run")).unwrap().next().is_none());
 }
+
+#[test]
+fn a_fleet_engines_sizes_are_bytes_however_small() {
+    let fleet = Fleet::new();
+    let (code, tenant) = fleet.json("--kernel vmlinux --balloon size=2097152 --check");
+    assert_eq!((code, &tenant["balloon"]), (0, &"size=2097152".into()));
+}

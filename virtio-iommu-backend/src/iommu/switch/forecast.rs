@@ -90,7 +90,9 @@ impl<'a> Forecast<'a> {
             .filter(|_| self.now.session.has_frontend())?;
         let (to, resources) = (self.now.would_get(policy).policy?, self.now.resources());
         let seen = |it: &Policy| {
-            let caps = || (it.cache_granules(&resources), it.most_granules(&resources));
+            // A frontend that cannot switch never hears of a new ceiling.
+            let most = || self.now.session.can_switch.then(|| it.most_granules(&resources));
+            let caps = || (it.cache_granules(&resources), most());
             (it.as_the_guest_runs_it(), it.definition.keeps_pages.then(caps))
         };
         let must_shed =

@@ -68,25 +68,30 @@ fn is_ours(user_device: &KeyValues, folder: &Path) -> bool {
 }
 
 /// Reads the command line of a process that names a socket in this folder. Another user's could say anything.
-fn spec_of_process(process: &Path, folder: &Path) -> Option<TenantSpec> {
+fn flags_of_process(process: &Path, folder: &Path) -> Option<EngineFlags> {
     let owner = process.metadata().ok()?.uid();
     (owner == 0 || owner == rustix::process::geteuid().as_raw()).then_some(())?;
     let line = fs::read(process.join("cmdline")).ok()?;
     let words = line.strip_suffix(b"\0")?.split(|byte| *byte == 0);
     let flags =
         EngineFlags::from_iter(words.skip_while(|it| !it.starts_with(b"-")).map(OsStr::from_bytes));
-    flags.values("--user-device").any(|device| is_ours(device, folder)).then_some(())?;
-    spec_of(flags).ok().filter(|spec| spec.refuse_unprotected_devices().is_ok())
+    let names_ours = flags.values("--user-device").any(|device| is_ours(device, folder));
+    names_ours.then_some(flags)
 }
 
-/// Returns the VMM's machine, and whether nobody can add to that.
-fn by_command_line(folder: &Path) -> Option<(TenantSpec, bool)> {
-    let mut processes = fs::read_dir("/proc").ok()?.flatten();
-    let spec = processes.find_map(|process| spec_of_process(&process.path(), folder))?;
+/// Returns the VMM's machine and whether nobody can add to that, if its process is to be found.
+/// A command line that cannot be read is an error, because it could hide a balloon.
+fn by_command_line(folder: &Path) -> anyhow::Result<Option<(TenantSpec, bool)>> {
+    let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let Some(flags) = processes.find_map(|it| flags_of_process(&it.path(), folder)) else {
+        return Ok(None);
+    };
+    let spec = spec_of(flags)?;
     let is_private =
         |socket: &str| Path::new(socket.trim_start_matches("path=")).starts_with(folder);
-    let is_final = spec.api_socket.as_deref().is_none_or(is_private);
-    Some((spec, is_final))
+    let is_final = spec.api_socket.as_deref().is_none_or(is_private)
+        && spec.refuse_unprotected_devices().is_ok();
+    Ok(Some((spec, is_final)))
 }
 
 /// Call it when a VMM has connected. It fails if that VMM would corrupt its guest's DMA, and lets
@@ -96,7 +101,8 @@ pub fn inspect(folder: &Path, api: &Upstream, iommu: &Iommu) -> anyhow::Result<(
         let spec = spec_of(EngineFlags::default()).ok()?;
         Some((spec.with_vm(&api.info().ok()?["config"], Author::Vmm).ok()?, false))
     };
-    let Some((mut spec, is_final)) = by_command_line(folder).or_else(by_api) else {
+    let found = by_command_line(folder).context("cannot read the VMM's command line")?;
+    let Some((mut spec, is_final)) = found.or_else(by_api) else {
         iommu.doubt_memory(Some(UNKNOWN_VMM));
         return Ok(());
     };
