@@ -96,7 +96,7 @@ mod long {
         let status = || host::ringfence(&format!("status {}", launch.name())).1;
         wait_until("it answers while it pins", || status()["busy"] == true);
         tenant.signal(Signal::TERM);
-        assert_eq!((tenant.wait(), &*tenant.output()), (Some(0), ""));
+        assert_eq!((tenant.wait(), &*tenant.output()), (Some(4), ""));
         wait_until("the device is free", || !host::is_in_use(EDU));
     }
 }
