@@ -71,8 +71,8 @@ mod long {
             let (code, status) = status();
             assert_eq!((code, &status["switching"]["to"]), (0, &"direct-map".into()), "{status}");
         }
-        guest.operate("stop");
-        assert!(guest.process.wait().is_some());
+        assert_eq!(host::ringfence(&format!("stop {}", guest.name)).0, 4);
+        assert_eq!(guest.process.wait(), Some(4));
         wait_until("the NIC is free", || !host::is_in_use(IGB));
     }
 }

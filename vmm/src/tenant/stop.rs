@@ -20,6 +20,8 @@ pub(super) const PRESS_PAUSE: Duration = Duration::from_secs(1);
 /// `timeout` and `sudo` can deliver one signal twice.
 const ECHO: Duration = Duration::from_millis(100);
 const CUT_PATIENCE: Duration = Duration::from_secs(20);
+/// The time for clients to get the last event of a tenant whose engine is stuck.
+const LAST_EVENT_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) struct Stop {
     pub timeout: Option<Duration>,
@@ -130,9 +132,13 @@ impl Tenant {
     pub async fn cut_off(&self) {
         self.engine.stop();
         tokio::time::sleep(CUT_PATIENCE).await;
-        let (ending, reason) =
-            self.stop.failure.get_or_init(|| (Ending::Failed, "the guest was cut off".into()));
+        let lost = "the guest was cut off, and has lost what it had not written yet";
+        let (ending, reason) = self.stop.failure.get_or_init(|| (Ending::TimedOut, lost.into()));
         log::error!("{reason}; its engine did not stop within {CUT_PATIENCE:?}");
+        self.life
+            .events
+            .push(Event::Ended { exit_code: *ending as u8, reason: Some(reason.clone()) });
+        tokio::time::sleep(LAST_EVENT_PAUSE).await;
         ending.at_once();
     }
 
