@@ -14,6 +14,6 @@ const struct rf_policy rf_policy_persistent = {
 		[RF_ROLE_CACHE] = { &rf_cache, RF_EXPOSES_PAGES, .keeps_idle = true },
 		[RF_ROLE_OWN] = { &rf_own, RF_EXPOSES_PAGES },
 	},
-	.map = rf_cache_map,
+	.map = rf_cache_map_hit_first,
 	.map_plain = rf_cache_map_plain,
 };

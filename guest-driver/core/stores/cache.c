@@ -183,8 +183,7 @@ u64 rf_cache_map(struct rf_store *const *stores, struct rf_txn *txn,
 	       rf_own_map(stores[RF_ROLE_OWN], txn, request, segment);
 }
 
-static void cache_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,
-			bool skip_sync)
+void rf_cache_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size)
 {
 	unsigned int shift = store->domain->space.window_shift;
 	struct rf_cache *cache = rf_cache_of(store);
@@ -313,7 +312,7 @@ const struct rf_store_ops rf_cache = {
 	.sweep = cache_sweep,
 	.grow = cache_grow,
 	.stop = cache_stop,
-	.unmap = cache_unmap,
+	.unmap = rf_cache_unmap_hit_first,
 	.unmap_one = rf_cache_unmap_one,
 	.reclaim = cache_reclaim,
 	.forget = cache_forget,

@@ -16,5 +16,6 @@ extern const struct rf_store_ops rf_cache;
  */
 u64 rf_cache_map(struct rf_store *const *stores, struct rf_txn *txn,
 		 const struct rf_map_request *request, const struct rf_segment *segment);
+void rf_cache_unmap(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size);
 
 #endif

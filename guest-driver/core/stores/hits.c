@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 #include "hits.h"
 #include "../map.h"
+#include "cache.h"
 #include "leaves.h"
 
 /* With this bit a page may be close to the most users that it can count. */
@@ -60,25 +61,47 @@ static noinline u64 add_users(struct rf_store *const *stores, u64 phys, u64 size
 	return rf_store_hold_plain(&cache->store, address_in(leaf, phys), access);
 }
 
+/* The address of a buffer that lies within a page, or 0 if it has to go the long way. */
+static __always_inline u64 hit_page(struct rf_cache *cache, u64 phys, u64 size, u32 access,
+				    u64 dma_mask)
+{
+	u64 page = phys >> PAGE_SHIFT, address;
+	struct rf_leaf *leaf = leaf_of(cache, access - 1, page, page);
+
+	if (unlikely(!leaf))
+		return 0;
+	address = address_in(leaf, phys);
+	if (likely(address + size <= dma_mask && add_user(cache, &leaf->states[page % RF_LEAF_PAGES])))
+		return address;
+	return 0;
+}
+
 /* Most buffers lie within a page, and get code without a loop. */
 u64 rf_cache_map_plain(struct rf_store *const *stores, u64 phys, u64 size, u32 access, u64 dma_mask,
 		       u32 traits)
 {
 	struct rf_cache *cache = rf_cache_of(stores[RF_ROLE_CACHE]);
-	u64 page = phys >> PAGE_SHIFT;
-	struct rf_leaf *leaf;
 	u64 address;
 
 	if (phys % PAGE_SIZE + size > PAGE_SIZE)
 		return add_users(stores, phys, size, access, dma_mask, traits);
-	leaf = leaf_of(cache, access - 1, page, page);
-	if (likely(leaf)) {
-		address = address_in(leaf, phys);
-		if (likely(address + size <= dma_mask &&
-			   add_user(cache, &leaf->states[page % RF_LEAF_PAGES])))
-			return rf_store_hold_plain(&cache->store, address, access);
-	}
+	address = hit_page(cache, phys, size, access, dma_mask);
+	if (likely(address))
+		return rf_store_hold_plain(&cache->store, address, access);
 	return rf_map_plain(stores, phys, size, access, dma_mask, traits);
+}
+
+u64 rf_cache_map_hit_first(struct rf_store *const *stores, struct rf_txn *txn,
+			   const struct rf_map_request *request, const struct rf_segment *segment)
+{
+	struct rf_cache *cache = rf_cache_of(stores[RF_ROLE_CACHE]);
+	u64 address = 0;
+
+	if (segment->size && segment->phys % PAGE_SIZE + segment->size <= PAGE_SIZE)
+		address = hit_page(cache, segment->phys, segment->size, request->access, request->dma_mask);
+	if (likely(address))
+		return rf_store_hold(&cache->store, address);
+	return rf_cache_map(stores, txn, request, segment);
 }
 
 /* False if the page would have to join a flush queue. */
@@ -125,16 +148,34 @@ static noinline void drop_users(struct rf_store *store, u64 address, u64 size)
 	give_back(store, (io_page + rf_pages_of(address, size) - left) << PAGE_SHIFT, left);
 }
 
+/* Unmaps a buffer that lies within a page. False if it has to go the long way. */
+static __always_inline bool drop_page(struct rf_cache *cache, u64 address)
+{
+	u64 io_page = address >> PAGE_SHIFT;
+	struct rf_leaf *leaf = leaf_at(cache, io_page, 1);
+
+	return likely(leaf && drop_user(cache, &leaf->states[io_page % RF_LEAF_PAGES],
+					rf_cache_keeps_idle(cache)));
+}
+
 void rf_cache_unmap_one(struct rf_store *store, u64 address, u64 size, bool skip_sync)
 {
-	struct rf_cache *cache = rf_cache_of(store);
-	u64 io_page = address >> PAGE_SHIFT;
-	struct rf_leaf *leaf;
-
 	if (address % PAGE_SIZE + size > PAGE_SIZE)
 		return drop_users(store, address, size);
-	leaf = leaf_at(cache, io_page, 1);
-	if (unlikely(!leaf || !drop_user(cache, &leaf->states[io_page % RF_LEAF_PAGES],
-					 rf_cache_keeps_idle(cache))))
+	if (!drop_page(rf_cache_of(store), address))
 		give_back(store, address, 1);
+}
+
+void rf_cache_unmap_hit_first(struct rf_store *store, struct rf_txn *txn, u64 address, u64 size,
+			      bool skip_sync)
+{
+	struct rf_cache *cache = rf_cache_of(store);
+
+	/*
+	 * A failed transaction takes back pages that the host has refused, which only the long way
+	 * clears. A cache without a limit keeps nothing, so most of its pages go that way too.
+	 */
+	if (txn->error || !READ_ONCE(cache->limit) || address % PAGE_SIZE + size > PAGE_SIZE ||
+	    !drop_page(cache, address))
+		rf_cache_unmap(store, txn, address, size);
 }
