@@ -113,6 +113,13 @@ fn a_tenant_runs_and_is_operated(container: &Container) {
     assert!((512 << 20..2 << 30).contains(&bound.parse::<u64>().unwrap()), "{bound}");
 }
 
+/// The emulated e1000e has no reset but `pm`.
+fn a_device_without_a_reset_has_to_be_allowed(container: &Container) {
+    container.assert_does_not_start("t2", "set allow_unresettable = true in host.toml");
+    container
+        .must("printf \"version = 1\\nallow_unresettable = true\\n\" >/etc/ringfence/host.toml");
+}
+
 /// Each try has its control: the same, by the user whom it is meant for.
 fn tenants_are_kept_apart(container: &Container) {
     // The mask that the chmod lowers must not come back with the tenant's entry.
@@ -161,6 +168,7 @@ pub fn run(release: &str) {
     write_tenant("t2", E1000E, release);
     let container = Container::boot();
     a_tenant_runs_and_is_operated(&container);
+    a_device_without_a_reset_has_to_be_allowed(&container);
     tenants_are_kept_apart(&container);
     what_a_tenant_no_longer_names_is_taken_back(&container);
     root_follows_nothing_that_a_tenant_can_replace(&container);
