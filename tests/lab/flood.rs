@@ -35,7 +35,10 @@ fn the_process_stays_small_its_log_short_and_its_api_answers() {
     tenant.signal(Signal::TERM);
     // The guest never powers off, so it is cut off.
     assert_eq!(tenant.wait(), Some(4), "{}", tenant.errors());
+    let log = tenant.errors();
+    let (refusals, last_line) = log.trim_end().rsplit_once('\n').unwrap();
+    assert!(last_line.contains("the guest was cut off"), "{log}");
     let allowed = 10 * (start.elapsed().as_secs() / 5 + 1);
-    assert!(tenant.errors().lines().count() as u64 <= allowed, "{}", tenant.errors());
+    assert!(refusals.lines().count() as u64 <= allowed, "{log}");
     assert_eq!(host::pinned_kib(), 0);
 }
