@@ -113,11 +113,10 @@ fn a_tenant_runs_and_is_operated(container: &Container) {
     assert!((512 << 20..2 << 30).contains(&bound.parse::<u64>().unwrap()), "{bound}");
 }
 
-/// The emulated e1000e has no reset but `pm`.
+/// The emulated e1000e has no reset but `pm`, which the lab's own host.toml allows.
 fn a_device_without_a_reset_has_to_be_allowed(container: &Container) {
     container.assert_does_not_start("t2", "set allow_unresettable = true in host.toml");
-    container
-        .must("printf \"version = 1\\nallow_unresettable = true\\n\" >/etc/ringfence/host.toml");
+    std::fs::copy("/lab/host.toml", format!("{ROOT}/etc/ringfence/host.toml")).unwrap();
 }
 
 /// Each try has its control: the same, by the user whom it is meant for.
