@@ -60,7 +60,8 @@ test-seventh-policy:
 test-external: target/lab/released
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
 	$(if $(KVM_UNIT_TESTS),,$(error set KVM_UNIT_TESTS to a built checkout of kvm-unit-tests))
-	@ci/lab/lab test external:: failing_calls::long::hot_add:: wide_host:: fleet_host::
+	$(if $(CLOUDHV_FIRMWARE),,$(error set CLOUDHV_FIRMWARE to the file CLOUDHV.fd of edk2))
+	@ci/lab/lab test external:: failing_calls::long::hot_add:: ::on_cloud_hypervisor wide_host:: fleet_host::
 	@LAB_ENGINE=cloud-hypervisor LAB_DEADLINE=14400 ci/lab/lab test any_engine:: $(APART)
 
 test-guest-kernels:
@@ -76,7 +77,8 @@ test-installed: deb
 	@ci/lab/lab prepare
 	@ci/lab/install-debs
 	@ci/lab/prepare-first-guest
-	@LAB_DEADLINE=3600 ci/lab/lab run standard installed $(TEST)
+	@[ "$(TEST)" = coming-back ] || LAB_DEADLINE=3600 ci/lab/lab run standard installed $(TEST)
+	@[ "$(or $(TEST),coming-back)" != coming-back ] || ci/lab/lab run narrow installed coming-back
 
 test-debug-kernel: target/lab/released
 	@LAB_KERNEL=debug LAB_DEADLINE=28800 ci/lab/lab test $(or $(TEST),any_engine:: bare_metal:: probing:: stock_driver::) \

@@ -130,6 +130,42 @@ paths:
         "400": &senseless { description: The request makes no sense, content: *causes }
         "409": &unfit { description: "Refused for the size, the policy or the guest's driver", content: *causes }
         "504": { description: It has not come so far yet. It goes on trying., content: *causes }
+  /tenant.add-device:
+    put:
+      summary: Give the running guest a device that is on vfio-pci. Only cloud-hypervisor can.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { device: "0000:fe:1f.6,id=storage" }
+            schema:
+              type: object
+              required: [device]
+              additionalProperties: false
+              properties: { device: { type: string, description: "A value of --device, without pf= and managed=on" } }
+      responses: { "204": { description: The guest has been told of it }, "400": *senseless, "409": *refused }
+  /tenant.remove-device:
+    put:
+      summary: Ask the guest to let go of a device, and answer once it has
+      requestBody:
+        required: true
+        content:
+          application/json:
+            example: { device: storage, timeout_ms: 30000 }
+            schema:
+              type: object
+              required: [device]
+              additionalProperties: false
+              properties:
+                device: { type: string, description: "Its id, or its whole PCI address on the host" }
+                timeout_ms: { type: integer, default: 30000, maximum: 3600000 }
+      responses:
+        "200":
+          description: The device reaches nothing any more
+          content: { application/json: { schema: { type: object, properties: { host_address: { type: string } } } } }
+        "400": *senseless
+        "409": *refused
+        "504": *late
   /tenant.stop:
     put:
       summary: Press the guest's power button, as SIGTERM does, and cut it off after the tenant's stop timeout
@@ -202,6 +238,22 @@ components:
         file: { type: [string, "null"], description: The tenant file that it was launched from }
         pid: { type: integer }
         engine: { type: string, enum: [embedded, cloud-hypervisor, external] }
+        version: { type: string, description: The release of the ringfence that runs the tenant }
+        frontend_version: { type: [string, "null"], description: "That of the guest's ringfence.ko, or unknown if it does not say. Null without one." }
+        vmm_version: { type: [string, "null"], description: That of cloud-hypervisor }
+        needs_restart: { type: array, items: { type: string, enum: [ringfence, cloud-hypervisor] }, description: The programs that have been upgraded on disk since the launch }
+        ended:
+          type: [object, "null"]
+          description: Null while the tenant runs. Only `ringfence status` answers after that.
+          properties: { exit_code: { type: integer }, reason: { type: [string, "null"] } }
+        outcome: { type: string, enum: [failed], description: "`ringfence status` adds it for a tenant that has ended" }
+        numa:
+          type: [object, "null"]
+          description: Null on a host with one NUMA node
+          properties:
+            ram_percent: { type: object, additionalProperties: { type: integer }, description: "Each node's share of the resident RAM, by a sample" }
+            vcpu_nodes: { type: array, items: { type: integer }, description: The nodes that a vCPU may run on }
+            remote_devices: { type: array, items: { type: string }, description: The devices whose node lacks a vCPU or over a tenth of that RAM }
         vcpus: { type: integer }
         memory_bytes: { type: integer }
         host_memory:
@@ -316,6 +368,14 @@ components:
         stopped_queues: { type: array, items: { type: string }, description: "After a rejection, until the driver sets them up again" }
         kept_in_place: { type: integer, description: Those of its IOMMU group }
         driver: { type: [string, "null"], description: "Its driver in the guest, by the frontend's word" }
+        numa_node: { type: [integer, "null"] }
+        in_user_space: { type: boolean, description: Whether a process of the guest has the device }
+        traffic:
+          type: [object, "null"]
+          description: What the guest's kernel has counted, as of the last second. Null without a frontend, or until a network interface has been up.
+          properties:
+            sent: &flow { type: object, properties: { packets: { type: integer }, bytes: { type: integer }, drops: { type: integer } } }
+            received: *flow
         copying: &copying
           type: [object, "null"]
           description: What the policy copies for that driver. Null without a driver, or if the policy copies nothing.
@@ -422,7 +482,7 @@ components:
         time_ms: { type: integer, description: Since 1970 }
         event:
           type: string
-          enum: [booted, crashed, reboot-loop, paused, resumed, ended, device-recalled, device-error,
+          enum: [booted, crashed, reboot-loop, paused, resumed, ended, device-added, device-removed, device-recalled, device-error,
             driver-started, driver-stopped, in-force, switch-started, switch-ended, rejection, fault, quarantine, leak, disk-full, disk-has-room, stopping]
         boots: { type: integer, description: Of booted }
         delay_ms: { type: integer, description: "Of reboot-loop, how long the next boot waits" }

@@ -25,6 +25,15 @@ narrow)
         -device edu,bus=edu_port,addr=0.0,multifunction=on -device edu,bus=edu_port,addr=0.1
         -device pcie-root-port,id=ats_port,chassis=3,addr=c -device virtio-rng-pci,bus=ats_port,iommu_platform=on,ats=on
     )
+    # Two NUMA nodes. The second has the last CPU, and a PCI root with an edu device.
+    # shellcheck disable=SC2054 # the commas are QEMU's
+    devices+=(
+        -object memory-backend-ram,id=near,size=3G -numa node,nodeid=0,cpus=0-1,memdev=near
+        -object memory-backend-ram,id=far,size=2G -numa node,nodeid=1,cpus=2,memdev=far
+        -device pxb-pcie,id=far_root,bus_nr=0x80,numa_node=1,bus=pcie.0,addr=d
+        -device pcie-root-port,id=far_port,chassis=4,bus=far_root -device "$edu,bus=far_port"
+    )
+    sockets=$cpus
     ;;
 unremapped)
     iommu=intel-iommu,intremap=off,aw-bits=48

@@ -11,6 +11,8 @@
 #define RINGFENCE_F_EXTENSION		23
 #define RINGFENCE_MAGIC			0x434e4652 /* "RFNC" */
 #define RINGFENCE_VERSION		3
+/* The release of ringfence that this header is from. */
+#define RINGFENCE_RELEASE		"0.1.0"
 
 #define RINGFENCE_CONFIG_OFFSET		64
 #define RINGFENCE_CONFIG_F_VIOT		1
@@ -72,7 +74,11 @@ struct ringfence_hello {
 	/* Bit n: the frontend can run policy n. */
 	__le32 policies;
 	__le32 flags;
+	/* RINGFENCE_RELEASE, padded with zeros. The request may end before this field. */
+	char release[32];
 };
+
+#define RINGFENCE_HELLO_MIN_SIZE	16
 
 /* The frontend follows offers of another policy. */
 #define RINGFENCE_HELLO_F_SWITCH	1
@@ -180,6 +186,17 @@ struct ringfence_driver {
 	/* Both are ASCII, padded with zeros. The name is empty while no driver is bound. */
 	char name[32];
 	char reason[128];
+	/* Of the endpoint's struct ringfence_traffic, which stays there while it has this driver. */
+	__le64 traffic_phys;
+};
+
+/* What an endpoint's network interfaces have counted. Arrays hold what was sent, then received. */
+struct ringfence_traffic {
+	__u64 packets[2];
+	__u64 bytes[2];
+	__u64 drops[2];
+	/* Not 0 once the figures above are those of an interface. They follow it each second. */
+	__u64 is_known;
 };
 
 #define RINGFENCE_OP_MAP		1

@@ -207,4 +207,5 @@ static void __exit ringfence_exit(void)
 module_exit(ringfence_exit);
 
 MODULE_DESCRIPTION("Guest frontend of the ringfence paravirtual IOMMU");
+MODULE_VERSION(RINGFENCE_RELEASE);
 MODULE_LICENSE("GPL");

@@ -17,6 +17,9 @@ pub const IGB_VF: &str = "0000:00:13.0";
 /// A virtio-serial device with 32 MSI-X vectors.
 pub const WIDE: &str = "0000:00:08.0";
 
+/// Only the narrow host has this one. It is on bus 1, whose port reports PCIe errors.
+pub const E1000E_ON_A_PORT: &str = "0000:01:00.0";
+
 pub const VMXNET3: &str = "0000:00:0c.0";
 pub const VIRTIO_NET: &str = "0000:00:0d.0";
 pub const E1000: &str = "0000:00:18.0";
@@ -130,21 +133,36 @@ impl Drop for Changed {
     }
 }
 
+/// Gives the igb to the host's own driver, as after a boot: it is down, and has no virtual function.
+pub fn give_igb_to_the_host() -> [Changed; 2] {
+    let (unbound, igb) = (unbind(IGB), sysfs(IGB));
+    let await_leases = "while ls /run/ringfence-devices/*.lease 2>/dev/null; do ringfence device tidy; sleep 0.2; done";
+    let undo = format!("timeout 60 sh -c '{await_leases}'; echo 0 >{igb}/sriov_numvfs; rmmod igb");
+    [change("modprobe igb", &undo), unbound]
+}
+
 /// Gives the igb to the host's own driver, and a virtual function of it to vfio-pci.
 pub fn make_virtual_function() -> [Changed; 2] {
     make_virtual_functions(1)
 }
 
 pub fn make_virtual_functions(count: u64) -> [Changed; 2] {
-    let (unbound, igb) = (unbind(IGB), sysfs(IGB));
-    let made = change(
-        &format!(
-            "modprobe igb; echo {count} >{igb}/sriov_numvfs; link=$(ls {igb}/net)
-            ip link set $link mtu 9000 up; until grep -qx 1 {igb}/net/$link/carrier; do sleep 0.2; done"
-        ),
-        &format!("echo 0 >{igb}/sriov_numvfs; rmmod igb"),
-    );
-    [made, unbound]
+    let (given, igb) = (give_igb_to_the_host(), sysfs(IGB));
+    sh(&format!(
+        "echo {count} >{igb}/sriov_numvfs; link=$(ls {igb}/net)
+        ip link set $link mtu 9000 up; until grep -qx 1 {igb}/net/$link/carrier; do sleep 0.2; done"
+    ));
+    given
+}
+
+/// Makes the kernel report a PCIe error that cannot be corrected.
+pub fn inject_pcie_error(bus: u32, slot: u32) {
+    const COMPLETER_ABORT: u32 = 1 << 15;
+    sh("modprobe aer_inject");
+    let address = bus | slot << 8;
+    // Then what cannot and what can be corrected, the header, and the segment.
+    let error = [address, COMPLETER_ABORT, 0, 0, 0, 0, 0, 0];
+    std::fs::write("/dev/aer_inject", error.map(u32::to_le_bytes).concat()).unwrap();
 }
 
 /// The script has `r OFFSET [VALUE]` for an edu device's registers, and `run COMMAND` for a transfer.

@@ -46,6 +46,12 @@ impl Launch {
         Self::by_default().set("--initramfs", "/lab/disk-root.cpio").set("--memory", "size=256M")
     }
 
+    /// A guest that boots in a moment, and does nothing.
+    pub fn idle() -> Self {
+        let launch = Self::by_default().set("--memory", "size=128M").set("--stop-timeout", "1s");
+        launch.set("--kernel", "/lab/bare-metal/idle.flat").without("--initramfs")
+    }
+
     /// The same machine on plain QEMU.
     pub fn on_stock(self) -> Self {
         Self { is_stock: true, ..self }

@@ -4,6 +4,8 @@ use ringfence_lab::host::{self, E1000E, EDU, IGB};
 use ringfence_lab::{Launch, Nic};
 use ringfence_policies::POLICIES;
 
+mod coming_back;
+mod container;
 mod first_guest;
 mod units;
 
@@ -49,6 +51,9 @@ fn main() {
     let releases = host::sh(&format!("ls -v {ROOT}/lib/modules"));
     let releases: Vec<_> = releases.lines().collect();
     assert_eq!(releases.len(), 3, "{releases:?}");
+    if std::env::args().nth(1).is_some_and(|word| word == "coming-back") {
+        return coming_back::run();
+    }
     let is_wanted = |part: &str| std::env::args().nth(1).is_none_or(|word| word == part);
     releases
         .iter()

@@ -1,66 +1,12 @@
-//! The packaged units, under a real systemd in a container of the emulated host.
-
-use std::process::Command;
+//! The packaged units: each tenant runs as a user of its own.
 
 use ringfence_lab::host::{self, E1000E, IGB};
-use ringfence_lab::{CMDLINE, Process, wait_until};
+use ringfence_lab::{CMDLINE, wait_until};
 
 use crate::ROOT;
+use crate::container::Container;
 
-const FAILED: &str = "it failed";
 const EXAMPLE: &str = include_str!("../../ci/packaging/host/example.toml");
-
-struct Container(Process);
-
-impl Container {
-    fn boot() -> Self {
-        let boot = format!(
-            "cd {ROOT}; mount --rbind /dev dev; mount --rbind /sys sys; mount -t proc proc proc; mount -t cgroup2 cgroup2 sys/fs/cgroup
-            echo '[Unit]' | tee etc/systemd/system/sysinit.target etc/systemd/system/basic.target >etc/systemd/system/default.target
-            mount --move . /; container=lab exec chroot . /usr/lib/systemd/systemd"
-        );
-        let namespaces =
-            ["--pid", "--fork", "--kill-child", "--mount", "--cgroup", "sh", "-ec", &boot];
-        let container = Self(Process::spawn(Command::new("unshare").args(namespaces)));
-        wait_until("systemd runs", || {
-            container.sh("systemctl is-active default.target") == "active"
-        });
-        // As udev would, which does not run in a container.
-        container.must(
-            "udevadm verify --no-summary /usr/lib/udev/rules.d/70-ringfence.rules; systemd-tmpfiles --create ringfence.conf
-            chgrp kvm /dev/kvm /dev/vfio/[0-9]*; chmod 660 /dev/kvm /dev/vfio/[0-9]*; man -w ringfence-policy-set
-            systemctl start systemd-journald",
-        );
-        container
-    }
-
-    fn sh(&self, script: &str) -> String {
-        let enter = format!("nsenter --all --root --wd -t $(pgrep -P {})", self.0.id());
-        host::sh(&format!(
-            "{enter} env -i PATH=/usr/bin:/usr/sbin sh -ec '{script}' 2>&1 || echo {FAILED}"
-        ))
-    }
-
-    #[track_caller]
-    fn must(&self, script: &str) -> String {
-        let output = self.sh(script);
-        assert!(!output.ends_with(FAILED), "{script}: {output}\n{}", self.sh("journalctl -n 30"));
-        output
-    }
-
-    #[track_caller]
-    fn assert_does_not_start(&self, name: &str, cause: &str) {
-        assert!(
-            self.sh(&format!("systemctl reset-failed; systemctl start ringfence@{name}"))
-                .ends_with(FAILED)
-        );
-        wait_until(cause, || self.sh("journalctl -n 10").contains(cause));
-    }
-
-    fn may(&self, name: &str, script: &str) -> bool {
-        !self.sh(&format!("setpriv --reuid rf-{name} --regid ringfence-tenants --init-groups sh -ec \"{script}\"")).ends_with(FAILED)
-    }
-}
 
 fn group_file(device: &str) -> String {
     host::sh(&format!("echo /dev/vfio/$(basename $(readlink {}/iommu_group))", host::sysfs(device)))

@@ -8,7 +8,7 @@ use ringfence_lab::{Launch, wait_until};
 /// One line that has the cause and the fix, a failing exit, and no socket left.
 #[track_caller]
 pub fn assert_refused(launch: &Launch, wrapper: &[&str], [cause, fix]: [&str; 2]) {
-    let sockets = "ls /run/ringfence 2>/dev/null || true";
+    let sockets = "ls /run/ringfence 2>/dev/null | grep -v '[.]last-' || true";
     let before = host::sh(sockets);
     let mut process = launch.spawn_under(wrapper);
     let (code, message) = (process.wait(), process.errors());

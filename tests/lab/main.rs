@@ -17,4 +17,5 @@ mod serve;
 mod standing_in;
 mod stock_driver;
 mod unremapped_host;
+mod virtual_functions;
 mod wide_host;

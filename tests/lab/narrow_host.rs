@@ -1,12 +1,13 @@
-//! A host with 39 address bits and 1024 mappings for each container, and with buses that can be reset.
+//! A host with 39 address bits and 1024 mappings for each container, with buses that can be reset, and with two NUMA nodes.
 
-use ringfence_lab::host::{self, E1000E, EDU, IGB};
+use ringfence_lab::host::{self, E1000E, E1000E_ON_A_PORT, EDU, IGB, inject_pcie_error};
 use ringfence_lab::{Edu, Launch, Nic, wait_until};
 
 use crate::bad_input::assert_refused;
 use crate::preparing::check;
 
-const E1000E_ON_A_PORT: &str = "0000:01:00.0";
+mod numa;
+
 const WITH_ATS: &str = "0000:03:00.0";
 const MARK: u32 = 0x5ec2_e75e;
 
@@ -107,22 +108,9 @@ fn a_tenant_that_has_a_whole_bus_gets_its_reset() {
     wait_until("it runs", || host::ringfence(&format!("status {}", launch.name())).0 == 0);
 }
 
-fn inject_pcie_error(bus: u32, slot: u32) {
-    const COMPLETER_ABORT: u32 = 1 << 15;
-    host::sh("modprobe aer_inject");
-    let address = bus | slot << 8;
-    // Then what cannot and what can be corrected, the header, and the segment.
-    let error = [address, COMPLETER_ABORT, 0, 0, 0, 0, 0, 0];
-    std::fs::write("/dev/aer_inject", error.map(u32::to_le_bytes).concat()).unwrap();
-}
-
 #[test]
 fn a_pcie_error_stops_the_tenant_and_says_so() {
-    let launch = Launch::by_default()
-        .set("--memory", "size=128M")
-        .set("--stop-timeout", "1s")
-        .device(E1000E_ON_A_PORT);
-    let launch = launch.set("--kernel", "/lab/bare-metal/idle.flat").without("--initramfs");
+    let launch = Launch::idle().device(E1000E_ON_A_PORT);
     let mut tenant = launch.spawn_in_background();
     let events = launch.attend("events");
     events.expect("booted");
@@ -150,11 +138,33 @@ fn a_device_with_ats_is_refused_unless_the_host_allows_it() {
 
 #[test]
 fn a_neighbours_pcie_error_does_not_stop_a_tenant() {
-    let launch = Launch::by_default().set("--memory", "size=128M").device(E1000E_ON_A_PORT);
-    let launch = launch.set("--kernel", "/lab/bare-metal/idle.flat").without("--initramfs");
+    let launch = Launch::idle().device(E1000E_ON_A_PORT);
     let mut tenant = launch.spawn_in_background();
     launch.attend("events").expect("booted");
     inject_pcie_error(0, 0xa);
     wait_until("it has heard of it", || tenant.errors().contains("a neighbour's PCIe error"));
     assert!(!tenant.has_ended());
+}
+
+/// The packaged pair of units after a PCIe error.
+mod restarting {
+    use super::*;
+    use crate::external::systemd::Container;
+
+    #[test]
+    fn on_cloud_hypervisor() {
+        let container = Container::boot(&Container::settings(E1000E_ON_A_PORT));
+        assert_eq!(container.systemctl("start ringfence-vmm@t1"), "");
+        let process = || {
+            let status = container.status();
+            status["pid"].as_u64().filter(|_| status["guest_state"] == "running")
+        };
+        wait_until("the guest listens to its button", || {
+            host::sh("cat /tmp/unit.log").contains("lab guest ready")
+        });
+        let first = process().unwrap();
+        inject_pcie_error(1, 0);
+        wait_until("the pair has started again", || process().is_some_and(|pid| pid != first));
+        wait_until("it names the VMM", || container.status()["vmm_version"].is_string());
+    }
 }

@@ -92,6 +92,17 @@ fn a_nic_goes_to_vfio_and_back_unless_the_host_or_a_tenant_needs_it() {
     drop(tenant);
     wait_until("it is free", || !host::is_in_use(E1000E));
     assert_eq!(device("release eth0"), (0, "e1000e".into()));
+
+    let managed = Launch::idle().with("--device", "eth0,managed=on");
+    let routed = host::change("ip addr add 192.0.2.1/24 dev eth0", "ip addr flush dev eth0");
+    assert_refused(&managed, &[], ["managed=on", "carries the host's routes"]);
+    drop(routed);
+    let tenant = managed.spawn_in_background();
+    assert!(device("release eth0").1.contains(&format!("the tenant {}", managed.name())));
+    drop(tenant);
+    let lease = format!("/run/ringfence-devices/{E1000E}.lease");
+    wait_until("it has gone back", || !std::path::Path::new(&lease).exists());
+    assert_eq!(host::sh(&format!("ls {}/net", host::sysfs(E1000E))), "eth0");
 }
 
 #[test]

@@ -238,8 +238,14 @@ impl Driver {
     }
 
     pub fn hello_as(&self, version: u32, policies: u32, flags: u32) -> u8 {
-        let hello = wire::Hello { r#type: wire::T_HELLO.into(), version, policies, flags };
-        self.status_of(hello.as_bytes(), size_of::<wire::Policy>())
+        let hello = wire::Hello {
+            r#type: wire::T_HELLO.into(),
+            version,
+            policies,
+            flags,
+            release: [0; 32],
+        };
+        self.status_of(&hello.as_bytes()[..wire::HELLO_MIN_SIZE], size_of::<wire::Policy>())
     }
 
     pub fn step_switch(&self, generation: u32, step: u32, value: u64) -> u8 {

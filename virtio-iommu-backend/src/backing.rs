@@ -103,6 +103,42 @@ pub(crate) fn absent_bytes(ram: &GuestRam, range: Range<u64>) -> io::Result<u64>
     offsets_in(ram, range).map(absent).sum()
 }
 
+/// The NUMA node that has the page at this address of our own.
+fn node_of(memory: *mut u8) -> io::Result<u32> {
+    /// `MPOL_F_NODE` and `MPOL_F_ADDR`.
+    const NODE_OF_ADDRESS: libc::c_ulong = 3;
+    let (mut node, no_mask) = (0u32, std::ptr::null_mut::<libc::c_ulong>());
+    // SAFETY: the call writes one int to `node`, and only looks the address up.
+    match unsafe {
+        libc::syscall(
+            libc::SYS_get_mempolicy,
+            &raw mut node,
+            no_mask,
+            0usize,
+            memory,
+            NODE_OF_ADDRESS,
+        )
+    } {
+        0 => Ok(node),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Looks at about this many pages, spread over all RAM. Returns the NUMA node of each that is resident.
+pub fn sample_nodes(ram: &GuestRam, pages: u64) -> io::Result<Vec<u32>> {
+    let step = (crate::ram::size(ram) / pages).max(1).next_multiple_of(PAGE_SIZE) as usize;
+    let mut nodes = Vec::new();
+    for region in ram.iter() {
+        for offset in (0..region.len()).step_by(step) {
+            // Asking about an absent page would bring it in.
+            if resident_in(region, offset..offset + PAGE_SIZE)? > 0 {
+                nodes.push(node_of(region.as_ptr().wrapping_add(offset as usize))?);
+            }
+        }
+    }
+    Ok(nodes)
+}
+
 /// Of all RAM, in bytes.
 #[derive(Default)]
 pub struct Backing {

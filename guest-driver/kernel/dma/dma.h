@@ -52,6 +52,8 @@ struct rf_device {
 	struct ringfence_driver report;
 	bool is_reported;
 	struct rf_forgotten forgotten;
+	/* The host reads this in place. groups_lock covers the writes. */
+	struct ringfence_traffic traffic;
 };
 
 static inline struct rf_device *rf_device_of(struct device *dev)

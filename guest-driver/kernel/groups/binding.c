@@ -48,6 +48,8 @@ void rf_note_driver(struct device *dev, const struct device_driver *driver)
 	report->in_place = cpu_to_le32(rf_in_place_kinds(row->traits));
 	strscpy_pad(report->name, name, sizeof(report->name));
 	strscpy_pad(report->reason, row->reason, sizeof(report->reason));
+	memset(&device->traffic, 0, sizeof(device->traffic));
+	report->traffic_phys = cpu_to_le64(virt_to_phys(&device->traffic));
 	device->is_reported = false;
 	rf_drivers_report(device->group, false);
 }

@@ -120,8 +120,6 @@ struct rf_pause {
 		bool had_carrier, is_stopped;
 	} nics[2 * RF_MAX_DEVICES];
 };
-/* Returns false if a stuck driver does not give RTNL up. */
-bool rf_lock_rtnl(void);
 /* Takes RTNL, unless the pause has it already. The calls down to rf_resume_nics() need it. */
 bool rf_pause_begin(struct rf_pause *pause);
 bool rf_has_running_nic(struct rf_group *group);
@@ -139,6 +137,8 @@ void rf_note_stopped(struct rf_transport *transport, u32 endpoint);
 void rf_recover(struct work_struct *work);
 
 /* traffic.c */
+void rf_traffic_update(struct rf_frontend *frontend);
+/* Answers the host, which wants the sum of this moment. */
 void rf_traffic_read(struct rf_frontend *frontend);
 
 #endif

@@ -16,7 +16,8 @@
 #define for_each_nic(nic, pause) \
 	for (struct rf_paused *nic = (pause)->nics; nic < (pause)->nics + (pause)->count; nic++)
 
-bool rf_lock_rtnl(void)
+/* Returns false if a stuck driver does not give RTNL up. */
+static bool lock_rtnl(void)
 {
 	unsigned long deadline = jiffies + RTNL_PATIENCE;
 
@@ -30,7 +31,7 @@ bool rf_lock_rtnl(void)
 
 bool rf_pause_begin(struct rf_pause *pause)
 {
-	pause->has_rtnl = pause->has_rtnl || rf_lock_rtnl();
+	pause->has_rtnl = pause->has_rtnl || lock_rtnl();
 	return pause->has_rtnl;
 }
 

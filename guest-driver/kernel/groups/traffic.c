@@ -1,50 +1,68 @@
 // SPDX-License-Identifier: GPL-2.0
-/*
- * The NICs' packets and bytes, by which the host advises on a policy. A driver may read many
- * registers for them, so they are read only when the host asks.
- */
+/* The NICs' packets, bytes and drops, which the host shows in status and uses to advise on a policy. */
 #include <linux/netdevice.h>
-#include <linux/rtnetlink.h>
 
 #include "groups.h"
 
-static int add_traffic(struct device *dev, void *sum)
+static int add_interfaces(struct device *dev, void *sum)
 {
-	struct rtnl_link_stats64 *total = sum, stats;
+	struct ringfence_traffic *total = sum;
+	struct rtnl_link_stats64 stats;
 
 	/* A virtio NIC's interface is a grandchild of its PCI device. */
 	if (!rf_is_of_class(dev, "net"))
-		return device_for_each_child(dev, sum, add_traffic);
+		return device_for_each_child(dev, sum, add_interfaces);
+	/* An interface is closed a grace period before its driver lets go of it. */
+	guard(rcu)();
 	if (!netif_running(to_net_dev(dev)) || !netif_device_present(to_net_dev(dev)))
 		return 0;
 	dev_get_stats(to_net_dev(dev), &stats);
-	total->tx_packets += stats.tx_packets;
-	total->rx_packets += stats.rx_packets;
-	total->tx_bytes += stats.tx_bytes;
-	total->rx_bytes += stats.rx_bytes;
+	total->packets[0] += stats.tx_packets;
+	total->packets[1] += stats.rx_packets;
+	total->bytes[0] += stats.tx_bytes;
+	total->bytes[1] += stats.rx_bytes;
+	total->drops[0] += stats.tx_dropped;
+	/* /proc/net/dev counts the same two as dropped. */
+	total->drops[1] += stats.rx_dropped + stats.rx_missed_errors;
+	total->is_known = 1;
 	return 0;
+}
+
+/* A NIC that is down keeps its last figures. */
+static void update_device(struct device *dev)
+{
+	struct ringfence_traffic now = {};
+
+	add_interfaces(dev, &now);
+	if (now.is_known)
+		rf_device_of(dev)->traffic = now;
+}
+
+void rf_traffic_update(struct rf_frontend *frontend)
+{
+	struct rf_group *group;
+
+	lockdep_assert_held(&frontend->groups_lock);
+	rf_for_each_group(group, frontend)
+		for (unsigned int i = 0; i < group->nr_devices; i++)
+			update_device(&group->devices[i]->dev);
 }
 
 void rf_traffic_read(struct rf_frontend *frontend)
 {
 	/* The host adds the CPUs' counters up, so only the first has these. */
 	struct ringfence_counters *counters = per_cpu_ptr(frontend->transport.link.counters, 0);
-	struct rtnl_link_stats64 total = {};
+	struct ringfence_traffic total = {};
 	struct rf_group *group;
 
 	guard(mutex)(&frontend->groups_lock);
-	rf_for_each_group(group, frontend)
+	rf_for_each_group(group, frontend) {
 		rf_drivers_report(group, false);
-	if (!rf_lock_rtnl())
-		return;
-	rf_for_each_group(group, frontend)
 		for (unsigned int i = 0; i < group->nr_devices; i++)
-			add_traffic(&group->devices[i]->dev, &total);
-	rtnl_unlock();
-	counters->packets[0] = total.tx_packets;
-	counters->packets[1] = total.rx_packets;
-	counters->bytes[0] = total.tx_bytes;
-	counters->bytes[1] = total.rx_bytes;
+			add_interfaces(&group->devices[i]->dev, &total);
+	}
+	memcpy(counters->packets, total.packets, sizeof(total.packets));
+	memcpy(counters->bytes, total.bytes, sizeof(total.bytes));
 	/* The host takes the figures once it sees this change. */
 	smp_store_release(&counters->traffic_readings, counters->traffic_readings + 1);
 }

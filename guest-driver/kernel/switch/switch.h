@@ -13,6 +13,7 @@ struct rf_switcher {
 	struct ringfence_switch last_step;
 	/* The time of the last aging of idle pages, in jiffies. */
 	unsigned long last_aging;
+	unsigned long last_traffic;
 };
 
 /* switch.c */

@@ -30,6 +30,11 @@ void rf_upkeep(struct work_struct *work)
 		switcher->last_aging = jiffies;
 	rf_sweep_and_report(frontend, since >= period);
 	rf_finish_switch(switcher);
+	/* A short idle time makes this work run more often than a NIC should be asked. */
+	if (!time_in_range(jiffies, switcher->last_traffic, switcher->last_traffic + HZ / 2)) {
+		switcher->last_traffic = jiffies;
+		rf_traffic_update(frontend);
+	}
 	queue_delayed_work(rf_workqueue, &switcher->upkeep,
 			   min_t(unsigned long, HZ, since >= period ? period : period - since));
 }

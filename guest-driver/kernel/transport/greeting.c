@@ -44,6 +44,7 @@ int rf_greet(struct rf_transport *transport, struct rf_settings *settings)
 		.version = cpu_to_le32(RINGFENCE_VERSION),
 		.policies = cpu_to_le32(rf_policy_mask()),
 		.flags = cpu_to_le32(RINGFENCE_HELLO_F_SWITCH),
+		.release = RINGFENCE_RELEASE,
 	};
 	struct ringfence_policy policy;
 	int error = rf_transport_start(transport);

@@ -16,6 +16,7 @@ pub mod fault_matrix;
 mod faults;
 mod flushing;
 mod full_storage;
+mod guides;
 mod habits;
 mod huge_pages;
 mod imitations;

@@ -5,31 +5,54 @@ use std::process::Command;
 use ringfence_lab::host::{self, EDU};
 use ringfence_lab::{CMDLINE, Process, wait_until};
 
-#[test]
-fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
-    let settings = format!(
-        "SERVE_FLAGS=--stop-timeout 150s --policy direct-map --device path={}\n\
+pub struct Container(Process);
+
+impl Container {
+    /// The file from which the units of `t1` take their flags.
+    pub fn settings(device: &str) -> String {
+        format!(
+            "SERVE_FLAGS=--stop-timeout 150s --policy direct-map --device path={}\n\
          VMM_FLAGS=--kernel /boot/vmlinux --initramfs /lab/disk-root.cpio --memory size=256M,shared=on --console off \
          --disk path=/tmp/unit.img --serial file=/tmp/unit.log --cmdline \"{CMDLINE} obey_button=1\"\n\
          PATH=/lab/bin:/lab/external:/usr/bin\nRINGFENCE_HOST_CONFIG=/lab/host.toml\n",
-        host::sysfs(EDU)
-    );
-    host::sh("truncate -s 1M /tmp/unit.img; chmod 666 /tmp/unit.img");
-    std::fs::write("/tmp/t1.env", &settings).unwrap();
-    let boot = "cp /etc/passwd /etc/group /tmp; mount -t tmpfs etc /etc; mv /tmp/passwd /tmp/group /etc; mount -t tmpfs run /run; mount -t tmpfs lib /var/lib
+            host::sysfs(device)
+        )
+    }
+
+    pub fn boot(settings: &str) -> Self {
+        host::sh("truncate -s 1M /tmp/unit.img; chmod 666 /tmp/unit.img");
+        std::fs::write("/tmp/t1.env", settings).unwrap();
+        let boot = "cp /etc/passwd /etc/group /tmp; mount -t tmpfs etc /etc; mv /tmp/passwd /tmp/group /etc; mount -t tmpfs run /run; mount -t tmpfs lib /var/lib
         mkdir -p /etc/ringfence/serve /etc/systemd/system
         ln -s /tmp/t1.env /etc/ringfence/serve; cp /lab/*.service /etc/systemd/system
         cd /etc/systemd/system; echo '[Unit]' | tee sysinit.target basic.target >default.target
         mkdir service.d; printf '[Service]\\nStandardOutput=append:/lab/logs/units.log' >service.d/log.conf
         container=lab exec /usr/lib/systemd/systemd";
-    let namespaces =
-        ["--pid", "--fork", "--kill-child", "--mount-proc", "--cgroup", "sh", "-ec", boot];
-    let container = Process::spawn(Command::new("unshare").args(namespaces));
-    let systemctl = |words: &str| {
-        let enter = format!("nsenter --all --root -t $(pgrep -P {})", container.id());
-        host::sh(&format!("{enter} systemctl {words} 2>&1 || true"))
-    };
-    wait_until("systemd runs", || systemctl("is-active default.target") == "active");
+        let namespaces =
+            ["--pid", "--fork", "--kill-child", "--mount-proc", "--cgroup", "sh", "-ec", boot];
+        let container = Self(Process::spawn(Command::new("unshare").args(namespaces)));
+        wait_until("systemd runs", || container.systemctl("is-active default.target") == "active");
+        container
+    }
+
+    fn run(&self, command: &str) -> String {
+        host::sh(&format!("nsenter --all --root -t $(pgrep -P {}) {command} || true", self.0.id()))
+    }
+
+    pub fn systemctl(&self, words: &str) -> String {
+        self.run(&format!("systemctl {words} 2>&1"))
+    }
+
+    pub fn status(&self) -> serde_json::Value {
+        serde_json::from_str(&self.run("ringfence status t1 --json")).unwrap()
+    }
+}
+
+#[test]
+fn each_unit_ends_with_the_other_and_a_stop_lets_the_guest_power_off() {
+    let settings = Container::settings(EDU);
+    let container = Container::boot(&settings);
+    let systemctl = |words: &str| container.systemctl(words);
 
     for victim in ["ringfence", "cloud-hyperviso"] {
         assert_eq!(systemctl("start ringfence-vmm@t1"), "");

@@ -61,6 +61,14 @@ pub enum Event {
     },
     Paused,
     Resumed,
+    /// The running tenant has got a device.
+    DeviceAdded {
+        device: String,
+    },
+    /// The guest has let go of a device, which now reaches nothing.
+    DeviceRemoved {
+        device: String,
+    },
     /// The host wants the device back, as when it is unbound or its virtual functions go.
     DeviceRecalled {
         device: String,

@@ -89,6 +89,11 @@ impl Iommu {
         self.board.snapshot().status.guest.is_some()
     }
 
+    /// The devices' addresses on the host.
+    pub fn device_names(&self) -> Vec<String> {
+        self.board.snapshot().status.devices.iter().map(|it| it.host_address.clone()).collect()
+    }
+
     pub fn ram(&self) -> Arc<GuestRam> {
         self.board.snapshot().ram.clone()
     }

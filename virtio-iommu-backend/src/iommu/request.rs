@@ -57,6 +57,12 @@ fn read<T: FromBytes>(bytes: &[u8]) -> Result<T, Refusal> {
     value.map_err(|_| Refusal::Invalid("the request is too short"))
 }
 
+/// Reads up to the first zero. The bytes are the guest's, so nothing but printable ASCII passes.
+pub fn text(bytes: &[u8]) -> String {
+    let printable = |&byte: &u8| if (b' '..=b'~').contains(&byte) { byte.into() } else { '?' };
+    bytes.iter().take_while(|&&byte| byte != 0).map(printable).collect()
+}
+
 fn require(holds: bool, otherwise: &'static str) -> Result<(), Refusal> {
     if holds { Ok(()) } else { Err(Refusal::Invalid(otherwise)) }
 }
@@ -131,7 +137,10 @@ impl<'a> Request<'a> {
                 Self::Unmap { domain, first, last }
             }
             wire::T_PROBE => Self::Probe { endpoint: read::<wire::Probe>(bytes)?.endpoint },
-            wire::T_HELLO => Self::Hello(read(bytes)?),
+            wire::T_HELLO => {
+                require(bytes.len() >= wire::HELLO_MIN_SIZE, "the request is too short")?;
+                Self::Hello(read(&[bytes, &[0; size_of::<wire::Hello>()]].concat())?)
+            }
             wire::T_HOLDINGS => Self::Holdings(read(bytes)?),
             wire::T_DRIVER => {
                 let report: wire::Driver = read(bytes)?;

@@ -64,6 +64,9 @@ pub struct Protection {
     pub host: HostCounters,
     /// The guest's own word. `None` unless it runs `ringfence.ko`.
     pub guest: Option<GuestCounters>,
+    /// The release of that `ringfence.ko`, or `unknown` for one that does not say.
+    #[serde(default)]
+    pub frontend_version: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -109,6 +112,14 @@ pub struct DeviceStatus {
     /// Its driver in the guest, by the frontend's word.
     #[serde(default)]
     pub driver: Option<String>,
+    /// Whether that driver has given the device to a process of the guest, as for DPDK.
+    #[serde(default)]
+    pub in_user_space: bool,
+    /// What the guest's kernel has counted. `None` without a frontend or a network interface.
+    #[serde(default)]
+    pub traffic: Option<Traffic>,
+    #[serde(default)]
+    pub numa_node: Option<u32>,
     /// `None` without a driver, or if the policy copies nothing.
     #[serde(default)]
     pub copying: Option<Copying>,
@@ -124,6 +135,20 @@ pub struct DeviceStatus {
     /// Those of its group.
     #[serde(default)]
     pub kept_in_place: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Traffic {
+    pub sent: Flow,
+    pub received: Flow,
+}
+
+/// One direction of a NIC's traffic, since its driver was bound.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Flow {
+    pub packets: u64,
+    pub bytes: u64,
+    pub drops: u64,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]

@@ -92,6 +92,7 @@ constants! {
         T_MEMORY: u8 = 0x86;
         T_DRIVER: u8 = 0x87;
 
+        HELLO_MIN_SIZE: usize = 16;
         HELLO_F_SWITCH: u32 = 1;
         HOLDINGS_F_NO_SOCKET_PAGES: u32 = 1;
         COUNTERS_MIN_SIZE: usize = 128;
@@ -167,7 +168,7 @@ structures! {
     Switch = "ringfence_switch" {
         r#type: u32, generation: u32, step: u32, reserved: u32, value: u64,
     }
-    Hello = "ringfence_hello" { r#type: u32, version: u32, policies: u32, flags: u32, }
+    Hello = "ringfence_hello" { r#type: u32, version: u32, policies: u32, flags: u32, release: [u8; 32], }
     Policy = "ringfence_policy" {
         generation: u32, id: u8, allocator: u8, deferred: u8, granule_order: u8, flush_batch: u32,
         flush_delay_us: u32, cache_granules: u32, idle_ms: u32, ram_end: u64, flags: u32,
@@ -178,8 +179,9 @@ structures! {
     }
     Driver = "ringfence_driver" {
         r#type: u32, endpoint: u32, copied: u32, in_place: u32, maps_in_place: u64, name: [u8; 32],
-        reason: [[u8; 32]; 4],
+        reason: [[u8; 32]; 4], traffic_phys: u64,
     }
+    Traffic = "ringfence_traffic" { packets: [u64; 2], bytes: [u64; 2], drops: [u64; 2], is_known: u64, }
     Op = "ringfence_op" { r#type: u8, access: u8, reserved: u16, pages: u32, address: u64, phys: u64, }
     Batch = "ringfence_batch" { r#type: u32, domain: u32, count: u32, reserved: u32, }
     BatchReply = "ringfence_batch_reply" { done: u32, }
@@ -254,4 +256,11 @@ fn rust_and_c_agree() {
     let mut compiler = std::process::Command::new("cc");
     let output = compiler.args(["-fsyntax-only", "-I", include]).arg(file.path()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn the_frontend_names_this_release() {
+    let header = include_str!("../../../guest-driver/include/ringfence_protocol.h");
+    let line = header.lines().find(|line| line.starts_with("#define RINGFENCE_RELEASE")).unwrap();
+    assert_eq!(line.split('"').nth(1), Some(env!("CARGO_PKG_VERSION")));
 }

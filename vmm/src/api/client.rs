@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
-use crate::api::{self, SetPolicy, Switched, TenantStatus};
+use crate::api::{self, End, SetPolicy, Switched, TenantStatus};
 use crate::process::outcome::Ending;
 use crate::process::{TenantName, socket};
 
@@ -112,7 +112,7 @@ pub async fn call(
     .await
 }
 
-async fn ask<T: DeserializeOwned>(
+pub async fn ask<T: DeserializeOwned>(
     name: &TenantName,
     method: Method,
     route: &str,
@@ -121,13 +121,6 @@ async fn ask<T: DeserializeOwned>(
 ) -> anyhow::Result<T> {
     let answer = call(name, method, route, body, patience).await?;
     serde_json::from_slice(&answer).with_context(|| format!("cannot read the answer of {name}"))
-}
-
-/// How a tenant has ended.
-pub struct End {
-    pub exit_code: u8,
-    /// `None` if the code is the guest's own.
-    pub reason: Option<String>,
 }
 
 /// A stream lasts just as long as its tenant does.
@@ -178,14 +171,14 @@ impl Stream {
     }
 
     /// Reads this stream of events until the tenant's process has gone.
-    pub async fn await_end(mut self, name: &TenantName) -> anyhow::Result<End> {
+    pub async fn await_end(mut self) -> anyhow::Result<End> {
         let end_in = |record: Record| match record.event {
             Event::Ended { exit_code, reason } => Some(End { exit_code, reason }),
             _ => None,
         };
         let end = self.find(end_in).await?;
         while self.next().await.is_some() {}
-        end.with_context(|| format!("{name} has ended without a last word, as when it is killed"))
+        Ok(end.unwrap_or_else(End::unannounced))
     }
 }
 
@@ -207,6 +200,15 @@ pub async fn get<T: DeserializeOwned>(
     ask(name, Method::GET, route, Vec::new(), patience).await
 }
 
+/// If a request has failed because its tenant has ended, this finds the answer in what the tenant has left.
+pub fn or_after_end<T>(
+    name: &TenantName,
+    answer: anyhow::Result<T>,
+    left: impl FnOnce(&TenantName) -> Option<T>,
+) -> anyhow::Result<T> {
+    answer.or_else(|error| (!socket::is_running(name)).then(|| left(name)).flatten().ok_or(error))
+}
+
 pub async fn set_policy(name: &TenantName, wish: &SetPolicy) -> anyhow::Result<Switched> {
     // The tenant's own timeout says more than ours, so it has to come first.
     let patience = Duration::from_millis(wish.timeout_ms.unwrap_or(api::DEFAULT_TIMEOUT_MS) + 5000);
@@ -221,7 +223,7 @@ pub async fn stop(name: &TenantName) -> anyhow::Result<End> {
     };
     call(name, Method::PUT, api::STOP, Vec::new(), PATIENCE).await?;
     match events {
-        Ok(events) => events.await_end(name).await,
+        Ok(events) => events.await_end().await,
         Err(busy) => {
             while socket::is_running(name) {
                 tokio::time::sleep(GLANCE).await;

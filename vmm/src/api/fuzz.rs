@@ -41,7 +41,7 @@ impl GuestControl for NoEngine {
 
 fn new_tenant() -> Arc<Tenant> {
     let engine = Arc::new(NoEngine(Arc::new(Iommu::new(IommuConfig::default()))));
-    Tenant::new(&Default::default(), engine, Arc::default())
+    Tenant::new(&Default::default(), engine, Arc::default(), Default::default(), None)
 }
 
 async fn exchange(tenant: &Arc<Tenant>, request: &[u8], patience: Duration) -> Vec<u8> {

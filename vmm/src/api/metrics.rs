@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use ringfence_backend::iommu::Figures;
-use ringfence_backend::iommu::status::{Dma, Protection};
+use ringfence_backend::iommu::status::{DeviceStatus, Dma, Flow, Protection, Traffic};
 use ringfence_policies::Copying;
 
 use crate::api::{DeviceCopying, TenantStatus};
@@ -32,6 +32,22 @@ fn by_copying(protection: &Protection, samples: fn(&Copying) -> Samples) -> Samp
             .map(move |(labels, value)| ([&device[..], &labels].concat(), value))
     });
     labelled.collect()
+}
+
+/// One sample for each direction of each NIC whose traffic is known.
+fn by_flow(protection: &Protection, count: fn(&Flow) -> u64) -> Samples {
+    let known = protection.devices.iter().filter_map(|it| Some((&it.host_address, it.traffic?)));
+    let samples = known.flat_map(|(address, Traffic { sent, received })| {
+        [("transmit", sent), ("receive", received)].map(|(direction, flow)| {
+            (vec![("device", address.clone()), ("direction", direction.into())], count(&flow))
+        })
+    });
+    samples.collect()
+}
+
+fn by_device(protection: &Protection, value: impl Fn(&DeviceStatus) -> Option<u64>) -> Samples {
+    let known = protection.devices.iter().filter_map(|it| Some((&*it.host_address, value(it)?)));
+    by("device", &Vec::from_iter(known))
 }
 
 /// A name that ends in `_total` is a counter, and any other a gauge.
@@ -191,21 +207,54 @@ const METRICS: &[Metric] = &[
     (
         "faults_total",
         "DMA that the host IOMMU blocked, as far as the kernel said. Absent while unknown.",
-        |_, it| {
-            let known = it
-                .devices
-                .iter()
-                .filter_map(|device| Some((&*device.host_address, device.faults?)));
-            by("device", &known.collect::<Vec<_>>())
-        },
+        |_, it| by_device(it, |device| device.faults),
     ),
     ("quarantined", "Whether a device has lost its DMA for a fault.", |_, it| {
-        let devices = it
-            .devices
-            .iter()
-            .map(|device| (&*device.host_address, u64::from(device.dma == Dma::Quarantined)));
-        by("device", &devices.collect::<Vec<_>>())
+        by_device(it, |device| Some((device.dma == Dma::Quarantined).into()))
     }),
+    (
+        "nic_packets_total",
+        "A NIC's packets, as the guest's kernel counts them. Absent while unknown.",
+        |_, it| by_flow(it, |flow| flow.packets),
+    ),
+    ("nic_bytes_total", "Their bytes.", |_, it| by_flow(it, |flow| flow.bytes)),
+    ("nic_drops_total", "The packets that the NIC or the guest's kernel has dropped.", |_, it| {
+        by_flow(it, |flow| flow.drops)
+    }),
+    (
+        "device_in_user_space",
+        "Whether a process of the guest has a device, whose packets nobody counts then.",
+        |_, it| by_device(it, |device| Some(device.in_user_space.into())),
+    ),
+    (
+        "device_on_remote_node",
+        "Whether RAM or vCPUs are on another NUMA node than a device. Absent with one node.",
+        |tenant, it| {
+            by_device(it, |device| {
+                Some(tenant.numa.as_ref()?.remote_devices.contains(&device.host_address).into())
+            })
+        },
+    ),
+    (
+        "version_info",
+        "The releases of ringfence, the frontend and cloud-hypervisor that the tenant runs.",
+        |tenant, it| {
+            let parts = [
+                ("ringfence", &tenant.version),
+                ("frontend", &it.frontend_version),
+                ("vmm", &tenant.vmm_version),
+            ];
+            vec![(
+                parts.map(|(part, version)| (part, version.clone().unwrap_or_default())).into(),
+                1,
+            )]
+        },
+    ),
+    (
+        "needs_restart",
+        "Whether ringfence or cloud-hypervisor has been upgraded since the launch.",
+        |tenant, _| one(u64::from(!tenant.needs_restart.is_empty())),
+    ),
 ];
 
 fn family<'a>(

@@ -3,6 +3,7 @@
 pub mod client;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
+mod holders;
 pub mod metrics;
 mod replies;
 mod routes;
@@ -10,5 +11,6 @@ mod schema;
 mod server;
 mod streams;
 
+pub use holders::Holders;
 pub use schema::*;
 pub use server::Server;

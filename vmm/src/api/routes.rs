@@ -14,7 +14,7 @@ use super::{Server, streams};
 use crate::api;
 use crate::process::threads::on_a_thread;
 use crate::tenant::resizing::{self, VmResize};
-use crate::tenant::{Failure, Tenant, power, switching};
+use crate::tenant::{Failure, Tenant, plugging, power, switching};
 
 const GETS: [&str; 8] = [
     api::STATUS,
@@ -26,7 +26,9 @@ const GETS: [&str; 8] = [
     "vmm.ping",
     "vm.info",
 ];
-const PUTS: [&str; 10] = [
+const PUTS: [&str; 12] = [
+    api::ADD_DEVICE,
+    api::REMOVE_DEVICE,
     api::SET_POLICY,
     api::STOP,
     api::PAUSE,
@@ -81,6 +83,8 @@ pub async fn route(request: Request<Incoming>, server: &Server) -> Reply {
         api::RESUME => call(tenant, power::resume).await.map(done),
         api::REBOOT => reboot(&body_of(request).await?, tenant).await.map(done),
         api::RESIZE => resize(&body_of(request).await?, tenant).await.map(done),
+        api::ADD_DEVICE => add_device(&body_of(request).await?, tenant).await.map(done),
+        api::REMOVE_DEVICE => remove_device(&body_of(request).await?, tenant).await.map(ok),
         "vm.resize" => resize_vm(&body_of(request).await?, tenant).await.map(done),
         "vmm.ping" => Ok(ok(ping())),
         "vm.info" => Ok(ok(info(tenant))),
@@ -109,14 +113,29 @@ async fn reboot(body: &[u8], tenant: &Arc<Tenant>) -> Result<(), Failure> {
     call(tenant, move |it| power::reboot(it, force)).await
 }
 
+fn timeout_of(milliseconds: Option<u64>) -> Result<Duration, Failure> {
+    match milliseconds.unwrap_or(api::DEFAULT_TIMEOUT_MS) {
+        milliseconds @ ..=api::MAX_TIMEOUT_MS => Ok(Duration::from_millis(milliseconds)),
+        _ => Err(Failure::bad_request("the timeout is over an hour")),
+    }
+}
+
+async fn add_device(body: &[u8], tenant: &Arc<Tenant>) -> Result<(), Failure> {
+    let api::AddDevice { device } = from_json(body)?;
+    call(tenant, move |it| plugging::add(it, &device)).await
+}
+
+async fn remove_device(body: &[u8], tenant: &Arc<Tenant>) -> Result<Value, Failure> {
+    let api::RemoveDevice { device, timeout_ms } = from_json(body)?;
+    let timeout = timeout_of(timeout_ms)?;
+    let host_address = call(tenant, move |it| plugging::remove(it, &device, timeout)).await?;
+    Ok(json!(api::Removed { host_address }))
+}
+
 async fn resize(body: &[u8], tenant: &Arc<Tenant>) -> Result<(), Failure> {
     let api::Resize { size_bytes, timeout_ms } = from_json(body)?;
-    let timeout_ms = timeout_ms.unwrap_or(api::DEFAULT_TIMEOUT_MS);
-    if timeout_ms > api::MAX_TIMEOUT_MS {
-        return Err(Failure::bad_request("the timeout is over an hour"));
-    }
-    call(tenant, move |it| resizing::resize(it, size_bytes, Duration::from_millis(timeout_ms)))
-        .await
+    let timeout = timeout_of(timeout_ms)?;
+    call(tenant, move |it| resizing::resize(it, size_bytes, timeout)).await
 }
 
 async fn resize_vm(body: &[u8], tenant: &Arc<Tenant>) -> Result<(), Failure> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::tenant::status::{DeviceCopying, TenantStatus, Usability};
+pub use crate::tenant::status::{DeviceCopying, End, TenantStatus, Usability};
 pub use crate::tenant::switching::{SetPolicy, Switched};
 pub use crate::tenant::{DEFAULT_TIMEOUT_MS, MAX_TIMEOUT_MS};
 
@@ -17,6 +17,8 @@ pub const PAUSE: &str = "tenant.pause";
 pub const RESUME: &str = "tenant.resume";
 pub const REBOOT: &str = "tenant.reboot";
 pub const RESIZE: &str = "tenant.resize";
+pub const ADD_DEVICE: &str = "tenant.add-device";
+pub const REMOVE_DEVICE: &str = "tenant.remove-device";
 pub const LOG: &str = "tenant.log";
 pub const CONSOLE: &str = "tenant.console";
 pub const TYPE: &str = "tenant.type";
@@ -35,4 +37,24 @@ pub struct Resize {
 #[serde(default, deny_unknown_fields)]
 pub struct Reboot {
     pub force: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct AddDevice {
+    /// A value of `--device`, for one that is on vfio-pci.
+    pub device: String,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct RemoveDevice {
+    /// The device's address on the host, or its id.
+    pub device: String,
+    pub timeout_ms: Option<u64>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Removed {
+    pub host_address: String,
 }

@@ -33,11 +33,16 @@ pub fn run_flags() -> Vec<String> {
 }
 
 /// Returns the flags that `is_wanted` picks and then the others, each with its values.
-fn split_flags(words: &[OsString], is_wanted: impl Fn(&OsString) -> bool) -> [Vec<OsString>; 2] {
+/// `is_wanted` sees the word after the flag too.
+fn split_flags(
+    words: &[OsString],
+    is_wanted: impl Fn(&OsString, &str) -> bool,
+) -> [Vec<OsString>; 2] {
     let (mut sorted, mut side, mut is_cmdline) = ([Vec::new(), Vec::new()], 0, false);
-    for word in words {
+    for (index, word) in words.iter().enumerate() {
         if !is_cmdline && word.as_encoded_bytes().starts_with(b"-") {
-            side = usize::from(!is_wanted(word));
+            let next = words.get(index + 1).and_then(|it| it.to_str());
+            side = usize::from(!is_wanted(word, next.unwrap_or_default()));
         }
         is_cmdline = !is_cmdline && word == "--cmdline";
         sorted[side].push(word.clone());
@@ -61,7 +66,11 @@ pub fn sort(arguments: Vec<OsString>) -> Sorted {
         _ => return Sorted { own: arguments, ..Default::default() },
     };
     let known = run_flags();
-    let [ours, passed_on] = split_flags(flags, |flag| match long_name(flag) {
+    let [ours, passed_on] = split_flags(flags, |flag, next| match long_name(flag) {
+        // Both programs have this flag. cloud-hypervisor's describes the guest's nodes, by keys.
+        Some("numa") => {
+            !flag.to_string_lossy().split_once('=').map_or(next, |(_, it)| it).contains('=')
+        }
         Some(name) if name != "help" => known.iter().any(|flag| flag == name),
         _ => !standing_in,
     });
@@ -74,9 +83,14 @@ fn flags_go_to_whoever_knows_them() {
         ("ringfence status t1 --json", "status t1 --json", ""),
         ("ringfence --version", "--version", ""),
         (
-            "ringfence -v run --net a b --cmdline --x --rng=c -h",
+            "ringfence -v run --fs a b --cmdline --x --rng=c -h",
             "-v run --cmdline --x -h",
-            "--net a b --rng=c",
+            "--fs a b --rng=c",
+        ),
+        (
+            "ringfence run --numa auto --numa a=0 b=1 --numa=c=2",
+            "run --numa auto",
+            "--numa a=0 b=1 --numa=c=2",
         ),
         ("ringfence -v --api-socket s", "run --engine=cloud-hypervisor --api-socket s", "-v"),
         ("/bin/cloud-hypervisor --help", "run --engine=cloud-hypervisor", "--help"),

@@ -3,9 +3,11 @@
 use std::io::{self, IsTerminal, Read, Write};
 use std::sync::Arc;
 
+use crate::tenant::last_words;
 use clap::Args;
 use crossterm::terminal;
 use hyper::Method;
+use hyper::body::Bytes;
 use serde_json::json;
 use tokio::sync::{Notify, mpsc};
 
@@ -105,13 +107,15 @@ impl Logs {
             text if output.json => output.line(&json!({ "text": text }), String::new),
             text => show(text.as_bytes()),
         };
+        let (name, left) = (&self.name, |name: &_| last_words::console_of(name).map(Bytes::from));
         if !self.follow {
-            return Ok(print(
-                &client::call(&self.name, Method::GET, api::LOG, Vec::new(), client::PATIENCE)
-                    .await?,
-            )?);
+            let log = client::call(name, Method::GET, api::LOG, Vec::new(), client::PATIENCE).await;
+            return Ok(print(&client::or_after_end(name, log, left)?)?);
         }
-        let mut log = Stream::open(&self.name, &format!("{}?{}", api::LOG, api::FOLLOW)).await?;
+        let mut log = match Stream::open(name, &format!("{}?{}", api::LOG, api::FOLLOW)).await {
+            Ok(log) => log,
+            Err(error) => return Ok(print(&client::or_after_end(name, Err(error), left)?)?),
+        };
         while let Some(bytes) = log.next().await {
             print(&bytes)?;
         }

@@ -1,8 +1,9 @@
-//! `ringfence list`, and the table that `top` shows too.
+//! `ringfence list`, and the tables that `top` shows too.
 
 use clap::Args;
 use serde_json::{Value, json};
 
+use super::nics;
 use super::output::{Output, count_or_unknown, heading, mebibytes, percent, table};
 use crate::api::{TenantStatus, client};
 use crate::config::Label;
@@ -40,6 +41,10 @@ fn row(status: &TenantStatus) -> Vec<String> {
     let (protection, now) = (&status.protection, &status.per_second);
     let labels: Vec<_> =
         status.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let version = |version: &Option<String>, program: &str| {
+        let is_old = status.needs_restart.iter().any(|it| it == program);
+        format!("{}{}", version.as_deref().unwrap_or("-"), if is_old { " (restart)" } else { "" })
+    };
     vec![
         status.name.clone(),
         if status.stopping { "stopping" } else { status.life.guest_state.name() }.into(),
@@ -58,6 +63,9 @@ fn row(status: &TenantStatus) -> Vec<String> {
         now.evictions_at_cap.saturating_add(now.evictions_when_idle).to_string(),
         mebibytes(now.bytes_copied),
         count_or_unknown(protection.faults),
+        version(&status.version, "ringfence"),
+        version(&protection.frontend_version, "frontend"),
+        version(&status.vmm_version, "cloud-hypervisor"),
         labels.join(" "),
     ]
 }
@@ -78,12 +86,16 @@ pub fn as_table(answers: &Answers) -> String {
         "evictions/s",
         "copied/s",
         "faults",
+        "version",
+        "frontend",
+        "vmm",
         "labels",
     ]);
     let rows = answers.iter().map(|(name, answer)| {
         answer.as_ref().map_or_else(|error| vec![name.to_string(), format!("({error:#})")], row)
     });
-    table([head].into_iter().chain(rows))
+    let nics = nics::as_table(answers.iter().filter_map(|(_, answer)| answer.as_ref().ok()));
+    Vec::from_iter([table([head].into_iter().chain(rows))].into_iter().chain(nics)).join("\n\n")
 }
 
 impl List {

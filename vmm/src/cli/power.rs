@@ -7,11 +7,12 @@ use hyper::Method;
 use serde_json::json;
 
 use super::output::{Output, plain};
-use crate::api;
-use crate::api::client::{self, End, Stream};
+use crate::api::client::{self, Stream};
+use crate::api::{self, End};
 use crate::config::values::run_timeout;
 use crate::process::outcome::Ending;
 use crate::process::{TenantName, threads};
+use crate::tenant::last_words;
 use crate::tenant::life::GuestState;
 
 /// The tenant answers at its own stop timeout.
@@ -70,9 +71,9 @@ fn put(name: &TenantName, route: &str, body: Vec<u8>, patience: Duration) -> any
 }
 
 async fn await_end(name: &TenantName, patience: Duration) -> anyhow::Result<End> {
-    let end = async { Stream::open(name, api::EVENTS).await?.await_end(name).await };
+    let end = async { Stream::open(name, api::EVENTS).await?.await_end().await };
     if let Ok(end) = tokio::time::timeout(patience, end).await {
-        return end;
+        return client::or_after_end(name, end, |name| last_words::status_of(name)?.ended);
     }
     let status = client::get::<api::TenantStatus>(name, api::STATUS, client::PATIENCE_AMONG_MANY);
     let why = match status.await.map(|status| status.life.guest_state) {

@@ -77,6 +77,7 @@ impl Run {
         if let Some(path) = &self.config {
             spec.fill_in(tenant_file::load(path)?);
         }
+        spec.choose_engine();
         let adopted = match spec.engine_name() {
             EngineName::CloudHypervisor => spec.adopt_engine_flags(),
             _ if self.passed_on.names().next().is_some() => refuse_engine_flags(&spec.engine_flags),

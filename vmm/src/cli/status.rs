@@ -6,13 +6,18 @@ use ringfence_backend::iommu::status::{Dma, GuestCounters, LimitsStatus, Protect
 use ringfence_policies::options::format_size;
 use ringfence_policies::{PAGE_SIZE, Policy};
 
-use super::copying;
+use serde_json::json;
+
 use super::output::{Output, count_or_unknown, mebibytes, percent, table};
+use super::{copying, nics};
 use crate::api::{self, TenantStatus, client};
 use crate::process::outcome::Ending;
 use crate::process::{TenantName, threads};
+use crate::tenant::last_words;
 
 /// Show a tenant's policy, and what it pins, exposes and costs
+///
+/// For a tenant that has ended, the command shows how it did, and exits with 1.
 #[derive(Args)]
 #[command(after_help = "Example:\n  ringfence status t1 --json")]
 pub struct Status {
@@ -21,11 +26,19 @@ pub struct Status {
 
 impl Status {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
-        let status =
-            threads::runtime()?.block_on(client::get(&self.name, api::STATUS, client::PATIENCE))?;
+        let answer =
+            threads::runtime()?.block_on(client::get(&self.name, api::STATUS, client::PATIENCE));
+        let status = client::or_after_end(&self.name, answer, last_words::status_of)?;
         let row = |(label, value): (&str, _)| vec![label.into(), value];
-        output.print(&status, || table(rows(&status).into_iter().map(row)))?;
-        Ok(Ending::Done)
+        let (mut json, ending) =
+            (json!(status), status.ended.as_ref().map_or(Ending::Done, |_| Ending::Failed));
+        // Programs take this command's failure to mean that the tenant does not run.
+        if ending != Ending::Done {
+            (json["outcome"], json["reason"]) =
+                (json!(ending), json!(format!("{} has ended", self.name)));
+        }
+        output.print(&json, || table(rows(&status).into_iter().map(row)))?;
+        Ok(ending)
     }
 }
 
@@ -114,6 +127,35 @@ fn figures(it: &Figures) -> String {
     )
 }
 
+fn versions(status: &TenantStatus) -> String {
+    let parts = [
+        ("ringfence", &status.version),
+        ("frontend", &status.protection.frontend_version),
+        ("cloud-hypervisor", &status.vmm_version),
+    ];
+    Vec::from_iter(
+        parts.iter().filter_map(|(part, version)| Some(format!("{part} {}", version.as_ref()?))),
+    )
+    .join(", ")
+}
+
+fn numa_rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
+    let Some(numa) = &status.numa else { return Vec::new() };
+    let ram = numa
+        .ram_percent
+        .iter()
+        .map(|(node, percent)| format!("{percent}% of RAM on node {node}, "));
+    let nodes = Vec::from_iter(numa.vcpu_nodes.iter().map(u32::to_string)).join(" and ");
+    let mut rows = vec![("numa", format!("{}vCPUs on node {nodes}", String::from_iter(ram)))];
+    for device in
+        status.protection.devices.iter().filter(|it| numa.remote_devices.contains(&it.host_address))
+    {
+        let (address, node) = (&device.host_address, device.numa_node.unwrap_or_default());
+        rows.push(("wrong node", format!("{address} is on node {node}; numa = \"auto\" keeps a tenant on its first device's node")));
+    }
+    rows
+}
+
 /// What is about the guest, and not about its protection.
 fn life_rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
     let life = &status.life;
@@ -129,6 +171,23 @@ fn life_rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
             ),
         ),
     ];
+    rows.extend(status.ended.iter().map(|it| {
+        (
+            "ended",
+            format!(
+                "with {}{}",
+                it.exit_code,
+                it.reason.as_ref().map_or(String::new(), |reason| format!(": {reason}"))
+            ),
+        )
+    }));
+    rows.push(("versions", versions(status)));
+    rows.extend(status.needs_restart.iter().map(|program| {
+        (
+            "  but",
+            format!("{program} has been upgraded since the launch; restart the tenant to use it"),
+        )
+    }));
     rows.extend(
         life.crash
             .iter()
@@ -155,10 +214,15 @@ fn life_rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
 fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
     let (protection, host) = (&status.protection, &status.protection.host);
     let mut rows = life_rows(status);
-    rows.extend([
-        ("requested", protection.requested_policy.clone()),
-        ("in force", protection.policy_in_force.clone().unwrap_or("none: DMA is blocked".into())),
-    ]);
+    rows.push(("requested", protection.requested_policy.clone()));
+    if status.ended.is_some() {
+        rows.push(("faults", count_or_unknown(protection.faults)));
+        return rows;
+    }
+    rows.push((
+        "in force",
+        protection.policy_in_force.clone().unwrap_or("none: DMA is blocked".into()),
+    ));
     rows.extend(status.trial.iter().map(|it| match &it.failure {
         None => ("trial", format!("back to {} in {} s", it.back_to, it.left_ms.div_ceil(1000))),
         Some(failure) => {
@@ -193,6 +257,7 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
             format!("{outside} ({through}), in the guest {inside}: {dma}{trapped}"),
         ));
         rows.extend(device.driver.clone().map(|driver| ("  driver", driver)));
+        rows.extend(nics::status_rows(status, device));
         rows.extend(device.copying.iter().flat_map(copying::rows));
         if device.kept_in_place > 0 && protection.draining.is_none() {
             let count = device.kept_in_place;
@@ -207,6 +272,7 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
             rows.push(("stopped", format!("{queues}, until the driver resets the device")));
         }
     }
+    rows.extend(numa_rows(status));
     rows.extend(memory_rows(status));
     rows.extend([
         ("reachable", reachable(protection)),

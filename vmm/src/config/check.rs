@@ -12,8 +12,13 @@ use serde_json::{Map, Value, json};
 
 use super::slots::Slots;
 use super::spec::keys_in;
-use super::{Author, DeviceSpec, DiskSpec, EngineName, Places, Shape, TenantSpec, Terms, flag};
+use super::{
+    Author, DeviceSpec, DiskSpec, EngineName, Pinning, Places, Shape, TenantSpec, Terms, flag,
+};
 use crate::host::disk::check_each_is_given_once;
+use crate::host::lease::Taking;
+use crate::host::numa::{self, Cpus};
+use crate::host::virtual_functions::VfSettings;
 use crate::process::rlimits;
 
 /// Linux's own limit on x86, with the closing NUL.
@@ -24,6 +29,7 @@ pub struct Checked {
     pub spec: TenantSpec,
     pub shape: Shape,
     pub terms: Terms,
+    pub pinning: Pinning,
     /// Only this module can make the type.
     _seal: (),
 }
@@ -48,7 +54,9 @@ impl TenantSpec {
         let files = Vec::from_iter(self.disks.iter().filter_map(DiskSpec::file));
         check_each_is_given_once(&files).context(flag::DISK)?;
 
-        let checked = Checked { spec: self, shape, terms, _seal: () };
+        let pinning = self.pinning().context(flag::AFFINITY)?;
+
+        let checked = Checked { spec: self, shape, terms, pinning, _seal: () };
         checked.check_balloon().context(flag::BALLOON)?;
         checked.check_devices().context(flag::DEVICE)?;
         checked.check_slots()?;
@@ -84,7 +92,10 @@ impl Checked {
 
     /// Counts the host's IOMMU groups that the devices are in.
     fn groups(&self) -> Result<usize, AssignError> {
-        Ok(whole_groups(&Vec::from_iter(self.spec.devices.iter().map(|it| &*it.path)))?.len())
+        // A device that the launch has yet to take counts as a group.
+        let (ready, to_take): (Vec<_>, Vec<_>) =
+            self.spec.devices.iter().partition(|it| it.taking == Taking::Nothing);
+        Ok(whole_groups(&Vec::from_iter(ready.iter().map(|it| &*it.path)))?.len() + to_take.len())
     }
 
     fn check_balloon(&self) -> anyhow::Result<()> {
@@ -97,14 +108,19 @@ impl Checked {
         let (devices, policy, mut seen) = (&self.spec.devices, &self.terms.policy, BTreeSet::new());
         let count = devices.len();
         ensure!(count <= MAX_ENDPOINTS, "there are {count}, and a tenant can have {MAX_ENDPOINTS}");
-        for DeviceSpec { path, iommu, .. } in devices {
-            let is_new = seen.insert(path.canonicalize().unwrap_or(path.clone()));
+        let mut addresses = Vec::new();
+        for device @ DeviceSpec { path, .. } in devices {
+            if let Taking::VirtualFunction { pf, settings: VfSettings { mac, vlan, .. } } =
+                &device.taking
+            {
+                let is_repeated = mac.is_set() && addresses.contains(&(pf, mac, vlan));
+                ensure!(!is_repeated, "two VFs have mac={mac}; give each its own");
+                addresses.push((pf, mac, vlan));
+            }
+            let is_new =
+                !device.is_picked() || seen.insert(path.canonicalize().unwrap_or(path.clone()));
             ensure!(is_new, "{} is given twice; keep one", path.display());
-            ensure!(
-                *iommu || policy.maps_all_ram(),
-                "iommu=off hides the IOMMU that {} needs; remove it, or use --policy direct-map",
-                policy.name()
-            );
+            device.check_allowed_under(policy)?;
         }
         Ok(())
     }
@@ -138,11 +154,20 @@ impl Checked {
         self.terms.policy.check_fit(&host, self.shape.memory_bytes, self.shape.memory_bytes)
     }
 
+    /// Refuses an `affinity` that names a CPU which this process cannot have.
+    pub fn check_cpus(&self) -> anyhow::Result<()> {
+        let cpus = Cpus::from_iter(self.pinning.values().flatten().copied());
+        if cpus.is_empty() { Ok(()) } else { numa::check_can_run_on(&cpus).context(flag::AFFINITY) }
+    }
+
     /// Why a launch would fail here and now, although nothing is wrong with the tenant itself.
     pub fn passing_obstacles(&self) -> impl Iterator<Item = String> {
         let of_devices = self.groups().err().map(|it| it.to_string());
+        let of_takings = self.spec.devices.iter().map(|it| it.taking.check(&it.path));
+        let others = of_takings.chain([self.check_cpus()]).filter_map(Result::err);
         of_devices
             .into_iter()
+            .chain(others.map(|error| format!("{error:#}")))
             .chain(self.check_fit(rlimits::memlock()).err().map(|it| it.to_string()))
     }
 

@@ -12,7 +12,7 @@ use super::KeyValues;
 use super::key::{Count, Holder};
 
 /// The values of these flags are no lists of `key=value`.
-const TAKE_ANY_TEXT: [&str; 4] = ["--firmware", "--igvm", "--log-file", "--host-data"];
+const TAKE_ANY_TEXT: [&str; 3] = ["--igvm", "--log-file", "--host-data"];
 
 #[derive(Clone)]
 struct FlagValue {
@@ -178,7 +178,7 @@ fn words_come_out_as_they_went_in_and_an_unreadable_value_is_refused() {
     assert_eq!(flags.words(), words);
     assert_eq!(Vec::from_iter(flags.names()), ["", "-v", "--net", "--rng", "--cmdline"]);
     flags.check_are_readable().unwrap();
-    EngineFlags::from_iter(["--firmware", "a[b"]).check_are_readable().unwrap();
+    EngineFlags::from_iter(["--igvm", "a[b"]).check_are_readable().unwrap();
     let twice = EngineFlags::from_iter(["--vdpa", "path=/v,iommu=off,iommu=on"]);
     assert!(twice.check_are_readable().is_err());
 }

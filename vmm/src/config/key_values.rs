@@ -122,7 +122,11 @@ impl KeyValues {
 
     /// The same for a list of numbers, which cloud-hypervisor takes only without quotes.
     pub fn with_numbers(self, key: &str, numbers: &[u16]) -> Self {
-        let value = format!("[{}]", Vec::from_iter(numbers.iter().map(u16::to_string)).join(","));
+        self.with_list(key, format!("{numbers:?}").replace(' ', ""))
+    }
+
+    /// The same for a value that is in brackets already.
+    pub fn with_list(self, key: &str, value: String) -> Self {
         let mut list = self.without(&[key]);
         list.0.push(Entry { key: key.into(), written: format!("{key}={value}"), value });
         list

@@ -71,7 +71,7 @@ impl Shape {
             parts.collect::<Result<_, _>>().context("--memory-zone").context(flag::ENGINE_FLAGS)?;
         let sum =
             |size: fn(&MemorySpec) -> u64| parts.iter().map(size).fold(0, u64::saturating_add);
-        let other_slots = flags.all_values().filter_map(|(_, keys)| keys.slot().ok()?);
+        let other_slots = spec.passed_values().filter_map(|(_, keys)| keys.slot().ok()?);
         let oem_strings = flags.values("--platform").flat_map(|keys| keys.list("oem_strings"));
         let mut shape = Self {
             sizing: Sizing {
@@ -84,7 +84,7 @@ impl Shape {
             words: Vec::from_iter(oem_strings.chain(spec.cmdline.as_deref())).join(" "),
             has_server: flags.has("--generic-vhost-user")
                 || spec.disks.iter().any(|disk| disk.vhost_user)
-                || flags.values("--net").any(|net| net.is_on("vhost_user")),
+                || spec.net.iter().any(|net| net.is_on("vhost_user")),
             has_foreign_dma: ["--device", "--vdpa", "--user-device"].iter().any(|it| flags.has(it)),
             obstacle: obstacle(spec, &parts),
         };

@@ -9,6 +9,7 @@ use ringfence_policies::{Limits, Policy};
 
 use super::balloon::BalloonSpec;
 use super::key::{Count, Flag, Holder, Key, Places, Typed, tenant_spec};
+use super::placement::{Affinity, Numa};
 use super::values::{self, parsed, read_with};
 use super::{
     CpuSpec, DeviceSpec, DiskSpec, EngineFlags, EngineName, HostConfig, KeyValues, Labels,
@@ -20,7 +21,7 @@ tenant_spec! {
     keys {
         /// What other commands call this tenant [default: the file's name, or tenant-<process id>]
         name: Option<TenantName>, NAME = "--name", RUN | SERVE | FILE | USAGE, parsed;
-        /// What runs the guest: embedded, or cloud-hypervisor, which gets every flag that is not listed here [default: embedded]
+        /// What runs the guest: embedded, or cloud-hypervisor, which gets every flag that is not listed here [default: embedded, unless the tenant needs the other]
         engine: Option<EngineName>, ENGINE = "--engine", RUN | FILE | USAGE, values::engine;
 
         /// A vmlinux with a PVH entry point, a bzImage, or a multiboot ELF file
@@ -29,8 +30,14 @@ tenant_spec! {
         initramfs: Option<PathBuf>, INITRAMFS = "--initramfs", RUN | FILE | VMM, Typed::path;
         /// The kernel's command line
         cmdline: Option<String>, CMDLINE = "--cmdline", RUN | FILE | VMM, parsed;
+        /// Firmware that boots the guest's own kernel from its disk, on cloud-hypervisor
+        firmware: Option<PathBuf>, FIRMWARE = "--firmware", RUN | FILE | VMM, Typed::path;
         /// [boot=]<vCPUs> [default: boot=1]
         cpus: Option<CpuSpec>, CPUS = "--cpus", RUN | FILE | VMM, values::keyed("boot");
+        /// The host's CPUs that the vCPUs run on: one for each, as in 4-7, or sets, as in [0@[4,5],1@[6,7]]
+        affinity: Affinity, AFFINITY = "--affinity", RUN | FILE, Affinity::parse;
+        /// Keep RAM and threads on one NUMA node: auto for that of the first device, or a node's number [default: off]
+        numa: Option<Numa>, NUMA = "--numa", RUN | SERVE | FILE, Numa::parse;
         /// [size=]<bytes>[,shared=on][,hugepages=on][,hugepage_size=<bytes>][,prefault=on][,thp=off][,mergeable=on] [default: size=512M]
         memory: Option<MemorySpec>, MEMORY = "--memory", RUN | FILE | VMM, values::keyed("size");
         /// Memory for the host to have back: [size=]<bytes>[,free_page_reporting=on][,deflate_on_oom=on][,unpinned=on]
@@ -41,8 +48,12 @@ tenant_spec! {
         console: Option<KeyValues>, CONSOLE = "--console", RUN | VMM, values::mode;
         /// [path=]<raw image>[,readonly=on][,direct=on], or vhost_user=on,socket=<path>
         disks: Vec<DiskSpec>, DISK = "--disk", RUN | FILE | VMM, values::keyed("path");
-        /// A host device on vfio-pci: [path=]<sysfs path, PCI address or interface>[,iommu=on|off][,id=<name>][,pci_device_id=<slot>]
+        /// A host device: [path=]<sysfs path, PCI address or interface>[,managed=on], or any VF of a NIC: pf=<NIC>[,mac=<address>][,vlan=<id>][,max_tx_rate=<Mbit/s>][,trust=on][,spoofchk=off]; then [,iommu=off][,id=<name>][,pci_device_id=<slot>]
         devices: Vec<DeviceSpec>, DEVICE = "--device", RUN | SERVE | FILE | VMM, DeviceSpec::parse;
+        /// A virtio NIC on a tap of the host, on cloud-hypervisor: [tap=]<name>[,mac=<address>][,ip=<host's address>,mask=<mask>], and that program's other keys
+        net: Vec<KeyValues>, NET = "--net", RUN | FILE | VMM, values::passed_on("tap");
+        /// A socket between the host and the guest, on cloud-hypervisor: [cid=]<guest's id>,socket=<path>
+        vsock: Option<KeyValues>, VSOCK = "--vsock", RUN | FILE | VMM, values::passed_on("cid");
 
         /// One of `ringfence policy list`, then any ,key=value [default: the host's, or bounce]
         policy: Option<Policy>, POLICY = "--policy", RUN | SERVE | FILE, parsed;
@@ -65,9 +76,11 @@ tenant_spec! {
         timeout: Option<Duration>, TIMEOUT = "--timeout", RUN | FILE | USAGE, read_with(values::run_timeout);
         /// Exit with 1 if the guest ends without a line ringfence-exit=N on its serial console. With one, the exit code is always N
         require_exit_code: bool, REQUIRE_EXIT_CODE = "--require-exit-code", RUN | FILE, values::switch;
+        /// After a PCIe error, exit with 75 instead of 1, so that a supervisor knows to start the tenant again
+        restartable: bool, RESTARTABLE = "--restartable", RUN | SERVE, values::switch;
 
-        /// Offer cloud-hypervisor's REST API, on that engine: path=<socket> or fd=<descriptor>
-        api_socket: Option<String>, API_SOCKET = "--api-socket", RUN | VMM, parsed;
+        /// Offer cloud-hypervisor's REST API, on that engine: [path=]<socket> or fd=<descriptor>
+        api_socket: Option<String>, API_SOCKET = "--api-socket", RUN | FILE | VMM, values::api_socket;
         /// The flags that cloud-hypervisor has and ringfence does not
         engine_flags: EngineFlags, ENGINE_FLAGS = "engine_flags", FILE, values::word;
 
@@ -217,7 +230,14 @@ impl TenantSpec {
 
     /// False if a guest comes only when a client or another VMM brings one.
     pub fn boots_a_guest(&self) -> bool {
-        self.kernel.is_some() || ["--firmware", "--igvm"].iter().any(|it| self.engine_flags.has(it))
+        self.kernel.is_some() || self.firmware.is_some() || self.engine_flags.has("--igvm")
+    }
+
+    /// The values that only cloud-hypervisor reads, each with its flag.
+    pub fn passed_values(&self) -> impl Iterator<Item = (&str, &KeyValues)> {
+        let net = self.net.iter().map(|net| (flag::NET.0, net));
+        net.chain(self.vsock.iter().map(|vsock| (flag::VSOCK.0, vsock)))
+            .chain(self.engine_flags.all_values())
     }
 
     pub fn assignment(&self) -> Assignment {
@@ -226,10 +246,12 @@ impl TenantSpec {
     }
 
     pub fn boot_files(&self) -> Vec<BootFile> {
-        let own = [(flag::KERNEL, &self.kernel), (flag::INITRAMFS, &self.initramfs)];
-        let own = own.into_iter().filter_map(|(flag, path)| Some((flag, path.clone()?)));
-        let firmware = self.engine_flags.texts("--firmware");
-        own.chain(firmware.map(|path| (Flag("--firmware"), path.into()))).collect()
+        let all = [
+            (flag::KERNEL, &self.kernel),
+            (flag::INITRAMFS, &self.initramfs),
+            (flag::FIRMWARE, &self.firmware),
+        ];
+        all.into_iter().filter_map(|(flag, path)| Some((flag, path.clone()?))).collect()
     }
 
     /// The files that a console's log must not overwrite.

@@ -57,6 +57,19 @@ pub(super) fn mode(typed: Typed) -> anyhow::Result<KeyValues> {
     typed.key_values("")
 }
 
+/// A list of `key=value` that cloud-hypervisor reads.
+pub(super) fn passed_on(first_key: &'static str) -> impl Fn(Typed) -> anyhow::Result<KeyValues> {
+    move |typed| typed.key_values(if typed.word.is_empty() { "" } else { first_key })
+}
+
+/// A tenant file's path starts from that file's folder. A flag's value stays as it is.
+pub(super) fn api_socket(typed: Typed) -> anyhow::Result<String> {
+    Ok(match typed.folder.as_os_str().is_empty() {
+        true => typed.text()?.into(),
+        false => typed.key_values("path")?.to_string(),
+    })
+}
+
 pub(super) fn parsed<T: FromStr<Err: Display>>(typed: Typed) -> anyhow::Result<T> {
     read_with(T::from_str)(typed)
 }

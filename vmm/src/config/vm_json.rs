@@ -5,6 +5,7 @@ use ringfence_policies::options::{self, OptionError};
 use serde_json::{Value, json};
 
 use super::{Author, DeviceSpec, KeyValues, TenantSpec, balloon};
+use crate::host::lease::Taking;
 
 pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
@@ -21,7 +22,14 @@ fn read_list<T: TryFrom<KeyValues, Error = OptionError>>(list: &Value) -> anyhow
 
 /// A `DeviceConfig`. The device is protected whatever its `iommu` says.
 pub fn device(object: &Value) -> options::Result<DeviceSpec> {
-    read(object).map(|device| DeviceSpec { iommu: true, ..device })
+    let device = DeviceSpec { iommu: true, ..read(object)? };
+    check_is_ready(&device).map(|()| device)
+}
+
+/// A running tenant is confined, and cannot change the host's devices.
+pub fn check_is_ready(device: &DeviceSpec) -> options::Result<()> {
+    let refusal = "pf= and managed=on need root; give them at launch, or to `ringfence device add`";
+    (device.taking == Taking::Nothing).then_some(()).ok_or(OptionError::new(refusal))
 }
 
 impl TenantSpec {
@@ -51,13 +59,19 @@ impl TenantSpec {
                 self.kernel = text("kernel").map(Into::into);
                 self.initramfs = text("initramfs").map(Into::into);
                 self.cmdline = text("cmdline").map(Into::into);
-                text("firmware")
-                    .into_iter()
-                    .for_each(|it| self.engine_flags.push_text("--firmware", it));
+                self.firmware = text("firmware").map(Into::into);
             }
             "disks" => self.disks = read_list(value)?,
             "devices" if is_vmms_own => self.add_engine_flag("--device", value)?,
-            "devices" => self.devices = read_list(value)?,
+            "devices" => {
+                self.devices = read_list(value)?;
+                self.devices.iter().try_for_each(check_is_ready)?;
+            }
+            "net" => {
+                self.net =
+                    items(value).iter().map(KeyValues::from_json).collect::<Result<_, _>>()?
+            }
+            "vsock" => self.vsock = Some(KeyValues::from_json(value)?),
             "balloon" if !is_vmms_own => {
                 self.balloon = Some(KeyValues::from_json(value)?.only(&balloon::KEYS).try_into()?)
             }

@@ -4,45 +4,62 @@ use anyhow::{Context, anyhow};
 use serde_json::{Map, Value};
 
 use super::{Announce, EnginePlan, Site};
-use crate::api::Server;
-use crate::config::{SerialMode, TenantSpec, flag};
-use crate::confine::own_user::{self, Needs};
+use crate::api::{Holders, Server};
+use crate::config::{DeviceSpec, SerialMode, Shape, TenantSpec, flag};
+use crate::confine::own_user;
 use crate::confine::sandbox::Files;
+use crate::host::lease::{self, Lease};
 use crate::process::outcome::Ending;
 use crate::process::{Folder, Socket, rlimits, signals};
 use crate::tenant::Tenant;
 use crate::tenant::console::{Outlet, terminal};
+use crate::tenant::last_words::LastWords;
 use crate::tenant::life::{Life, Rules};
 
 /// How much of the console is logged after a crash or a hang.
 const LAST_LINES: usize = 20;
 
-/// Returns `None` without `--own-user`. It changes nothing, and reads no file.
-fn needs_of_own_user(spec: &TenantSpec) -> anyhow::Result<Option<Needs>> {
-    if !spec.own_user {
-        return Ok(None);
-    }
-    let name = spec
-        .name
-        .as_ref()
-        .context("--own-user makes a user that stays; give the tenant a --name")?;
-    let needs = Needs::of(spec);
-    needs.check(name).map(|()| Some(needs))
-}
-
-/// Does all that needs root, for a spec that passes the checks. The tenant's files are read only afterwards, as its own user.
-fn become_own_user(spec: &TenantSpec, needs: &Needs) -> anyhow::Result<(Socket, Option<Folder>)> {
-    let (name, shape) = (spec.tenant_name(), spec.clone().check()?.shape);
+/// Sets up what a tenant with a user of its own cannot, apart from its devices and files.
+fn prepare_own_user(spec: &TenantSpec, shape: &Shape, socket: &Socket) -> anyhow::Result<()> {
     let most_bytes = shape.memory_bytes.saturating_add(shape.sizing.hotplug_bytes);
     // A client or another VMM can bring a VM of any size.
     let memory_bytes = if spec.boots_a_guest() { most_bytes } else { u64::MAX };
-    let socket = Socket::claim(&name)?;
-    let folder = socket.make_folder()?;
     socket.vouch_for(spec.file.as_deref()).context("cannot note the tenant's file")?;
     own_user::bound_memory(memory_bytes, spec.devices.len())
-        .context("cannot bound the tenant's memory")?;
-    own_user::enter(&name, &folder.0, needs)?;
-    Ok((socket, Some(folder)))
+        .context("cannot bound the tenant's memory")
+}
+
+/// What a launch has of the host by the time that it builds the tenant.
+struct Claims {
+    folder: Option<Folder>,
+    last_words: Option<LastWords>,
+    leases: Vec<Lease>,
+    socket: Socket,
+}
+
+/// Takes the tenant's name and devices, once its spec has passed the checks. With `--own-user`, this
+/// is all that root does, and the tenant's files are read only afterwards, as that user.
+fn claim(spec: &mut TenantSpec) -> anyhow::Result<(Box<dyn EnginePlan>, Claims)> {
+    let (name, early_plan) =
+        (spec.tenant_name(), (!spec.own_user).then(|| plan(spec.clone())).transpose()?);
+    let own_shape = spec.own_user.then(|| spec.clone().check()).transpose()?.map(|it| it.shape);
+    let socket = Socket::claim(&name)?;
+    // A fleet engine keeps its own record of the guests that have ended.
+    let last_words = (!spec.is_standing_in()).then(|| LastWords::begin(&name, &socket)).transpose();
+    let last_words = last_words.context("cannot make the files that outlast the tenant")?;
+    let needs_folder = early_plan.as_ref().is_none_or(|plan| plan.needs_folder());
+    let folder = needs_folder.then(|| socket.make_folder()).transpose()?;
+    own_shape.iter().try_for_each(|shape| prepare_own_user(spec, shape, &socket))?;
+
+    let mut leases = Vec::new();
+    for DeviceSpec { path, taking, .. } in &mut spec.devices {
+        leases.extend(lease::take(&name, path, taking).context(flag::DEVICE)?);
+    }
+    if let Some(folder) = folder.as_ref().filter(|_| spec.own_user) {
+        own_user::enter(spec, &folder.0)?;
+    }
+    let plan = early_plan.filter(|_| leases.is_empty()).map_or_else(|| plan(spec.clone()), Ok)?;
+    Ok((plan, Claims { folder, last_words, leases, socket }))
 }
 
 /// The first step of a launch, which is all that `--check` takes.
@@ -64,7 +81,7 @@ fn plan(spec: TenantSpec) -> anyhow::Result<Box<dyn EnginePlan>> {
 /// `--check`. Returns the tenant that would run. What depends on who launches it, and when, is only a warning.
 pub fn rehearse(spec: TenantSpec) -> anyhow::Result<Map<String, Value>> {
     rlimits::raise_soft_limits();
-    needs_of_own_user(&spec)?;
+    spec.own_user.then(|| own_user::check(&spec)).transpose()?;
     let plan = plan(spec)?;
     plan.rehearse()?;
     for obstacle in plan.checked().passing_obstacles() {
@@ -77,28 +94,27 @@ pub fn rehearse(spec: TenantSpec) -> anyhow::Result<Map<String, Value>> {
 pub fn launch(mut spec: TenantSpec, announce: Announce) -> anyhow::Result<u8> {
     rlimits::raise_soft_limits();
     signals::hold();
-    let own_place = needs_of_own_user(&spec)?.map(|it| become_own_user(&spec, &it)).transpose()?;
+    spec.own_user.then(|| own_user::check(&spec)).transpose()?;
     // The default name has the process id, which a stand-in leaves to cloud-hypervisor.
     spec.name = Some(spec.tenant_name());
-    let plan = plan(spec.clone())?;
-
-    let claim = || Socket::claim(&spec.tenant_name()).map(|socket| (socket, None));
-    let (socket, mut folder) = own_place.map_or_else(claim, Ok)?;
-    if folder.is_none() && plan.needs_folder() {
-        folder = Some(socket.make_folder()?);
-    }
+    let holders = Holders::of(&spec.devices);
+    let (plan, Claims { socket, folder, last_words, leases }) = claim(&mut spec)?;
+    let pinning = plan.checked().pinning.clone();
+    plan.checked().check_cpus()?;
+    spec.move_to_node()?;
     terminal::keep_running_in_the_background();
     let TenantSpec { no_reboot, timeout, require_exit_code, .. } = spec;
     let boots_a_guest = spec.boots_a_guest();
     let life = Life::new(Rules { no_reboot, timeout, require_exit_code, boots_a_guest });
     let files = Files::of_tenant(&socket.path);
-    let mut engine = plan.build(Site { life: life.clone(), files, folder, announce })?;
+    let site = Site { life: life.clone(), files, folder, announce };
+    let mut engine = plan.build(site).map_err(|error| holders.explain(error))?;
+    drop(leases);
 
-    let tenant = Tenant::new(&spec, engine.control(), life);
+    let tenant = Tenant::new(&spec, engine.control(), life, pinning, last_words);
     let server = Server::new(tenant.clone());
     server.start(&socket)?;
-    engine.boot()?;
-    let verdict = tenant.conclude(engine.run(&tenant));
+    let verdict = tenant.conclude(engine.boot().and_then(|()| engine.run(&tenant)));
     server.finish();
     match verdict {
         // A fleet engine ends each of its guests by a cut, and takes any line of ours for a failure.

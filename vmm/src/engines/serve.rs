@@ -7,6 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use ringfence_backend::iommu::Iommu;
 
 use super::cloud_hypervisor::{Upstream, VMM_SOCKET, foreign};
@@ -35,6 +36,7 @@ struct Serving<'a> {
 struct Control {
     shared: Arc<Shared>,
     vmm: Upstream,
+    vmm_version: Mutex<Option<String>>,
     stop: mpsc::Sender<()>,
 }
 
@@ -64,8 +66,12 @@ impl EnginePlan for Plan {
         let offered = offers.add(&checked.spec.devices, &checked.shape)?;
         let api: PathBuf = checked.spec.vmm_api.unwrap_or(folder.0.join(VMM_SOCKET));
         let (stop, stopped) = mpsc::channel();
-        let control =
-            Control { shared: offers.shared.clone(), vmm: Upstream::of_another(api), stop };
+        let control = Control {
+            shared: offers.shared.clone(),
+            vmm: Upstream::of_another(api),
+            vmm_version: None.into(),
+            stop,
+        };
         let (control, announce) = (control.into(), site.announce);
         Ok(Box::new(Serving { control, offers, offered, stopped, announce, folder }))
     }
@@ -74,7 +80,8 @@ impl EnginePlan for Plan {
 impl Serving<'_> {
     /// Returns at the tenant's stop. All that ringfence knows of another VMM's guest is whether its RAM is there.
     fn follow_guest(&self, life: &Life) -> anyhow::Result<()> {
-        let (Control { shared, vmm, .. }, mut had_ram, mut goes_on) = (&*self.control, false, true);
+        let (Control { shared, vmm, vmm_version, .. }, mut had_ram, mut goes_on) =
+            (&*self.control, false, true);
         while goes_on {
             goes_on = self.stopped.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout);
             let has_ram = shared.ram.bytes() > 0;
@@ -82,6 +89,8 @@ impl Serving<'_> {
                 (false, true) => {
                     life.note_boot();
                     foreign::inspect(&self.folder.0, &vmm.briefly(), &shared.iommu)?;
+                    let ping = vmm.briefly().ask("vmm.ping").unwrap_or_default();
+                    *vmm_version.lock() = ping["version"].as_str().map(Into::into);
                 }
                 (true, false) => {
                     life.note_power_off();
@@ -130,6 +139,10 @@ impl GuestControl for Control {
 
     fn iommu(&self) -> Arc<Iommu> {
         self.shared.iommu.clone()
+    }
+
+    fn vmm_version(&self) -> Option<String> {
+        self.vmm_version.lock().clone()
     }
 
     /// Without the VMM's API, the devices only keep working while someone else stops the guest.

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use ringfence_backend::vfio::{Resets, device_file, is_bridge, is_vfio_driver, link_name};
 use serde::{Deserialize, Serialize};
 
+use super::numa;
+
 pub const DEVICES: &str = "/sys/bus/pci/devices";
 pub const VFIO: &str = "vfio-pci";
 /// What `ringfence device bind` has taken from a driver, in a file for each address.
@@ -30,6 +32,10 @@ pub struct Device {
     pub group: Option<u32>,
     pub is_network: bool,
     pub is_virtual_function: bool,
+    /// The address of a virtual function's physical function, and its own number there.
+    pub pf: Option<String>,
+    pub vf: Option<u32>,
+    pub numa_node: Option<u32>,
     pub profile: Option<&'static str>,
     /// What clears it between tenants, in words.
     pub reset: String,
@@ -110,6 +116,12 @@ impl Device {
             group: link_name(path.join("iommu_group")).and_then(|name| name.parse().ok()),
             is_network: class >> 16 == 2,
             is_virtual_function: path.join("physfn").exists(),
+            pf: link_name(path.join("physfn")),
+            vf: (0..)
+                .map_while(|number| link_name(path.join(format!("physfn/virtfn{number}"))))
+                .position(|other| other == address)
+                .map(|number| number as u32),
+            numa_node: numa::node_of(&path),
             profile: ringfence_policies::nic::Profile::find(vendor, model).map(|it| it.name),
             reset: Resets::of(&path).to_string(),
         };
@@ -124,10 +136,23 @@ impl Device {
         Path::new(DEVICES).join(&self.address)
     }
 
+    /// Reads one of the device's files in sysfs.
+    pub fn number(&self, file: &str) -> Option<u32> {
+        fs::read_to_string(self.path().join(file)).ok()?.trim().parse().ok()
+    }
+
     pub fn net_folders(&self) -> impl Iterator<Item = PathBuf> {
         // A virtio NIC's is one level down.
         let below = names_in(self.path()).into_iter().filter(|name| name.starts_with("virtio"));
         below.map(|name| self.path().join(name)).chain([self.path()]).map(|it| it.join("net"))
+    }
+
+    /// The address of its first interface, while the host's driver has it.
+    pub fn own_mac(&self) -> Option<String> {
+        let read = |folder: PathBuf| {
+            fs::read_to_string(folder.join(self.interfaces.first()?).join("address")).ok()
+        };
+        self.net_folders().find_map(read).map(|text| text.trim().into())
     }
 
     pub fn is_on_vfio(&self) -> bool {
@@ -163,12 +188,17 @@ impl Device {
         match self.group_file().filter(|_| self.is_on_vfio()).map(fs::File::open) {
             // A kernel may have no files for groups. vfio-pci enables a device only while it is open.
             Some(Err(error)) if error.kind() == ErrorKind::NotFound => {
-                fs::read_to_string(self.path().join("enable")).is_ok_and(|it| it.trim() != "0")
+                self.number("enable").is_some_and(|users| users > 0)
             }
             Some(Err(error)) => error.kind() == ErrorKind::ResourceBusy,
             _ => false,
         }
     }
+}
+
+/// The refusal of a device that this tenant has.
+pub fn in_use_by(address: &str, tenant: &str) -> String {
+    format!("{address} is in use by the tenant {tenant}; stop that tenant or choose another device")
 }
 
 #[test]

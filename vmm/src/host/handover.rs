@@ -69,13 +69,12 @@ fn user_of(device: &Device) -> io::Result<Option<String>> {
 
 pub fn check_bind(device: &Device, force: bool) -> anyhow::Result<()> {
     let refuse = |why: &str| Err(Ending::Refused.because(format!("{} {why}", device.address)));
-    let functions = fs::read_to_string(device.path().join("sriov_numvfs")).unwrap_or_default();
     match () {
         _ if device.is_on_vfio() => Ok(()),
         _ if device.group.is_none() => {
             refuse("is behind no IOMMU; `ringfence host check` has the fix")
         }
-        _ if !["", "0"].contains(&functions.trim()) => {
+        _ if device.number("sriov_numvfs").is_some_and(|count| count > 0) => {
             refuse("has virtual functions; bind one of them, or set its sriov_numvfs to 0")
         }
         _ if force => Ok(()),
@@ -103,14 +102,9 @@ pub fn bind(device: &Device) -> anyhow::Result<()> {
     move_or_undo(device, Some(VFIO)).inspect_err(|_| _ = fs::remove_file(device.record_path()))
 }
 
-pub fn check_release(device: &Device) -> anyhow::Result<()> {
-    match device.is_in_use() {
-        true => {
-            Err(Ending::Refused
-                .because(format!("{} is in use; stop its tenant first", device.address)))
-        }
-        false => Ok(()),
-    }
+/// Binds a device on vfio-pci anew. Its files are made again, without the rights that users had to them.
+pub fn renew(device: &Device) -> anyhow::Result<()> {
+    move_to(device, None).and_then(|()| move_to(device, device.driver.as_deref()))
 }
 
 /// Handles a device that someone else bound. The kernel's own choice would be vfio-pci again, if that

@@ -3,19 +3,15 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, recv, send, socket};
+use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::device::names_in;
-
-/// `nlmsghdr`, and then `ifinfomsg`.
-const LINK_HEAD: usize = 32;
-/// Their link is a peer, whose number may be anything.
-const PAIRED: [&[u8]; 2] = [b"veth\0", b"netkit\0"];
+use super::netlink::Netlink;
 
 /// A device's `net` folder lists only our interfaces, but its link count has them all.
 pub fn has_hidden_interface(net_folder: &Path) -> bool {
@@ -38,11 +34,10 @@ fn other_namespaces() -> io::Result<Vec<File>> {
     Ok(of_processes.chain(named).filter(is_new).filter_map(|path| File::open(path).ok()).collect())
 }
 
-/// A socket stays in the namespace that it was made in.
-fn netlink_in(namespace: &File) -> io::Result<OwnedFd> {
+fn netlink_in(namespace: &File) -> io::Result<Netlink> {
     let open = || {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
-        Ok(socket(AddressFamily::NETLINK, SocketType::RAW, None)?)
+        Netlink::open()
     };
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, open)?;
@@ -50,58 +45,22 @@ fn netlink_in(namespace: &File) -> io::Result<OwnedFd> {
     })
 }
 
-/// Messages and attributes both start with their length, which is under 64 KiB.
-fn records(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
-    std::iter::from_fn(move || {
-        let length = usize::from(u16::from_ne_bytes(*bytes.first_chunk()?));
-        let record = bytes.get(..length).filter(|_| length >= 4)?;
-        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
-        Some(record)
-    })
-}
-
-fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
-    let is_wanted = |record: &&[u8]| u16::from_ne_bytes([record[2], record[3]]) & 0x3fff == kind;
-    records(attributes).find(is_wanted).map(|record| &record[4..])
-}
-
 /// Whether this link is a macvlan, a VLAN or the like, on that interface of another namespace.
-fn stands_on(link: &[u8], index: u32) -> bool {
-    let kind =
-        attribute(link, libc::IFLA_LINKINFO).and_then(|it| attribute(it, libc::IFLA_INFO_KIND));
-    attribute(link, libc::IFLA_LINK_NETNSID).is_some()
-        && attribute(link, libc::IFLA_LINK) == Some(&index.to_ne_bytes())
-        && kind.is_some_and(|kind| !PAIRED.contains(&kind))
-}
-
-fn has_link_on(namespace: &File, index: u32) -> io::Result<bool> {
-    let netlink = netlink_in(namespace)?;
-    let mut request = [0; LINK_HEAD];
-    request[0] = LINK_HEAD as u8;
-    request[4..6].copy_from_slice(&libc::RTM_GETLINK.to_ne_bytes());
-    request[6..8].copy_from_slice(&((libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16).to_ne_bytes());
-    send(&netlink, &request, SendFlags::empty())?;
-    let mut buffer = vec![0; 32 << 10];
-    loop {
-        let (length, _) = recv(&netlink, &mut buffer[..], RecvFlags::empty())?;
-        for message in records(&buffer[..length]) {
-            match message.get(4).map(|kind| i32::from(*kind)) {
-                Some(libc::NLMSG_DONE) => return Ok(false),
-                Some(libc::NLMSG_ERROR) => return Err(io::Error::other("netlink lists no links")),
-                _ if message.get(LINK_HEAD..).is_some_and(|it| stands_on(it, index)) => {
-                    return Ok(true);
-                }
-                _ => {}
-            }
-        }
-    }
+fn stands_on(LinkMessage { attributes, .. }: &LinkMessage, index: u32) -> bool {
+    // The link of a veth or a netkit is its peer, whose number may be anything.
+    let is_stacked = |info: &LinkInfo| matches!(info, LinkInfo::Kind(kind) if ![InfoKind::Veth, InfoKind::Netkit].contains(kind));
+    attributes.contains(&LinkAttribute::Link(index))
+        && attributes.iter().any(|it| matches!(it, LinkAttribute::LinkNetNsId(_)))
+        && attributes
+            .iter()
+            .any(|it| matches!(it, LinkAttribute::LinkInfo(all) if all.iter().any(is_stacked)))
 }
 
 /// Whether another namespace has an interface on top of this one of ours.
 pub fn carries_another_namespace(interface: &str) -> io::Result<bool> {
     let index = nix::net::if_::if_nametoindex(interface)?;
     for namespace in other_namespaces()? {
-        if has_link_on(&namespace, index)? {
+        if netlink_in(&namespace)?.links()?.iter().any(|link| stands_on(link, index)) {
             return Ok(true);
         }
     }

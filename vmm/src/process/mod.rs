@@ -2,6 +2,7 @@
 
 pub mod environment;
 pub mod file_lock;
+pub mod installed;
 pub mod line_queue;
 pub mod logging;
 mod name;
@@ -12,5 +13,5 @@ pub mod socket;
 pub mod systemd;
 pub mod threads;
 
-pub use name::TenantName;
+pub use name::{TenantName, stable_hash};
 pub use socket::{Folder, Socket};

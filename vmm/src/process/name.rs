@@ -14,6 +14,12 @@ impl TenantName {
     }
 }
 
+/// FNV-1a. Users' names and NICs' addresses are made from it, so it must never change.
+pub fn stable_hash(text: &str) -> u64 {
+    let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, mix)
+}
+
 impl FromStr for TenantName {
     type Err = String;
 

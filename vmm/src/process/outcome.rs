@@ -25,6 +25,8 @@ pub enum Ending {
     /// Nothing was changed.
     Refused = 3,
     TimedOut = 4,
+    /// A device has failed, and a new start may cure that. It is `EX_TEMPFAIL` of sysexits.h.
+    Restartable = 75,
 }
 
 #[derive(Debug)]

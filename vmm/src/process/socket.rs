@@ -40,18 +40,37 @@ pub fn file_of(name: &TenantName, claimed: Option<PathBuf>) -> Option<PathBuf> {
         .map_or(claimed, |file| Some(file).filter(|it| it.is_absolute()))
 }
 
+/// Whether the running tenant was launched with `--own-user`.
+pub fn has_own_user(name: &TenantName) -> bool {
+    file_link(&path_in(&folder(), name)).is_symlink()
+}
+
+/// Removes a socket that nobody listens on, such as a killed process leaves.
+pub fn remove_if_stale(path: &Path) -> io::Result<()> {
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    let refused = |error: io::Error| error.kind() == ErrorKind::ConnectionRefused;
+    match is_socket && UnixStream::connect(path).is_err_and(refused) {
+        true => fs::remove_file(path),
+        false => Ok(()),
+    }
+}
+
 pub fn is_running(name: &TenantName) -> bool {
     UnixStream::connect(path_in(&folder(), name)).is_ok()
 }
 
 /// The names of the tenants that have a socket, running or not.
 pub fn names() -> anyhow::Result<Vec<TenantName>> {
+    names_with(".sock")
+}
+
+/// The names of the tenants that have a file with this suffix.
+pub fn names_with(suffix: &str) -> anyhow::Result<Vec<TenantName>> {
     let entries = match fs::read_dir(folder()) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries.with_context(|| format!("cannot read {}", folder().display()))?,
     };
-    let name =
-        |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(".sock")?.parse().ok();
+    let name = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(suffix)?.parse().ok();
     Ok(entries.flatten().filter_map(name).collect())
 }
 
@@ -101,11 +120,7 @@ impl Socket {
 
     /// Replaces a socket that nobody listens on. Call it before starting threads too.
     pub fn bind(path: PathBuf) -> io::Result<Self> {
-        let is_socket = fs::symlink_metadata(&path).is_ok_and(|file| file.file_type().is_socket());
-        let refused = |error: io::Error| error.kind() == ErrorKind::ConnectionRefused;
-        if is_socket && UnixStream::connect(&path).is_err_and(refused) {
-            fs::remove_file(&path)?;
-        }
+        remove_if_stale(&path)?;
         let mask = umask(Mode::RWXG | Mode::RWXO);
         let listener = UnixListener::bind(&path);
         umask(mask);

@@ -15,7 +15,8 @@ use ringfence_policies::{Invalidation, OnFault, Trapping};
 
 use crate::config::slots::{PciAddress, Slots};
 use crate::config::{Assignment, Checked, DeviceSpec, Sizing, Terms};
-use crate::host::{faults, spare_memory};
+use crate::host::lease::BUSY_PATIENCE;
+use crate::host::{faults, numa, spare_memory};
 use crate::process::outcome::Ending;
 use crate::process::rlimits;
 use crate::tenant::life::Life;
@@ -23,8 +24,6 @@ use crate::tenant::life::Life;
 /// Engines fill the bus from slot 1, so these leave a NIC's name alone when a disk is added.
 pub const IOMMU_SLOT: u8 = 15;
 const FIRST_DEVICE_SLOT: u8 = 16;
-/// A tenant that has just ended takes a moment to give its devices back.
-const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Whose PCI bus the devices are on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -113,6 +112,7 @@ fn endpoint_of(
         Endpoint::new(address.0.into(), device.host().address.clone(), device.clone());
     let [vendor, model] = [0, 2].map(|offset| read_u16(&*device, offset));
     endpoint.model = format!("{vendor:04x}:{model:04x}");
+    endpoint.numa_node = numa::node_of(&device.host().path);
     let Some(profile) = Profile::find(vendor, model) else { return (endpoint, device) };
     let policy = iommu.policy();
     let wanted = policy.trapping(Some(profile), "").ok().flatten();

@@ -5,6 +5,10 @@ use std::sync::Arc;
 
 use ringfence_backend::iommu::Iommu;
 
+use crate::config::DeviceSpec;
+
+pub const NO_HOT_PLUG: &str = "only cloud-hypervisor can add and remove devices while a guest runs; launch the tenant with --engine cloud-hypervisor";
+
 /// Any thread may call these methods, from the engine's `build` until the process ends.
 pub trait GuestControl: Send + Sync {
     fn vcpus(&self) -> u16;
@@ -18,9 +22,17 @@ pub trait GuestControl: Send + Sync {
     fn bytes_written(&self) -> Option<u64> {
         None
     }
+    /// The release of another program that runs the guest.
+    fn vmm_version(&self) -> Option<String> {
+        None
+    }
+    /// Whether that program has been upgraded on disk.
+    fn is_vmm_replaced(&self) -> bool {
+        false
+    }
     /// Asks the guest to power off. Returns whether there still is a guest. It may block.
     fn press_power_button(&self) -> bool;
-    /// False if someone else runs the guest. The next four methods are then never called.
+    /// False if someone else runs the guest. The next six methods are then never called.
     fn controls_guest(&self) -> bool {
         true
     }
@@ -34,6 +46,14 @@ pub trait GuestControl: Send + Sync {
     }
     /// Boots the guest again without asking it. It may block.
     fn reset(&self) -> anyhow::Result<()>;
+    /// Gives the running guest a device that is on vfio-pci. It may block.
+    fn add_device(&self, _: DeviceSpec) -> anyhow::Result<()> {
+        anyhow::bail!(NO_HOT_PLUG)
+    }
+    /// Asks the guest to let go of the device with this address or id, and returns the address. It may block.
+    fn remove_device(&self, _name: &str) -> anyhow::Result<String> {
+        anyhow::bail!(NO_HOT_PLUG)
+    }
     /// Ends a pause that did not come from the tenant's `Life`. It may block.
     fn resume(&self) {}
     /// Ends the tenant without waiting for its guest.

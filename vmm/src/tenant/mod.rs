@@ -6,17 +6,22 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
+use ringfence_backend::guest_warn;
 use ringfence_backend::iommu::Figures;
 
-use crate::config::{Labels, TenantSpec};
+use crate::config::{Labels, Pinning, TenantSpec};
+use crate::process::installed::Installed;
 use crate::process::{TenantName, signals};
 
 pub mod console;
 pub mod devices;
 mod failure;
 mod guest_control;
+pub mod last_words;
 pub mod life;
+mod locality;
 mod patience;
+pub mod plugging;
 pub mod power;
 pub mod resizing;
 pub mod status;
@@ -26,9 +31,10 @@ mod upkeep;
 mod usage;
 
 pub use failure::Failure;
-pub use guest_control::GuestControl;
+pub use guest_control::{GuestControl, NO_HOT_PLUG};
+use last_words::LastWords;
 use life::{Life, LifeStatus};
-use status::{HostMemory, TenantStatus};
+use status::{End, HostMemory, NumaStatus, TenantStatus};
 use stop::Stop;
 use switching::Switching;
 
@@ -45,14 +51,34 @@ pub struct Tenant {
     file: Option<PathBuf>,
     per_second: Mutex<Figures>,
     host_memory: Mutex<Option<HostMemory>>,
+    pinning: Pinning,
+    numa: Mutex<Option<NumaStatus>>,
+    /// The devices that the events have told of.
+    devices: Mutex<Vec<String>>,
+    program: Installed,
+    /// `None` if the tenant leaves none, and once they are complete.
+    last_words: Mutex<Option<LastWords>>,
+    is_restartable: bool,
     hears_faults: AtomicBool,
     stop: Stop,
     switching: Switching,
 }
 
 impl Tenant {
-    pub fn new(spec: &TenantSpec, engine: Arc<dyn GuestControl>, life: Arc<Life>) -> Arc<Self> {
+    pub fn new(
+        spec: &TenantSpec,
+        engine: Arc<dyn GuestControl>,
+        life: Arc<Life>,
+        pinning: Pinning,
+        last_words: Option<LastWords>,
+    ) -> Arc<Self> {
         Arc::new(Self {
+            pinning,
+            numa: Mutex::default(),
+            devices: engine.iommu().device_names().into(),
+            program: Installed::at(std::env::current_exe().unwrap_or_default()),
+            last_words: last_words.into(),
+            is_restartable: spec.restartable,
             name: spec.tenant_name(),
             engine,
             life,
@@ -87,7 +113,16 @@ impl Tenant {
             life.crash.iter().for_each(|crash| reason.clone_from(crash));
         }
         let per_second = *self.per_second.lock();
+        let replaced = [
+            ("ringfence", self.program.is_replaced()),
+            ("cloud-hypervisor", self.engine.is_vmm_replaced()),
+        ];
         TenantStatus {
+            version: Some(env!("CARGO_PKG_VERSION").into()),
+            vmm_version: self.engine.vmm_version(),
+            needs_restart: replaced.iter().filter(|it| it.1).map(|it| it.0.into()).collect(),
+            ended: None,
+            numa: self.numa.lock().clone().map(|it| it.beside(&protection.devices)),
             name: self.name.to_string(),
             labels: self.labels.clone(),
             file: self.file.clone(),
@@ -106,6 +141,16 @@ impl Tenant {
             dropped_console_bytes: crate::tenant::console::dropped_bytes(),
             life,
             protection,
+        }
+    }
+
+    /// Brings the last words up to date. The status is left as it is without an `end`.
+    fn save(&self, last_words: &mut LastWords, end: Option<End>) {
+        let saved = last_words.save_console(&self.life.console.output);
+        if let Err(error) =
+            saved.and(end.map_or(Ok(()), |end| last_words.save_status(self.status(), end)))
+        {
+            guest_warn!("`status` and `logs` will not answer after the tenant's end: {error}");
         }
     }
 

@@ -13,7 +13,7 @@ use crate::tenant::life::GuestState;
 const PATIENCE: Duration = Duration::from_secs(20);
 const GLANCE: Duration = Duration::from_millis(10);
 
-fn comes_true(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
+pub(super) fn comes_true(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !holds() && start.elapsed() < patience {
         thread::sleep(GLANCE);
@@ -21,7 +21,7 @@ fn comes_true(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
     holds()
 }
 
-fn check_state(tenant: &Tenant, is_fit: bool) -> Result<(), Failure> {
+pub(super) fn check_state(tenant: &Tenant, is_fit: bool) -> Result<(), Failure> {
     tenant.check_controls_guest()?;
     match tenant.life.status().guest_state {
         _ if tenant.stop.has_begun() => Err(Failure::refusal("it is stopping")),

@@ -1,5 +1,6 @@
 //! What a tenant says of itself. Status, `list`, `top`, JSON and the metrics all show these types.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use ringfence_backend::iommu::Figures;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::life::LifeStatus;
 use crate::config::Labels;
+use crate::process::outcome::Ending;
 
 #[derive(Deserialize, Serialize)]
 pub struct TenantStatus {
@@ -18,6 +20,21 @@ pub struct TenantStatus {
     pub file: Option<PathBuf>,
     pub pid: u32,
     pub engine: String,
+    /// The release of the ringfence that runs the tenant.
+    #[serde(default)]
+    pub version: Option<String>,
+    /// The release of cloud-hypervisor. The embedded engine is part of ringfence.
+    #[serde(default)]
+    pub vmm_version: Option<String>,
+    /// The programs that have been upgraded on disk since the launch.
+    #[serde(default)]
+    pub needs_restart: Vec<String>,
+    /// `None` while the tenant runs.
+    #[serde(default)]
+    pub ended: Option<End>,
+    /// `None` on a host with one node.
+    #[serde(default)]
+    pub numa: Option<NumaStatus>,
     pub vcpus: u16,
     pub memory_bytes: u64,
     /// `None` until it has been measured.
@@ -48,6 +65,31 @@ pub struct TenantStatus {
     pub life: LifeStatus,
     #[serde(flatten)]
     pub protection: Protection,
+}
+
+/// How a tenant has ended.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct End {
+    pub exit_code: u8,
+    /// `None` if the code is the guest's own.
+    pub reason: Option<String>,
+}
+
+impl End {
+    pub fn unannounced() -> Self {
+        let reason = "it has ended without a last word, as when it is killed";
+        Self { exit_code: Ending::Failed as u8, reason: Some(reason.into()) }
+    }
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct NumaStatus {
+    /// Each node's share of the resident RAM, by a sample.
+    pub ram_percent: BTreeMap<u32, u32>,
+    /// The nodes that a vCPU may run on.
+    pub vcpu_nodes: Vec<u32>,
+    /// The devices that are on another node than some of those.
+    pub remote_devices: Vec<String>,
 }
 
 /// Where the guest's RAM is. The three add up to all of it.

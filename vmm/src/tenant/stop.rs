@@ -10,6 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::Tenant;
 use super::patience::Patience;
+use super::status::End;
 use crate::process::outcome::Ending;
 use crate::process::signals::ignores_hangups;
 use crate::process::threads::on_a_thread;
@@ -115,9 +116,9 @@ impl Tenant {
 
     /// Stops after a failure that leaves the guest time to power off. Somebody waits for it, so no timeout
     /// makes that time longer than the default.
-    pub async fn stop_for(self: Arc<Self>, reason: String) {
+    pub async fn stop_for(self: Arc<Self>, ending: Ending, reason: String) {
         log::warn!("{reason}, so the tenant stops");
-        self.stop.failure.get_or_init(|| (Ending::Failed, reason));
+        self.stop.failure.get_or_init(|| (ending, reason));
         self.begin_stop();
         self.run_out_of_patience(None, || {}).await;
         self.cut_off().await;
@@ -135,9 +136,7 @@ impl Tenant {
         let lost = "the guest was cut off, and has lost what it had not written yet";
         let (ending, reason) = self.stop.failure.get_or_init(|| (Ending::TimedOut, lost.into()));
         log::error!("{reason}; its engine did not stop within {CUT_PATIENCE:?}");
-        self.life
-            .events
-            .push(Event::Ended { exit_code: *ending as u8, reason: Some(reason.clone()) });
+        self.announce_end(End { exit_code: *ending as u8, reason: Some(reason.clone()) });
         tokio::time::sleep(LAST_EVENT_PAUSE).await;
         ending.at_once();
     }
@@ -161,13 +160,17 @@ impl Tenant {
             Some((ending, reason)) => Err(ending.because(reason)),
             None => of_engine.and_then(|code| self.life.verdict(code)),
         };
-        self.life.events.push(match &verdict {
-            Ok(code) => Event::Ended { exit_code: *code, reason: None },
-            Err(error) => Event::Ended {
-                exit_code: Ending::of(error) as u8,
-                reason: Some(format!("{error:#}")),
-            },
+        self.announce_end(match &verdict {
+            Ok(code) => End { exit_code: *code, reason: None },
+            Err(error) => {
+                End { exit_code: Ending::of(error) as u8, reason: Some(format!("{error:#}")) }
+            }
         });
         verdict
+    }
+
+    fn announce_end(&self, end: End) {
+        self.last_words.lock().take().iter_mut().for_each(|it| self.save(it, Some(end.clone())));
+        self.life.events.push(Event::Ended { exit_code: end.exit_code, reason: end.reason });
     }
 }

@@ -18,7 +18,8 @@ use super::Tenant;
 use crate::host::faults::Source;
 use crate::process::outcome::Ending;
 use crate::process::threads::on_a_thread;
-use crate::tenant::life::GuestState;
+use crate::tenant::life::{GuestState, LifeStatus};
+use crate::tenant::status::End;
 
 const GLANCE: Duration = Duration::from_millis(250);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -39,6 +40,7 @@ pub fn start(tenant: &Arc<Tenant>) -> io::Result<()> {
     tokio::spawn(report_full_disks(tenant.clone()));
     tokio::spawn(watch_guest(tenant.clone()));
     tokio::spawn(answer_alarms(tenant.clone()));
+    tokio::spawn(keep_last_words(tenant.clone()));
     tokio::spawn(end_trials(tenant.clone()));
     tokio::spawn(keep_timeout(tenant.clone()));
     Ok(())
@@ -70,9 +72,22 @@ async fn every_second(tenant: Arc<Tenant>) {
 
 async fn watch_guest(tenant: Arc<Tenant>) {
     while !tenant.life.upkeep(tenant.engine.iommu().has_frontend()) {
+        tenant.announce_devices();
         tokio::time::sleep(GLANCE).await;
     }
     tenant.cut_off().await;
+}
+
+async fn keep_last_words(tenant: Arc<Tenant>) {
+    let mut saved = None;
+    loop {
+        let LifeStatus { boots, crashes, .. } = tenant.life.status();
+        let now = Some((boots, crashes, tenant.engine.iommu().policy()));
+        let end = (now != saved).then(End::unannounced);
+        tenant.last_words.lock().iter_mut().for_each(|it| tenant.save(it, end.clone()));
+        saved = now;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
 }
 
 async fn keep_timeout(tenant: Arc<Tenant>) {
@@ -121,7 +136,9 @@ async fn answer_alarms(tenant: Arc<Tenant>) {
             }
         };
         tenant.life.events.push(event);
-        tokio::spawn(tenant.clone().stop_for(reason));
+        let is_restartable = tenant.is_restartable && matches!(alarm, Alarm::Error);
+        let ending = if is_restartable { Ending::Restartable } else { Ending::Failed };
+        tokio::spawn(tenant.clone().stop_for(ending, reason));
         if matches!(alarm, Alarm::Error) {
             enforce_quarantine(tenant.clone()).await;
         }

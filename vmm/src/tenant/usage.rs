@@ -1,4 +1,4 @@
-//! How much of the guest's RAM the host backs. A thread measures it, because that takes long for a large guest.
+//! How much of the guest's RAM the host backs, and on which nodes. A thread measures it, because that takes long for a large guest.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +8,7 @@ use ringfence_backend::backing;
 use ringfence_backend::ram::{self, GuestRam};
 
 use super::Tenant;
+use super::locality::Locality;
 use super::status::HostMemory;
 use crate::host::statistics::Statistics;
 
@@ -28,6 +29,7 @@ fn measure(ram: &GuestRam, process: &mut Statistics) -> io::Result<HostMemory> {
 
 /// Call it before the sandbox closes.
 pub fn start(tenant: Arc<Tenant>) -> io::Result<()> {
+    let locality = Locality::new(tenant.pinning.clone());
     let mut process = Statistics::open("/proc/self/status")?;
     let watch = move || {
         loop {
@@ -35,6 +37,8 @@ pub fn start(tenant: Arc<Tenant>) -> io::Result<()> {
             let size = ram::size(&ram);
             // Until a fleet engine has booted its VM, there is no RAM to look at.
             *tenant.host_memory.lock() = measure(&ram, &mut process).ok().filter(|_| size > 0);
+            *tenant.numa.lock() =
+                locality.as_ref().and_then(|it| it.measure(&ram, tenant.engine.vcpus()).ok());
             drop(ram);
             thread::sleep(Duration::from_secs((size >> 30).clamp(1, LONGEST_PAUSE_SECONDS)));
         }

@@ -26,9 +26,9 @@ fn every_route_answers_as_described() {
         let example = if example.is_null() { String::new() } else { example.to_string() };
         let (code, body) = fleet.request("t1", &method.to_uppercase(), &url, &example);
         let response = &operation["responses"][code.to_string()];
-        let needs_a_frontend = path.ends_with("resize");
+        let needs_a_guests_hardware = path.ends_with("resize") || path.ends_with("device");
         assert!(
-            (code < 300 || needs_a_frontend && code == 409) && response.is_object(),
+            (code < 300 || needs_a_guests_hardware && code == 409) && response.is_object(),
             "{path}: {code} {body}"
         );
         match code {

@@ -157,3 +157,31 @@ fn a_disk_that_a_client_adds_is_checked_and_a_server_keeps_memory_from_going_bac
     let reason = fleet.json("status t1").1["balloon"]["reason"].to_string();
     assert!(reason.contains("a vhost-user server"), "{reason}");
 }
+
+#[test]
+fn with_an_api_socket_the_console_is_heard_and_a_client_sees_its_own_mode() {
+    let fleet = Fleet::new();
+    let _launched = fleet.launch("t1", "api_socket = 'api1.sock'\nserial = 'file=t1.log'");
+    let _empty = fleet.spawn("run --name t2 --api-socket api2.sock");
+    fleet.await_state("t2", "off");
+    crate::fleet::wait_until(|| fleet.path("api2.sock").exists());
+    let serial = serde_json::json!({ "mode": "File", "file": fleet.path("t2.log") });
+    let vm = serde_json::json!({ "payload": { "kernel": "vmlinux" }, "serial": serial });
+    for (action, body) in [("vm.create", vm.to_string()), ("vm.boot", String::new())] {
+        assert_eq!(
+            fleet.request_on("api2.sock", "PUT", &format!("/api/v1/{action}"), &body).0,
+            204
+        );
+    }
+    for (name, socket) in [("t1", "api1.sock"), ("t2", "api2.sock")] {
+        fleet.await_state(name, "running");
+        assert_eq!(fleet.run(&format!("reboot {name} --force")).0, 0);
+        let (twice, log) = ("the fake guest runs\n".repeat(2), fleet.path(&format!("{name}.log")));
+        crate::fleet::wait_until(|| fleet.run(&format!("logs {name}")).1 == twice);
+        crate::fleet::wait_until(|| std::fs::read_to_string(&log).unwrap() == twice);
+        assert_eq!(fleet.request(name, "PUT", "/api/v1/tenant.type", "x").0, 204);
+        let info = fleet.request_on(socket, "GET", "/api/v1/vm.info", "").1;
+        let info: serde_json::Value = serde_json::from_str(&info).unwrap();
+        assert_eq!(info["config"]["serial"], serde_json::json!({ "mode": "File", "file": log }));
+    }
+}

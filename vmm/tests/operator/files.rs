@@ -79,6 +79,31 @@ fn a_balloon_is_read_in_any_spelling_and_is_still_a_good_label() {
 }
 
 #[test]
+fn a_file_that_needs_cloud_hypervisor_gets_it_and_its_paths_start_from_its_folder() {
+    let lines =
+        "net = 'Tap0,MAC=02:00:00:00:00:01'\nvsock = '3,socket=v.sock'\napi_socket = 'api.sock'
+        firmware = 'vmlinux'\ncpus = 2\naffinity = [1, 0]\nnuma = 'Auto'";
+    let read = tenant(format!("version = 1\n{lines}"), "");
+    for (key, value) in [
+        ("engine", "cloud-hypervisor"),
+        ("vsock", "cid=3,socket=FOLDER/v.sock"),
+        ("api_socket", "path=FOLDER/api.sock"),
+        ("firmware", "FOLDER/vmlinux"),
+        ("affinity", "[0@[1],1@[0]]"),
+        ("numa", "auto"),
+    ] {
+        assert_eq!(read[key], value);
+    }
+    assert_eq!(read["net"][0], "tap=Tap0,mac=02:00:00:00:00:01");
+
+    let fleet = fleet_with(EXAMPLE);
+    let (code, text) = fleet.run("run --config t1.toml --check --net tap0");
+    assert!(code == 0 && text.contains("the engine is cloud-hypervisor, because"), "{text}");
+    let (code, text) = fleet.run("run --config t1.toml --check --net tap0 --engine embedded");
+    assert!(code == 1 && text.contains("the embedded engine has no --net"), "{text}");
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line() {
     for (from, to, message) in [
         ("memory =", "memroy =", "line 12: unknown key \"memroy\" (did you mean \"memory\"?)"),

@@ -2,6 +2,7 @@
 
 mod api;
 mod checking;
+mod ended;
 mod engine;
 mod exporter;
 mod files;

@@ -144,3 +144,20 @@ fn every_command_has_an_example_and_json_and_a_man_page() {
     }
     assert_eq!(fleet.run("lisst").0, 2);
 }
+
+#[test]
+fn a_tenant_whose_vmm_has_been_upgraded_needs_a_restart() {
+    let fleet = Fleet::new();
+    let fake = env!("CARGO_BIN_EXE_fake-cloud-hypervisor");
+    std::os::unix::fs::symlink(fake, fleet.path("vmm")).unwrap();
+    let mut command = fleet.command("run --name t1 --engine cloud-hypervisor --kernel vmlinux");
+    let _tenant = Running(command.env("CLOUD_HYPERVISOR", fleet.path("vmm")).spawn().unwrap());
+    fleet.await_state("t1", "running");
+    let status = fleet.json("status t1").1;
+    assert_eq!([&status["version"], &status["vmm_version"]], [env!("CARGO_PKG_VERSION"), "53.0"]);
+    assert_eq!(status["needs_restart"], serde_json::json!([]));
+
+    std::fs::rename(fleet.path("initrd"), fleet.path("vmm")).unwrap();
+    assert!(fleet.run("status t1").1.contains("cloud-hypervisor has been upgraded"));
+    assert!(fleet.run("list").1.contains("53.0 (restart)"));
+}

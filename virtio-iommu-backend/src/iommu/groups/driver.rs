@@ -1,19 +1,20 @@
-//! The frontend's word on which driver a device has, and on that driver's row in its table.
+//! The frontend's word on which driver a device has, on that driver's row in its table, and on its traffic.
 
 use ringfence_policies::{BufferKind, Copying};
+use vm_memory::{Bytes, GuestAddress};
+use zerocopy::IntoBytes;
 
+use crate::iommu::request::text;
+use crate::iommu::status::{Flow, Traffic};
 use crate::iommu::wire;
+use crate::ram::GuestRam;
+use crate::vfio::is_vfio_driver;
 
 #[derive(Clone)]
 pub struct Driver {
     pub name: String,
     pub row: Copying,
-}
-
-/// Up to the first zero. The bytes are the guest's, so nothing but printable ASCII passes.
-fn text(bytes: &[u8]) -> String {
-    let printable = |&byte: &u8| if (b' '..=b'~').contains(&byte) { byte.into() } else { '?' };
-    bytes.iter().take_while(|&&byte| byte != 0).map(printable).collect()
+    traffic: GuestAddress,
 }
 
 impl Driver {
@@ -26,6 +27,26 @@ impl Driver {
             reason: text(report.reason.as_flattened()),
             maps_in_place: report.maps_in_place,
         };
-        (!name.is_empty()).then_some(Self { name, row })
+        (!name.is_empty()).then_some(Self { name, row, traffic: GuestAddress(report.traffic_phys) })
+    }
+
+    /// Such a driver leaves it to a process to give the device physical addresses.
+    pub fn is_uio(&self) -> bool {
+        ["uio_pci_generic", "igb_uio"].contains(&&*self.name)
+    }
+
+    /// Whether a process drives the device, so that the guest's kernel sees none of its packets.
+    pub fn serves_a_process(&self) -> bool {
+        self.is_uio() || is_vfio_driver(&self.name)
+    }
+
+    /// `None` until the device has had a network interface that was up.
+    pub fn traffic(&self, ram: &GuestRam) -> Option<Traffic> {
+        let mut counted = wire::Traffic::default();
+        ram.read_slice(counted.as_mut_bytes(), self.traffic).ok()?;
+        let wire::Traffic { packets, bytes, drops, is_known } = counted;
+        let flow =
+            |way: usize| Flow { packets: packets[way], bytes: bytes[way], drops: drops[way] };
+        (is_known != 0).then(|| Traffic { sent: flow(0), received: flow(1) })
     }
 }

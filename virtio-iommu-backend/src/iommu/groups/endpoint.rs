@@ -15,6 +15,8 @@ pub struct Endpoint {
     pub name: String,
     /// The device's PCI ids, such as `8086:10c9`.
     pub model: String,
+    /// The host's NUMA node that the device is attached to.
+    pub numa_node: Option<u32>,
     pub gate: Arc<dyn DmaGate>,
     /// The guest sees no IOMMU in front of it, and it reaches all RAM.
     pub hidden: bool,
@@ -24,7 +26,7 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(id: u32, name: String, gate: Arc<dyn DmaGate>) -> Self {
-        Self { id, name, model: String::new(), gate, hidden: false, trapped: None }
+        Self { id, name, model: String::new(), numa_node: None, gate, hidden: false, trapped: None }
     }
 
     pub(in crate::iommu) fn queued_access(&self) -> u32 {

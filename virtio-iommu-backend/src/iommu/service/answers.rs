@@ -164,6 +164,8 @@ fn greet(enforcement: &mut Enforcement, hello: wire::Hello) -> Result<Policy, Re
         return Err(Refusal::Unsupported(OUTDATED));
     }
     session.can_switch = flags & wire::HELLO_F_SWITCH != 0;
+    let release = request::text(&hello.release);
+    session.release = Some(if release.is_empty() { "unknown".into() } else { release });
     session.ram_end = ram::end(&enforcement.domains.host.ram);
     enforcement.meet(Guest::Frontend { policies, knows_drivers: version >= 3 });
     enforcement.policy_in_force()

@@ -13,10 +13,9 @@ use crate::iommu::{Figures, Refusal, wire};
 use crate::{guest_warn, ram};
 
 const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
-const DRIVER_OVERDUE: &str = "the guest has no frontend after 30 s; `ringfence logs` shows how far it has booted, and if it runs, load ringfence.ko in it";
+const DRIVER_OVERDUE: &str = "the guest has no frontend after 30 s; `ringfence logs` shows how far it has booted, and if it runs, load ringfence.ko in it. A guest that cannot have the frontend, such as Windows, needs the policy direct-map and iommu=off on its devices, which then reach all of its RAM";
+const STOCK_IS_BARRED: &str = "the guest uses the stock virtio_iommu driver, which cannot run this policy; load ringfence.ko in it, or set the policy single-use or direct-map";
 pub const ASLEEP: &str = "the guest is asleep";
-/// These drivers leave it to a process to give its device physical addresses.
-const UIO_DRIVERS: [&str; 2] = ["uio_pci_generic", "igb_uio"];
 const UIO: &str = "a device on uio_pci_generic or igb_uio is given physical addresses, which the frontend does not map; bind it to vfio-pci in the guest, or launch with direct-map and the device's iommu=off";
 const PASSTHROUGH: &str = "the guest's virtio_iommu asks for passthrough, which only direct-map allows; boot it with iommu.passthrough=0, and without iommu=pt";
 pub const OUTDATED: &str = "the guest's ringfence.ko speaks version 1 of the protocol, which this host does not; install the current ringfence.ko in the guest";
@@ -91,12 +90,13 @@ impl Enforcement {
     /// What the operator has to mend before the guest's devices can work.
     pub fn advice(&self) -> Option<&'static str> {
         let mut drivers = self.domains.host.groups.members().filter_map(|it| it.driver.as_ref());
-        let has_uio = drivers.any(|driver| UIO_DRIVERS.contains(&&*driver.name));
+        let has_uio = drivers.any(|driver| driver.is_uio());
         let is_outdated = self.is_outdated && self.session.guest == Guest::NoDriver;
         let mistakes = [
             (is_outdated, OUTDATED),
             (self.session.wants_passthrough, PASSTHROUGH),
             (has_uio, UIO),
+            (self.session.has_stock_driver() && self.in_force().policy.is_none(), STOCK_IS_BARRED),
         ];
         mistakes
             .into_iter()

@@ -30,6 +30,7 @@ pub fn devices(domains: &Domains, policy: Option<&Policy>) -> Vec<DeviceStatus> 
     let members = groups.flat_map(|group| group.members.iter().map(move |it| (group, it)));
     let describe = members.map(|(group, member)| DeviceStatus {
         stopped_queues: domains.host.nics.stopped_queues(member.endpoint.id),
+        traffic: member.driver.as_ref().and_then(|driver| driver.traffic(&domains.host.ram)),
         ..group.describe(member, domains.mode_for(member), policy)
     });
     describe.collect()
@@ -77,6 +78,7 @@ pub fn status(service: &Service) -> Protection {
         rejections: ledger.rejections.clone().into(),
         host: ledger.counters.clone(),
         limits_hit: limits_hit(ledger, guest.as_ref()),
+        frontend_version: session.release.clone(),
         guest: guest.map(GuestCounters::from),
     }
 }

@@ -12,6 +12,8 @@ pub struct Session {
     pub guest: Guest,
     /// Whether the guest's frontend follows offers of another policy.
     pub can_switch: bool,
+    /// The release that the frontend has named.
+    pub release: Option<String>,
     pub features: u64,
     /// Where RAM ended at the frontend's HELLO.
     pub ram_end: u64,
@@ -32,6 +34,7 @@ impl Default for Session {
         Self {
             guest: Guest::NoDriver,
             can_switch: false,
+            release: None,
             features: 0,
             ram_end: 0,
             wants_passthrough: false,

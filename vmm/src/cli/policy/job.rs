@@ -146,7 +146,7 @@ impl Report {
             Some(Ending::Done) => self.done(),
             Some(Ending::Refused) => format!("refused: {reason}"),
             Some(Ending::TimedOut) => format!("timed out: {reason}"),
-            Some(Ending::Failed) => format!("failed: {reason}"),
+            Some(Ending::Failed | Ending::Restartable) => format!("failed: {reason}"),
         };
         plain(&format!("{}: {what}", self.tenant))
     }

@@ -11,7 +11,7 @@ use rustix::fs::Access;
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use super::run_tool;
-use crate::process::TenantName;
+use crate::process::{TenantName, stable_hash};
 
 /// The first group of every such user. It gives access to nothing but the reader of faults.
 const GROUP: &str = "ringfence-tenants";
@@ -61,16 +61,13 @@ pub fn user_of(tenant: &TenantName) -> Option<u32> {
     User::from_name(&user_name(&tenant.to_string())).ok().flatten().map(|user| user.uid.as_raw())
 }
 
-/// A tenant's name that does not fit in a user's is replaced by its FNV-1a hash.
+/// A tenant's name that does not fit in a user's is replaced by its hash.
 fn user_name(tenant: &str) -> String {
     let plain = format!("rf-{tenant}");
-    let hash = tenant.bytes().fold(0xcbf2_9ce4_8422_2325u64, |hash, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    });
     if plain.len() <= LONGEST_NAME && !plain.contains('.') {
         plain
     } else {
-        format!("rf_{hash:016x}")
+        format!("rf_{:016x}", stable_hash(tenant))
     }
 }
 

@@ -69,6 +69,12 @@ impl<'a> Grants<'a> {
         }
     }
 
+    /// A file that has gone has taken its entries with it.
+    pub fn take_back_shared(&self, path: &Path) -> anyhow::Result<()> {
+        self.take_back(path, WRITE.0.as_bytes())
+            .or_else(|it| if path.exists() { Err(it) } else { Ok(()) })
+    }
+
     /// What cannot be reached or changed now stays in the record.
     pub fn take_back_all(&mut self) -> anyhow::Result<()> {
         let mut left = Vec::new();

@@ -8,6 +8,8 @@ use std::process::Command;
 use anyhow::{Context, ensure};
 use rustix::process::geteuid;
 
+use crate::config::{DeviceSpec, TenantSpec, flag};
+use crate::host::device::Device;
 use crate::process::TenantName;
 
 mod account;
@@ -15,6 +17,7 @@ mod acl;
 mod grants;
 mod memory;
 mod needs;
+mod taps;
 mod trust;
 
 use account::Account;
@@ -43,9 +46,21 @@ fn account_of(name: &TenantName) -> anyhow::Result<Account> {
     Account::of(name).context("cannot give the tenant a user of its own")
 }
 
+/// Refuses what root must not do for this tenant. It changes nothing, and reads no file.
+pub fn check(spec: &TenantSpec) -> anyhow::Result<()> {
+    let name = spec
+        .name
+        .as_ref()
+        .context("--own-user makes a user that stays; give the tenant a --name")?;
+    spec.net.iter().try_for_each(|net| taps::name_of(net).map(drop)).context(flag::NET)?;
+    Needs::of(spec).check(name)
+}
+
 /// Call it before starting threads, with the tenant's name claimed. The user gets `folder` too.
-pub fn enter(name: &TenantName, folder: &Path, needs: &Needs) -> anyhow::Result<()> {
+pub fn enter(spec: &TenantSpec, folder: &Path) -> anyhow::Result<()> {
+    let (name, needs) = (&spec.tenant_name(), &Needs::of(spec));
     let account = account_of(name)?;
+    spec.net.iter().try_for_each(|net| taps::make(net, account.uid)).context(flag::NET)?;
     let mut grants = Grants::open(name, &account)?;
     grants.take_back_all()?;
     grants.open_way_to(folder)?;
@@ -61,4 +76,16 @@ pub fn join(name: &TenantName, needs: &Needs) -> anyhow::Result<()> {
     let account = account_of(name)?;
     Grants::open(name, &account)?.give(needs)?;
     account.become_it()
+}
+
+/// Lets a running tenant's user open one more device.
+pub fn give_device(name: &TenantName, device: &DeviceSpec) -> anyhow::Result<()> {
+    Grants::open(name, &account_of(name)?)?.give(&Needs::of_devices(std::slice::from_ref(device)))
+}
+
+/// Takes back what a running tenant's user was given for this device alone.
+pub fn take_device_back(name: &TenantName, device: &Device) -> anyhow::Result<()> {
+    let account = account_of(name)?;
+    let grants = Grants::open(name, &account)?;
+    device.vfio_files().iter().try_for_each(|file| grants.take_back_shared(file))
 }

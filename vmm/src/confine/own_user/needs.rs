@@ -37,9 +37,10 @@ impl Needs {
         needs
     }
 
-    fn of_devices(devices: &[DeviceSpec]) -> Self {
+    pub fn of_devices(devices: &[DeviceSpec]) -> Self {
         let groups = devices
             .iter()
+            .filter(|it| it.is_picked())
             .filter_map(|it| link_name(it.path.join("iommu_group")))
             .map(|group| format!("/dev/vfio/{group}").into());
         let own = groups.chain(devices.iter().filter_map(|it| device_file(&it.path)));
@@ -53,6 +54,7 @@ impl Needs {
     fn add_machine(&mut self, spec: &TenantSpec) {
         let flags = &spec.engine_flags;
         self.0.push(("/dev/kvm".into(), Use::Share));
+        self.0.extend((!spec.net.is_empty()).then(|| ("/dev/net/tun".into(), Use::Share)));
         self.0.extend(spec.boot_files().into_iter().map(|(_, path)| (path, Use::Read)));
         self.0.extend(flags.texts("--igvm").map(|path| (path.into(), Use::Read)));
         self.0.extend(flags.texts("--log-file").map(|path| (path.into(), Use::Log)));
@@ -60,7 +62,7 @@ impl Needs {
         let consoles = spec.serial.iter().chain(&spec.console).map(|mode| ("--serial", mode));
         disks
             .chain(consoles)
-            .chain(flags.all_values())
+            .chain(spec.passed_values())
             .for_each(|(flag, it)| self.add_value(flag, it));
     }
 

@@ -34,7 +34,7 @@ const FOR_ALL: &[c_long] = &[
     // Disks.
     SYS_fdatasync,
     // Memory.
-    SYS_brk, SYS_madvise, SYS_mincore, SYS_mremap, SYS_munmap, SYS_fstatfs,
+    SYS_brk, SYS_madvise, SYS_mincore, SYS_mremap, SYS_munmap, SYS_fstatfs, SYS_get_mempolicy,
     // Threads, signals and time.
     SYS_futex, SYS_rseq, SYS_set_robust_list, SYS_sched_getaffinity, SYS_sched_yield, SYS_getpid,
     SYS_getpgrp, SYS_gettid, SYS_exit, SYS_exit_group, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn,
@@ -81,6 +81,10 @@ fn limited_calls(role: Role) -> Vec<(c_long, u8, u64, Vec<u64>)> {
         (SYS_prctl, 0, ALL_BITS, numbers(&[PR_SET_NAME, PR_GET_NAME, PR_SET_VMA])),
         (SYS_tgkill, 0, ALL_BITS, vec![std::process::id().into()]),
     ];
+    if role == Role::Vmm {
+        // A vCPU's thread pins itself.
+        calls.push((SYS_sched_setaffinity, 0, ALL_BITS, vec![0]));
+    }
     if role == Role::Server {
         // The process may ask only for its own limits.
         calls.push((SYS_prlimit64, 0, ALL_BITS, vec![0]));

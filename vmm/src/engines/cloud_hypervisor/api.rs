@@ -17,7 +17,7 @@ use super::landlock::Rules;
 use super::snapshot::{self, StandIn};
 use super::upstream::{ROOT, Upstream};
 use super::vm_files::VmFiles;
-use super::{VMM_SOCKET, vm_config};
+use super::{VMM_SOCKET, plugging, vm_config};
 use crate::config::vm_json::{self, items};
 use crate::config::{Author, Checked, Shape, TenantSpec};
 use crate::engines::vfio_user::{Offer, Offers, Shared};
@@ -91,7 +91,7 @@ impl Api {
 
     /// Lets the last response and the last of the logs out, and gives the devices back.
     pub fn finish(&self) {
-        self.files.keep_only(&Value::Null);
+        self.files.finish();
         if let Some(mut offers) = self.offers.try_lock_for(Duration::from_secs(1)) {
             offers.clear();
         }
@@ -100,6 +100,14 @@ impl Api {
     /// Returns whether a client has caused the end of the guest that has just been reported.
     pub fn take_cut(&self) -> bool {
         self.cuts.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |it| it.checked_sub(1)).is_ok()
+    }
+
+    /// Does work for the control socket, between two of the clients' requests.
+    pub fn with_offers<T>(&self, work: impl FnOnce(&mut Offers) -> T) -> T {
+        let mut offers = self.offers.lock();
+        let result = work(&mut offers);
+        self.shared.store(offers.shared.clone());
+        result
     }
 
     pub fn answer<T>(&self, request: Request, respond: impl FnOnce(&Response) -> T) -> T {
@@ -132,8 +140,18 @@ impl Api {
         match (request.method.as_str(), action.as_str()) {
             ("GET", "vm.info") => self.info(offers, &request),
             ("PUT", "vm.create") => self.create(offers, &request),
-            ("PUT", "vm.add-device") => self.add_device(offers, &request),
-            ("PUT", "vm.remove-device") => self.remove_device(offers, &request),
+            ("PUT", "vm.add-device") => {
+                ensure!(
+                    request.files.is_empty(),
+                    "a protected device is given by path, not by descriptor"
+                );
+                plugging::add(self, offers, vm_json::device(&json_object(&request)?)?)
+            }
+            ("PUT", "vm.remove-device") => plugging::remove(
+                self,
+                offers,
+                json_object(&request)?["id"].as_str().unwrap_or_default(),
+            ),
             ("PUT", "vm.restore") => self.restore(request),
             ("PUT", "vm.receive-migration") => {
                 bail!("{action} cannot work: the VM could bring devices that are not protected")
@@ -145,10 +163,10 @@ impl Api {
             }
             ("PUT", "vm.send-migration") if self.files.has_logs() => {
                 bail!(
-                    "{action} cannot work: a console's file stays with this tenant; give that console another mode"
+                    "{action} cannot work: a console's file, or a virtio console on tty, stays with this tenant; give that console another mode, such as off"
                 )
             }
-            ("PUT", "vm.snapshot") if self.files.has_logs() => {
+            ("PUT", "vm.snapshot") if self.files.has_logs() || self.files.has_serial_port() => {
                 let response = self.upstream.forward(&request)?;
                 if response.is_success() {
                     snapshot::name_logs(&json_object(&request)?["destination_url"], &self.files)?;
@@ -180,7 +198,7 @@ impl Api {
     }
 
     /// The tenant with this VM. A policy that the operator has switched to outlasts the earlier VM.
-    fn spec_of(&self, vm: &Value, author: Author) -> anyhow::Result<TenantSpec> {
+    pub fn spec_of(&self, vm: &Value, author: Author) -> anyhow::Result<TenantSpec> {
         let (mut launched, iommu) = (self.launched.lock(), self.shared().iommu.clone());
         if iommu.status().host.switches > 0 {
             launched.policy = Some(iommu.policy());
@@ -189,7 +207,7 @@ impl Api {
     }
 
     /// A VM's request queues are fixed with its first device, so each VM gets an IOMMU of its own.
-    fn fresh_offers(&self, checked: &Checked) -> anyhow::Result<Offers> {
+    pub fn fresh_offers(&self, checked: &Checked) -> anyhow::Result<Offers> {
         Offers::new(&self.folder, checked, self.version.placement(&self.upstream.path), &self.life)
     }
 
@@ -243,6 +261,7 @@ impl Api {
         vm["pvpanic"] = json!(true);
         self.landlock.iter().for_each(|rules| rules.add_to(&mut vm));
         self.files.adopt(spec, &mut vm)?;
+        self.files.adopt_consoles(spec, &mut vm)?;
 
         let mut fresh = self.fresh_offers(&checked)?;
         if checked.shows_iommu() {
@@ -267,59 +286,10 @@ impl Api {
             "that snapshot has assigned devices, which would not be protected"
         );
         self.files.adopt(&spec, &mut vm)?;
+        self.files.adopt_consoles(&spec, &mut vm)?;
         let _links = StandIn::new(&body["source_url"], &vm, &self.folder)?;
         body["source_url"] = format!("file://{}", self.folder.display()).into();
         self.upstream.forward(&Request { body: body.to_string().into(), ..request })
-    }
-
-    fn add_device(&self, offers: &mut Offers, request: &Request) -> anyhow::Result<Response> {
-        ensure!(request.files.is_empty(), "a protected device is given by path, not by descriptor");
-        let device = vm_json::device(&json_object(request)?)?;
-        let mut response = self.upstream.call("GET", "vm.info", None)?;
-        if !response.is_success() {
-            return Ok(response);
-        }
-        let mut info: Value = serde_json::from_slice(&response.body)?;
-        info.get_mut("config").into_iter().for_each(vm_config::hide_kicker);
-        let spec = self.spec_of(&info["config"], Author::Vmm)?;
-        let (mut shape, present) = (Shape::of(&spec)?, vm_config::slots_by_id(&info));
-        shape.check_takes_devices()?;
-        shape.used_slots.extend(present.values());
-        let is_still_there = |offer: &Offer| {
-            offer
-                .named_slot()
-                .map_or(present.contains_key(&offer.id), |slot| shape.used_slots.contains(&slot))
-        };
-        offers.reap(is_still_there);
-        if offers.is_empty() {
-            *offers = self.fresh_offers(&spec.check()?)?;
-        }
-
-        let offered = offers.add(&[device], &shape)?;
-        for (index, offer) in offered.iter().enumerate() {
-            let (action, body) = (format!("vm.add-{}", offer.kind()), vm_config::function(offer));
-            let added = self.upstream.call("PUT", &action, Some(body));
-            if !added.as_ref().is_ok_and(Response::is_success) {
-                offered[index..].iter().for_each(|refused| offers.take_back(refused));
-                offers.reap(is_still_there);
-                return added;
-            }
-            response = added?;
-        }
-        offers.shared.find_devices();
-        Ok(response)
-    }
-
-    fn remove_device(&self, offers: &mut Offers, request: &Request) -> anyhow::Result<Response> {
-        let body = json_object(request)?;
-        let id = body["id"].as_str().unwrap_or_default();
-        let is_iommu = offers.find(id).is_some_and(|offer| offer.device.is_none());
-        ensure!(!is_iommu, "{id} belongs to the IOMMU, which stays for as long as the VM does");
-        let response = self.upstream.forward(request)?;
-        if response.is_success() {
-            offers.retire(id);
-        }
-        Ok(response)
     }
 
     /// Shows the devices and the logs as the client gave them.

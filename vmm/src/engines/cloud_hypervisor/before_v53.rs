@@ -32,7 +32,7 @@ impl Version for BeforeV53 {
 
     /// Joins each list that ringfence adds to into one flag.
     fn adapt(&self, mut arguments: EngineFlags) -> EngineFlags {
-        for list in ["--disk", "--user-device", "--landlock-rules"] {
+        for list in ["--net", "--disk", "--user-device", "--landlock-rules"] {
             let values = arguments.take(list).unwrap_or_default().into_iter();
             // A value with a hyphen would become a flag if it stood alone.
             let (hyphened, plain): (Vec<_>, Vec<_>) =

@@ -22,6 +22,8 @@ const FIX: &str = "set CLOUD_HYPERVISOR, or cloud_hypervisor in /etc/ringfence/h
 
 pub struct Binary {
     pub path: PathBuf,
+    /// As the program says it, such as `53.0`.
+    pub release: String,
     pub version: &'static dyn Version,
 }
 
@@ -56,10 +58,13 @@ fn is_another_program(path: &Path) -> bool {
     path.is_file() && identity(path) != identity("/proc/self/exe".as_ref())
 }
 
-/// The number in `cloud-hypervisor v53.0`.
+/// The numbers in `cloud-hypervisor v53.0`.
+fn release_in(output: &str) -> Option<&str> {
+    Some(output.split_whitespace().nth(1)?.trim_start_matches('v'))
+}
+
 fn major_version(output: &str) -> Option<u32> {
-    let version = output.split_whitespace().nth(1)?.trim_start_matches('v');
-    version.split('.').next()?.parse().ok()
+    release_in(output)?.split('.').next()?.parse().ok()
 }
 
 impl Binary {
@@ -79,12 +84,13 @@ impl Binary {
         // With a second pipe to read, `output` panics if a call fails.
         ask.arg("--version").env(ASKING, "1").stdin(Stdio::null()).stderr(Stdio::null());
         let answer = match ask.output() {
-            Ok(answer) => answer.stdout,
+            Ok(answer) => String::from_utf8_lossy(&answer.stdout).into_owned(),
             Err(error) => bail!("cannot run {name}: {error}; {FIX}"),
         };
-        match major_version(&String::from_utf8_lossy(&answer)) {
-            Some(53..) => Ok(Self { path, version: &Current }),
-            Some(OLDEST..) => Ok(Self { path, version: &BeforeV53 }),
+        let release = release_in(&answer).unwrap_or_default().into();
+        match major_version(&answer) {
+            Some(53..) => Ok(Self { path, release, version: &Current }),
+            Some(OLDEST..) => Ok(Self { path, release, version: &BeforeV53 }),
             Some(old) => bail!("{name} is v{old}, which is too old; install v{OLDEST} or later"),
             None => bail!("{name} is not cloud-hypervisor; {FIX}"),
         }

@@ -66,10 +66,7 @@ impl BootLinks {
             match flag {
                 flag::KERNEL => vm.kernel = Some(link.clone()),
                 flag::INITRAMFS => vm.initramfs = Some(link.clone()),
-                _ => {
-                    vm.engine_flags.take(flag.0);
-                    vm.engine_flags.push_text(flag.0, &link);
-                }
+                _ => vm.firmware = Some(link.clone()),
             }
             links.push(Link { given, link, version });
         }

@@ -26,17 +26,19 @@ pub fn render(
     };
     let its_balloon = spec.balloon.clone().filter(|_| shape.sizing.balloon.is_none());
     let single = [
-        ("--cpus", spec.cpus.clone().map(|cpus| cpus.written)),
+        ("--cpus", spec.cpus_with_affinity()),
         ("--memory", memory),
         ("--balloon", its_balloon.map(|balloon| balloon.written.without(&["unpinned"]))),
+        ("--vsock", spec.vsock.clone()),
         ("--serial", spec.serial.clone()),
         ("--console", consoles::virtio_console(spec)),
     ];
     let single = single.into_iter().filter_map(|(flag, value)| Some((flag, value?)));
     let disks = spec.disks.iter().map(|disk| ("--disk", disk.written.clone()));
+    let nets = spec.net.iter().map(|net| ("--net", net.clone()));
 
     let mut flags = EngineFlags::default();
-    single.chain(disks).for_each(|(flag, value)| flags.push(flag, Some(value)));
+    single.chain(disks).chain(nets).for_each(|(flag, value)| flags.push(flag, Some(value)));
     offers.iter().for_each(|offer| flags.push(&format!("--{}", offer.kind()), Some(offer.keys())));
     flags.append(spec.engine_flags.clone());
     flags.change_values(|flag, keys| match MemorySpec::try_from(keys.clone()) {
@@ -46,6 +48,7 @@ pub fn render(
     // These values are plain text, so they come after the change of keys.
     flags.push_text("--api-socket", api_socket);
     spec.kernel.iter().for_each(|path| flags.push_text("--kernel", path));
+    spec.firmware.iter().for_each(|path| flags.push_text("--firmware", path));
     spec.initramfs.iter().for_each(|path| flags.push_text("--initramfs", path));
     spec.cmdline.iter().for_each(|text| flags.push_text("--cmdline", text));
     flags
@@ -92,7 +95,7 @@ pub fn add_landlock(
     }
     if flags.has("--landlock") {
         // cloud-hypervisor's rules also leave out a tap that exists already, and newer files to boot from.
-        let taps = flags.has("--net").then_some(Path::new("/sys/devices/virtual/net"));
+        let taps = (!spec.net.is_empty()).then_some(Path::new("/sys/devices/virtual/net"));
         for path in taps.into_iter().chain(is_only_client(spec).then_some(folder)) {
             flags.push("--landlock-rules", Some(rule(path, "r")));
         }
@@ -124,7 +127,7 @@ mod tests {
         let zones = "--memory-zone=id=a,size=1G,shared=on id=b,size=2G,shared=on";
         assert_eq!(
             rendered(&vm),
-            format!("--memory=size=0 --firmware f {zones} --net pci_device_id=15")
+            format!("--memory=size=0 --net=pci_device_id=15 {zones} --firmware=f")
         );
         assert_eq!((vm.shape.memory_bytes, &*vm.shape.used_slots), (3 << 30, &[15][..]));
         vm.shape.check_takes_devices().unwrap();

@@ -4,7 +4,6 @@ use std::io::{self, IsTerminal};
 
 use anyhow::Context;
 
-use super::plan::is_only_client;
 use super::vm_files::VmFiles;
 use crate::config::{Flag, KeyValues, SerialMode, TenantSpec, flag};
 use crate::tenant::console::{Outlet, terminal};
@@ -28,19 +27,19 @@ pub fn needs_our_session(spec: &TenantSpec) -> bool {
     may_be_tty && io::stdout().is_terminal() && terminal::may_use_input()
 }
 
-/// False if a client or another console needs cloud-hypervisor's standard input and output.
+/// False if a fleet engine or another console needs cloud-hypervisor's standard input and output.
 fn can_take_serial(spec: &TenantSpec) -> bool {
     let has_keyboard = io::stdin().is_terminal() && terminal::may_use_input();
     let is_needed = has_virtio_console_on_tty(spec) && has_keyboard
         || spec.engine_flags.values(DEBUG_CONSOLE.0).any(|mode| mode.has("tty"));
-    is_only_client(spec) && !is_needed
+    !spec.is_standing_in() && !is_needed
 }
 
 /// Whether what the guest prints on its serial port passes through ringfence.
 pub fn is_serial_heard(spec: &TenantSpec) -> bool {
     match spec.serial_mode() {
         Ok(SerialMode::File(_)) => true,
-        Ok(SerialMode::Null) => is_only_client(spec),
+        Ok(SerialMode::Null) => !spec.is_standing_in(),
         Ok(SerialMode::Off) | Err(_) => false,
         Ok(_) => can_take_serial(spec),
     }
@@ -56,8 +55,10 @@ pub fn take_serial(vm: &mut TenantSpec) -> anyhow::Result<Option<SerialMode>> {
     if mode == SerialMode::Off {
         return Ok(None);
     }
-    vm.console = virtio_console(vm).or(Some(KeyValues::word("tty")));
-    vm.serial = Some(KeyValues::word("tty"));
+    if vm.boots_a_guest() {
+        vm.console = virtio_console(vm).or(Some(KeyValues::word("tty")));
+        vm.serial = Some(KeyValues::word("tty"));
+    }
     Ok(Some(mode))
 }
 
@@ -67,12 +68,15 @@ pub fn pipe_the_rest(
     is_serial_taken: bool,
     files: &VmFiles,
 ) -> anyhow::Result<()> {
+    if !vm.boots_a_guest() {
+        return Ok(());
+    }
     if is_serial_taken && has_virtio_console_on_tty(vm) {
         let pipe = files.add_log("".as_ref(), Outlet::Tty, false)?;
         vm.console =
             Some(virtio_console(vm).unwrap_or_default().without(&["tty"]).with("file", &pipe));
     }
-    if is_only_client(vm) && vm.serial_mode() == Ok(SerialMode::Null) {
+    if !vm.is_standing_in() && vm.serial_mode() == Ok(SerialMode::Null) {
         let pipe = files.add_log("".as_ref(), Outlet::Nowhere, true)?;
         vm.serial = Some(KeyValues::default().with("file", &pipe));
     }

@@ -11,9 +11,12 @@ use ringfence_backend::iommu::Iommu;
 use super::api::Api;
 use super::boot_links::BootLinks;
 use super::monitor::Happening;
+use super::plugging;
 use super::process::Process;
 use super::vmm_log::Fatal;
+use crate::config::DeviceSpec;
 use crate::config::vm_json::items;
+use crate::process::installed::Installed;
 use crate::tenant::GuestControl;
 use crate::tenant::life::GuestState;
 
@@ -30,6 +33,8 @@ pub enum AtPowerOff {
 
 pub struct Control {
     pub process: Process,
+    pub release: String,
+    pub program: Installed,
     pub api: Arc<Api>,
     pub at_power_off: AtPowerOff,
     pub boot_links: Option<BootLinks>,
@@ -127,6 +132,22 @@ impl GuestControl for Control {
 
     fn iommu(&self) -> Arc<Iommu> {
         self.api.shared().iommu.clone()
+    }
+
+    fn vmm_version(&self) -> Option<String> {
+        Some(self.release.clone())
+    }
+
+    fn is_vmm_replaced(&self) -> bool {
+        self.program.is_replaced()
+    }
+
+    fn add_device(&self, device: DeviceSpec) -> anyhow::Result<()> {
+        self.api.with_offers(|offers| plugging::add(&self.api, offers, device))?.into_result()
+    }
+
+    fn remove_device(&self, name: &str) -> anyhow::Result<String> {
+        self.api.with_offers(|offers| plugging::remove_by_name(&self.api, offers, name))
     }
 
     fn full_disks(&self) -> Vec<PathBuf> {

@@ -52,6 +52,16 @@ fn body_length(headers: &[Header]) -> anyhow::Result<usize> {
 }
 
 impl Response {
+    /// Fails with cloud-hypervisor's reason.
+    pub fn into_result(self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.is_success(),
+            "cloud-hypervisor says: {}",
+            String::from_utf8_lossy(&self.body)
+        );
+        Ok(())
+    }
+
     pub fn is_success(&self) -> bool {
         (200..300).contains(&self.code)
     }

@@ -15,6 +15,7 @@ use super::disks::{Disk, PASSED_KEYS, ToServe, check_pmem_is_free};
 use super::monitor::{self, Monitor};
 use super::pipes::Source;
 use super::plan::is_only_client;
+use super::serial_port::SerialPort;
 use super::served_disk::ServedDisk;
 use super::vm_files::VmFiles;
 use crate::config::SerialMode;
@@ -26,6 +27,7 @@ use crate::tenant::console::{Attached, Console, ConsoleLog, Outlet};
 /// cloud-hypervisor's serial port loses nothing, and takes input, only on its standard input and
 /// output. So those are ours, and we serve `--serial` as the embedded engine does.
 struct TakenSerial {
+    mode: SerialMode,
     outlet: Outlet,
     input: File,
     output: File,
@@ -107,15 +109,16 @@ impl NamedFiles {
         if let Some(mode) = consoles::take_serial(vm)? {
             let outlet = Outlet::open(&mode, own_files)?;
             if let (Outlet::Log(ConsoleLog { is_new: true, .. }), SerialMode::File(path)) =
-                (&outlet, mode)
+                (&outlet, &mode)
             {
-                self.made.push(path);
+                self.made.push(path.clone());
             }
             let (terminal, (reader, writer)) =
                 (Pty::open().context("cannot make a terminal")?, pipe_with(PipeFlags::CLOEXEC)?);
             fcntl_setfl(&reader, OFlags::NONBLOCK)?;
             self.stdio = Some([terminal.theirs, writer.into()]);
-            self.serial = Some(TakenSerial { outlet, input: terminal.ours, output: reader.into() });
+            self.serial =
+                Some(TakenSerial { mode, outlet, input: terminal.ours, output: reader.into() });
         }
         for (flag, path) in consoles::logs(vm) {
             let log = ConsoleLog::open(path.as_ref(), own_files).context(flag)?;
@@ -152,19 +155,23 @@ impl NamedFiles {
                 }
             }
         }
-        let files = VmFiles::new(folder, theirs, served, console.clone());
+        let attach = |TakenSerial { mode, outlet, input, output }| {
+            console.connect_keyboard(move |keys| write_patiently(&input, keys))?;
+            let attached = outlet.attach(console)?;
+            let port =
+                Arc::new(SerialPort::new(console.clone(), vm.boots_a_guest().then_some(&mode)));
+            let printing = port.clone();
+            let source: Source = (output, Box::new(move |bytes| printing.print(bytes)));
+            io::Result::Ok((port, (source, attached)))
+        };
+        let (port, serial) = self.serial.map(attach).transpose().context(flag::SERIAL)?.unzip();
+        let files =
+            VmFiles::new(folder, theirs, served, console.clone(), port, !vm.is_standing_in());
         for (flag, path, log) in self.logs {
             let pipe = files.add_log(path.as_ref(), Outlet::Log(log), flag == flag::SERIAL)?;
             consoles::replace_log(vm, flag, &pipe);
         }
-        consoles::pipe_the_rest(vm, self.serial.is_some(), &files)?;
-        let attach = |TakenSerial { outlet, input, output }| {
-            console.connect_keyboard(move |keys| write_patiently(&input, keys))?;
-            let printing = console.clone();
-            let source: Source = (output, Box::new(move |bytes| printing.print(bytes)));
-            io::Result::Ok((source, outlet.attach(console)?))
-        };
-        let serial = self.serial.map(attach).transpose().context(flag::SERIAL)?;
+        consoles::pipe_the_rest(vm, serial.is_some(), &files)?;
         Ok(HandedOver { files, monitor: Monitor::new(self.callers_monitor)?, serial })
     }
 }

@@ -17,12 +17,13 @@ use super::proxy::ApiSocket;
 use super::{
     CloudHypervisor, VMM_SOCKET, cgroup, command_line, consoles, holding, monitor, vmm_log,
 };
-use crate::config::{Checked, SerialMode, TenantSpec};
+use crate::config::{Checked, SerialMode, TenantSpec, flag};
 use crate::confine::sandbox::{Files, confine_server, has_landlock};
 use crate::engines::boot_files::{Opener, open_boot_file};
 use crate::engines::vfio_user::Offers;
 use crate::engines::{Engine, EnginePlan, Site};
-use crate::process::logging;
+use crate::process::installed::Installed;
+use crate::process::{logging, socket};
 
 pub struct Plan {
     binary: Binary,
@@ -93,12 +94,16 @@ impl EnginePlan for Plan {
     }
 
     fn build<'a>(self: Box<Self>, site: Site<'a>) -> anyhow::Result<Box<dyn Engine + 'a>> {
-        let (Self { binary: Binary { path, version }, checked }, life) = (*self, site.life);
+        let (Self { binary: Binary { path, release, version }, checked }, life) =
+            (*self, site.life);
         let (spec, shape) = (&checked.spec, &checked.shape);
         let folder = site.folder.context("the tenant has no folder")?;
         // The VM as cloud-hypervisor gets it, with links, pipes and sockets in the places of its files.
         let mut vm = spec.clone();
 
+        // cloud-hypervisor refuses the socket that a killed predecessor has left.
+        let vsock = spec.vsock.as_ref().and_then(|vsock| vsock.text("socket"));
+        vsock.map_or(Ok(()), |path| socket::remove_if_stale(path.as_ref())).context(flag::VSOCK)?;
         let shim = Caller::shim(spec).context("cannot watch the pod's shim")?;
         let opener = is_only_client(spec).then(|| Opener::start(spec.boot_files())).transpose()?;
         let boot_links = opener.map(|it| BootLinks::make(&mut vm, &folder.0, it)).transpose()?;
@@ -141,7 +146,16 @@ impl EnginePlan for Plan {
         *api.follower.lock() = follower;
         holding::start(api.clone()).context("cannot watch the disks' room")?;
         let failure = Default::default();
-        let control = Arc::new(Control { process, api, at_power_off, boot_links, fatal, failure });
+        let control = Arc::new(Control {
+            process,
+            release,
+            program: Installed::at(path),
+            api,
+            at_power_off,
+            boot_links,
+            fatal,
+            failure,
+        });
         let ((serial, _serial), following) = (serial.unzip(), control.clone());
         let follow =
             move |bytes: &[u8]| monitor.read(bytes).into_iter().for_each(|it| following.follow(it));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde_json::Value;
 
 use super::http::{Request, Response, Stream};
@@ -63,10 +63,7 @@ impl Upstream {
 
     /// Makes a call without a body, and fails with cloud-hypervisor's reason.
     pub fn carry_out(&self, action: &str) -> anyhow::Result<()> {
-        let response = self.call("PUT", action, None)?;
-        let reason = String::from_utf8_lossy(&response.body);
-        ensure!(response.is_success(), "cloud-hypervisor says: {reason}");
-        Ok(())
+        self.call("PUT", action, None)?.into_result()
     }
 
     pub fn has_guest(&self) -> bool {

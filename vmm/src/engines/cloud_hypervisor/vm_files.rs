@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fs, mem};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::disks::{Disk, check_pmem_is_free};
 use super::log_pipe::LogPipe;
+use super::serial_port::SerialPort;
 use super::served_disk::ServedDisk;
 use crate::config::TenantSpec;
 use crate::config::vm_json::items;
@@ -22,6 +23,10 @@ const CONSOLES: [&str; 3] = ["serial", "console", "debug_console"];
 pub struct VmFiles {
     folder: PathBuf,
     console: Arc<Console>,
+    /// `None` unless ringfence has cloud-hypervisor's standard input and output.
+    serial_port: Option<Arc<SerialPort>>,
+    /// False for a fleet engine, whose serial port stays as that has asked.
+    hears_serial: bool,
     pipes_ever: AtomicU32,
     disks: Mutex<Vec<Disk>>,
     pub served: Vec<Arc<ServedDisk>>,
@@ -37,9 +42,21 @@ impl VmFiles {
         disks: Vec<Disk>,
         served: Vec<Arc<ServedDisk>>,
         console: Arc<Console>,
+        serial_port: Option<Arc<SerialPort>>,
+        hears_serial: bool,
     ) -> Self {
         let (pipes_ever, logs, made) = Default::default();
-        Self { folder: folder.into(), console, pipes_ever, disks: disks.into(), served, logs, made }
+        Self {
+            folder: folder.into(),
+            console,
+            serial_port,
+            hears_serial,
+            pipes_ever,
+            disks: disks.into(),
+            served,
+            logs,
+            made,
+        }
     }
 
     /// Returns the pipe that cloud-hypervisor is to write to.
@@ -52,8 +69,7 @@ impl VmFiles {
         Ok(pipe.to_string_lossy().into())
     }
 
-    /// Checks the disks and logs of a `VmConfig`, which `spec` describes. In `vm`, it completes the
-    /// disks, and puts pipes in the places of the logs.
+    /// Checks the disks of a `VmConfig`, which `spec` describes, and completes them in `vm`.
     pub fn adopt(&self, spec: &TenantSpec, vm: &mut Value) -> anyhow::Result<()> {
         for (index, disk) in spec.disks.iter().enumerate() {
             let Some(mut disk) = Disk::open(disk)? else { continue };
@@ -63,28 +79,64 @@ impl VmFiles {
             }
             self.disks.lock().push(disk);
         }
-        check_pmem_is_free(spec)?;
-        let own = spec.own_files();
+        check_pmem_is_free(spec)
+    }
+
+    /// Puts the serial port or a pipe in the place of each console whose output ringfence has to see.
+    pub fn adopt_consoles(&self, spec: &TenantSpec, vm: &mut Value) -> anyhow::Result<()> {
         for key in CONSOLES {
-            if let Some(path) = vm[key]["file"].as_str().filter(|_| vm[key]["mode"] == "File") {
-                let log = ConsoleLog::open(path.as_ref(), &own)?;
-                self.made.lock().extend(log.is_new.then(|| path.into()));
-                vm[key]["file"] =
-                    self.add_log(path.as_ref(), Outlet::Log(log), key == "serial")?.into();
+            let (is_serial, path) =
+                (key == "serial", vm[key]["file"].as_str().unwrap_or_default().to_owned());
+            let default = match key {
+                "serial" => "Null",
+                "console" => "Tty",
+                _ => "Off",
+            };
+            let (outlet, path) = match vm[key]["mode"].as_str().unwrap_or(default) {
+                "File" if !path.is_empty() => {
+                    let log = ConsoleLog::open(path.as_ref(), &spec.own_files())?;
+                    self.made.lock().extend(log.is_new.then(|| path.clone().into()));
+                    (Outlet::Log(log), &*path)
+                }
+                "Tty" if self.has_serial_port() => (Outlet::Tty, ""),
+                "Null" if is_serial && self.hears_serial => (Outlet::Nowhere, ""),
+                _ => continue,
+            };
+            ensure!(vm[key].is_object() || vm[key].is_null(), "{key} must be a JSON object");
+            match self.serial_port.as_ref().filter(|port| is_serial && !port.is_taken()) {
+                Some(port) => port.take(&mut vm[key], outlet)?,
+                None => {
+                    vm[key]["file"] = self.add_log(path.as_ref(), outlet, is_serial)?.into();
+                    vm[key]["mode"] = "File".into();
+                }
             }
         }
         Ok(())
     }
 
-    /// Puts the logs back in the pipes' places.
+    /// Puts the consoles back as the client knows them.
     pub fn name_logs(&self, vm: &mut Value) {
+        self.serial_port.iter().for_each(|port| port.show(&mut vm["serial"]));
         for log in self.logs.lock().iter() {
             for key in CONSOLES {
-                if names(&vm[key]["file"], &log.pipe.0) {
-                    vm[key]["file"] = log.log.to_string_lossy().into();
+                if !names(&vm[key]["file"], &log.pipe.0) {
+                    continue;
                 }
+                (vm[key]["mode"], vm[key]["file"]) = match (log.log.to_string_lossy(), key) {
+                    (path, _) if !path.is_empty() => ("File".into(), path.into()),
+                    (_, "serial") => ("Null".into(), Value::Null),
+                    _ => ("Tty".into(), Value::Null),
+                };
             }
         }
+    }
+
+    pub fn has_serial_port(&self) -> bool {
+        self.serial_port.is_some()
+    }
+
+    fn serial_log(&self) -> Option<String> {
+        self.serial_port.as_ref()?.log()
     }
 
     pub fn has_disks(&self) -> bool {
@@ -92,7 +144,13 @@ impl VmFiles {
     }
 
     pub fn has_logs(&self) -> bool {
-        !self.logs.lock().is_empty()
+        !self.logs.lock().is_empty() || self.serial_log().is_some()
+    }
+
+    /// Lets go of everything, at the tenant's end.
+    pub fn finish(&self) {
+        self.keep_only(&Value::Null);
+        self.serial_port.iter().for_each(|port| port.finish());
     }
 
     /// Lets go of all that this `VmConfig` does not have, and removes logs that were made in vain.
@@ -102,10 +160,13 @@ impl VmFiles {
             let index = wanted.iter().position(|path| names(path, &disk.path));
             index.map(|index| wanted.swap_remove(index)).is_some()
         });
+        self.serial_port.iter().for_each(|port| port.keep_only(&vm["serial"]));
         let mut logs = self.logs.lock();
         logs.retain(|log| CONSOLES.iter().any(|key| names(&vm[key]["file"], &log.pipe.0)));
         for path in mem::take(&mut *self.made.lock()) {
-            if logs.iter().all(|log| log.log != path) {
+            if logs.iter().all(|log| log.log != path)
+                && self.serial_log().is_none_or(|it| path != Path::new(&it))
+            {
                 // The file is empty, so no harm is done if it stays.
                 let _ = fs::remove_file(path);
             }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail};
 use ringfence_policies::PAGE_SIZE;
 use ringfence_policies::options::{OptionError, Result, format_size};
 
@@ -42,10 +42,9 @@ pub enum DiskSource {
 
 impl Config {
     pub fn of(spec: &TenantSpec) -> anyhow::Result<Self> {
-        ensure!(
-            spec.api_socket.is_none(),
-            "the embedded engine has no --api-socket; add --engine cloud-hypervisor"
-        );
+        if let Some(flag) = spec.key_of_cloud_hypervisor() {
+            bail!("the embedded engine has no {flag}; use --engine cloud-hypervisor");
+        }
         let disks = spec.disks.iter().map(|disk| disk_source(disk).map(|it| (it, disk.slot)));
         let disks = disks.collect::<Result<_>>().context(flag::DISK)?;
         let memory = spec.memory.clone().unwrap_or_default();
@@ -82,7 +81,7 @@ fn require(written: &KeyValues, key: &str, is_fit: bool, wanted: &str) -> Result
 }
 
 fn vcpus(CpuSpec { boot, max, written }: &CpuSpec) -> Result<u8> {
-    refuse_other_keys(written, &["boot", "max"])?;
+    refuse_other_keys(written, &["boot", "max", "affinity"])?;
     require(written, "boot", *boot <= MAX_VCPUS, &format!("a whole number from 1 to {MAX_VCPUS}"))?;
     (max == boot).then_some(*boot as u8).ok_or(OptionError::new(
         "the embedded engine cannot add vCPUs; make max= equal boot=, or use --engine cloud-hypervisor",

@@ -16,6 +16,7 @@ use super::pci::{PciRoot, Windows};
 use super::vcpu::Vcpus;
 use super::vm::{self, MemorySlot, Vm};
 use super::{Embedded, devices, layout};
+use crate::config::Pinning;
 
 /// A machine with its kernel loaded, whose vCPUs have not run yet.
 pub struct Machine {
@@ -109,8 +110,8 @@ impl Machine {
         Ok(Self { vcpus, vm, halt: halt.clone(), parts })
     }
 
-    pub fn start(self) -> anyhow::Result<RunningMachine> {
-        let vcpus = Vcpus::start(self.vcpus, &self.vm, &self.halt);
+    pub fn start(self, pinning: &Pinning) -> anyhow::Result<RunningMachine> {
+        let vcpus = Vcpus::start(self.vcpus, &self.vm, &self.halt, pinning);
         Ok(RunningMachine {
             vcpus: vcpus.context("cannot start the vCPU threads")?,
             _parts: self.parts,

@@ -15,7 +15,7 @@ use ringfence_backend::ram::GuestRam;
 use ringfence_backend::virtio::VirtioPci;
 
 use crate::config::slots::{PciAddress, Slots};
-use crate::config::{SerialMode, flag};
+use crate::config::{Pinning, SerialMode, flag};
 use crate::confine::sandbox::{Role, restrict_calls};
 use crate::engines::Engine;
 use crate::engines::boot_files::Opener;
@@ -60,6 +60,7 @@ const HOLD_PAUSE: Duration = Duration::from_millis(100);
 
 struct Embedded {
     is_sandboxed: bool,
+    pinning: Pinning,
     kvm: Kvm,
     life: Arc<Life>,
     serial: Option<Arc<SerialPort>>,
@@ -146,6 +147,7 @@ impl Embedded {
         let is_sandboxed = !spec.no_sandbox;
         Ok(Self {
             is_sandboxed,
+            pinning: checked.pinning,
             kvm,
             life,
             serial,
@@ -165,7 +167,7 @@ impl Embedded {
                 guest_warn!("the guest boots its earlier kernel and initramfs: {error:#}");
             });
         }
-        let (machine, halt) = (Machine::build(self)?.start()?, &self.control.halt);
+        let (machine, halt) = (Machine::build(self)?.start(&self.pinning)?, &self.control.halt);
         self.life.note_boot();
         while !halt.wait_for(HOLD_PAUSE) {
             match (self.life.holds_guest(), halt.is_holding()) {

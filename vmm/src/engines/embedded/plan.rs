@@ -28,7 +28,10 @@ impl Plan {
     pub fn new(spec: TenantSpec) -> anyhow::Result<Self> {
         let (config, serial) = (Config::of(&spec)?, spec.serial_mode().context(flag::SERIAL)?);
         let boot = BootConfig {
-            kernel: spec.kernel.clone().context("there is nothing to boot; give --kernel")?,
+            kernel: spec
+                .kernel
+                .clone()
+                .context("there is nothing to boot; give --kernel or --firmware")?,
             initramfs: spec.initramfs.clone(),
             cmdline: spec.cmdline.clone().unwrap_or_default(),
         };

@@ -12,6 +12,8 @@ use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::halt::{Halt, Reason};
 use super::vm::Vm;
+use crate::config::Pinning;
+use crate::host::numa;
 
 /// The threads, which stop when this is dropped.
 pub struct Vcpus {
@@ -23,12 +25,21 @@ pub struct Vcpus {
 extern "C" fn on_kick(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
 
 impl Vcpus {
-    pub fn start(vcpus: Vec<VcpuFd>, vm: &Arc<Vm>, halt: &Arc<Halt>) -> io::Result<Self> {
+    pub fn start(
+        vcpus: Vec<VcpuFd>,
+        vm: &Arc<Vm>,
+        halt: &Arc<Halt>,
+        pinning: &Pinning,
+    ) -> io::Result<Self> {
         register_signal_handler(SIGRTMIN(), on_kick)?;
         let mut started = Self { threads: Vec::new(), halt: halt.clone() };
         for (id, mut vcpu) in vcpus.into_iter().enumerate() {
             let (vm, halt) = (vm.clone(), halt.clone());
+            let cpus = pinning.get(&(id as u32)).cloned();
             let run = move || {
+                if let Some(Err(error)) = cpus.as_ref().map(numa::run_on) {
+                    log::warn!("vCPU {id} is not pinned, because its CPUs have gone: {error}");
+                }
                 while !halt.is_requested() {
                     if halt.is_holding() {
                         halt.stand_still();

@@ -73,6 +73,10 @@ impl Offer {
             .fold(keys, |it, slot| it.with("pci_device_id", &slot.to_string()))
     }
 
+    pub fn host_address(&self) -> Option<String> {
+        Some(self.device.as_ref()?.canonicalize().ok()?.file_name()?.to_str()?.into())
+    }
+
     pub fn named_slot(&self) -> Option<u8> {
         self.names_slot.then_some(self.slot)
     }
@@ -129,7 +133,12 @@ impl Offers {
     }
 
     pub fn has_devices(&self) -> bool {
-        self.offered.iter().chain(&self.leaving).any(|(offer, _)| offer.device.is_some())
+        self.all().any(|offer| offer.device.is_some())
+    }
+
+    /// The functions that are offered, and then those that are leaving.
+    pub fn all(&self) -> impl Iterator<Item = &Offer> {
+        self.offered.iter().chain(&self.leaving).map(|(offer, _)| offer)
     }
 
     pub fn find(&self, id: &str) -> Option<&Offer> {
@@ -150,7 +159,7 @@ impl Offers {
             stale_data::FIX
         );
         let mut slots = Slots::reserving(specs.iter().filter_map(|spec| spec.slot))?;
-        let ours = self.offered.iter().chain(&self.leaving).map(|(offer, _)| offer.slot);
+        let ours = self.all().map(|offer| offer.slot);
         for slot in ours.chain(used_slots.iter().copied()) {
             let wanted = specs.iter().any(|spec| spec.slot == Some(slot));
             ensure!(!wanted, "pci_device_id={slot} is taken; choose another");
@@ -265,7 +274,7 @@ impl Offers {
 
 impl Drop for Offers {
     fn drop(&mut self) {
-        for (offer, _) in self.offered.iter().chain(&self.leaving) {
+        for offer in self.all() {
             devices::withdraw(&self.shared.iommu, PciAddress::new(offer.slot, 0));
         }
     }

@@ -1,0 +1,160 @@
+//! What a tenant leaves beside its socket, so that `status`, `logs` and `wait` can answer after its end.
+//! The files follow the tenant while it runs, because a killed one has no time to write them.
+
+use std::cmp::Reverse;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::PathBuf;
+
+use ringfence_backend::iommu::status::Protection;
+
+use super::console::Spool;
+use super::life::GuestState;
+use super::status::{End, TenantStatus};
+use crate::process::{Socket, TenantName, socket};
+
+const STATUS: &str = ".last-status";
+const CONSOLE: &str = ".last-console";
+/// The files are in memory, and a CI host never uses a name twice. So only the latest tenants' stay.
+const MOST_KEPT: usize = 100;
+/// A tenant with a user of its own could write anything.
+const MOST_READ: u64 = 2 << 20;
+
+pub struct LastWords {
+    name: TenantName,
+    status: File,
+    console: File,
+    /// The end of the console's output when it was last saved, and `None` before that.
+    saved_to: Option<u64>,
+}
+
+fn path_of(name: &TenantName, suffix: &str) -> PathBuf {
+    socket::folder().join(format!("{name}{suffix}"))
+}
+
+fn forget(name: &TenantName) {
+    // A file that stays is replaced by the next launch.
+    [STATUS, CONSOLE].iter().for_each(|suffix| _ = fs::remove_file(path_of(name, suffix)));
+}
+
+fn forget_the_oldest() {
+    let mut names = socket::names_with(STATUS).unwrap_or_default();
+    if names.len() > MOST_KEPT {
+        names.retain(|name| !socket::is_running(name));
+        names.sort_by_cached_key(|name| {
+            Reverse(path_of(name, STATUS).metadata().and_then(|it| it.modified()).ok())
+        });
+        names.iter().skip(MOST_KEPT).for_each(forget);
+    }
+}
+
+fn replace(file: &File, bytes: &[u8]) -> io::Result<()> {
+    file.write_all_at(bytes, 0).and_then(|()| file.set_len(bytes.len() as u64))
+}
+
+/// Keeps what is still true of a tenant that has ended.
+fn after_end(mut status: TenantStatus, end: End) -> TenantStatus {
+    let Protection {
+        requested_policy,
+        limits,
+        faults,
+        rejections,
+        host,
+        limits_hit,
+        frontend_version,
+        ..
+    } = status.protection;
+    status.protection = Protection {
+        requested_policy,
+        limits,
+        faults,
+        rejections,
+        host,
+        limits_hit,
+        frontend_version,
+        ..Default::default()
+    };
+    status.life.guest_state = GuestState::Off;
+    let (
+        host_memory,
+        numa,
+        per_second,
+        exits_per_second,
+        stopping,
+        full_disks,
+        trial,
+        serial_pty,
+        needs_restart,
+    ) = Default::default();
+    TenantStatus {
+        ended: Some(end),
+        host_memory,
+        numa,
+        per_second,
+        exits_per_second,
+        stopping,
+        full_disks,
+        trial,
+        serial_pty,
+        needs_restart,
+        ..status
+    }
+}
+
+impl LastWords {
+    /// Forgets the last tenant of this name. Whoever may use the socket may read the new files.
+    pub fn begin(name: &TenantName, socket: &Socket) -> io::Result<Self> {
+        forget(name);
+        forget_the_oldest();
+        let of_socket = socket.path.metadata()?;
+        let create = |suffix| {
+            let file = File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(path_of(name, suffix))?;
+            fchown(&file, Some(of_socket.uid()), None)?;
+            file.set_permissions(Permissions::from_mode(of_socket.mode() & 0o640)).map(|()| file)
+        };
+        let files = create(STATUS).and_then(|status| Ok((status, create(CONSOLE)?)));
+        let (status, console) = files.inspect_err(|_| forget(name))?;
+        Ok(Self { name: name.clone(), status, console, saved_to: None })
+    }
+
+    pub fn save_console(&mut self, output: &Spool) -> io::Result<()> {
+        match self.saved_to.replace(output.end()) == self.saved_to {
+            true => Ok(()),
+            false => replace(&self.console, &output.read(0, usize::MAX).0),
+        }
+    }
+
+    pub fn save_status(&self, status: TenantStatus, end: End) -> io::Result<()> {
+        replace(&self.status, &serde_json::to_vec(&after_end(status, end))?)
+    }
+}
+
+impl Drop for LastWords {
+    /// A launch that is refused leaves nothing.
+    fn drop(&mut self) {
+        if self.saved_to.is_none() {
+            forget(&self.name);
+        }
+    }
+}
+
+fn read(name: &TenantName, suffix: &str) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path_of(name, suffix)).ok()?.take(MOST_READ).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+/// Call it only for a tenant that does not run.
+pub fn status_of(name: &TenantName) -> Option<TenantStatus> {
+    serde_json::Deserializer::from_slice(&read(name, STATUS)?).into_iter().next()?.ok()
+}
+
+/// Call it only for a tenant that does not run.
+pub fn console_of(name: &TenantName) -> Option<Vec<u8>> {
+    status_of(name).and(read(name, CONSOLE))
+}
