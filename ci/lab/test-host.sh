@@ -27,7 +27,7 @@ narrow)
     )
     # Two NUMA nodes. The second has the last CPU, and a PCI root with an edu device.
     # shellcheck disable=SC2054 # the commas are QEMU's
-    devices+=(
+    last_devices+=(
         -object memory-backend-ram,id=near,size=3G -numa node,nodeid=0,cpus=0-1,memdev=near
         -object memory-backend-ram,id=far,size=2G -numa node,nodeid=1,cpus=2,memdev=far
         -device pxb-pcie,id=far_root,bus_nr=0x80,numa_node=1,bus=pcie.0,addr=d

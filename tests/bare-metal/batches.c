@@ -24,7 +24,7 @@ static bool ends_with(int status, uint8_t done)
 
 int main(void)
 {
-	struct ringfence_hello hello = { RINGFENCE_T_HELLO, RINGFENCE_VERSION, ~0U, 0 };
+	struct ringfence_hello hello = { RINGFENCE_T_HELLO, RINGFENCE_VERSION, ~0U, 0, "" };
 	const struct ringfence_policy *policy = (void *)iommu_reply;
 	uint32_t edu = edu_open(0);
 

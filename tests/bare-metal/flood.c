@@ -21,7 +21,7 @@ static void map_until_refused(uint32_t pages_each)
 
 int main(void)
 {
-	struct ringfence_hello hello = { RINGFENCE_T_HELLO, RINGFENCE_VERSION, ~0U, 0 };
+	struct ringfence_hello hello = { RINGFENCE_T_HELLO, RINGFENCE_VERSION, ~0U, 0, "" };
 	uint32_t edu = edu_open(0);
 
 	for (unsigned int round = 0;; round++) {

@@ -1,6 +1,6 @@
 //! `--device pf=`: which VF a launch takes, and how it goes back.
 
-use ringfence_lab::host::{self, IGB, IGB_VF};
+use ringfence_lab::host::{self, IGB};
 use ringfence_lab::{Launch, Process, Status, assert_becomes};
 use serde_json::{Value, json};
 
@@ -90,14 +90,15 @@ mod long {
     #[test]
     fn a_vf_that_somebody_else_has_or_needs_is_never_taken() {
         let _functions = host::make_virtual_functions(4);
-        let [aside, routed, opened] = [IGB_VF, "0000:00:13.2", "0000:00:13.4"];
+        // The lab has put all four on vfio-pci. The first stays there unused.
+        let [routed, opened] = ["0000:00:13.2", "0000:00:13.4"];
         let _host_uses = host::change(
             &format!(
-                "modprobe igbvf; ringfence device release {aside} {routed}; ringfence device bind {aside}
+                "modprobe igbvf; ringfence device release {routed} 0000:00:13.6
                 link=$(ls {}/net); ip link set $link up; ip addr add 192.0.2.1/24 dev $link",
                 host::sysfs(routed)
             ),
-            &format!("ringfence device release {aside}; rmmod igbvf"),
+            "rmmod igbvf",
         );
         let by_address = Launch::idle().device(opened);
         let _other = by_address.spawn_in_background();

@@ -84,9 +84,9 @@ mod long {
         let command = guide.block(0).lines().next().unwrap().to_owned();
         let (_tenant, guest) = launch(&guide, &file, &command);
         guest.log_in("ringfence igbvf");
-        Nic::up(&guest, IGB_VF).have_peer_ping(true);
+        Nic::up(&guest, IGB_VF);
+        guest.sh("(socat -u /dev/zero TCP:10.0.0.1:9 &)");
         guide.replace(&command, "").run(0);
-        Nic::up(&guest, IGB_VF).have_peer_ping(false);
         assert_eq!(guest.status().text("policy_in_force"), Some("recycle"));
         assert!(host::sh("cat /tmp/guide/t1.toml").contains("policy = \"recycle\""));
     }

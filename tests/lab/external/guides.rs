@@ -10,7 +10,7 @@ const MANAGEMENT: &str = include_str!("../../../docs/management-nic.md");
 /// The host's root is read-only, and a tenant's user has to be made and noted.
 fn allow_own_users() -> host::Changed {
     host::change(
-        "cp -a /etc /tmp/etc; mount --bind /tmp/etc /etc; mount -t tmpfs lib /var/lib; mkdir -p /run/ringfence",
+        "modprobe tun; cp -a /etc /tmp/etc; mount --bind /tmp/etc /etc; mount -t tmpfs lib /var/lib; mkdir -p /run/ringfence",
         "umount /etc /var/lib; rm -r /tmp/etc; ip link delete mgmt-t1 2>/dev/null || true",
     )
 }
@@ -19,6 +19,7 @@ fn allow_own_users() -> host::Changed {
 fn one_tenant_has_a_vf_a_management_nic_a_vsock_an_api_and_its_console() {
     let (_igb, _users) = (host::give_igb_to_the_host(), allow_own_users());
     let guide = Guide::new(MANAGEMENT)
+        .replace(",mask=", ",mtu=1400,mask=")
         .replace("ch-remote", "/lab/external/ch-remote")
         .replace("ping -c", "busybox ping -w 60 -c");
     host::sh("chmod 755 /tmp/guide");
@@ -28,6 +29,7 @@ fn one_tenant_has_a_vf_a_management_nic_a_vsock_an_api_and_its_console() {
         guest.log_in("ringfence virtio_net");
         guest.sh("ip addr add 192.168.77.2/24 dev eth0 && ip link set eth0 up && modprobe igbvf");
         assert_eq!(guest.sh("cat /sys/class/net/eth0/address"), "02:00:00:00:01:01");
+        assert_eq!(guest.number("cat /sys/class/net/eth0/mtu"), 1400);
         assert!(guide.run(2).contains("/run/ringfence/t1.d/vsock"));
         guest.sh("grep -qx 0x0013 /sys/bus/virtio/devices/*/device");
         Nic::up(&guest, IGB_VF).assert_carries_data();
@@ -47,8 +49,10 @@ fn devices_come_and_go_without_an_api_socket() {
     let (_igb, _users) = (host::give_igb_to_the_host(), allow_own_users());
     let guide = Guide::new(include_str!("../../../docs/hot-plug.md"));
     let launch = Launch::by_default().set("--name", "t1").set("--engine", "cloud-hypervisor");
-    let guest =
-        launch.with("--disk", "/tmp/guide/root.img").flag("--own-user").boot("ringfence igbvf edu");
+    let guest = launch
+        .with("--disk", "/tmp/guide/root.img")
+        .flag("--own-user")
+        .boot_under(&["prlimit", "--memlock=unlimited"], "ringfence igbvf edu");
     for _ in 0..2 {
         assert_eq!(guide.run(0), format!("t1 has {IGB_VF}"));
         Nic::up(&guest, IGB_VF).assert_carries_data();
@@ -67,7 +71,7 @@ fn devices_come_and_go_without_an_api_socket() {
     guest.sh(&format!("until [ -e {}/driver ]; do sleep 0.2; done", guest.sysfs(EDU)));
     let edu = Edu::of(&guest, EDU);
     assert_eq!(edu.reaches_a_buffer_and_beyond(edu.alloc(1)), [true, false]);
-    assert!(has_access(EDU));
+    assert!(!has_access(EDU) && host::sh("getfacl -p /tmp/guide/root.img").contains("rf-t1"));
     let neighbour = Launch::idle().device(E1000E).set("--engine", "embedded");
     let _neighbour = neighbour.spawn_in_background();
     for (line, cause) in [

@@ -53,13 +53,10 @@ fn manages_access(name: &TenantName) -> bool {
     socket::has_own_user(name) && geteuid().is_root()
 }
 
-/// Undoes what was done on the host for a device that the tenant does not have.
-fn take_back(name: &TenantName, address: &str) -> anyhow::Result<()> {
-    if let Some(device) = Device::at(address).filter(|_| manages_access(name)) {
-        own_user::take_device_back(name, &device)?;
-    }
-    lease::await_end(address);
-    Ok(())
+/// A tenant keeps a device that it has open, so its user needs access only until then.
+fn end_access(name: &TenantName, address: &str) -> anyhow::Result<()> {
+    let device = Device::at(address).filter(|_| manages_access(name));
+    device.iter().try_for_each(|device| own_user::take_device_back(name, device))
 }
 
 impl Add {
@@ -80,15 +77,15 @@ impl Add {
         if status.engine == EngineName::Embedded.name() {
             return Err(Ending::Refused.because(NO_HOT_PLUG));
         }
-        let lease = lease::take(name, &mut device.path, &device.taking)?;
+        let lease = lease::take(name, None, &mut device.path, &device.taking)?;
         let address = Device::find(&device.path.to_string_lossy())?.address;
         if let Some(holder) = Holders::of(std::slice::from_ref(&device)).get(&address) {
             return Err(Ending::Refused.because(in_use_by(&address, holder)));
         }
         let offered = runtime.block_on(self.offer(&device));
-        drop(lease);
-        if offered.is_err() {
-            take_back(name, &address).unwrap_or_else(|error| log::warn!("{error:#}"));
+        end_access(name, &address)?;
+        if lease.map(drop).is_some() && offered.is_err() {
+            lease::await_end(&address).unwrap_or_else(|error| log::warn!("{error:#}"));
         }
         offered.and_then(|()| report(name, &address, "has", output))
     }
@@ -103,6 +100,7 @@ impl Remove {
             status.protection.devices.iter().any(|it| it.host_address == *address)
         };
         let address = Device::find(&self.device).ok().map(|it| it.address).filter(is_its_own);
+        address.iter().try_for_each(|address| end_access(name, address))?;
         let timeout = self.timeout.unwrap_or(Duration::from_millis(api::DEFAULT_TIMEOUT_MS));
         let wish = api::RemoveDevice {
             device: address.unwrap_or(self.device),
@@ -118,7 +116,9 @@ impl Remove {
         let api::Removed { host_address } = runtime.block_on(asking)?;
         // Root acts on the tenant's word only for a device that sysfs has.
         let known = Device::all().into_iter().find(|device| device.address == host_address);
-        known.iter().try_for_each(|device| take_back(name, &device.address))?;
+        known
+            .iter()
+            .try_for_each(|it| end_access(name, &it.address).and(lease::await_end(&it.address)))?;
         report(name, &super::output::plain(&host_address), "no longer has", output)
     }
 }

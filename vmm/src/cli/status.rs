@@ -141,12 +141,10 @@ fn versions(status: &TenantStatus) -> String {
 
 fn numa_rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
     let Some(numa) = &status.numa else { return Vec::new() };
-    let ram = numa
-        .ram_percent
-        .iter()
-        .map(|(node, percent)| format!("{percent}% of RAM on node {node}, "));
-    let nodes = Vec::from_iter(numa.vcpu_nodes.iter().map(u32::to_string)).join(" and ");
-    let mut rows = vec![("numa", format!("{}vCPUs on node {nodes}", String::from_iter(ram)))];
+    let ram =
+        numa.ram_percent.iter().map(|(node, percent)| format!("{percent}% of RAM on node {node}"));
+    let vcpus = numa.vcpu_nodes.iter().map(|node| format!("vCPUs on node {node}"));
+    let mut rows = vec![("numa", Vec::from_iter(ram.chain(vcpus)).join(", "))];
     for device in
         status.protection.devices.iter().filter(|it| numa.remote_devices.contains(&it.host_address))
     {

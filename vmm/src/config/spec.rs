@@ -37,7 +37,7 @@ tenant_spec! {
         /// The host's CPUs that the vCPUs run on: one for each, as in 4-7, or sets, as in [0@[4,5],1@[6,7]]
         affinity: Affinity, AFFINITY = "--affinity", RUN | FILE, Affinity::parse;
         /// Keep RAM and threads on one NUMA node: auto for that of the first device, or a node's number [default: off]
-        numa: Option<Numa>, NUMA = "--numa", RUN | SERVE | FILE, Numa::parse;
+        numa: Option<Numa>, NUMA = "--numa", RUN | FILE, Numa::parse;
         /// [size=]<bytes>[,shared=on][,hugepages=on][,hugepage_size=<bytes>][,prefault=on][,thp=off][,mergeable=on] [default: size=512M]
         memory: Option<MemorySpec>, MEMORY = "--memory", RUN | FILE | VMM, values::keyed("size");
         /// Memory for the host to have back: [size=]<bytes>[,free_page_reporting=on][,deflate_on_oom=on][,unpinned=on]

@@ -9,12 +9,13 @@ use crate::config::{DeviceSpec, SerialMode, Shape, TenantSpec, flag};
 use crate::confine::own_user;
 use crate::confine::sandbox::Files;
 use crate::host::lease::{self, Lease};
-use crate::process::outcome::Ending;
+use crate::process::outcome::{Ending, ReportedElsewhere};
 use crate::process::{Folder, Socket, rlimits, signals};
 use crate::tenant::Tenant;
 use crate::tenant::console::{Outlet, terminal};
 use crate::tenant::last_words::LastWords;
 use crate::tenant::life::{Life, Rules};
+use crate::tenant::status::End;
 
 /// How much of the console is logged after a crash or a hang.
 const LAST_LINES: usize = 20;
@@ -32,34 +33,36 @@ fn prepare_own_user(spec: &TenantSpec, shape: &Shape, socket: &Socket) -> anyhow
 /// What a launch has of the host by the time that it builds the tenant.
 struct Claims {
     folder: Option<Folder>,
-    last_words: Option<LastWords>,
     leases: Vec<Lease>,
     socket: Socket,
 }
 
 /// Takes the tenant's name and devices, once its spec has passed the checks. With `--own-user`, this
 /// is all that root does, and the tenant's files are read only afterwards, as that user.
-fn claim(spec: &mut TenantSpec) -> anyhow::Result<(Box<dyn EnginePlan>, Claims)> {
+fn claim(
+    spec: &mut TenantSpec,
+    last_words: &mut Option<LastWords>,
+) -> anyhow::Result<(Box<dyn EnginePlan>, Claims)> {
     let (name, early_plan) =
         (spec.tenant_name(), (!spec.own_user).then(|| plan(spec.clone())).transpose()?);
     let own_shape = spec.own_user.then(|| spec.clone().check()).transpose()?.map(|it| it.shape);
     let socket = Socket::claim(&name)?;
     // A fleet engine keeps its own record of the guests that have ended.
-    let last_words = (!spec.is_standing_in()).then(|| LastWords::begin(&name, &socket)).transpose();
-    let last_words = last_words.context("cannot make the files that outlast the tenant")?;
+    let begun = (!spec.is_standing_in()).then(|| LastWords::begin(&name, &socket)).transpose();
+    *last_words = begun.context("cannot make the files that outlast the tenant")?;
     let needs_folder = early_plan.as_ref().is_none_or(|plan| plan.needs_folder());
     let folder = needs_folder.then(|| socket.make_folder()).transpose()?;
     own_shape.iter().try_for_each(|shape| prepare_own_user(spec, shape, &socket))?;
 
     let mut leases = Vec::new();
-    for DeviceSpec { path, taking, .. } in &mut spec.devices {
-        leases.extend(lease::take(&name, path, taking).context(flag::DEVICE)?);
+    for (place, DeviceSpec { path, taking, .. }) in spec.devices.iter_mut().enumerate() {
+        leases.extend(lease::take(&name, Some(place), path, taking).context(flag::DEVICE)?);
     }
     if let Some(folder) = folder.as_ref().filter(|_| spec.own_user) {
         own_user::enter(spec, &folder.0)?;
     }
     let plan = early_plan.filter(|_| leases.is_empty()).map_or_else(|| plan(spec.clone()), Ok)?;
-    Ok((plan, Claims { folder, last_words, leases, socket }))
+    Ok((plan, Claims { folder, leases, socket }))
 }
 
 /// The first step of a launch, which is all that `--check` takes.
@@ -91,14 +94,29 @@ pub fn rehearse(spec: TenantSpec) -> anyhow::Result<Map<String, Value>> {
 }
 
 /// Runs the tenant until it ends, and returns its exit code.
-pub fn launch(mut spec: TenantSpec, announce: Announce) -> anyhow::Result<u8> {
+pub fn launch(spec: TenantSpec, announce: Announce) -> anyhow::Result<u8> {
+    let mut last_words = None;
+    let verdict = run(spec.clone(), announce, &mut last_words);
+    // They are still here if the tenant has not started. The copy that becomes cloud-hypervisor says nothing.
+    if verdict.as_ref().is_err_and(|error| !error.is::<ReportedElsewhere>()) {
+        // The operator gets the refusal itself anyway.
+        last_words.iter().for_each(|it| _ = it.save_refusal(&spec, End::of(&verdict)));
+    }
+    verdict
+}
+
+fn run(
+    mut spec: TenantSpec,
+    announce: Announce,
+    last_words: &mut Option<LastWords>,
+) -> anyhow::Result<u8> {
     rlimits::raise_soft_limits();
     signals::hold();
     spec.own_user.then(|| own_user::check(&spec)).transpose()?;
     // The default name has the process id, which a stand-in leaves to cloud-hypervisor.
     spec.name = Some(spec.tenant_name());
     let holders = Holders::of(&spec.devices);
-    let (plan, Claims { socket, folder, last_words, leases }) = claim(&mut spec)?;
+    let (plan, Claims { socket, folder, leases }) = claim(&mut spec, last_words)?;
     let pinning = plan.checked().pinning.clone();
     plan.checked().check_cpus()?;
     spec.move_to_node()?;
@@ -111,7 +129,7 @@ pub fn launch(mut spec: TenantSpec, announce: Announce) -> anyhow::Result<u8> {
     let mut engine = plan.build(site).map_err(|error| holders.explain(error))?;
     drop(leases);
 
-    let tenant = Tenant::new(&spec, engine.control(), life, pinning, last_words);
+    let tenant = Tenant::new(&spec, engine.control(), life, pinning, last_words.take());
     let server = Server::new(tenant.clone());
     server.start(&socket)?;
     let verdict = tenant.conclude(engine.boot().and_then(|()| engine.run(&tenant)));

@@ -19,7 +19,7 @@ fn write(path: &Path, text: &str) -> anyhow::Result<()> {
 }
 
 /// Gives it to this driver, or leaves it without one.
-fn move_to(device: &Device, driver: Option<&str>) -> anyhow::Result<()> {
+pub(super) fn move_to(device: &Device, driver: Option<&str>) -> anyhow::Result<()> {
     let (path, address) = (device.path(), &device.address);
     write(&path.join("driver_override"), driver.unwrap_or("\n"))?;
     if link_name(path.join("driver")).as_deref() != driver {
@@ -100,11 +100,6 @@ pub fn bind(device: &Device) -> anyhow::Result<()> {
         .with_context(|| format!("cannot make {RECORDS}; run this as root"))?;
     write(&device.record_path(), &serde_json::to_string(&record)?)?;
     move_or_undo(device, Some(VFIO)).inspect_err(|_| _ = fs::remove_file(device.record_path()))
-}
-
-/// Binds a device on vfio-pci anew. Its files are made again, without the rights that users had to them.
-pub fn renew(device: &Device) -> anyhow::Result<()> {
-    move_to(device, None).and_then(|()| move_to(device, device.driver.as_deref()))
 }
 
 /// Handles a device that someone else bound. The kernel's own choice would be vfio-pci again, if that

@@ -18,7 +18,8 @@ use super::netlink::Netlink;
 
 /// The number cannot grow while a VF is in use. But a NIC shares its queues among all that it has.
 const MOST_MADE: u32 = 32;
-const LINK_PATIENCE: Duration = Duration::from_secs(15);
+const DRIVER_PATIENCE: Duration = Duration::from_secs(15);
+const GLANCE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
 pub struct VfSettings {
@@ -161,14 +162,39 @@ impl PhysicalFunction {
 
     /// An address that is always the same for this NIC and this purpose.
     pub fn mac_for(&self, purpose: &str) -> Mac {
-        Mac::derived_from(&format!("{} {purpose}", self.interface_file("address")))
+        // A bond gives all its NICs one address, but each keeps the one that it was made with.
+        let permanent =
+            self.netlink.attributes(self.index).into_iter().flatten().find_map(|it| match it {
+                LinkAttribute::PermAddress(bytes) => Some(Mac(bytes.try_into().ok()?).to_string()),
+                _ => None,
+            });
+        Mac::derived_from(&format!(
+            "{} {purpose}",
+            permanent.unwrap_or(self.interface_file("address"))
+        ))
+    }
+
+    fn set(&self, setting: VfInfo) -> io::Result<()> {
+        let (start, attribute) =
+            (Instant::now(), LinkAttribute::VfInfoList(vec![LinkVfInfo(vec![setting])]));
+        // Some drivers refuse while the VF resets, which a change of its driver makes it do.
+        let is_resetting =
+            |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EBUSY));
+        loop {
+            match self.netlink.set(self.index, attribute.clone()) {
+                Err(error) if is_resetting(&error) && start.elapsed() < DRIVER_PATIENCE => {
+                    thread::sleep(GLANCE)
+                }
+                result => return result,
+            }
+        }
     }
 
     /// Drivers compare a rate with the link's speed, which is unknown just after the interface has come up.
     fn await_link(&self) {
         let start = Instant::now();
-        while self.interface_file("carrier") != "1" && start.elapsed() < LINK_PATIENCE {
-            thread::sleep(Duration::from_millis(50));
+        while self.interface_file("carrier") != "1" && start.elapsed() < DRIVER_PATIENCE {
+            thread::sleep(GLANCE);
         }
     }
 
@@ -177,26 +203,29 @@ impl PhysicalFunction {
         let Some(now) = self.settings()?.remove(&vf) else {
             bail!("the driver of {} has no settings for its virtual functions", self.interface)
         };
-        let set = |it| {
-            self.netlink.set(self.index, LinkAttribute::VfInfoList(vec![LinkVfInfo(vec![it])]))
-        };
         if wanted.max_tx_rate != 0 {
             self.await_link();
         }
-        for ((key, new), (_, old)) in wanted.attributes(vf).into_iter().zip(now.attributes(vf)) {
-            let mut result = if new == old { Ok(()) } else { set(new) };
+        let change = |((key, new), (_, old))| {
+            let mut result = if new == old { Ok(()) } else { self.set(new) };
             // Some drivers cannot take an address away. One that no tenant has is as good.
             if result.is_err() && key == "mac" && !wanted.mac.is_set() {
-                let spare = self.mac_for(&vf.to_string());
-                result = set(VfInfo::Mac(VfInfoMac::new(vf, &spare.0)));
+                result =
+                    self.set(VfInfo::Mac(VfInfoMac::new(vf, &self.mac_for(&vf.to_string()).0)));
             }
             result.with_context(|| {
                 format!(
                     "{} refuses this {key}= for its VF {vf} (the kernel's log may say why)",
                     self.interface
                 )
-            })?;
-        }
-        Ok(())
+            })
+        };
+        // One refusal must not leave a VF with the trust of its last tenant.
+        wanted
+            .attributes(vf)
+            .into_iter()
+            .zip(now.attributes(vf))
+            .map(change)
+            .fold(Ok(()), Result::and)
     }
 }

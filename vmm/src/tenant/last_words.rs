@@ -10,8 +10,9 @@ use std::path::PathBuf;
 use ringfence_backend::iommu::status::Protection;
 
 use super::console::Spool;
-use super::life::GuestState;
+use super::life::{GuestState, LifeStatus};
 use super::status::{End, TenantStatus};
+use crate::config::TenantSpec;
 use crate::process::{Socket, TenantName, socket};
 
 const STATUS: &str = ".last-status";
@@ -22,11 +23,10 @@ const MOST_KEPT: usize = 100;
 const MOST_READ: u64 = 2 << 20;
 
 pub struct LastWords {
-    name: TenantName,
     status: File,
     console: File,
-    /// The end of the console's output when it was last saved, and `None` before that.
-    saved_to: Option<u64>,
+    /// The end of the console's output when it was last saved.
+    saved_to: u64,
 }
 
 fn path_of(name: &TenantName, suffix: &str) -> PathBuf {
@@ -53,52 +53,48 @@ fn replace(file: &File, bytes: &[u8]) -> io::Result<()> {
     file.write_all_at(bytes, 0).and_then(|()| file.set_len(bytes.len() as u64))
 }
 
-/// Keeps what is still true of a tenant that has ended.
-fn after_end(mut status: TenantStatus, end: End) -> TenantStatus {
-    let Protection {
-        requested_policy,
-        limits,
-        faults,
-        rejections,
-        host,
-        limits_hit,
-        frontend_version,
+/// Keeps what is still true of a tenant that has ended. A killed one's counts are unknown.
+fn after_end(status: TenantStatus, end: End) -> TenantStatus {
+    let TenantStatus {
+        name,
+        labels,
+        file,
+        pid,
+        engine,
+        version,
+        vmm_version,
+        vcpus,
+        memory_bytes,
+        life,
+        protection,
         ..
-    } = status.protection;
-    status.protection = Protection {
-        requested_policy,
-        limits,
-        faults,
-        rejections,
-        host,
-        limits_hit,
-        frontend_version,
-        ..Default::default()
-    };
-    status.life.guest_state = GuestState::Off;
-    let (
-        host_memory,
-        numa,
-        per_second,
-        exits_per_second,
-        stopping,
-        full_disks,
-        trial,
-        serial_pty,
-        needs_restart,
-    ) = Default::default();
+    } = status;
+    let Protection { requested_policy, limits, frontend_version, faults, rejections, host, .. } =
+        protection;
+    let (faults, rejections, host) =
+        if end == End::unannounced() { Default::default() } else { (faults, rejections, host) };
     TenantStatus {
         ended: Some(end),
-        host_memory,
-        numa,
-        per_second,
-        exits_per_second,
-        stopping,
-        full_disks,
-        trial,
-        serial_pty,
-        needs_restart,
-        ..status
+        life: LifeStatus { guest_state: GuestState::Off, ..life },
+        protection: Protection {
+            requested_policy,
+            limits,
+            frontend_version,
+            faults,
+            rejections,
+            host,
+            ..Default::default()
+        },
+        name,
+        labels,
+        file,
+        pid,
+        engine,
+        version,
+        vmm_version,
+        vcpus,
+        memory_bytes,
+        ..Default::default()
     }
 }
 
@@ -119,27 +115,35 @@ impl LastWords {
         };
         let files = create(STATUS).and_then(|status| Ok((status, create(CONSOLE)?)));
         let (status, console) = files.inspect_err(|_| forget(name))?;
-        Ok(Self { name: name.clone(), status, console, saved_to: None })
+        Ok(Self { status, console, saved_to: 0 })
     }
 
     pub fn save_console(&mut self, output: &Spool) -> io::Result<()> {
-        match self.saved_to.replace(output.end()) == self.saved_to {
+        match std::mem::replace(&mut self.saved_to, output.end()) == self.saved_to {
             true => Ok(()),
             false => replace(&self.console, &output.read(0, usize::MAX).0),
         }
     }
 
+    /// Notes why a launch has failed, so that nobody takes the last tenant's result for this one's.
+    pub fn save_refusal(&self, spec: &TenantSpec, end: End) -> io::Result<()> {
+        let (name, engine) = (spec.tenant_name().to_string(), spec.engine_name().name().into());
+        let (pid, version) = (std::process::id(), Some(env!("CARGO_PKG_VERSION").into()));
+        self.save_status(
+            TenantStatus {
+                name,
+                engine,
+                pid,
+                version,
+                file: spec.file.clone(),
+                ..Default::default()
+            },
+            end,
+        )
+    }
+
     pub fn save_status(&self, status: TenantStatus, end: End) -> io::Result<()> {
         replace(&self.status, &serde_json::to_vec(&after_end(status, end))?)
-    }
-}
-
-impl Drop for LastWords {
-    /// A launch that is refused leaves nothing.
-    fn drop(&mut self) {
-        if self.saved_to.is_none() {
-            forget(&self.name);
-        }
     }
 }
 

@@ -55,7 +55,8 @@ impl NumaStatus {
             self.ram_percent.is_empty() || self.ram_percent.get(&node) >= Some(&ENOUGH_PERCENT)
         };
         let is_remote = |it: &&DeviceStatus| {
-            it.numa_node.is_some_and(|node| !has_ram(node) || self.vcpu_nodes != [node])
+            it.numa_node
+                .is_some_and(|node| !has_ram(node) || self.vcpu_nodes.iter().any(|it| *it != node))
         };
         Self {
             remote_devices: devices

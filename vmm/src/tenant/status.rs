@@ -12,7 +12,7 @@ use super::life::LifeStatus;
 use crate::config::Labels;
 use crate::process::outcome::Ending;
 
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct TenantStatus {
     pub name: String,
     pub labels: Labels,
@@ -68,7 +68,7 @@ pub struct TenantStatus {
 }
 
 /// How a tenant has ended.
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
 pub struct End {
     pub exit_code: u8,
     /// `None` if the code is the guest's own.
@@ -76,6 +76,15 @@ pub struct End {
 }
 
 impl End {
+    pub fn of(verdict: &anyhow::Result<u8>) -> Self {
+        match verdict {
+            Ok(code) => Self { exit_code: *code, reason: None },
+            Err(error) => {
+                Self { exit_code: Ending::of(error) as u8, reason: Some(format!("{error:#}")) }
+            }
+        }
+    }
+
     pub fn unannounced() -> Self {
         let reason = "it has ended without a last word, as when it is killed";
         Self { exit_code: Ending::Failed as u8, reason: Some(reason.into()) }

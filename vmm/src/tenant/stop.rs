@@ -160,12 +160,15 @@ impl Tenant {
             Some((ending, reason)) => Err(ending.because(reason)),
             None => of_engine.and_then(|code| self.life.verdict(code)),
         };
-        self.announce_end(match &verdict {
-            Ok(code) => End { exit_code: *code, reason: None },
-            Err(error) => {
-                End { exit_code: Ending::of(error) as u8, reason: Some(format!("{error:#}")) }
-            }
+        let verdict = verdict.and_then(|code| {
+            let would_restart = self.is_restartable && code == Ending::Restartable as u8;
+            anyhow::ensure!(
+                !would_restart,
+                "the guest's exit code is {code}, which --restartable keeps for a PCIe error"
+            );
+            Ok(code)
         });
+        self.announce_end(End::of(&verdict));
         verdict
     }
 

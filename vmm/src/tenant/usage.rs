@@ -37,8 +37,9 @@ pub fn start(tenant: Arc<Tenant>) -> io::Result<()> {
             let size = ram::size(&ram);
             // Until a fleet engine has booted its VM, there is no RAM to look at.
             *tenant.host_memory.lock() = measure(&ram, &mut process).ok().filter(|_| size > 0);
-            *tenant.numa.lock() =
-                locality.as_ref().and_then(|it| it.measure(&ram, tenant.engine.vcpus()).ok());
+            // Where the vCPUs of somebody else's VMM run is unknown.
+            let vcpus = if tenant.engine.controls_guest() { tenant.engine.vcpus() } else { 0 };
+            *tenant.numa.lock() = locality.as_ref().and_then(|it| it.measure(&ram, vcpus).ok());
             drop(ram);
             thread::sleep(Duration::from_secs((size >> 30).clamp(1, LONGEST_PAUSE_SECONDS)));
         }

@@ -27,8 +27,9 @@ fn a_tenant_answers_after_its_end_until_its_name_is_used_again() {
     }
     // A job that could not start must not look like the one before it.
     assert_eq!(fleet.run("run --config t1.toml --device fe:1f.6").0, 1);
-    assert!(fleet.run("wait t1").1.contains("no tenant called t1"));
-    assert_eq!(fs::read_dir(fleet.path("run")).unwrap().count(), 0);
+    let (code, text) = fleet.run("wait t1");
+    assert!(code == 1 && text.contains("is not a PCI device"), "{text}");
+    assert_eq!(fleet.run("logs t1"), (0, String::new()));
 }
 
 #[test]

@@ -183,5 +183,12 @@ fn with_an_api_socket_the_console_is_heard_and_a_client_sees_its_own_mode() {
         let info = fleet.request_on(socket, "GET", "/api/v1/vm.info", "").1;
         let info: serde_json::Value = serde_json::from_str(&info).unwrap();
         assert_eq!(info["config"]["serial"], serde_json::json!({ "mode": "File", "file": log }));
+        // The next VM can have the same file.
+        for (action, body) in
+            [("vm.delete", String::new()), ("vm.create", info["config"].to_string())]
+        {
+            let answer = fleet.request_on(socket, "PUT", &format!("/api/v1/{action}"), &body);
+            assert_eq!(answer, (204, String::new()));
+        }
     }
 }

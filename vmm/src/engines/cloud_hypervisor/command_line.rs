@@ -35,7 +35,10 @@ pub fn render(
     ];
     let single = single.into_iter().filter_map(|(flag, value)| Some((flag, value?)));
     let disks = spec.disks.iter().map(|disk| ("--disk", disk.written.clone()));
-    let nets = spec.net.iter().map(|net| ("--net", net.clone()));
+    // A tenant's own user may not set a tap's MTU. Root has done that, and the guest gets the tap's.
+    let by_root =
+        |net: &KeyValues| if spec.own_user && net.has("tap") { &["mtu"][..] } else { &[] };
+    let nets = spec.net.iter().map(|net| ("--net", net.clone().without(by_root(net))));
 
     let mut flags = EngineFlags::default();
     single.chain(disks).chain(nets).for_each(|(flag, value)| flags.push(flag, Some(value)));

@@ -8,7 +8,6 @@ use anyhow::Context;
 use super::Engine;
 use crate::config::EngineFlags;
 use crate::process::{Folder, systemd};
-use crate::tenant::console::Attached;
 use crate::tenant::{GuestControl, Tenant};
 
 mod api;
@@ -66,7 +65,6 @@ struct CloudHypervisor {
     api_socket: Option<ApiSocket>,
     caller: Option<Caller>,
     reader: Reader,
-    _serial: Option<Attached>,
     _monitor: Fifo,
     _folder: Folder,
 }

@@ -22,7 +22,7 @@ use crate::config::SerialMode;
 use crate::config::{DiskSpec, Flag, Shape, TenantSpec, flag};
 use crate::process::line_queue::write_patiently;
 use crate::tenant::console::terminal::Pty;
-use crate::tenant::console::{Attached, Console, ConsoleLog, Outlet};
+use crate::tenant::console::{Console, ConsoleLog, Outlet};
 
 /// cloud-hypervisor's serial port loses nothing, and takes input, only on its standard input and
 /// output. So those are ours, and we serve `--serial` as the embedded engine does.
@@ -57,7 +57,7 @@ pub struct NamedFiles {
 pub struct HandedOver {
     pub files: VmFiles,
     pub monitor: Monitor,
-    pub serial: Option<(Source, Attached)>,
+    pub serial: Option<Source>,
 }
 
 /// `may_serve` is false if a client could see that, or if the guest's RAM is out of our reach.
@@ -157,12 +157,11 @@ impl NamedFiles {
         }
         let attach = |TakenSerial { mode, outlet, input, output }| {
             console.connect_keyboard(move |keys| write_patiently(&input, keys))?;
-            let attached = outlet.attach(console)?;
-            let port =
-                Arc::new(SerialPort::new(console.clone(), vm.boots_a_guest().then_some(&mode)));
+            let port = Arc::new(SerialPort::new(console.clone()));
+            vm.boots_a_guest().then(|| port.serve(&mode, outlet)).transpose()?;
             let printing = port.clone();
             let source: Source = (output, Box::new(move |bytes| printing.print(bytes)));
-            io::Result::Ok((port, (source, attached)))
+            io::Result::Ok((port, source))
         };
         let (port, serial) = self.serial.map(attach).transpose().context(flag::SERIAL)?.unzip();
         let files =

@@ -156,7 +156,7 @@ impl EnginePlan for Plan {
             fatal,
             failure,
         });
-        let ((serial, _serial), following) = (serial.unzip(), control.clone());
+        let following = control.clone();
         let follow =
             move |bytes: &[u8]| monitor.read(bytes).into_iter().for_each(|it| following.follow(it));
         let sources = serial.into_iter().chain(log).chain([(events, Box::new(follow) as _)]);
@@ -170,7 +170,6 @@ impl EnginePlan for Plan {
             api_socket,
             caller,
             reader,
-            _serial,
             _monitor: fifo,
             _folder: folder,
         }))

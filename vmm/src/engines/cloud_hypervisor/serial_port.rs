@@ -14,57 +14,66 @@ use crate::tenant::console::{Attached, Console, Outlet, Spool};
 struct Taken {
     /// The `ConsoleConfig` that the client knows.
     given: Value,
-    /// Where a client's VM has its output go. That of the launch has the console's own outlet.
-    copy: Option<(Arc<Spool>, Attached)>,
+    output: Arc<Spool>,
+    _outlet: Attached,
 }
 
 pub struct SerialPort {
     console: Arc<Console>,
     /// `None` while no VM has its port here.
     taken: Mutex<Option<Taken>>,
+    /// One thread reads our standard input for all VMs.
     input: Mutex<Option<Input>>,
 }
 
 impl SerialPort {
-    /// `mode` is that of the VM on the command line, if there is one.
-    pub fn new(console: Arc<Console>, mode: Option<&SerialMode>) -> Self {
-        let given = mode.map(|mode| match mode {
-            SerialMode::File(path) => json!({ "mode": "File", "file": path.to_string_lossy() }),
-            SerialMode::Socket(path) => {
-                json!({ "mode": "Socket", "socket": path.to_string_lossy() })
-            }
-            SerialMode::Pty => json!({ "mode": "Pty", "file": console.pty.get() }),
-            SerialMode::Tty => json!({ "mode": "Tty" }),
-            SerialMode::Null | SerialMode::Off => json!({ "mode": "Null" }),
-        });
-        Self {
-            console,
-            taken: given.map(|given| Taken { given, copy: None }).into(),
-            input: None.into(),
-        }
+    pub fn new(console: Arc<Console>) -> Self {
+        Self { console, taken: None.into(), input: None.into() }
     }
 
     pub fn print(&self, bytes: &[u8]) {
         self.console.print(bytes);
-        self.taken.lock().iter().flat_map(|it| &it.copy).for_each(|(spool, _)| spool.append(bytes));
+        self.taken.lock().iter().for_each(|taken| taken.output.append(bytes));
     }
 
     pub fn is_taken(&self) -> bool {
         self.taken.lock().is_some()
     }
 
-    /// Puts a client's port here, and sends its output on to the outlet.
-    pub fn take(&self, serial: &mut Value, outlet: Outlet) -> io::Result<()> {
-        let mut input = self.input.lock();
-        if matches!(outlet, Outlet::Tty) && input.is_none() {
-            *input = Some(Input::start(self.console.clone())?);
-        }
-        let spool = Arc::new(Spool::default());
-        let copy = Some((spool.clone(), outlet.follow(&spool)?));
-        let given = std::mem::replace(serial, json!({ "mode": "Tty" }));
-        let given = if given.is_null() { json!({ "mode": "Null" }) } else { given };
-        *self.taken.lock() = Some(Taken { given, copy });
+    fn connect(&self, given: Value, outlet: Outlet) -> io::Result<()> {
+        let (output, mut input) = (Arc::new(Spool::default()), self.input.lock());
+        let _outlet = match outlet {
+            Outlet::Tty if input.is_some() => outlet.follow(&output)?,
+            Outlet::Tty => {
+                *input = Some(Input::start(self.console.clone())?);
+                outlet.follow(&output)?
+            }
+            _ => outlet.attach_to(output.clone(), &self.console)?,
+        };
+        *self.taken.lock() = Some(Taken { given, output, _outlet });
         Ok(())
+    }
+
+    /// Serves the port of the VM on the command line.
+    pub fn serve(&self, mode: &SerialMode, outlet: Outlet) -> io::Result<()> {
+        let given = match (mode, &outlet) {
+            (SerialMode::File(path), _) => {
+                json!({ "mode": "File", "file": path.to_string_lossy() })
+            }
+            (SerialMode::Socket(path), _) => {
+                json!({ "mode": "Socket", "socket": path.to_string_lossy() })
+            }
+            (_, Outlet::Pty(pty)) => json!({ "mode": "Pty", "file": pty.path }),
+            (_, Outlet::Tty) => json!({ "mode": "Tty" }),
+            _ => json!({ "mode": "Null" }),
+        };
+        self.connect(given, outlet)
+    }
+
+    /// Serves the port of a client's VM, and changes its `ConsoleConfig` to lead here.
+    pub fn take(&self, serial: &mut Value, outlet: Outlet) -> io::Result<()> {
+        let given = std::mem::replace(serial, json!({ "mode": "Tty" }));
+        self.connect(if given.is_null() { json!({ "mode": "Null" }) } else { given }, outlet)
     }
 
     /// The file that the port's output goes to.

@@ -146,7 +146,12 @@ impl Outlet {
     }
 
     pub fn attach(self, console: &Arc<Console>) -> io::Result<Attached> {
-        let (output, typed_into) = (console.output.clone(), console.clone());
+        self.attach_to(console.output.clone(), console)
+    }
+
+    /// Passes this output on, and types the input into the console.
+    pub fn attach_to(self, output: Arc<Spool>, console: &Arc<Console>) -> io::Result<Attached> {
+        let typed_into = console.clone();
         let held: Box<dyn Send> = match self {
             Self::Nowhere | Self::Log(_) => return self.follow(&output),
             Self::Tty => {

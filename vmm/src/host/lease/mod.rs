@@ -1,0 +1,270 @@
+//! Devices that a launch takes from the host, and that go back as they were when their tenant lets go.
+//!
+//! A lease is a file that says how the device was. It is written before anything changes. The launch
+//! locks it until the tenant has opened the device, so a lease that is unlocked, on a device that is
+//! closed, has ended. A small root process waits for that and gives the device back. In case that
+//! process is killed too, each launch first gives back the devices of all ended leases.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use rustix::fs::{FlockOperation, flock};
+use rustix::process::geteuid;
+use serde::{Deserialize, Serialize};
+
+use super::device::{Device, RECORDS, in_use_by, names_in};
+use super::handover;
+use super::virtual_functions::{PhysicalFunction, VfSettings};
+use crate::process::TenantName;
+
+mod picking;
+
+/// A tenant that has just ended takes a moment to give its devices back.
+pub const BUSY_PATIENCE: Duration = Duration::from_secs(2);
+const GLANCE: Duration = Duration::from_millis(250);
+const GIVING_BACK_PATIENCE: Duration = Duration::from_secs(20);
+const SUFFIX: &str = ".lease";
+
+/// What a launch has to do before it can open a device.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Taking {
+    /// The device is on vfio-pci already.
+    #[default]
+    Nothing,
+    /// The launch moves the device to vfio-pci.
+    Managed,
+    /// The launch picks a VF of the device at this sysfs path.
+    VirtualFunction { pf: PathBuf, settings: VfSettings },
+}
+
+impl Taking {
+    /// Refuses what cannot be taken whatever other tenants do. It changes nothing.
+    pub fn check(&self, path: &Path) -> anyhow::Result<()> {
+        let find = |path: &Path| Device::find(&path.to_string_lossy());
+        match self {
+            Self::Nothing => Ok(()),
+            Self::Managed => handover::check_bind(&find(path)?, false).map_err(|error| {
+                anyhow!("managed=on takes only what `ringfence device bind` would, and that says: {error:#}")
+            }),
+            Self::VirtualFunction { pf, .. } => PhysicalFunction::new(find(pf)?).map(drop),
+        }
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct Terms {
+    tenant: String,
+    earlier_driver: Option<String>,
+    earlier_settings: Option<VfSettings>,
+}
+
+/// Keep this until the tenant has opened the device.
+pub struct Lease(File);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // A forked helper may have the file too, so closing it is not enough.
+        let _ = flock(&self.0, FlockOperation::Unlock);
+    }
+}
+
+/// A refusal that may end within this time.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Busy(String, Duration);
+
+fn patience_for(error: &anyhow::Error) -> Duration {
+    error.downcast_ref().map_or(Duration::ZERO, |Busy(_, patience)| *patience)
+}
+
+fn path_of(address: &str) -> PathBuf {
+    Path::new(RECORDS).join(format!("{address}{SUFFIX}"))
+}
+
+fn terms_of(address: &str) -> anyhow::Result<Terms> {
+    Ok(serde_json::from_slice(&fs::read(path_of(address))?)?)
+}
+
+/// Only root can open these files, so that nobody else can hold their locks.
+fn create_locked(name: &str) -> io::Result<File> {
+    let path = Path::new(RECORDS).join(name);
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+    let file = File::open(path)?;
+    flock(&file, FlockOperation::LockExclusive)?;
+    Ok(file)
+}
+
+fn check_is_not_leased(device: &Device) -> anyhow::Result<()> {
+    let address = &device.address;
+    match terms_of(address) {
+        _ if !path_of(address).exists() => Ok(()),
+        Ok(terms) if device.is_in_use() => {
+            bail!(Busy(in_use_by(address, &terms.tenant), BUSY_PATIENCE))
+        }
+        _ => bail!(Busy(
+            format!(
+                "{address} was taken for another tenant, and is not back yet; `ringfence device tidy`, as root, says why"
+            ),
+            GIVING_BACK_PATIENCE
+        )),
+    }
+}
+
+/// The lock under which leases begin.
+struct Turn<'a> {
+    tenant: &'a TenantName,
+    _lock: File,
+}
+
+impl<'a> Turn<'a> {
+    fn take(tenant: &'a TenantName) -> anyhow::Result<Self> {
+        let lock = fs::create_dir_all(RECORDS).and_then(|()| create_locked("lock"));
+        Ok(Self { tenant, _lock: lock.with_context(|| format!("cannot lock {RECORDS}"))? })
+    }
+
+    /// Moves the device to vfio-pci, for as long as the lease lasts.
+    fn begin(
+        &self,
+        device: &Device,
+        earlier_settings: Option<VfSettings>,
+    ) -> anyhow::Result<Lease> {
+        let (tenant, earlier_driver) = (self.tenant.to_string(), device.driver.clone());
+        // The lease gets its name only when it is whole and locked.
+        let (lease, draft) = (Lease(create_locked("draft")?), Path::new(RECORDS).join("draft"));
+        fs::write(
+            &draft,
+            serde_json::to_vec(&Terms { tenant, earlier_driver, earlier_settings })?,
+        )?;
+        fs::rename(draft, path_of(&device.address))?;
+        start_keeper(&device.address).context("cannot start the process that gives it back")?;
+        handover::bind(device).map(|()| lease)
+    }
+}
+
+fn give_back(device: &Device, terms: &Terms) -> anyhow::Result<()> {
+    if let (Some(settings), Some(pf), Some(number)) =
+        (&terms.earlier_settings, &device.pf, device.vf)
+    {
+        PhysicalFunction::new(Device::find(pf)?)?.apply(number, settings)?;
+    }
+    handover::move_to(device, terms.earlier_driver.as_deref())
+}
+
+/// Holds no lock but the lease's own, because a tenant can keep an unbind waiting.
+/// A device that cannot go back keeps its lease, so that no other tenant gets it.
+fn end_if_over(address: &str) -> anyhow::Result<()> {
+    let Ok(lease) = File::open(path_of(address)) else { return Ok(()) };
+    let is_ours = flock(&lease, FlockOperation::NonBlockingLockExclusive).is_ok();
+    if !is_ours || lease.metadata()?.nlink() == 0 {
+        return Ok(());
+    }
+    match Device::at(address) {
+        Some(device) if device.is_in_use() => return Ok(()),
+        Some(device) => give_back(&device, &terms_of(address)?)?,
+        // The VF has been removed.
+        None => {}
+    }
+    // A launch that was killed early has made no record.
+    let _ = fs::remove_file(Path::new(RECORDS).join(address));
+    Ok(fs::remove_file(path_of(address))?)
+}
+
+fn start_keeper(address: &str) -> anyhow::Result<()> {
+    let mut command = Command::new("/proc/self/exe");
+    command
+        .arg0("ringfence")
+        .args(["device", "tidy", "--after", address])
+        .env_remove("NOTIFY_SOCKET");
+    let status =
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
+    ensure!(status.success(), "it has ended with {status}");
+    Ok(())
+}
+
+/// The keeper's work: it goes into the background, and ends when this device's lease has.
+pub fn keep(address: &str) -> anyhow::Result<()> {
+    let lease = File::open(path_of(address))?;
+    nix::unistd::daemon(false, false)?;
+    let mut pause = GLANCE;
+    while lease.metadata()?.nlink() > 0 {
+        thread::sleep(pause);
+        // A driver may refuse a setting for as long as its link is down.
+        pause = end_if_over(address).map_or((2 * pause).min(GIVING_BACK_PATIENCE), |()| GLANCE);
+    }
+    Ok(())
+}
+
+/// Waits until the keeper of a device that was just closed has given it back, if it has one.
+pub fn await_end(address: &str) -> anyhow::Result<()> {
+    let start = Instant::now();
+    while path_of(address).exists() {
+        ensure!(
+            start.elapsed() < GIVING_BACK_PATIENCE,
+            "{address} is not back as it was yet; `ringfence device tidy` says why"
+        );
+        thread::sleep(GLANCE / 10);
+    }
+    Ok(())
+}
+
+/// Gives back the devices whose tenants have let go of them. One failure does not stop the rest.
+pub fn tidy() -> anyhow::Result<()> {
+    let end = |address| end_if_over(address).with_context(|| format!("cannot give {address} back"));
+    let names = names_in(RECORDS);
+    names.iter().filter_map(|name| name.strip_suffix(SUFFIX)).map(end).fold(Ok(()), Result::and)
+}
+
+fn try_to_take(
+    tenant: &TenantName,
+    place: Option<usize>,
+    path: &mut PathBuf,
+    taking: &Taking,
+) -> anyhow::Result<Option<Lease>> {
+    let find = |path: &Path| Device::find(&path.to_string_lossy());
+    match taking {
+        // Opening a device that is not there fails with a message of its own.
+        Taking::Nothing => find(path).iter().try_for_each(check_is_not_leased).map(|()| None),
+        _ if !geteuid().is_root() => {
+            bail!("pf= and managed=on change the host's devices; run this as root")
+        }
+        Taking::Managed => {
+            let (turn, device) = (Turn::take(tenant)?, find(path)?);
+            check_is_not_leased(&device)?;
+            taking.check(path)?;
+            (!device.is_on_vfio()).then(|| turn.begin(&device, None)).transpose()
+        }
+        Taking::VirtualFunction { pf, settings } => {
+            let (vf, lease) =
+                picking::take_function(&Turn::take(tenant)?, place, find(pf)?, settings)?;
+            *path = vf.path();
+            Ok(Some(lease))
+        }
+    }
+}
+
+/// Makes a device ready to be opened. For a VF, it sets `path` to the one that it has picked.
+/// `place` is the device's place among those of a launch.
+pub fn take(
+    tenant: &TenantName,
+    place: Option<usize>,
+    path: &mut PathBuf,
+    taking: &Taking,
+) -> anyhow::Result<Option<Lease>> {
+    tidy().unwrap_or_else(|error| log::warn!("{error:#}"));
+    let start = Instant::now();
+    loop {
+        match try_to_take(tenant, place, path, taking) {
+            Err(error) if start.elapsed() < patience_for(&error) => thread::sleep(GLANCE),
+            result => return result,
+        }
+        // The first try has told of a failure.
+        let _ = tidy();
+    }
+}
