@@ -59,7 +59,8 @@ fn devices_come_and_go_without_an_api_socket() {
         assert_eq!(guest.sh("cat /sys/class/net/eth0/address"), "02:00:00:00:00:43");
         assert_eq!(guest.status().text("policy_in_force"), Some("bounce"));
         guide.run(1);
-        assert!(!host::is_in_use(IGB_VF) && settings() == untouched());
+        assert!(!std::fs::exists(format!("{}/driver", host::sysfs(IGB_VF))).unwrap());
+        assert_eq!(settings(), untouched());
     }
 
     let has_access = |device| {
