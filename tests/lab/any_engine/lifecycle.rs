@@ -44,7 +44,8 @@ fn a_stopped_or_killed_tenant_frees_its_name_and_device() {
         assert_eq!(tenant.wait(), code);
         wait_until("the device is free", || !host::is_in_use(EDU));
         assert_eq!(host::pinned_kib(), 0);
-        assert!(host::sh(&answers).contains("no tenant called"));
+        let answer = host::sh(&answers);
+        assert!(answer.lines().any(|line| line.starts_with("ended ")), "{answer}");
     }
     assert!(!Path::new(&socket).exists());
 }

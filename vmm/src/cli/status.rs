@@ -255,8 +255,8 @@ fn rows(status: &TenantStatus) -> Vec<(&'static str, String)> {
             format!("{outside} ({through}), in the guest {inside}: {dma}{trapped}"),
         ));
         rows.extend(device.driver.clone().map(|driver| ("  driver", driver)));
-        rows.extend(nics::status_rows(status, device));
         rows.extend(device.copying.iter().flat_map(copying::rows));
+        rows.extend(nics::status_rows(status, device));
         if device.kept_in_place > 0 && protection.draining.is_none() {
             let count = device.kept_in_place;
             rows.push(("kept", format!("{count} earlier buffers in place, with their pages")));
