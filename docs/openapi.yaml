@@ -130,6 +130,15 @@ paths:
         "400": &senseless { description: The request makes no sense, content: *causes }
         "409": &unfit { description: "Refused for the size, the policy or the guest's driver", content: *causes }
         "504": { description: It has not come so far yet. It goes on trying., content: *causes }
+  /tenant.snapshot:
+    put:
+      summary: Send a snapshot, as `ringfence snapshot` stores it
+      description: >
+        After the answer, the connection has the stream that snapshots.md describes. A frame of kind 5 can take the place of
+        any other, and gives the reason for a refusal. After the end, send the byte 1 to let the guest go on, or 2 to end the tenant.
+        A frame of kind 6 then has `pause_ms`, `outage_ms` and `failure`. If the connection closes earlier, the guest goes on.
+      parameters: [{ name: Upgrade, in: header, required: true, schema: { const: ringfence-snapshot } }]
+      responses: { "101": { description: The stream follows }, "400": *senseless }
   /tenant.add-device:
     put:
       summary: Give the running guest a device that is on vfio-pci. Only cloud-hypervisor can.
@@ -142,7 +151,9 @@ paths:
               type: object
               required: [device]
               additionalProperties: false
-              properties: { device: { type: string, description: "A value of --device, without pf= and managed=on" } }
+              properties:
+                device: { type: string, description: "A value of --device, without pf= and managed=on" }
+                taken_as: { type: string, description: "The value with those keys, which a snapshot records" }
       responses: { "204": { description: The guest has been told of it }, "400": *senseless, "409": *refused }
   /tenant.remove-device:
     put:
@@ -482,7 +493,7 @@ components:
         time_ms: { type: integer, description: Since 1970 }
         event:
           type: string
-          enum: [booted, crashed, reboot-loop, paused, resumed, ended, device-added, device-removed, device-recalled, device-error,
+          enum: [booted, crashed, reboot-loop, paused, resumed, woken, ended, device-added, device-removed, device-recalled, device-error,
             driver-started, driver-stopped, in-force, switch-started, switch-ended, rejection, fault, quarantine, leak, disk-full, disk-has-room, stopping]
         boots: { type: integer, description: Of booted }
         delay_ms: { type: integer, description: "Of reboot-loop, how long the next boot waits" }

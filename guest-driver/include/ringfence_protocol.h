@@ -27,8 +27,19 @@ struct ringfence_config {
 	__le32 offered;
 	/* The driver writes this byte: 0 when a kernel starts, or else why it has ended. */
 	__u8 crash;
-	__u8 reserved[3];
+	/* 1 for as long as the host wants the devices parked. A configuration interrupt announces it. */
+	__u8 wants_park;
+	/* The driver writes these two: a RINGFENCE_PARK_ state, and before that the endpoint at fault. */
+	__u8 park_state;
+	__u8 park_culprit;
 };
+
+#define RINGFENCE_PARK_AWAKE		0
+#define RINGFENCE_PARK_PARKED		1
+/* The devices run as before, because one of them, or with culprit 0 the frontend, could not park. */
+#define RINGFENCE_PARK_REFUSED		2
+/* The park is over, but that device, or with culprit 0 the frontend, has not started again. */
+#define RINGFENCE_PARK_BROKEN		3
 
 /* These two are pvpanic's: the kernel has panicked, and another one saves its dump. */
 #define RINGFENCE_CRASH_PANIC		1
@@ -82,6 +93,8 @@ struct ringfence_hello {
 
 /* The frontend follows offers of another policy. */
 #define RINGFENCE_HELLO_F_SWITCH	1
+/* It follows `wants_park`. */
+#define RINGFENCE_HELLO_F_PARK		4
 
 /* The steps of a switch, and their values. The reply to BEGIN has the new policy. */
 #define RINGFENCE_SWITCH_BEGIN		1
@@ -188,7 +201,15 @@ struct ringfence_driver {
 	char reason[128];
 	/* Of the endpoint's struct ringfence_traffic, which stays there while it has this driver. */
 	__le64 traffic_phys;
+	__le32 flags;
+	__le32 reserved;
 };
+
+/* The request may end before `traffic_phys`. */
+#define RINGFENCE_DRIVER_MIN_SIZE	184
+
+/* The driver can stop its device, and later start another of the same model in its place. */
+#define RINGFENCE_DRIVER_F_CAN_PARK	1
 
 /* What an endpoint's network interfaces have counted. Arrays hold what was sent, then received. */
 struct ringfence_traffic {

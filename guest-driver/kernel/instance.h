@@ -14,6 +14,7 @@ struct rf_instance {
 	struct rf_frontend frontend;
 	struct rf_switcher switcher;
 	struct rf_memory memory;
+	struct work_struct park;
 };
 
 static inline struct rf_instance *rf_instance_of(struct virtio_device *vdev)
@@ -25,6 +26,9 @@ static inline struct rf_instance *rf_instance_of(struct virtio_device *vdev)
 int rf_freeze(struct virtio_device *vdev);
 int rf_restore(struct virtio_device *vdev);
 void rf_answer_alone(struct rf_lane *lane);
+
+/* park.c */
+void rf_follow_park(struct work_struct *work);
 
 /* sysfs.c */
 extern const struct attribute_group *rf_attribute_groups[];

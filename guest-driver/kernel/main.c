@@ -44,11 +44,13 @@ static void init_instance(struct rf_instance *instance, struct virtio_device *vd
 	instance->switcher.frontend = frontend;
 	INIT_WORK(&instance->switcher.follow_offer, rf_follow_offer);
 	INIT_DELAYED_WORK(&instance->switcher.upkeep, rf_upkeep);
+	INIT_WORK(&instance->park, rf_follow_park);
 	rf_memory_init(&instance->memory, frontend);
 }
 
 static void stop_work(struct rf_instance *instance)
 {
+	cancel_work_sync(&instance->park);
 	cancel_work_sync(&instance->switcher.follow_offer);
 	cancel_delayed_work_sync(&instance->switcher.upkeep);
 	cancel_delayed_work_sync(&instance->frontend.recover);
@@ -128,6 +130,7 @@ static void ringfence_config_changed(struct virtio_device *vdev)
 	struct rf_instance *instance = rf_instance_of(vdev);
 
 	queue_work(rf_workqueue, &instance->switcher.follow_offer);
+	queue_work(rf_workqueue, &instance->park);
 	rf_memory_ask(&instance->memory);
 }
 

@@ -31,6 +31,7 @@ pub fn targets() -> Vec<(&'static str, Target)> {
         ("kernel-log", Box::new(fuzz::kernel_log)),
         ("control-api", Box::new(fuzz::control_api)),
         ("fleet-api", Box::new(fuzz::fleet_api)),
+        ("snapshot", Box::new(fuzz::snapshot)),
         ("tenant-file", Box::new(fuzz::tenant_file)),
     ];
     for profile in PROFILES {

@@ -45,7 +45,7 @@ pub struct Edu<'a> {
     guest: &'a Guest,
     /// What goes in front of each command.
     prefix: String,
-    host_address: String,
+    pub host_address: String,
 }
 
 impl<'a> Edu<'a> {

@@ -52,6 +52,21 @@ impl Launch {
         launch.set("--kernel", "/lab/bare-metal/idle.flat").without("--initramfs")
     }
 
+    /// The guest that a snapshot has, under a new name.
+    pub fn restoring(folder: &str) -> Self {
+        let mut launch = Self::by_default();
+        launch.flags.retain(|flag, _| *flag == "--name");
+        launch.set("--restore", folder)
+    }
+
+    /// Starts a restored guest, whose shell is still there, and waits until it has its devices.
+    pub fn resume(&self) -> Guest {
+        let guest = Guest::new(self.name(), self.spawn());
+        guest.sh("true");
+        crate::wait_until("it has woken", || guest.events().contains("woken"));
+        guest
+    }
+
     /// The same machine on plain QEMU.
     pub fn on_stock(self) -> Self {
         Self { is_stock: true, ..self }

@@ -12,7 +12,7 @@ fn run_or_explain(guest: &Guest, seconds: u32, command: &str) {
     guest.sh(&format!("timeout {seconds} {command} || {{ {state}; false; }}"));
 }
 
-pub struct Conversation<'a>(&'a Guest);
+pub struct Conversation<'a>(pub &'a Guest);
 
 impl Conversation<'_> {
     /// The bytes that have come back.

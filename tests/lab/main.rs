@@ -16,6 +16,7 @@ mod probing;
 mod serve;
 mod standing_in;
 mod stock_driver;
+mod stored_snapshots;
 mod unremapped_host;
 mod virtual_functions;
 mod wide_host;

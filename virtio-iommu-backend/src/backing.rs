@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
 use ringfence_policies::PAGE_SIZE;
+use rustix::fs::SeekFrom;
 use rustix::mm::{Advice, madvise};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 use zerocopy::IntoBytes;
@@ -101,6 +102,29 @@ pub(crate) fn absent_bytes(ram: &GuestRam, range: Range<u64>) -> io::Result<u64>
         false => Ok((part.end - part.start).saturating_sub(resident_in(region, part)?)),
     };
     offsets_in(ram, range).map(absent).sum()
+}
+
+/// The guest-physical ranges that may hold anything but zeros. Reading a hole of a file would fill it.
+pub fn written_ranges(ram: &GuestRam) -> io::Result<Vec<Range<u64>>> {
+    let mut ranges = Vec::new();
+    for region in ram.iter() {
+        let (start, size) = (region.start_addr().0, region.len());
+        let Some(place) = region.file_offset() else {
+            ranges.push(start..start + size);
+            continue;
+        };
+        let find = |what| match rustix::fs::seek(place.file(), what) {
+            Err(rustix::io::Errno::NXIO) => Ok(size),
+            found => found.map(|offset| (offset - place.start()).min(size)),
+        };
+        let mut data = find(SeekFrom::Data(place.start()))?;
+        while data < size {
+            let hole = find(SeekFrom::Hole(place.start() + data))?;
+            ranges.push(start + data..start + hole);
+            data = find(SeekFrom::Data(place.start() + hole))?;
+        }
+    }
+    Ok(ranges)
 }
 
 /// The NUMA node that has the page at this address of our own.

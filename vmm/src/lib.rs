@@ -30,6 +30,7 @@ pub mod fuzz {
     pub use crate::engines::cloud_hypervisor::fuzz::fleet_api;
     pub use crate::engines::embedded::fuzz::{disk, pci};
     pub use crate::host::fuzz::kernel_log;
+    pub use crate::tenant::snapshot::fuzz::snapshot;
 }
 
 /// ringfence calls `end_process` when nothing less would stop a guest or its DMA.

@@ -11,6 +11,17 @@ static const char *name_of(struct pci_dev *pdev, const struct device_driver *dri
 	return is_nic && !strcmp(driver->name, "virtio-pci") ? "virtio_net" : driver->name;
 }
 
+bool rf_can_park(const struct device_driver *driver)
+{
+	const struct pci_driver *pci = container_of(driver, struct pci_driver, driver);
+
+	/* iavf is believed to hang if it is frozen while its interface is up. */
+	if (pci->driver_managed_dma || !strcmp(driver->name, "iavf"))
+		return false;
+	return (pci->suspend && pci->resume) ||
+	       (driver->pm && driver->pm->freeze && driver->pm->restore);
+}
+
 static u32 copied_kinds(struct rf_group *group)
 {
 	u32 kinds = 0;
@@ -46,6 +57,7 @@ void rf_note_driver(struct device *dev, const struct device_driver *driver)
 
 	report->copied = cpu_to_le32(rf_copied_kinds(row->traits));
 	report->in_place = cpu_to_le32(rf_in_place_kinds(row->traits));
+	report->flags = cpu_to_le32(driver && rf_can_park(driver) ? RINGFENCE_DRIVER_F_CAN_PARK : 0);
 	strscpy_pad(report->name, name, sizeof(report->name));
 	strscpy_pad(report->reason, row->reason, sizeof(report->reason));
 	memset(&device->traffic, 0, sizeof(device->traffic));

@@ -61,6 +61,8 @@ int rf_endpoint_attach(struct rf_frontend *frontend, struct pci_dev *pdev);
 void rf_endpoint_detach(struct pci_dev *pdev);
 
 /* binding.c */
+/* Whether this PCI driver has the callbacks for hibernation, and no process behind it. */
+bool rf_can_park(const struct device_driver *driver);
 /* Looks the driver up in the table, ahead of its probe. NULL says that the driver has gone. */
 void rf_note_driver(struct device *dev, const struct device_driver *driver);
 /* The rest need groups_lock. This one tells the host what has changed, or all after its reset. */

@@ -43,7 +43,8 @@ int rf_greet(struct rf_transport *transport, struct rf_settings *settings)
 		.type = cpu_to_le32(RINGFENCE_T_HELLO),
 		.version = cpu_to_le32(RINGFENCE_VERSION),
 		.policies = cpu_to_le32(rf_policy_mask()),
-		.flags = cpu_to_le32(RINGFENCE_HELLO_F_SWITCH),
+		.flags = cpu_to_le32(RINGFENCE_HELLO_F_SWITCH |
+				     (IS_ENABLED(CONFIG_PM_SLEEP) ? RINGFENCE_HELLO_F_PARK : 0)),
 		.release = RINGFENCE_RELEASE,
 	};
 	struct ringfence_policy policy;

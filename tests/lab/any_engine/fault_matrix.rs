@@ -91,7 +91,7 @@ fn bad_device(edu: &Edu, deferred: bool) -> &'static str {
     let phys = edu.alloc(1);
     let meant = edu.changes(phys, || _ = edu.receive(phys, SIZE, Direction::FromDevice, 0));
     assert!(meant, "the transfer that the driver meant must land");
-    let lands_again = || edu.changes(phys, || host::make_edu_write(EDU, None));
+    let lands_again = || edu.changes(phys, || host::make_edu_write(&edu.host_address, None));
     let landed = lands_again();
     if deferred && landed {
         flush(edu);

@@ -33,6 +33,7 @@ mod recall;
 mod recycle;
 mod sandbox;
 mod selftests;
+mod snapshots;
 mod software;
 mod stopping;
 mod swapping;

@@ -58,6 +58,10 @@ fn devices_come_and_go_without_an_api_socket() {
         Nic::up(&guest, IGB_VF).assert_carries_data();
         assert_eq!(guest.sh("cat /sys/class/net/eth0/address"), "02:00:00:00:00:43");
         assert_eq!(guest.status().text("policy_in_force"), Some("bounce"));
+        host::sh("cd /tmp/guide; rm -rf saved; ringfence snapshot t1 saved");
+        host::sh("grep 'pf=.*mac=02:00:00:00:00:43' /tmp/guide/saved/tenant.toml");
+        let (_, refusal) = host::ringfence("run --check --restore /tmp/guide/saved");
+        assert!(refusal.to_string().contains("give --own-user"), "{refusal}");
         guide.run(1);
         assert!(!std::fs::exists(format!("{}/driver", host::sysfs(IGB_VF))).unwrap());
         assert_eq!(settings(), untouched());

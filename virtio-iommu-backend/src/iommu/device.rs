@@ -192,18 +192,23 @@ impl VirtioDevice for Iommu {
         };
         let mut bytes = standard.as_bytes().to_vec();
         bytes.resize(wire::CONFIG_OFFSET, 0);
-        let offered = service.switches.offered();
-        bytes.extend(wire::ExtensionConfig { offered, ..self.extension }.as_bytes());
+        let (offered, wants_park) = (service.switches.offered(), service.park.is_wanted.into());
+        bytes.extend(wire::ExtensionConfig { offered, wants_park, ..self.extension }.as_bytes());
         bytes
     }
 
     fn write_config(&self, offset: u64, data: &[u8]) {
         const BYPASS: usize = offset_of!(wire::Config, bypass);
         const CRASH: usize = wire::CONFIG_OFFSET + offset_of!(wire::ExtensionConfig, crash);
+        const PARK: usize = wire::CONFIG_OFFSET + offset_of!(wire::ExtensionConfig, park_state);
+        const CULPRIT: usize =
+            wire::CONFIG_OFFSET + offset_of!(wire::ExtensionConfig, park_culprit);
         match (offset as usize, data, &self.crash_watcher) {
             (BYPASS, &[value], _) => {
                 self.change(|service| service.enforcement.write_bypass(value & 1 == 1))
             }
+            (PARK, &[state], _) => self.service.lock().park.note(state),
+            (CULPRIT, &[endpoint], _) => self.service.lock().park.culprit = endpoint,
             (CRASH, &[bits], Some(watcher)) => watcher(Crash::of(bits)),
             _ => {}
         }

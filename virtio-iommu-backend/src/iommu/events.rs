@@ -61,6 +61,10 @@ pub enum Event {
     },
     Paused,
     Resumed,
+    /// The guest has started its devices again, after a snapshot or when it is restored. A reason says why not.
+    Woken {
+        reason: Option<String>,
+    },
     /// The running tenant has got a device.
     DeviceAdded {
         device: String,

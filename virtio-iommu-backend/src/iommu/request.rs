@@ -52,6 +52,12 @@ pub fn reply_size(request_type: u8, features: u64) -> Option<usize> {
     has(features, feature).then_some(size)
 }
 
+/// The later fields of a request that has grown count as zeros.
+fn padded<T>(bytes: &[u8], least: usize) -> Result<Vec<u8>, Refusal> {
+    require(bytes.len() >= least, "the request is too short")?;
+    Ok([bytes, &vec![0; size_of::<T>()]].concat())
+}
+
 fn read<T: FromBytes>(bytes: &[u8]) -> Result<T, Refusal> {
     let value = T::read_from_prefix(bytes).map(|(value, _)| value);
     value.map_err(|_| Refusal::Invalid("the request is too short"))
@@ -138,12 +144,12 @@ impl<'a> Request<'a> {
             }
             wire::T_PROBE => Self::Probe { endpoint: read::<wire::Probe>(bytes)?.endpoint },
             wire::T_HELLO => {
-                require(bytes.len() >= wire::HELLO_MIN_SIZE, "the request is too short")?;
-                Self::Hello(read(&[bytes, &[0; size_of::<wire::Hello>()]].concat())?)
+                Self::Hello(read(&padded::<wire::Hello>(bytes, wire::HELLO_MIN_SIZE)?)?)
             }
             wire::T_HOLDINGS => Self::Holdings(read(bytes)?),
             wire::T_DRIVER => {
-                let report: wire::Driver = read(bytes)?;
+                let report: wire::Driver =
+                    read(&padded::<wire::Driver>(bytes, wire::DRIVER_MIN_SIZE)?)?;
                 Self::Driver { endpoint: report.endpoint, driver: Driver::from_report(&report) }
             }
             wire::T_SWITCH => Self::Switch(read(bytes)?),

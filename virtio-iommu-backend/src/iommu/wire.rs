@@ -93,7 +93,14 @@ constants! {
         T_DRIVER: u8 = 0x87;
 
         HELLO_MIN_SIZE: usize = 16;
+        DRIVER_MIN_SIZE: usize = 184;
         HELLO_F_SWITCH: u32 = 1;
+        HELLO_F_PARK: u32 = 4;
+        DRIVER_F_CAN_PARK: u32 = 1;
+        PARK_AWAKE: u8 = 0;
+        PARK_PARKED: u8 = 1;
+        PARK_REFUSED: u8 = 2;
+        PARK_BROKEN: u8 = 3;
         HOLDINGS_F_NO_SOCKET_PAGES: u32 = 1;
         COUNTERS_MIN_SIZE: usize = 128;
         SWITCH_BEGIN: u32 = 1;
@@ -163,7 +170,8 @@ structures! {
     }
 
     ExtensionConfig = "ringfence_config" {
-        magic: u32, version: u16, lanes: u16, flags: u32, offered: u32, crash: u8, reserved: [u8; 3],
+        magic: u32, version: u16, lanes: u16, flags: u32, offered: u32, crash: u8, wants_park: u8,
+        park_state: u8, park_culprit: u8,
     }
     Switch = "ringfence_switch" {
         r#type: u32, generation: u32, step: u32, reserved: u32, value: u64,
@@ -179,7 +187,7 @@ structures! {
     }
     Driver = "ringfence_driver" {
         r#type: u32, endpoint: u32, copied: u32, in_place: u32, maps_in_place: u64, name: [u8; 32],
-        reason: [[u8; 32]; 4], traffic_phys: u64,
+        reason: [[u8; 32]; 4], traffic_phys: u64, flags: u32, reserved: u32,
     }
     Traffic = "ringfence_traffic" { packets: [u64; 2], bytes: [u64; 2], drops: [u64; 2], is_known: u64, }
     Op = "ringfence_op" { r#type: u8, access: u8, reserved: u16, pages: u32, address: u64, phys: u64, }

@@ -100,6 +100,12 @@ pub trait PciFunction: Send + Sync {
         Err(io::ErrorKind::Unsupported.into())
     }
 
+    /// The words that a driver would write to BAR 0, with their offsets, to bring a new function of
+    /// this kind to where this one is. An assigned device has none, because its driver parks it.
+    fn state_as_writes(&self) -> Vec<(u64, u32)> {
+        Vec::new()
+    }
+
     /// Puts the function as it is at power-on. Assigned devices go first, so that DMA stops before its mappings go.
     fn reset(&self);
 }

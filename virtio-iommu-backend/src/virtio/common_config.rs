@@ -119,6 +119,30 @@ impl CommonConfig {
         }
     }
 
+    /// The writes that set new registers to these. The status comes last, because it starts the device.
+    pub fn as_writes(&self) -> Vec<(u64, u32)> {
+        let half =
+            |select: u32| [(0x08, select), (0x0c, (self.driver_features >> (32 * select)) as u32)];
+        let mut writes = [half(0), half(1)].concat();
+        for (index, queue) in (0..).zip(&self.queues) {
+            writes.extend([
+                (0x16, index),
+                (0x18, queue.size.into()),
+                (0x1a, queue.vector.into()),
+                (0x1c, queue.enabled.into()),
+            ]);
+            writes.extend((0x20..).step_by(4).zip(queue.addresses));
+        }
+        writes.extend([
+            (0x00, self.device_feature_select),
+            (0x08, self.driver_feature_select),
+            (0x10, self.config_vector.into()),
+            (0x16, self.queue_select.into()),
+        ]);
+        writes.extend((self.status != 0).then_some((0x14, self.status.into())));
+        writes
+    }
+
     /// Only a reset clears a status bit, so a device is activated at most once between resets.
     fn add_status(&mut self, device: &dyn VirtioDevice, mut bits: u8) {
         if self.driver_features & !device.features() != 0 || self.driver_features & F_VERSION_1 == 0

@@ -168,6 +168,15 @@ impl PciFunction for VirtioPci {
         self.interrupts.unmask_pin(on)
     }
 
+    fn state_as_writes(&self) -> Vec<(u64, u32)> {
+        self.common
+            .lock()
+            .as_writes()
+            .into_iter()
+            .map(|(offset, word)| (COMMON + offset, word))
+            .collect()
+    }
+
     fn reset(&self) {
         self.common.lock().reset(&*self.device);
         self.device.power_on();

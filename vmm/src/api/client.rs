@@ -7,6 +7,7 @@ use anyhow::{Context, anyhow, bail};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1;
+use hyper::header::{CONNECTION, UPGRADE};
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use ringfence_backend::iommu::events::{Event, Record};
@@ -64,8 +65,14 @@ async fn send(
         Err(error) => bail!("cannot reach {name} in {}: {error}", folder.display()),
     };
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
+    tokio::spawn(connection.with_upgrades());
     let request = Request::builder().method(method).uri(format!("{}{route}", api::ROOT));
+    let request = match route {
+        api::SNAPSHOT => {
+            request.header(CONNECTION, "upgrade").header(UPGRADE, api::SNAPSHOT_PROTOCOL)
+        }
+        _ => request,
+    };
     let request = request.header("host", "localhost").body(Full::<Bytes>::from(body))?;
     sender.send_request(request).await.with_context(|| format!("{name} broke off"))
 }
@@ -180,6 +187,22 @@ impl Stream {
         while self.next().await.is_some() {}
         Ok(end.unwrap_or_else(End::unannounced))
     }
+}
+
+/// Has the tenant begin a snapshot. Returns its socket, and the first bytes of what it sends.
+pub async fn begin_snapshot(
+    name: &TenantName,
+) -> anyhow::Result<(std::os::unix::net::UnixStream, Vec<u8>)> {
+    within(name, PATIENCE, async {
+        let response = send(name, Method::PUT, api::SNAPSHOT, Vec::new()).await?;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Err(
+                Ending::Refused.because(format!("{name} runs a ringfence that makes no snapshots"))
+            );
+        }
+        super::saving::bare_socket(hyper::upgrade::on(response)).await
+    })
+    .await
 }
 
 /// Waits for as long as the guest is too far behind.

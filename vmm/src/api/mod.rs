@@ -7,6 +7,7 @@ mod holders;
 pub mod metrics;
 mod replies;
 mod routes;
+mod saving;
 mod schema;
 mod server;
 mod streams;

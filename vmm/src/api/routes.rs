@@ -10,7 +10,7 @@ use ringfence_backend::iommu::Outcome;
 use serde_json::{Value, json};
 
 use super::replies::{Reply, Response, body_of, from_json, no_content, with_error, with_json};
-use super::{Server, streams};
+use super::{Server, saving, streams};
 use crate::api;
 use crate::process::threads::on_a_thread;
 use crate::tenant::resizing::{self, VmResize};
@@ -26,7 +26,8 @@ const GETS: [&str; 8] = [
     "vmm.ping",
     "vm.info",
 ];
-const PUTS: [&str; 12] = [
+const PUTS: [&str; 13] = [
+    api::SNAPSHOT,
     api::ADD_DEVICE,
     api::REMOVE_DEVICE,
     api::SET_POLICY,
@@ -75,6 +76,7 @@ pub async fn route(request: Request<Incoming>, server: &Server) -> Reply {
         api::POLICIES => call(tenant, |it| Ok(json!(switching::usability(it)))).await.map(ok),
         api::LOAD => call(tenant, |it| Ok(json!(it.engine.iommu().load()))).await.map(ok),
         api::SET_POLICY => set_policy(&body_of(request).await?, tenant).await,
+        api::SNAPSHOT => saving::begin(request, tenant),
         api::EVENTS => streams::events(server),
         api::LOG => streams::log(server, request.uri().query()),
         api::CONSOLE => streams::console(server),
@@ -121,8 +123,8 @@ fn timeout_of(milliseconds: Option<u64>) -> Result<Duration, Failure> {
 }
 
 async fn add_device(body: &[u8], tenant: &Arc<Tenant>) -> Result<(), Failure> {
-    let api::AddDevice { device } = from_json(body)?;
-    call(tenant, move |it| plugging::add(it, &device)).await
+    let api::AddDevice { device, taken_as } = from_json(body)?;
+    call(tenant, move |it| plugging::add(it, &device, taken_as.as_deref())).await
 }
 
 async fn remove_device(body: &[u8], tenant: &Arc<Tenant>) -> Result<Value, Failure> {

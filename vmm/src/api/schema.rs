@@ -19,6 +19,9 @@ pub const REBOOT: &str = "tenant.reboot";
 pub const RESIZE: &str = "tenant.resize";
 pub const ADD_DEVICE: &str = "tenant.add-device";
 pub const REMOVE_DEVICE: &str = "tenant.remove-device";
+pub const SNAPSHOT: &str = "tenant.snapshot";
+/// What a connection becomes on that route.
+pub const SNAPSHOT_PROTOCOL: &str = "ringfence-snapshot";
 pub const LOG: &str = "tenant.log";
 pub const CONSOLE: &str = "tenant.console";
 pub const TYPE: &str = "tenant.type";
@@ -44,6 +47,8 @@ pub struct Reboot {
 pub struct AddDevice {
     /// A value of `--device`, for one that is on vfio-pci.
     pub device: String,
+    /// The value with `pf=` or `managed=on` by which a restored tenant takes it again.
+    pub taken_as: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]

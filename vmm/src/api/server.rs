@@ -75,7 +75,7 @@ async fn accept(listener: UnixListener, server: Server) {
 }
 
 pub(super) async fn converse(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     server: &Server,
     seat: Option<Seat>,
 ) {
@@ -93,7 +93,7 @@ pub(super) async fn converse(
     let mut http = http1::Builder::new();
     // cloud-hypervisor's clients look for Content-Length in just that spelling.
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).title_case_headers(true);
-    if let Err(error) = http.serve_connection(TokioIo::new(stream), service).await {
+    if let Err(error) = http.serve_connection(TokioIo::new(stream), service).with_upgrades().await {
         log::debug!("a control client failed: {error}");
     }
     match then.get() {

@@ -67,8 +67,8 @@ pub fn sort(arguments: Vec<OsString>) -> Sorted {
     };
     let known = run_flags();
     let [ours, passed_on] = split_flags(flags, |flag, next| match long_name(flag) {
-        // Both programs have this flag. cloud-hypervisor's describes the guest's nodes, by keys.
-        Some("numa") => {
+        // Both programs have these flags. cloud-hypervisor's take keys, and mean something else.
+        Some("numa" | "restore") => {
             !flag.to_string_lossy().split_once('=').map_or(next, |(_, it)| it).contains('=')
         }
         Some(name) if name != "help" => known.iter().any(|flag| flag == name),

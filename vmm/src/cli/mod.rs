@@ -28,6 +28,7 @@ mod probe;
 mod resize;
 mod run;
 mod serve;
+mod snapshot;
 mod status;
 mod top;
 
@@ -70,6 +71,7 @@ enum Command {
     Pause(power::Pause),
     Resume(power::Resume),
     Resize(resize::Resize),
+    Snapshot(snapshot::Snapshot),
     Top(top::Top),
     Events(events::Events),
     Policy(policy::Policy),
@@ -130,6 +132,7 @@ impl Cli {
             Command::Resume(it) => it.execute(output).map(Into::into),
             Command::Resize(it) => it.execute(output).map(Into::into),
             Command::Stop(it) => it.execute(output).map(Into::into),
+            Command::Snapshot(it) => it.execute(output).map(Into::into),
             Command::Top(it) => it.execute(output).map(Into::into),
             Command::Events(it) => it.execute().map(Into::into),
             Command::Policy(it) => it.execute(output).map(Into::into),

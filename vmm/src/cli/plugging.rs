@@ -64,7 +64,10 @@ impl Add {
         if manages_access(&self.name) {
             own_user::give_device(&self.name, device)?;
         }
-        let body = serde_json::to_vec(&api::AddDevice { device: device.as_taken() })?;
+        let body = serde_json::to_vec(&api::AddDevice {
+            device: device.as_taken(),
+            taken_as: Some(device.as_asked()),
+        })?;
         client::call(&self.name, Method::PUT, api::ADD_DEVICE, body, ADD_PATIENCE).await.map(drop)
     }
 
@@ -77,7 +80,7 @@ impl Add {
         if status.engine == EngineName::Embedded.name() {
             return Err(Ending::Refused.because(NO_HOT_PLUG));
         }
-        let lease = lease::take(name, None, &mut device.path, &device.taking)?;
+        let lease = lease::take(name, None, &mut device.path, &mut device.taking)?;
         let address = Device::find(&device.path.to_string_lossy())?.address;
         if let Some(holder) = Holders::of(std::slice::from_ref(&device)).get(&address) {
             return Err(Ending::Refused.because(in_use_by(&address, holder)));

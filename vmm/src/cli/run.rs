@@ -14,6 +14,7 @@ use crate::config::{Author, EngineFlags, EngineName, HostConfig, TenantSpec, fla
 use crate::confine::own_user;
 use crate::engines;
 use crate::engines::cloud_hypervisor::{Pod, answer_callers_pipe};
+use crate::tenant::snapshot::{self, Saved};
 
 /// Run a tenant until its guest powers off
 #[derive(Args)]
@@ -27,6 +28,9 @@ pub struct Run {
     /// A tenant file. A flag replaces what it says
     #[arg(long)]
     config: Option<PathBuf>,
+    /// Start the guest that `ringfence snapshot` has saved in this folder. --name, --device and --disk replace what it had
+    #[arg(long, conflicts_with = "config", value_name = "FOLDER")]
+    restore: Option<PathBuf>,
     /// Take only the first step of a launch, which opens no device and changes nothing, and print the tenant
     #[arg(long)]
     check: bool,
@@ -59,7 +63,8 @@ fn refuse_engine_flags(flags: &EngineFlags) -> anyhow::Result<()> {
 }
 
 impl Run {
-    fn spec(&self) -> anyhow::Result<TenantSpec> {
+    fn spec(&self) -> anyhow::Result<(TenantSpec, Option<Saved>)> {
+        let saved_file = self.restore.as_ref().map(|folder| folder.join(snapshot::TENANT_FILE));
         let mut spec = TenantSpec { engine_flags: self.passed_on.clone(), ..Default::default() };
         let pod = self.standing_in.then(Pod::of_caller).flatten();
         if self.standing_in {
@@ -71,11 +76,17 @@ impl Run {
             let host_file = HostConfig::path();
             self.config
                 .iter()
+                .chain(&saved_file)
                 .chain([&host_file])
                 .try_for_each(|it| own_user::check_safe_for_root(it))?;
         }
         if let Some(path) = &self.config {
             spec.fill_in(tenant_file::load(path)?);
+        }
+        let saved = self.restore.as_deref().map(Saved::open).transpose()?;
+        if let Some((path, saved)) = saved_file.zip(saved.as_ref()) {
+            let labels = saved.manifest.labels.clone();
+            spec.fill_in_saved(TenantSpec { labels, ..tenant_file::load(&path)? })?;
         }
         spec.choose_engine();
         let adopted = match spec.engine_name() {
@@ -85,18 +96,19 @@ impl Run {
         };
         adopted.map_err(|error| spec.origins.locate(error))?;
         spec.add_host(HostConfig::load()?);
-        Ok(spec)
+        Ok((spec, saved))
     }
 
     /// Returns the exit code.
     pub fn execute(self, output: Output) -> anyhow::Result<u8> {
         let _monitor = self.standing_in.then(|| answer_callers_pipe(&self.passed_on));
-        let spec = self.spec()?;
+        let (spec, saved) = self.spec()?;
         let origins = spec.origins.clone();
         if !self.check {
-            return engines::launch(spec, &|_, _| Ok(())).map_err(|error| origins.locate(error));
+            return engines::launch(spec, saved, &|_, _| Ok(()))
+                .map_err(|error| origins.locate(error));
         }
-        let tenant = engines::rehearse(spec).map_err(|error| origins.locate(error))?;
+        let tenant = engines::rehearse(spec, saved).map_err(|error| origins.locate(error))?;
         Ok(output.print(&tenant, || as_table(&tenant)).map(|()| 0)?)
     }
 }

@@ -33,6 +33,6 @@ impl Serve {
             own_user::check_safe_for_root(&HostConfig::path())?;
         }
         spec.add_host(HostConfig::load()?);
-        engines::launch(spec, &|offers, flags| output.line(&offers, || flags.into()))
+        engines::launch(spec, None, &|offers, flags| output.line(&offers, || flags.into()))
     }
 }

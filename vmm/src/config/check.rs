@@ -180,16 +180,19 @@ impl Checked {
             policy: Some(policy.clone()),
             ..self.spec.clone()
         };
-        let limits = (*limits != Limits::default()).then(|| {
-            json!({
-                "max_pinned": limits.max_pinned.map(format_size),
-                "on_fault": limits.on_fault.name(),
-                "policies": limits.policy_names(),
-            })
-        });
         let keys = keys_in(Places::FILE).map(|key| (key.name.into(), (key.to_json)(&complete)));
-        keys.chain([("limits".into(), limits.into())]).collect()
+        keys.chain([("limits".into(), describe_limits(limits).into())]).collect()
     }
+}
+
+pub(super) fn describe_limits(limits: &Limits) -> Option<Value> {
+    (*limits != Limits::default()).then(|| {
+        json!({
+            "max_pinned": limits.max_pinned.map(format_size),
+            "on_fault": limits.on_fault.name(),
+            "policies": limits.policy_names(),
+        })
+    })
 }
 
 #[test]

@@ -46,9 +46,26 @@ impl DeviceSpec {
         Ok(())
     }
 
+    /// Takes over what the guest knows of the device that it had in this place.
+    pub(super) fn succeed(&mut self, earlier: &Self) {
+        (self.slot, self.id) = (earlier.slot, earlier.id.clone());
+        if let (
+            Taking::VirtualFunction { settings, .. },
+            Taking::VirtualFunction { settings: old, .. },
+        ) = (&mut self.taking, &earlier.taking)
+        {
+            settings.mac = if settings.mac.is_set() { settings.mac } else { old.mac };
+        }
+    }
+
     /// The value of `--device` that names it once the launch has taken it.
     pub fn as_taken(&self) -> String {
         Self { taking: Taking::Nothing, ..self.clone() }.show()
+    }
+
+    /// The value that takes it, or for `pf=` any VF with the same settings.
+    pub fn as_asked(&self) -> String {
+        self.show()
     }
 
     pub fn is_picked(&self) -> bool {

@@ -51,6 +51,23 @@ impl TryFrom<KeyValues> for DiskSpec {
 }
 
 impl DiskSpec {
+    /// Takes the keys that it lacks from the disk that a saved guest had in this place.
+    pub(super) fn succeed(&mut self, earlier: &Self) -> options::Result<()> {
+        let lacking = earlier.written.pairs().filter(|it| !self.written.has(it.key));
+        *self =
+            lacking.fold(self.written.clone(), |all, it| all.with(it.key, it.value)).try_into()?;
+        Ok(())
+    }
+
+    /// The settings that a running guest relies on.
+    pub fn as_seen(&self) -> String {
+        let on_off = |is_on| if is_on { "on" } else { "off" };
+        let (readonly, direct, sparse) =
+            (on_off(self.readonly), on_off(self.direct), on_off(self.sparse));
+        let sectors = if self.has_small_sectors { ",sector_size=512" } else { "" };
+        format!("readonly={readonly},direct={direct},sparse={sparse}{sectors}")
+    }
+
     /// Returns `None` for a disk that a vhost-user server has.
     pub fn file(&self) -> Option<DiskRequest> {
         let path = self.path.clone().filter(|_| !self.vhost_user)?;

@@ -165,6 +165,32 @@ impl TenantSpec {
             (from_file.limits, from_file.file, from_file.origins);
     }
 
+    /// Takes from a snapshot's tenant file whatever the flags have left open. A device that takes the
+    /// place of a saved one gets its slot, its id and its address.
+    pub fn fill_in_saved(&mut self, saved: Self) -> anyhow::Result<()> {
+        use flag::*;
+        let fixed = [
+            ENGINE,
+            FIRMWARE,
+            CPUS,
+            MEMORY,
+            BALLOON,
+            CMDLINE,
+            NET,
+            VSOCK,
+            POLICY,
+            API_SOCKET,
+            ENGINE_FLAGS,
+        ];
+        if let Some(key) = KEYS.iter().find(|key| fixed.contains(&key.flag) && (key.is_set)(self)) {
+            anyhow::bail!("{} cannot change when a guest is restored; leave it out", key.flag);
+        }
+        self.devices.iter_mut().zip(&saved.devices).for_each(|(new, old)| new.succeed(old));
+        self.disks.iter_mut().zip(&saved.disks).try_for_each(|(new, old)| new.succeed(old))?;
+        self.fill_in(Self { file: None, ..saved });
+        Ok(())
+    }
+
     /// Applies the defaults and the limits of host.toml.
     pub fn add_host(&mut self, host: HostConfig) {
         self.may_trap |= host.may_trap;

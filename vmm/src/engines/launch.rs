@@ -15,6 +15,7 @@ use crate::tenant::Tenant;
 use crate::tenant::console::{Outlet, terminal};
 use crate::tenant::last_words::LastWords;
 use crate::tenant::life::{Life, Rules};
+use crate::tenant::snapshot::{self, Saved};
 use crate::tenant::status::End;
 
 /// How much of the console is logged after a crash or a hang.
@@ -82,11 +83,14 @@ fn plan(spec: TenantSpec) -> anyhow::Result<Box<dyn EnginePlan>> {
 }
 
 /// `--check`. Returns the tenant that would run. What depends on who launches it, and when, is only a warning.
-pub fn rehearse(spec: TenantSpec) -> anyhow::Result<Map<String, Value>> {
+pub fn rehearse(spec: TenantSpec, saved: Option<Saved>) -> anyhow::Result<Map<String, Value>> {
     rlimits::raise_soft_limits();
     spec.own_user.then(|| own_user::check(&spec)).transpose()?;
     let plan = plan(spec)?;
     plan.rehearse()?;
+    saved.iter().try_for_each(|it| {
+        it.check_machine(plan.checked()).and_then(|()| it.check_disks(plan.checked()))
+    })?;
     for obstacle in plan.checked().passing_obstacles() {
         log::warn!("here and now, a launch would fail: {obstacle}");
     }
@@ -94,9 +98,9 @@ pub fn rehearse(spec: TenantSpec) -> anyhow::Result<Map<String, Value>> {
 }
 
 /// Runs the tenant until it ends, and returns its exit code.
-pub fn launch(spec: TenantSpec, announce: Announce) -> anyhow::Result<u8> {
+pub fn launch(spec: TenantSpec, saved: Option<Saved>, announce: Announce) -> anyhow::Result<u8> {
     let mut last_words = None;
-    let verdict = run(spec.clone(), announce, &mut last_words);
+    let verdict = run(spec.clone(), saved, announce, &mut last_words);
     // They are still here if the tenant has not started. The copy that becomes cloud-hypervisor says nothing.
     if verdict.as_ref().is_err_and(|error| !error.is::<ReportedElsewhere>()) {
         // The operator gets the refusal itself anyway.
@@ -107,6 +111,7 @@ pub fn launch(spec: TenantSpec, announce: Announce) -> anyhow::Result<u8> {
 
 fn run(
     mut spec: TenantSpec,
+    saved: Option<Saved>,
     announce: Announce,
     last_words: &mut Option<LastWords>,
 ) -> anyhow::Result<u8> {
@@ -119,19 +124,22 @@ fn run(
     let (plan, Claims { socket, folder, leases }) = claim(&mut spec, last_words)?;
     let pinning = plan.checked().pinning.clone();
     plan.checked().check_cpus()?;
+    saved.iter().try_for_each(|saved| saved.check_machine(plan.checked()))?;
+    let will_wake = saved.as_ref().is_some_and(Saved::is_parked);
     spec.move_to_node()?;
     terminal::keep_running_in_the_background();
     let TenantSpec { no_reboot, timeout, require_exit_code, .. } = spec;
     let boots_a_guest = spec.boots_a_guest();
     let life = Life::new(Rules { no_reboot, timeout, require_exit_code, boots_a_guest });
     let files = Files::of_tenant(&socket.path);
-    let site = Site { life: life.clone(), files, folder, announce };
+    let site = Site { life: life.clone(), files, folder, announce, saved };
     let mut engine = plan.build(site).map_err(|error| holders.explain(error))?;
     drop(leases);
 
     let tenant = Tenant::new(&spec, engine.control(), life, pinning, last_words.take());
     let server = Server::new(tenant.clone());
     server.start(&socket)?;
+    will_wake.then(|| snapshot::watch_wake(tenant.clone())).transpose()?;
     let verdict = tenant.conclude(engine.boot().and_then(|()| engine.run(&tenant)));
     server.finish();
     match verdict {
@@ -139,6 +147,7 @@ fn run(
         Err(error) if spec.is_standing_in() && Ending::of(&error) == Ending::TimedOut => {
             Ok(Ending::TimedOut as u8)
         }
+        Err(saved) if Ending::of(&saved) == Ending::Done => Ok(0),
         verdict => verdict.inspect_err(|_| show_last_lines(&spec, &tenant.life)),
     }
 }

@@ -14,6 +14,7 @@ use crate::config::{Checked, EngineName, TenantSpec};
 use crate::confine::sandbox::Files;
 use crate::process::Folder;
 use crate::tenant::life::Life;
+use crate::tenant::snapshot::Saved;
 use crate::tenant::{GuestControl, Tenant};
 
 mod boot_files;
@@ -36,6 +37,8 @@ struct Site<'a> {
     /// The tenant's private folder. The launch makes one if the plan needs it.
     folder: Option<Folder>,
     announce: Announce<'a>,
+    /// The guest to go on with, in place of a first boot.
+    saved: Option<Saved>,
 }
 
 /// Tells the operator which sockets to give another VMM, and with which flags.

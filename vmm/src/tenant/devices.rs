@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, NO_FAULT_READER, Refusal};
-use ringfence_backend::pci::PciFunction;
 use ringfence_backend::pci::registers::read_u16;
+use ringfence_backend::pci::{Irq, PciFunction};
 use ringfence_backend::trapped::{TrappedDevice, Traps};
 use ringfence_backend::vfio::{self, AssignError, AssignedDevice, OpenGroup};
 use ringfence_policies::nic::Profile;
+use ringfence_policies::options::format_size;
 use ringfence_policies::{Invalidation, OnFault, Trapping};
 
 use crate::config::slots::{PciAddress, Slots};
@@ -24,6 +25,8 @@ use crate::tenant::life::Life;
 /// Engines fill the bus from slot 1, so these leave a NIC's name alone when a disk is added.
 pub const IOMMU_SLOT: u8 = 15;
 const FIRST_DEVICE_SLOT: u8 = 16;
+/// The subclass and the base class, in config space.
+const CLASS: u16 = 0x0a;
 
 /// Whose PCI bus the devices are on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,6 +115,12 @@ fn endpoint_of(
         Endpoint::new(address.0.into(), device.host().address.clone(), device.clone());
     let [vendor, model] = [0, 2].map(|offset| read_u16(&*device, offset));
     endpoint.model = format!("{vendor:04x}:{model:04x}");
+    endpoint.class = read_u16(&*device, CLASS).to_le_bytes()[1];
+    let bars = Vec::from_iter(
+        device.bars().iter().map(|bar| format!("BAR {} of {}", bar.index, format_size(bar.size))),
+    );
+    let [msi, msix] = [Irq::Msi, Irq::MsiX].map(|irq| device.irq_count(irq));
+    endpoint.resources = format!("{}, {msi} MSI and {msix} MSI-X vectors", bars.join(", "));
     endpoint.numa_node = numa::node_of(&device.host().path);
     let Some(profile) = Profile::find(vendor, model) else { return (endpoint, device) };
     let policy = iommu.policy();

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use ringfence_backend::iommu::Iommu;
 
+use super::snapshot::Frozen;
 use crate::config::DeviceSpec;
+use crate::host::disk::GoOn;
 
 pub const NO_HOT_PLUG: &str = "only cloud-hypervisor can add and remove devices while a guest runs; launch the tenant with --engine cloud-hypervisor";
 
@@ -32,7 +34,7 @@ pub trait GuestControl: Send + Sync {
     }
     /// Asks the guest to power off. Returns whether there still is a guest. It may block.
     fn press_power_button(&self) -> bool;
-    /// False if someone else runs the guest. The next six methods are then never called.
+    /// False if someone else runs the guest. The methods from here to `resume` are then never called.
     fn controls_guest(&self) -> bool {
         true
     }
@@ -53,6 +55,18 @@ pub trait GuestControl: Send + Sync {
     /// Asks the guest to let go of the device with this address or id, and returns the address. It may block.
     fn remove_device(&self, _name: &str) -> anyhow::Result<String> {
         anyhow::bail!(NO_HOT_PLUG)
+    }
+    /// The devices that the guest has now, if those can differ from the launch's.
+    fn devices(&self) -> Option<Vec<DeviceSpec>> {
+        None
+    }
+    /// Refuses a machine with a part whose state the engine cannot save.
+    fn check_can_freeze(&self) -> anyhow::Result<()> {
+        anyhow::bail!("this engine cannot save a guest")
+    }
+    /// Stops the disks and describes the machine. Call it while the vCPUs stand still. It may block.
+    fn freeze(&self, _go_on: GoOn) -> anyhow::Result<Frozen> {
+        anyhow::bail!("this engine cannot save a guest")
     }
     /// Ends a pause that did not come from the tenant's `Life`. It may block.
     fn resume(&self) {}

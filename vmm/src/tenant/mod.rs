@@ -1,5 +1,6 @@
 //! A running tenant: its life, its console, its devices, and what an operator can do with it.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,7 +10,8 @@ use parking_lot::Mutex;
 use ringfence_backend::guest_warn;
 use ringfence_backend::iommu::Figures;
 
-use crate::config::{Labels, Pinning, TenantSpec};
+use crate::config::{Pinning, TenantSpec};
+use crate::host::lease::Taking;
 use crate::process::installed::Installed;
 use crate::process::{TenantName, signals};
 
@@ -24,6 +26,7 @@ mod patience;
 pub mod plugging;
 pub mod power;
 pub mod resizing;
+pub mod snapshot;
 pub mod status;
 mod stop;
 pub mod switching;
@@ -46,9 +49,12 @@ pub struct Tenant {
     pub name: TenantName,
     pub engine: Arc<dyn GuestControl>,
     pub life: Arc<Life>,
-    engine_name: &'static str,
-    labels: Labels,
-    file: Option<PathBuf>,
+    launched: TenantSpec,
+    /// Where its relative paths start.
+    working_folder: PathBuf,
+    /// How each device was taken from the host, which a restored tenant has to do again.
+    takings: Mutex<BTreeMap<PathBuf, Taking>>,
+    snapshot_turn: Mutex<()>,
     per_second: Mutex<Figures>,
     host_memory: Mutex<Option<HostMemory>>,
     pinning: Pinning,
@@ -58,7 +64,6 @@ pub struct Tenant {
     program: Installed,
     /// `None` if the tenant leaves none, and once they are complete.
     last_words: Mutex<Option<LastWords>>,
-    is_restartable: bool,
     hears_faults: AtomicBool,
     stop: Stop,
     switching: Switching,
@@ -78,13 +83,15 @@ impl Tenant {
             devices: engine.iommu().device_names().into(),
             program: Installed::at(std::env::current_exe().unwrap_or_default()),
             last_words: last_words.into(),
-            is_restartable: spec.restartable,
             name: spec.tenant_name(),
             engine,
             life,
-            engine_name: spec.engine_name().name(),
-            labels: spec.labels.clone(),
-            file: spec.file.clone(),
+            launched: spec.clone(),
+            takings: Mutex::new(
+                spec.devices.iter().map(|it| (it.path.clone(), it.taking.clone())).collect(),
+            ),
+            snapshot_turn: Mutex::default(),
+            working_folder: std::env::current_dir().unwrap_or_default(),
             per_second: Mutex::default(),
             host_memory: Mutex::default(),
             hears_faults: false.into(),
@@ -124,10 +131,10 @@ impl Tenant {
             ended: None,
             numa: self.numa.lock().clone().map(|it| it.beside(&protection.devices)),
             name: self.name.to_string(),
-            labels: self.labels.clone(),
-            file: self.file.clone(),
+            labels: self.launched.labels.clone(),
+            file: self.launched.file.clone(),
             pid: std::process::id(),
-            engine: self.engine_name.into(),
+            engine: self.launched.engine_name().name().into(),
             vcpus: self.engine.vcpus(),
             memory_bytes: self.engine.memory_bytes(),
             host_memory: *self.host_memory.lock(),

@@ -25,6 +25,7 @@ pub(super) fn check_state(tenant: &Tenant, is_fit: bool) -> Result<(), Failure> 
     tenant.check_controls_guest()?;
     match tenant.life.status().guest_state {
         _ if tenant.stop.has_begun() => Err(Failure::refusal("it is stopping")),
+        _ if tenant.snapshot_turn.is_locked() => Err(Failure::refusal("a snapshot is under way")),
         _ if is_fit => Ok(()),
         state => Err(Failure::refusal(format!("its guest is {}", state.name()))),
     }

@@ -150,6 +150,12 @@ impl Tenant {
         self.cut_off().await;
     }
 
+    /// Ends a tenant whose guest goes on elsewhere.
+    pub(super) fn end_saved(&self, reason: &str) {
+        self.stop.failure.get_or_init(|| (Ending::Done, reason.into()));
+        self.engine.stop();
+    }
+
     pub fn has_failed(&self) -> bool {
         self.stop.failure.get().is_some()
     }
@@ -161,7 +167,7 @@ impl Tenant {
             None => of_engine.and_then(|code| self.life.verdict(code)),
         };
         let verdict = verdict.and_then(|code| {
-            let would_restart = self.is_restartable && code == Ending::Restartable as u8;
+            let would_restart = self.launched.restartable && code == Ending::Restartable as u8;
             anyhow::ensure!(
                 !would_restart,
                 "the guest's exit code is {code}, which --restartable keeps for a PCIe error"

@@ -49,7 +49,8 @@ struct Trial {
 #[derive(Default)]
 pub(super) struct Switching {
     /// Held for a whole switch, so that the end of a trial cannot undo a later choice.
-    turn: Mutex<()>,
+    /// A snapshot and a change of the devices hold it too.
+    pub turn: Mutex<()>,
     trial: Mutex<Option<Trial>>,
 }
 
@@ -111,7 +112,7 @@ impl Switching {
         switched: &mut Switched,
     ) -> anyhow::Result<Outcome> {
         let turn = (!wish.dry_run).then(|| self.turn.try_lock());
-        anyhow::ensure!(!matches!(turn, Some(None)), "another switch is under way");
+        anyhow::ensure!(!matches!(turn, Some(None)), "another switch is under way, or a snapshot");
         let earlier = self.trial.lock().as_ref().map(|trial| trial.back_to.clone());
         let back_to = wish.for_ms.map(|_| earlier.unwrap_or_else(|| iommu.policy()));
         switched.way_back =

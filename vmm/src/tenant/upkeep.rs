@@ -136,7 +136,7 @@ async fn answer_alarms(tenant: Arc<Tenant>) {
             }
         };
         tenant.life.events.push(event);
-        let is_restartable = tenant.is_restartable && matches!(alarm, Alarm::Error);
+        let is_restartable = tenant.launched.restartable && matches!(alarm, Alarm::Error);
         let ending = if is_restartable { Ending::Restartable } else { Ending::Failed };
         tokio::spawn(tenant.clone().stop_for(ending, reason));
         if matches!(alarm, Alarm::Error) {

@@ -13,8 +13,8 @@ fn every_route_answers_as_described() {
     let fleet = Fleet::new();
     for (path, methods) in description()["paths"].as_object().unwrap() {
         let (method, operation) = methods.as_object().unwrap().iter().next().unwrap();
-        // These never end. The tests of `ringfence events` and `ringfence console` read them.
-        if path == "/tenant.events" || path == "/tenant.console" {
+        // These are streams. The tests of their commands read them.
+        if ["/tenant.events", "/tenant.console", "/tenant.snapshot"].contains(&path.as_str()) {
             continue;
         }
         let mut tenant = fleet.launch("t1", "stop_timeout = 0\nlabels = { tier = 'web' }");

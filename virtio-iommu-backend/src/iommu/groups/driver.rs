@@ -14,6 +14,7 @@ use crate::vfio::is_vfio_driver;
 pub struct Driver {
     pub name: String,
     pub row: Copying,
+    pub can_park: bool,
     traffic: GuestAddress,
 }
 
@@ -27,7 +28,13 @@ impl Driver {
             reason: text(report.reason.as_flattened()),
             maps_in_place: report.maps_in_place,
         };
-        (!name.is_empty()).then_some(Self { name, row, traffic: GuestAddress(report.traffic_phys) })
+        let can_park = report.flags & wire::DRIVER_F_CAN_PARK != 0;
+        (!name.is_empty()).then_some(Self {
+            name,
+            row,
+            can_park,
+            traffic: GuestAddress(report.traffic_phys),
+        })
     }
 
     /// Such a driver leaves it to a process to give the device physical addresses.

@@ -15,6 +15,10 @@ pub struct Endpoint {
     pub name: String,
     /// The device's PCI ids, such as `8086:10c9`.
     pub model: String,
+    /// Its PCI base class.
+    pub class: u8,
+    /// The sizes of its BARs and its numbers of interrupts, which a device in its place must share.
+    pub resources: String,
     /// The host's NUMA node that the device is attached to.
     pub numa_node: Option<u32>,
     pub gate: Arc<dyn DmaGate>,
@@ -26,7 +30,18 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(id: u32, name: String, gate: Arc<dyn DmaGate>) -> Self {
-        Self { id, name, model: String::new(), numa_node: None, gate, hidden: false, trapped: None }
+        let (model, class, resources) = Default::default();
+        Self {
+            id,
+            name,
+            model,
+            class,
+            resources,
+            numa_node: None,
+            gate,
+            hidden: false,
+            trapped: None,
+        }
     }
 
     pub(in crate::iommu) fn queued_access(&self) -> u32 {

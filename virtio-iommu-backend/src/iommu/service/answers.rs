@@ -164,6 +164,7 @@ fn greet(enforcement: &mut Enforcement, hello: wire::Hello) -> Result<Policy, Re
         return Err(Refusal::Unsupported(OUTDATED));
     }
     session.can_switch = flags & wire::HELLO_F_SWITCH != 0;
+    session.can_park = flags & wire::HELLO_F_PARK != 0;
     let release = request::text(&hello.release);
     session.release = Some(if release.is_empty() { "unknown".into() } else { release });
     session.ram_end = ram::end(&enforcement.domains.host.ram);

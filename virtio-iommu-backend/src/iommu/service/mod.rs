@@ -1,4 +1,4 @@
-//! The objects that one lock covers: the policy's enforcement, a switch, and the balloon.
+//! The objects that one lock covers: the policy's enforcement, a switch, the balloon and a park.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use ringfence_policies::{Invalidation, Limits, Policy};
 use super::balloon::Balloon;
 use super::board::{Board, Snapshot};
 use super::events::Events;
+use super::park::Park;
 use super::switch::Switches;
 use super::{BalloonConfig, CrashWatcher, SpareMemory};
 use crate::ram::GuestRam;
@@ -44,6 +45,7 @@ pub struct Service {
     pub enforcement: Enforcement,
     pub switches: Switches,
     pub balloon: Balloon,
+    pub park: Park,
     pub board: Arc<Board>,
     hotplug_bytes: u64,
 }
@@ -53,6 +55,7 @@ impl Service {
         let service = Self {
             board: Arc::new(Board::new(config.limits.clone(), config.events.clone())),
             switches: Switches::default(),
+            park: Park::default(),
             balloon: Balloon { config: config.balloon, ..Balloon::default() },
             hotplug_bytes: config.hotplug_bytes,
             enforcement: Enforcement::new(config),
@@ -80,6 +83,9 @@ impl Service {
 
     pub fn reset(&mut self, power_on: bool) {
         self.step(Switches::abandon);
+        if power_on {
+            self.park = Park::default();
+        }
         self.enforcement.reset(power_on);
     }
 

@@ -12,6 +12,7 @@ pub struct Session {
     pub guest: Guest,
     /// Whether the guest's frontend follows offers of another policy.
     pub can_switch: bool,
+    pub can_park: bool,
     /// The release that the frontend has named.
     pub release: Option<String>,
     pub features: u64,
@@ -34,6 +35,7 @@ impl Default for Session {
         Self {
             guest: Guest::NoDriver,
             can_switch: false,
+            can_park: false,
             release: None,
             features: 0,
             ram_end: 0,

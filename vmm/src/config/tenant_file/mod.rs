@@ -12,8 +12,10 @@ use super::toml_text::{self, Text, list, read_keys, scalar};
 use super::values::stop_timeout;
 use super::{Places, TenantSpec, flag};
 
+mod render;
 pub(super) mod save;
 
+pub use render::render;
 pub use save::{Saved, save_policy, with_policy};
 
 /// A line that is added at the end of a file lands in its last table. So a label with one of these

@@ -29,12 +29,12 @@ const CHANGE_FILES: [&str; 5] =
 const CUT_OFF: [&str; 3] = ["vm.shutdown", "vm.delete", "vmm.shutdown"];
 
 pub struct Api {
-    folder: PathBuf,
+    pub folder: PathBuf,
     pub upstream: Upstream,
     pub files: VmFiles,
     pub life: Arc<Life>,
     /// The tenant as it was launched. Each VM of a client has its policy and its limits.
-    launched: Mutex<TenantSpec>,
+    pub launched: Mutex<TenantSpec>,
     version: &'static dyn Version,
     /// The helper that follows cloud-hypervisor's cgroup, until the VM boots.
     pub follower: Mutex<Option<Follower>>,

@@ -102,6 +102,7 @@ pub fn add_landlock(
         for path in taps.into_iter().chain(is_only_client(spec).then_some(folder)) {
             flags.push("--landlock-rules", Some(rule(path, "r")));
         }
+        flags.push("--landlock-rules", Some(rule(&super::saving::workplace(folder), "rw")));
     }
 }
 

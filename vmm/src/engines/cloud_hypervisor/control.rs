@@ -11,14 +11,16 @@ use ringfence_backend::iommu::Iommu;
 use super::api::Api;
 use super::boot_links::BootLinks;
 use super::monitor::Happening;
-use super::plugging;
 use super::process::Process;
 use super::vmm_log::Fatal;
+use super::{plugging, saving};
 use crate::config::DeviceSpec;
 use crate::config::vm_json::items;
+use crate::host::disk::GoOn;
 use crate::process::installed::Installed;
 use crate::tenant::GuestControl;
 use crate::tenant::life::GuestState;
+use crate::tenant::snapshot::Frozen;
 
 /// What cloud-hypervisor does when its guest powers off.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -150,6 +152,23 @@ impl GuestControl for Control {
         self.api.with_offers(|offers| plugging::remove_by_name(&self.api, offers, name))
     }
 
+    fn devices(&self) -> Option<Vec<DeviceSpec>> {
+        Some(self.api.with_offers(|offers| offers.devices()))
+    }
+
+    fn check_can_freeze(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.outlasts_a_power_off(),
+            "a snapshot needs cloud-hypervisor v53 or later"
+        );
+        saving::check(&self.api.launched.lock().clone(), &self.api)
+    }
+
+    fn freeze(&self, go_on: GoOn) -> anyhow::Result<Frozen> {
+        let spec = self.api.launched.lock().clone();
+        saving::freeze(&spec, &self.api, &self.api.folder, go_on)
+    }
+
     fn full_disks(&self) -> Vec<PathBuf> {
         let ours = self.api.files.served.iter().map(|disk| &disk.image);
         let ours = ours.filter(|image| image.is_full()).map(|image| image.path.clone());
@@ -172,7 +191,7 @@ impl GuestControl for Control {
     /// A guest counts until its end has been followed, so that no stop gets ahead of that.
     fn press_power_button(&self) -> bool {
         let Api { life, upstream, files, .. } = &*self.api;
-        upstream.press_power_button(files.full_disks().is_empty())
+        upstream.press_power_button(files.full_disks().is_empty() && !life.is_saving())
             || life.status().guest_state != GuestState::Off
     }
 

@@ -35,6 +35,8 @@ mod plugging;
 mod pod;
 mod process;
 mod proxy;
+mod restoring;
+mod saving;
 mod serial_port;
 mod served_disk;
 mod snapshot;
@@ -62,6 +64,7 @@ struct CloudHypervisor {
     launcher: Launcher,
     arguments: EngineFlags,
     boots_a_guest: bool,
+    restoring: Option<restoring::Restoring>,
     api_socket: Option<ApiSocket>,
     caller: Option<Caller>,
     reader: Reader,
@@ -76,6 +79,8 @@ impl Engine for CloudHypervisor {
 
     fn boot(&mut self) -> anyhow::Result<()> {
         self.launcher.launch(self.arguments.words())?;
+        let restored = self.restoring.take().map(|it| it.run(&self.control.api.upstream));
+        restored.transpose().inspect_err(|_| self.control.stop())?;
         if let Some(socket) = &self.api_socket {
             socket.serve(self.control.api.clone()).context("cannot serve --api-socket")?;
         }

@@ -14,6 +14,8 @@ use super::named_files::{HandedOver, NamedFiles};
 use super::pipes::{Fifo, Reader};
 use super::process::Launcher;
 use super::proxy::ApiSocket;
+use super::restoring::{self, Restoring};
+use super::saving;
 use super::{
     CloudHypervisor, VMM_SOCKET, cgroup, command_line, consoles, holding, monitor, vmm_log,
 };
@@ -66,6 +68,12 @@ fn add_files(mut files: Files, spec: &TenantSpec, api: Option<&ApiSocket>, rules
     if let Some(ApiSocket::Made(socket)) = api {
         files.remove(&socket.path);
     }
+    // A snapshot notes what these hold.
+    spec.disks
+        .iter()
+        .filter(|it| it.readonly)
+        .flat_map(|it| &it.path)
+        .for_each(|it| files.read(it));
     if api.is_some() {
         rules.open_to(&mut files);
         let operators = spec.engine_flags.values("--landlock-rules");
@@ -104,10 +112,14 @@ impl EnginePlan for Plan {
         // cloud-hypervisor refuses the socket that a killed predecessor has left.
         let vsock = spec.vsock.as_ref().and_then(|vsock| vsock.text("socket"));
         vsock.map_or(Ok(()), |path| socket::remove_if_stale(path.as_ref())).context(flag::VSOCK)?;
+        let (saved, workplace) = (site.saved, saving::workplace(&folder.0));
+        std::fs::create_dir(&workplace)
+            .with_context(|| format!("cannot make {}", workplace.display()))?;
         let shim = Caller::shim(spec).context("cannot watch the pod's shim")?;
         let opener = is_only_client(spec).then(|| Opener::start(spec.boot_files())).transpose()?;
         let boot_links = opener.map(|it| BootLinks::make(&mut vm, &folder.0, it)).transpose()?;
         let mut named = NamedFiles::open(&mut vm, shape, &spec.own_files())?;
+        saved.iter().try_for_each(|saved| saved.check_disks(&checked))?;
         let fatal = vmm_log::Fatal::default();
         // A caller that takes ringfence for cloud-hypervisor reads that program's log itself.
         let log = (!spec.is_standing_in()).then(|| vmm_log::pipe(fatal.clone())).transpose();
@@ -132,7 +144,9 @@ impl EnginePlan for Plan {
 
         let socket = folder.0.join(VMM_SOCKET);
         let mut offers = Offers::new(&folder.0, &checked, version.placement(&socket), &life)?;
+        offers.keeps_iommu = saved.as_ref().is_some_and(Restoring::has_iommu);
         let offered = offers.add(&spec.devices, shape)?;
+        saved.iter().try_for_each(|saved| saved.check_devices(&offers.shared.iommu))?;
         let HandedOver { files, mut monitor, serial } =
             named.hand_over(&mut vm, &folder.0, &life.console)?;
         let (fifo, events) = Fifo::make(&folder.0.join("events.pipe"))
@@ -141,6 +155,13 @@ impl EnginePlan for Plan {
         let mut arguments = command_line::render(&vm, shape, &offered, &socket);
         command_line::add_landlock(&mut arguments, spec, its_rules.as_ref(), &folder.0);
         command_line::add_life_flags(&mut arguments, spec, at_power_off, &fifo.0);
+        let restoring = saved
+            .map(|saved| {
+                Restoring::new(saved, &vm, &arguments, &checked.pinning, &offered, &folder.0)
+            })
+            .transpose()?;
+        let arguments =
+            if restoring.is_some() { restoring::without_vm(arguments) } else { arguments };
 
         let api = Api::new(&folder.0, spec.clone(), offers, files, its_rules, version, life);
         *api.follower.lock() = follower;
@@ -167,6 +188,7 @@ impl EnginePlan for Plan {
             launcher,
             arguments: version.adapt(arguments),
             boots_a_guest: spec.boots_a_guest(),
+            restoring,
             api_socket,
             caller,
             reader,

@@ -147,6 +147,10 @@ impl VhostUserBackend for Backend {
         let Some(mut vring) = vrings.get(usize::from(queue)).map(VringT::get_mut) else {
             return Ok(());
         };
+        let Some(_pass) = self.disk.image.gate.pass(&self.disk.stop) else { return Ok(()) };
+        // Each request that was taken has been answered. For a restored guest, cloud-hypervisor would skip the rest.
+        let answered = vring.get_queue().next_used();
+        vring.get_queue_mut().set_next_avail(answered);
         let (disk, ram) = (&*self.disk, self.ram.memory().into_inner());
         let session = Session {
             ram: &ram,

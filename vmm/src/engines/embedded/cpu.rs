@@ -2,12 +2,14 @@
 
 use std::io;
 
+use anyhow::ensure;
 use kvm_bindings::{
     CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_cpuid_entry2,
     kvm_msr_entry, kvm_regs, kvm_segment,
 };
 use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use ringfence_backend::ram::GuestRam;
+use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::boot::Entry;
@@ -21,6 +23,56 @@ pub struct CpuModel {
     supported: CpuId,
     tsc_deadline: bool,
     count: u32,
+}
+
+/// The leaf, subleaf and register of each word of CPUID whose bits announce instructions.
+const FEATURE_WORDS: [(u32, u32, usize); 10] = [
+    (1, 0, 2),
+    (1, 0, 3),
+    (7, 0, 1),
+    (7, 0, 2),
+    (7, 0, 3),
+    (7, 1, 0),
+    (0xd, 0, 0),
+    (0xd, 1, 0),
+    (0x8000_0001, 0, 2),
+    (0x8000_0001, 0, 3),
+];
+
+/// What a guest may have come to rely on in its CPU.
+#[derive(Deserialize, Serialize)]
+pub struct Features {
+    vendor: String,
+    address_bits: u32,
+    words: Vec<((u32, u32, usize), u32)>,
+}
+
+impl Features {
+    /// Refuses a CPU that lacks any of these.
+    pub fn check_are_in(&self, host: &Self) -> anyhow::Result<()> {
+        ensure!(
+            self.vendor == host.vendor,
+            "the guest has run on {}, and this CPU is {}",
+            self.vendor,
+            host.vendor
+        );
+        // The machine's PCI window lies at the top of the address space.
+        ensure!(
+            self.address_bits == host.address_bits,
+            "the guest has run with {} address bits, and this CPU has {}",
+            self.address_bits,
+            host.address_bits
+        );
+        for (place @ (leaf, index, register), wanted) in &self.words {
+            let missing =
+                wanted & !host.words.iter().find(|it| it.0 == *place).map_or(0, |it| it.1);
+            ensure!(
+                missing == 0,
+                "this CPU lacks features that the guest has: the bits {missing:#x} in register {register} of CPUID {leaf:#x}.{index}"
+            );
+        }
+        Ok(())
+    }
 }
 
 /// KVM lists AMX's instructions even if it will not save their registers for this process.
@@ -98,6 +150,20 @@ impl CpuModel {
         leaves
     }
 
+    pub fn features(&self) -> Features {
+        let leaves = self.cpuid(0);
+        let word = |(function, index, register): (u32, u32, usize)| {
+            let leaf = leaves.iter().find(|it| (it.function, it.index) == (function, index));
+            leaf.map_or(0, |it| [it.eax, it.ebx, it.ecx, it.edx][register])
+        };
+        let vendor = [1, 3, 2].map(|register| word((0, 0, register)).to_le_bytes());
+        Features {
+            vendor: String::from_utf8_lossy(vendor.as_flattened()).into(),
+            address_bits: self.address_bits(),
+            words: FEATURE_WORDS.map(|place| (place, word(place))).into(),
+        }
+    }
+
     /// Does what firmware would.
     pub fn configure(&self, vcpu: &VcpuFd, id: u8) -> anyhow::Result<()> {
         const MTRR_DEFAULT: u32 = 0x2ff;
@@ -154,4 +220,18 @@ fn amx_is_announced_only_with_its_registers() {
         leaves[0].edx & 1 << 24 != 0
     };
     assert_eq!([0x602e7, 0x2e7].map(has_tiles), [true, false]);
+}
+
+#[test]
+fn a_guest_goes_only_to_a_cpu_with_all_its_features() {
+    let cpu = |vendor: &str, bits| Features {
+        vendor: vendor.into(),
+        address_bits: 46,
+        words: vec![((7, 0, 1), bits)],
+    };
+    assert!(cpu("a", 0b101).check_are_in(&cpu("a", 0b111)).is_ok());
+    assert!(
+        cpu("a", 0b111).check_are_in(&cpu("a", 0b101)).unwrap_err().to_string().contains("0x2")
+    );
+    assert!(cpu("a", 0).check_are_in(&cpu("b", 0)).is_err());
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use kvm_ioctls::{DeviceFd, Kvm, VcpuFd};
+use kvm_ioctls::{DeviceFd, Kvm};
 use ringfence_backend::ram::{self, GuestRam};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
@@ -13,14 +13,15 @@ use super::bus::Claim;
 use super::cpu::{self, CpuModel};
 use super::halt::Halt;
 use super::pci::{PciRoot, Windows};
+use super::saving::{MachineState, Stateful};
 use super::vcpu::Vcpus;
 use super::vm::{self, MemorySlot, Vm};
-use super::{Embedded, devices, layout};
+use super::{Embedded, cpu_state, devices, layout};
 use crate::config::Pinning;
 
 /// A machine with its kernel loaded, whose vCPUs have not run yet.
 pub struct Machine {
-    vcpus: Vec<VcpuFd>,
+    stateful: Stateful,
     vm: Arc<Vm>,
     halt: Arc<Halt>,
     parts: Parts,
@@ -50,7 +51,8 @@ pub fn cpu_model(kvm: &Kvm, vcpus: u8, ram: &GuestRam) -> anyhow::Result<CpuMode
 }
 
 impl Machine {
-    pub fn build(engine: &Embedded) -> anyhow::Result<Self> {
+    /// With a saved state, the guest is in RAM already, and goes on where it was.
+    pub fn build(engine: &Embedded, saved: Option<MachineState>) -> anyhow::Result<Self> {
         let model = cpu_model(&engine.kvm, engine.control.vcpus, &engine.ram)?;
         let fd = vm::create(&engine.kvm).context("KVM cannot create a machine")?;
         let halt = &engine.control.halt;
@@ -71,15 +73,15 @@ impl Machine {
             endpoints: behind_iommu.map(|device| device.address).collect(),
         };
         let images = engine.control.images.lock();
-        let entry = images.load(&engine.ram)?;
-        acpi::write_tables(&engine.ram, &platform)?;
+        let entry = saved.is_none().then(|| images.load(&engine.ram)).transpose()?;
+        saved.is_none().then(|| acpi::write_tables(&engine.ram, &platform)).transpose()?;
 
         let assigned =
             assigned.iter().map(|protected| (protected.address, protected.function.clone()));
         let functions = assigned.chain(engine.emulated.iter().cloned());
         let holes = layout::memory_holes(engine.control.memory_bytes, model.address_bits());
         let windows = Windows::new(platform.pci_high, holes);
-        let mut claims = PciRoot::install(&vm, functions.collect(), windows, halt)?;
+        let (pci, mut claims) = PciRoot::install(&vm, functions.collect(), windows, halt)?;
         engine.assigned.iter().try_for_each(|device| device.assigned.check_config_access())?;
         claims.extend(devices::install_power(&vm, &engine.ram, halt)?);
         engine.control.power_button.install(&vm).context("KVM refuses the power button")?;
@@ -101,20 +103,30 @@ impl Machine {
         let mut vcpus = Vec::new();
         for id in 0..engine.control.vcpus {
             let vcpu = fd.create_vcpu(id.into()).context("KVM cannot create a vCPU")?;
-            model.configure(&vcpu, id).context("KVM refuses a vCPU's first state")?;
+            if saved.is_none() {
+                model.configure(&vcpu, id).context("KVM refuses a vCPU's first state")?;
+            }
             vcpus.push(vcpu);
         }
-        cpu::enter(&vcpus[0], &engine.ram, &entry).context("KVM refuses the kernel's entry")?;
+        let entered = entry.iter().try_for_each(|entry| cpu::enter(&vcpus[0], &engine.ram, entry));
+        entered.context("KVM refuses the kernel's entry")?;
         let backlog = vm.backlog.open(&vcpus[0]).context("KVM has no ring of coalesced writes")?;
         let parts = Parts { _backlog: backlog, _devices: claims, _ram: ram, _assigned };
-        Ok(Self { vcpus, vm, halt: halt.clone(), parts })
+        let stateful = Stateful {
+            vm: fd,
+            vcpus: vcpus.into_iter().map(|vcpu| Arc::new(vcpu.into())).collect(),
+            msr_numbers: cpu_state::msr_numbers(&engine.kvm).context("KVM lists no registers")?,
+            pci,
+            emulated: engine.emulated.iter().map(|(address, _)| *address).collect(),
+            serial: engine.serial.clone(),
+        };
+        saved.map(|state| stateful.load(state)).transpose().context("cannot restore the guest")?;
+        Ok(Self { stateful, vm, halt: halt.clone(), parts })
     }
 
-    pub fn start(self, pinning: &Pinning) -> anyhow::Result<RunningMachine> {
-        let vcpus = Vcpus::start(self.vcpus, &self.vm, &self.halt, pinning);
-        Ok(RunningMachine {
-            vcpus: vcpus.context("cannot start the vCPU threads")?,
-            _parts: self.parts,
-        })
+    pub fn start(self, pinning: &Pinning) -> anyhow::Result<(RunningMachine, Stateful)> {
+        let vcpus = Vcpus::start(&self.stateful.vcpus, &self.vm, &self.halt, pinning);
+        let vcpus = vcpus.context("cannot start the vCPU threads")?;
+        Ok((RunningMachine { vcpus, _parts: self.parts }, self.stateful))
     }
 }

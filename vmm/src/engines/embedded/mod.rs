@@ -13,6 +13,9 @@ use ringfence_backend::iommu::Iommu;
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::ram::GuestRam;
 use ringfence_backend::virtio::VirtioPci;
+use serde::Deserialize;
+use serde_json::json;
+use vm_memory::{Bytes, GuestAddress};
 
 use crate::config::slots::{PciAddress, Slots};
 use crate::config::{Pinning, SerialMode, flag};
@@ -20,9 +23,11 @@ use crate::confine::sandbox::{Role, restrict_calls};
 use crate::engines::Engine;
 use crate::engines::boot_files::Opener;
 use crate::engines::raw_disk::Image;
+use crate::host::disk::GoOn;
 use crate::tenant::console::{Attached, Outlet};
 use crate::tenant::devices::{self as protected, Bus, IOMMU_SLOT, ProtectedDevice};
 use crate::tenant::life::Life;
+use crate::tenant::snapshot::{Frozen, Saved};
 use crate::tenant::{GuestControl, Tenant};
 
 mod acpi;
@@ -31,6 +36,7 @@ mod boot;
 mod bus;
 mod config;
 mod cpu;
+mod cpu_state;
 mod devices;
 mod disk;
 mod dsdt;
@@ -46,6 +52,7 @@ mod machine;
 mod memory;
 mod pci;
 mod plan;
+mod saving;
 mod stock_driver;
 mod vcpu;
 mod vm;
@@ -54,6 +61,7 @@ use devices::{PowerButton, SerialPort};
 use halt::{Halt, Reason};
 use machine::Machine;
 pub use plan::Plan;
+use saving::{MachineState, Stateful};
 
 /// How soon the vCPUs follow a pause or its end.
 const HOLD_PAUSE: Duration = Duration::from_millis(100);
@@ -70,6 +78,8 @@ struct Embedded {
     /// The IOMMU and the disks.
     emulated: Vec<(PciAddress, Arc<dyn PciFunction>)>,
     ram: GuestRam,
+    /// What the first boot starts from, if that is a snapshot.
+    saved: Option<MachineState>,
     control: Arc<Control>,
     _outlet: Attached,
 }
@@ -85,6 +95,9 @@ struct Control {
     has_disk_server: bool,
     images: Mutex<boot::Images>,
     opener: Opener,
+    cpu_features: cpu::Features,
+    /// `None` between two boots.
+    stateful: Mutex<Option<Stateful>>,
 }
 
 fn open_kvm() -> anyhow::Result<Kvm> {
@@ -98,7 +111,12 @@ fn open_kvm() -> anyhow::Result<Kvm> {
 }
 
 impl Embedded {
-    fn new(plan: Plan, opener: Opener, life: Arc<Life>) -> anyhow::Result<Self> {
+    fn new(
+        plan: Plan,
+        opener: Opener,
+        life: Arc<Life>,
+        mut saved: Option<Saved>,
+    ) -> anyhow::Result<Self> {
         let Plan { checked, config, serial: mode, images, stock_driver } = plan;
         let (kvm, spec, devices) = (open_kvm()?, &checked.spec, &checked.spec.devices);
         let named = devices.iter().filter_map(|device| device.slot);
@@ -121,12 +139,22 @@ impl Embedded {
         let mut disks = Vec::new();
         for (source, slot) in &config.disks {
             let slot = slot.map_or_else(|| slots.take(1), Ok)?;
-            let device = disk::open(source, &ram, &mut disks).context(flag::DISK)?;
+            let device =
+                disk::open(source, &ram, &mut disks, saved.is_some()).context(flag::DISK)?;
             emulated.push((PciAddress::new(slot, 0), Arc::new(VirtioPci::new(device))));
         }
         // What can be refused is refused before the console's file is made.
-        machine::cpu_model(&kvm, config.vcpus, &ram)?;
-        images.load(&ram)?;
+        let cpu_features = machine::cpu_model(&kvm, config.vcpus, &ram)?.features();
+        let load = |saved: &mut Saved| {
+            cpu::Features::deserialize(&saved.manifest.layout)?.check_are_in(&cpu_features)?;
+            saved.check_devices(&iommu).and_then(|()| saved.check_disks(&checked))?;
+            saved.load(|address, bytes| {
+                ram.write_slice(bytes, GuestAddress(address))
+                    .context("it has pages outside the guest's RAM")
+            })
+        };
+        let saved = saved.as_mut().map(load).transpose()?;
+        saved.is_none().then(|| images.load(&ram)).transpose()?;
         let serial = (mode != SerialMode::Off).then(|| SerialPort::new(&life.console));
         let serial = serial.transpose().context("cannot start the serial port")?;
         let _outlet =
@@ -143,6 +171,8 @@ impl Embedded {
             has_disk_server: checked.shape.has_server,
             images: images.into(),
             opener,
+            cpu_features,
+            stateful: None.into(),
         });
         let is_sandboxed = !spec.no_sandbox;
         Ok(Self {
@@ -155,19 +185,23 @@ impl Embedded {
             iommu_address,
             emulated,
             ram,
+            saved,
             control,
             _outlet,
         })
     }
 
     /// Returns when the halt has a reason.
-    fn boot_once(&self) -> anyhow::Result<()> {
+    fn boot_once(&mut self) -> anyhow::Result<()> {
         if self.life.status().boots > 0 {
             self.control.take_new_images().unwrap_or_else(|error| {
                 guest_warn!("the guest boots its earlier kernel and initramfs: {error:#}");
             });
         }
-        let (machine, halt) = (Machine::build(self)?.start(&self.pinning)?, &self.control.halt);
+        let saved = self.saved.take();
+        let ((machine, stateful), halt) =
+            (Machine::build(self, saved)?.start(&self.pinning)?, &self.control.halt);
+        *self.control.stateful.lock() = Some(stateful);
         self.life.note_boot();
         while !halt.wait_for(HOLD_PAUSE) {
             match (self.life.holds_guest(), halt.is_holding()) {
@@ -177,6 +211,7 @@ impl Embedded {
             }
             self.life.note_still(halt.is_holding());
         }
+        self.control.stateful.lock().take();
         drop(machine);
         // DMA stops before its mappings go.
         self.assigned.iter().for_each(|assigned| assigned.function.reset());
@@ -204,8 +239,8 @@ impl Engine for Embedded {
     }
 
     /// Boots the guest once its RAM is mapped, and again after each reset. Returns the exit code.
-    fn run(self: Box<Self>, _: &Tenant) -> anyhow::Result<u8> {
-        let halt = &self.control.halt;
+    fn run(mut self: Box<Self>, _: &Tenant) -> anyhow::Result<u8> {
+        let halt = self.control.halt.clone();
         while !halt.wait_for(HOLD_PAUSE) {}
         match halt.take() {
             Some(Reason::Exit(code)) => {
@@ -265,6 +300,26 @@ impl GuestControl for Control {
 
     fn bytes_written(&self) -> Option<u64> {
         (!self.has_disk_server).then(|| self.disks.iter().map(|disk| disk.bytes_written()).sum())
+    }
+
+    fn check_can_freeze(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !self.has_disk_server,
+            "a vhost-user server has one of its disks, whose state cannot be saved"
+        );
+        Ok(())
+    }
+
+    fn freeze(&self, go_on: GoOn) -> anyhow::Result<Frozen> {
+        let frozen = self.disks.iter().map(|disk| disk.freeze(go_on));
+        let (disks, gates): (_, Vec<_>) = frozen.collect::<anyhow::Result<_>>()?;
+        let state = self.stateful.lock().as_ref().context("its guest has ended")?.save()?;
+        Ok(Frozen {
+            layout: json!(self.cpu_features),
+            state: json!(state),
+            disks,
+            hold: Box::new(gates),
+        })
     }
 
     fn prepare_reboot(&self) -> anyhow::Result<()> {

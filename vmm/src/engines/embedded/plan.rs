@@ -92,7 +92,7 @@ impl EnginePlan for Plan {
         logging::stop_waiting()?;
         // The sandbox cannot read the folder of `--own-user` to empty it. The next launch does that.
         std::mem::forget(site.folder);
-        Ok(Box::new(Embedded::new(*self, opener, site.life)?))
+        Ok(Box::new(Embedded::new(*self, opener, site.life, site.saved)?))
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use kvm_ioctls::{VcpuExit, VcpuFd};
+use parking_lot::{Mutex, MutexGuard};
 use ringfence_backend::guest_warn;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
@@ -26,26 +27,27 @@ extern "C" fn on_kick(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_v
 
 impl Vcpus {
     pub fn start(
-        vcpus: Vec<VcpuFd>,
+        vcpus: &[Arc<Mutex<VcpuFd>>],
         vm: &Arc<Vm>,
         halt: &Arc<Halt>,
         pinning: &Pinning,
     ) -> io::Result<Self> {
         register_signal_handler(SIGRTMIN(), on_kick)?;
         let mut started = Self { threads: Vec::new(), halt: halt.clone() };
-        for (id, mut vcpu) in vcpus.into_iter().enumerate() {
+        for (id, shared) in vcpus.iter().cloned().enumerate() {
             let (vm, halt) = (vm.clone(), halt.clone());
             let cpus = pinning.get(&(id as u32)).cloned();
             let run = move || {
                 if let Some(Err(error)) = cpus.as_ref().map(numa::run_on) {
                     log::warn!("vCPU {id} is not pinned, because its CPUs have gone: {error}");
                 }
+                let mut vcpu = shared.lock();
                 while !halt.is_requested() {
-                    if halt.is_holding() {
-                        halt.stand_still();
-                        // This makes the guest's watchdogs forgive the time. A guest without kvmclock cannot be told.
-                        let _ = vcpu.kvmclock_ctrl();
-                    } else if let Err(error) = run_to_exit(&mut vcpu, &vm, &halt) {
+                    let result = match halt.is_holding() {
+                        true => hold(&mut vcpu, &vm, &halt),
+                        false => run_to_exit(&mut vcpu, &vm, &halt).map(drop),
+                    };
+                    if let Err(error) = result {
                         halt.request(Reason::Failed(anyhow!("vCPU {id} cannot go on: {error}")));
                     }
                 }
@@ -83,7 +85,20 @@ fn read_port(vcpu: &mut VcpuFd, vm: &Vm, port: u16, data: *mut [u8]) {
     values.for_each(|value| vm.ports.read(port.into(), value));
 }
 
-fn run_to_exit(vcpu: &mut VcpuFd, vm: &Vm, halt: &Halt) -> anyhow::Result<()> {
+/// While the vCPU stands still, a snapshot may have its lock.
+fn hold(vcpu: &mut MutexGuard<VcpuFd>, vm: &Vm, halt: &Halt) -> anyhow::Result<()> {
+    // KVM finishes an access only at the next entry. This one runs no further instruction.
+    vcpu.set_kvm_immediate_exit(1);
+    while run_to_exit(vcpu, vm, halt)? && !halt.is_requested() {}
+    vcpu.set_kvm_immediate_exit(0);
+    MutexGuard::unlocked(vcpu, || halt.stand_still());
+    // This makes the guest's watchdogs forgive the time. A guest without kvmclock cannot be told.
+    let _ = vcpu.kvmclock_ctrl();
+    Ok(())
+}
+
+/// Returns whether there was an exit, and not just an interruption.
+fn run_to_exit(vcpu: &mut VcpuFd, vm: &Vm, halt: &Halt) -> anyhow::Result<bool> {
     let exit = vcpu.run();
     vm.backlog.deliver(&vm.mmio, None);
     match exit {
@@ -103,10 +118,10 @@ fn run_to_exit(vcpu: &mut VcpuFd, vm: &Vm, halt: &Halt) -> anyhow::Result<()> {
             bail!("KVM cannot run the guest's instruction at {address:#x}");
         }
         Ok(exit) => bail!("KVM stopped it with {exit:x?}"),
-        Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
+        Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => return Ok(false),
         Err(error) => bail!("KVM_RUN failed: {error}"),
     }
-    Ok(())
+    Ok(true)
 }
 
 impl Drop for Vcpus {

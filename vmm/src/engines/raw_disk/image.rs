@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::Context;
 use rustix::fs::{FallocateFlags, OFlags, fallocate, fcntl_setfl, fstatfs};
 
+use super::gate::Gate;
 use crate::config::DiskSpec;
 use crate::host::disk::storage::{self, BlockSizes};
 use crate::host::disk::{DiskFile, DiskRequest};
@@ -61,6 +62,7 @@ pub struct Image {
     pub(super) takes_discards: bool,
     pub(super) serial: Vec<u8>,
     pub path: PathBuf,
+    pub gate: Gate,
     /// The writes that wait for room on the host.
     waiting: AtomicU32,
     written: AtomicU64,
@@ -97,6 +99,7 @@ impl Image {
             takes_discards: config.takes_discards && !readonly,
             serial,
             path: path.clone(),
+            gate: Gate::default(),
             waiting,
             written,
             has_lost_writes,

@@ -1,5 +1,6 @@
 //! A raw disk that ringfence serves itself, on either engine.
 
+mod gate;
 mod image;
 pub mod virtio_blk;
 

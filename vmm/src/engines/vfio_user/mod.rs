@@ -28,7 +28,7 @@ pub use placement::{AsOffered, Placement};
 use ram::SharedRam;
 pub use ram::advise_all;
 
-const IOMMU_ID: &str = "_ringfence";
+pub const IOMMU_ID: &str = "_ringfence";
 pub const KICKER_ID: &str = "_ringfence_kicker";
 /// VMMs fill their bus from its start, so a device here moves no other.
 const KICKER_SLOT: u8 = 31;
@@ -99,6 +99,8 @@ impl Shared {
 /// The functions that a VMM is offered. Dropping this stops all DMA, even if the VMM is still there.
 pub struct Offers {
     pub shared: Arc<Shared>,
+    /// Whether the IOMMU is offered even without a use, because a restored guest has it.
+    pub keeps_iommu: bool,
     assignment: Assignment,
     folder: PathBuf,
     offered: Vec<(Offer, Listener)>,
@@ -120,6 +122,7 @@ impl Offers {
             Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus, placement });
         Ok(Self {
             shared,
+            keeps_iommu: false,
             assignment: checked.spec.assignment(),
             folder: folder.into(),
             offered: Vec::new(),
@@ -139,6 +142,21 @@ impl Offers {
     /// The functions that are offered, and then those that are leaving.
     pub fn all(&self) -> impl Iterator<Item = &Offer> {
         self.offered.iter().chain(&self.leaving).map(|(offer, _)| offer)
+    }
+
+    /// The devices that are offered, each with the slot and the id that it has.
+    pub fn devices(&self) -> Vec<DeviceSpec> {
+        let describe = |(offer, _): &(Offer, _)| {
+            let (slot, id) = (offer.named_slot(), Some(offer.id.clone()));
+            Some(DeviceSpec {
+                path: offer.device.clone()?,
+                taking: Default::default(),
+                iommu: true,
+                slot,
+                id,
+            })
+        };
+        self.offered.iter().filter_map(describe).collect()
     }
 
     pub fn find(&self, id: &str) -> Option<&Offer> {
@@ -171,7 +189,7 @@ impl Offers {
         }
         self.refused_slots.iter().for_each(|slot| slots.avoid(*slot));
         let has_use = self.shared.iommu.balloon().is_some() || specs.iter().any(|spec| spec.iommu);
-        let needs_iommu = has_use && self.find(IOMMU_ID).is_none();
+        let needs_iommu = (has_use || self.keeps_iommu) && self.find(IOMMU_ID).is_none();
         let iommu_slot = needs_iommu.then(|| slots.take(IOMMU_SLOT)).transpose()?;
         let iommu = self.shared.iommu.clone();
         let adds_kicker =

@@ -12,7 +12,10 @@ use anyhow::{Context, bail, ensure};
 use crate::process::file_lock;
 
 mod format;
+mod stamp;
 pub mod storage;
+
+pub use stamp::{GoOn, Stamp};
 
 pub use format::Format;
 

@@ -225,7 +225,7 @@ fn try_to_take(
     tenant: &TenantName,
     place: Option<usize>,
     path: &mut PathBuf,
-    taking: &Taking,
+    taking: &mut Taking,
 ) -> anyhow::Result<Option<Lease>> {
     let find = |path: &Path| Device::find(&path.to_string_lossy());
     match taking {
@@ -249,13 +249,13 @@ fn try_to_take(
     }
 }
 
-/// Makes a device ready to be opened. For a VF, it sets `path` to the one that it has picked.
+/// Makes a device ready to be opened. For a VF, it notes in `path` and `taking` what it has picked.
 /// `place` is the device's place among those of a launch.
 pub fn take(
     tenant: &TenantName,
     place: Option<usize>,
     path: &mut PathBuf,
-    taking: &Taking,
+    taking: &mut Taking,
 ) -> anyhow::Result<Option<Lease>> {
     tidy().unwrap_or_else(|error| log::warn!("{error:#}"));
     let start = Instant::now();

@@ -23,7 +23,7 @@ pub fn take_function(
     turn: &Turn,
     place: Option<usize>,
     pf: Device,
-    wanted: &VfSettings,
+    wanted: &mut VfSettings,
 ) -> anyhow::Result<(Device, Lease)> {
     let pf = PhysicalFunction::new(pf)?;
     pf.prepare()?;
@@ -46,7 +46,8 @@ pub fn take_function(
             continue;
         }
         let lease = turn.begin(&device, settings.get(&number).copied())?;
-        return pf.apply(number, &VfSettings { mac, ..*wanted }).map(|()| (device, lease));
+        wanted.mac = mac;
+        return pf.apply(number, wanted).map(|()| (device, lease));
     }
     let count = obstacles.len();
     let likeliest_to_end = obstacles.into_iter().max_by_key(patience_for);

@@ -208,6 +208,14 @@ impl Life {
         self.story.lock().is_paused
     }
 
+    pub fn is_saving(&self) -> bool {
+        self.story.lock().is_saving
+    }
+
+    pub fn set_saving(&self, is_saving: bool) {
+        self.story.lock().is_saving = is_saving;
+    }
+
     pub fn set_paused(&self, is_paused: bool) {
         self.tell(|story, _| story.is_paused = is_paused);
     }

@@ -32,6 +32,8 @@ pub struct Story {
     pub crashes: u64,
     /// Whether the operator has paused the guest.
     pub is_paused: bool,
+    /// Whether a snapshot needs the vCPUs to stand still. Nothing but its end lets them run.
+    pub is_saving: bool,
     /// Whether the engine says that the vCPUs stand still.
     pub is_still: bool,
     pub wants_reboot: bool,
@@ -216,6 +218,7 @@ impl Story {
             .told_panic()
             .is_some_and(|it| console_has_halted || it.told == Some(Crash::PanicForGood));
         self.is_paused
+            || self.is_saving
             || self.delayed_until.is_some()
             || is_dead && self.has_crashed_for_a_while(now)
     }

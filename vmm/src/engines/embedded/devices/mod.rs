@@ -16,7 +16,7 @@ mod test_devices;
 pub use power::{RESET_COMMAND, SLEEP_TYPE_OFF, install_power, write_reset_control};
 pub use power_button::PowerButton;
 pub use pvpanic::install_pvpanic;
-pub use serial::SerialPort;
+pub use serial::{SerialPort, UartState};
 pub use test_devices::install_test_devices;
 
 pub fn place(

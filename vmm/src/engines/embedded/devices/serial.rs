@@ -3,9 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
+use anyhow::{Context, anyhow};
 use parking_lot::{Condvar, Mutex};
 use ringfence_backend::pci::new_eventfd;
-use vm_superio::serial::NoEvents;
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -28,6 +30,24 @@ pub struct SerialPort {
     /// New at each boot.
     uart: Mutex<Option<Uart>>,
     accessed: Condvar,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct UartState(#[serde(with = "Registers")] SerialState);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "SerialState")]
+struct Registers {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
 }
 
 struct Output(Arc<Console>);
@@ -69,6 +89,22 @@ impl SerialPort {
         vm.hypervisor.watch(&line, None, layout::SERIAL_IRQ)?;
         *self.uart.lock() = Some(Serial::new(Line(line), Output(self.console.clone())));
         place(&vm.ports, layout::SERIAL_PORTS, self.clone())
+    }
+
+    pub fn save(&self) -> Option<UartState> {
+        Some(UartState(self.uart.lock().as_ref()?.state()))
+    }
+
+    pub fn load(&self, UartState(state): UartState) -> anyhow::Result<()> {
+        let mut uart = self.uart.lock();
+        let line = Line(
+            uart.as_ref().context("the port is not installed")?.interrupt_evt().0.try_clone()?,
+        );
+        let loaded = Serial::from_state(&state, line, NoEvents, Output(self.console.clone()));
+        *uart =
+            Some(loaded.map_err(|error| anyhow!("the serial port refuses its state: {error:?}"))?);
+        self.accessed.notify_one();
+        Ok(())
     }
 
     /// Passes input on as fast as the guest takes it.

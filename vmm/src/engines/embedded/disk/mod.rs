@@ -23,12 +23,13 @@ pub fn open(
     source: &DiskSource,
     ram: &GuestRam,
     images: &mut Vec<Arc<Image>>,
+    is_restored: bool,
 ) -> anyhow::Result<Arc<dyn VirtioDevice>> {
     Ok(match source {
         DiskSource::Image(config) => {
             let image = Arc::new(Image::open(config)?);
             images.push(image.clone());
-            Arc::new(raw::RawDisk::new(image, ram))
+            Arc::new(raw::RawDisk::new(image, ram, is_restored))
         }
         DiskSource::VhostUser(socket) => Arc::new(vhost_user::VhostUserDisk::connect(socket, ram)?),
     })

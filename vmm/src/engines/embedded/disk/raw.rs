@@ -18,6 +18,8 @@ use crate::engines::raw_disk::{Chunk, Image};
 pub struct RawDisk {
     image: Arc<Image>,
     ram: GuestRam,
+    /// Whether the first driver is a restored guest's, whose queue is in use already.
+    is_restored: AtomicBool,
     /// The thread, and the flag that ends it.
     worker: Mutex<Option<(JoinHandle<()>, Arc<AtomicBool>)>>,
 }
@@ -25,7 +27,9 @@ pub struct RawDisk {
 fn serve(image: &Image, ActiveQueue { mut queue, interrupt }: ActiveQueue, session: Session) {
     let mut chunk = Chunk::new();
     while !session.stop.load(Ordering::Acquire) {
+        let Some(pass) = image.gate.pass(session.stop) else { return };
         let Some(chain) = queue.pop_descriptor_chain(session.ram) else {
+            drop(pass);
             thread::park();
             continue;
         };
@@ -38,8 +42,8 @@ fn serve(image: &Image, ActiveQueue { mut queue, interrupt }: ActiveQueue, sessi
 }
 
 impl RawDisk {
-    pub fn new(image: Arc<Image>, ram: &GuestRam) -> Self {
-        Self { image, ram: ram.clone(), worker: Mutex::default() }
+    pub fn new(image: Arc<Image>, ram: &GuestRam, is_restored: bool) -> Self {
+        Self { image, ram: ram.clone(), is_restored: is_restored.into(), worker: Mutex::default() }
     }
 }
 
@@ -65,9 +69,17 @@ impl VirtioDevice for RawDisk {
     }
 
     fn activate(&self, features: u64, queues: Vec<Option<ActiveQueue>>) -> io::Result<()> {
-        let Some(active) = queues.into_iter().flatten().next() else { return Ok(()) };
+        let Some(mut active) = queues.into_iter().flatten().next() else { return Ok(()) };
         if !active.queue.is_valid(&self.ram) {
             return Err(io::Error::other("its queue is not in RAM"));
+        }
+        if self.is_restored.swap(false, Ordering::Relaxed) {
+            // Each request that was taken has been answered, but the guest may not have heard of the last.
+            let next =
+                active.queue.used_idx(&self.ram, Ordering::Acquire).map_err(io::Error::other)?.0;
+            active.queue.set_next_avail(next);
+            active.queue.set_next_used(next);
+            active.interrupt.signal();
         }
         let stop = Arc::new(AtomicBool::new(false));
         let (image, ram, told_to_stop) = (self.image.clone(), self.ram.clone(), stop.clone());
@@ -85,6 +97,7 @@ impl VirtioDevice for RawDisk {
     }
 
     fn reset(&self) {
+        self.is_restored.store(false, Ordering::Relaxed);
         if let Some((thread, stop)) = self.worker.lock().take() {
             stop.store(true, Ordering::Release);
             thread.thread().unpark();

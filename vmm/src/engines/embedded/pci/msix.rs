@@ -36,6 +36,16 @@ impl Msix {
         })
     }
 
+    /// The capability's place in config space, and the table.
+    pub fn save(&self) -> (u16, Vec<[u32; 4]>) {
+        (self.capability, self.table.clone())
+    }
+
+    /// Call it before MSI-X is turned on.
+    pub fn load(&mut self, table: &[[u32; 4]]) {
+        self.table.iter_mut().zip(table).for_each(|(entry, saved)| *entry = *saved);
+    }
+
     pub fn is_enabled(&self) -> bool {
         self.control & ENABLE != 0
     }

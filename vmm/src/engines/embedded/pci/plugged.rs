@@ -6,10 +6,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use ringfence_backend::guest_warn;
 use ringfence_backend::pci::registers::{
-    BAR0, CAP_POWER, COMMAND, COMMAND_IO, COMMAND_MEMORY, MsixLayout, copy_overlap,
+    BAR0, CAP_POWER, COMMAND, COMMAND_IO, COMMAND_MEMORY, INTERRUPT_LINE, MsixLayout, copy_overlap,
     find_capability, read_u16,
 };
 use ringfence_backend::pci::{Irq, PciFunction};
+use serde::{Deserialize, Serialize};
 
 use super::bar::PlacedBar;
 use super::intx::Intx;
@@ -32,6 +33,14 @@ pub struct Plugged {
     msix: Option<Arc<Mutex<Msix>>>,
     /// The kind of interrupt in use, and how many vectors it starts with.
     connected: Option<(Irq, usize)>,
+}
+
+/// The writes that bring an emulated function back. So a snapshot can do nothing that a guest cannot.
+#[derive(Deserialize, Serialize)]
+pub struct FunctionState {
+    vectors: Vec<[u32; 4]>,
+    config: Vec<(u16, u32)>,
+    registers: Vec<(u64, u32)>,
 }
 
 impl Plugged {
@@ -88,6 +97,38 @@ impl Plugged {
         self.update_bars(before & self.enables(offset, data));
         self.function.write_config(offset, data);
         self.update_bars(self.enables(0, &[]));
+    }
+
+    pub fn save(&mut self) -> FunctionState {
+        let (capability, vectors) = self.msix.as_ref().map(|msix| msix.lock().save()).unzip();
+        let mut word = |offset| {
+            let mut bytes = [0; 4];
+            self.read_config(offset, &mut bytes);
+            (offset, u32::from_le_bytes(bytes))
+        };
+        // Nothing decodes while the BARs move.
+        let places =
+            (BAR0..BAR0 + 24).step_by(4).chain([INTERRUPT_LINE, COMMAND]).chain(capability);
+        let config = [(COMMAND, 0)].into_iter().chain(places.map(&mut word)).collect();
+        FunctionState {
+            vectors: vectors.unwrap_or_default(),
+            config,
+            registers: self.function.state_as_writes(),
+        }
+    }
+
+    /// Returns whether the function has taken its driver's settings again.
+    pub fn load(&mut self, state: FunctionState) -> bool {
+        self.msix.iter().for_each(|msix| msix.lock().load(&state.vectors));
+        state
+            .config
+            .iter()
+            .for_each(|(offset, word)| self.write_config(offset & 0xffc, &word.to_le_bytes()));
+        state
+            .registers
+            .iter()
+            .for_each(|(offset, word)| self.function.write_bar(0, *offset, &word.to_le_bytes()));
+        self.function.state_as_writes().last() == state.registers.last()
     }
 
     /// The command register as it would be after this write, or 0 if the function would sleep.

@@ -1,0 +1,153 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Parking. While the rest of the guest runs on, the protected devices and then the IOMMU go through
+ * their callbacks for hibernation. The host can then save the guest without any state of theirs,
+ * and give it other devices of the same model.
+ */
+#include <linux/delay.h>
+#include <linux/netdevice.h>
+#include <linux/pm_runtime.h>
+#include <linux/virtio_config.h>
+
+#include "instance.h"
+
+#ifdef CONFIG_PM_SLEEP
+
+#define AT(field) (RINGFENCE_CONFIG_OFFSET + offsetof(struct ringfence_config, field))
+#define GLANCE_US 1000
+
+struct lot {
+	struct pci_dev *devices[RF_MAX_DEVICES];
+	unsigned int count, frozen;
+	/* The endpoint of the first device that has failed. */
+	u8 culprit;
+};
+
+static int blame(struct lot *lot, struct pci_dev *pdev, int error)
+{
+	if (error)
+		pci_err(pdev, "its driver has failed to park or to wake (%d)\n", error);
+	if (error && !lot->culprit)
+		lot->culprit = rf_endpoint_id(pdev);
+	return error;
+}
+
+/* The devices' locks keep drivers from coming and going. RTNL stays free, as those callbacks take it. */
+static void lock_devices(struct lot *lot)
+{
+	struct pci_dev *pdev = NULL;
+
+	for_each_pci_dev(pdev) {
+		if (lot->count < RF_MAX_DEVICES && rf_serves(&pdev->dev)) {
+			lot->devices[lot->count++] = pci_dev_get(pdev);
+			/* As in a hibernation, a device must not go idle or wake by itself meanwhile. */
+			pm_runtime_get_sync(&pdev->dev);
+			device_lock(&pdev->dev);
+		}
+	}
+}
+
+static void unlock_devices(struct lot *lot)
+{
+	for (unsigned int i = 0; i < lot->count; i++) {
+		device_unlock(&lot->devices[i]->dev);
+		pm_runtime_put(&lot->devices[i]->dev);
+		pci_dev_put(lot->devices[i]);
+	}
+}
+
+static int freeze_device(struct device *dev)
+{
+	int error;
+
+	if (dev->driver && !rf_can_park(dev->driver))
+		return -EOPNOTSUPP;
+	error = dev->bus->pm->freeze(dev);
+	if (error)
+		return error;
+	error = dev->bus->pm->freeze_noirq(dev);
+	if (error)
+		dev->bus->pm->thaw(dev);
+	return error;
+}
+
+/* Switches have to learn where the NIC's address is now. */
+static int announce(struct device *dev, void *unused)
+{
+	if (!rf_is_of_class(dev, "net"))
+		return device_for_each_child(dev, NULL, announce);
+	if (netif_running(to_net_dev(dev)))
+		netdev_notify_peers(to_net_dev(dev));
+	return 0;
+}
+
+/* This never thaws a device: after a thaw, some drivers take theirs for unchanged. */
+static void restore_devices(struct lot *lot)
+{
+	for (unsigned int i = 0; i < lot->frozen; i++) {
+		struct device *dev = &lot->devices[i]->dev;
+
+		if (!blame(lot, lot->devices[i], dev->bus->pm->restore_noirq(dev) ?: dev->bus->pm->restore(dev)))
+			announce(dev, NULL);
+	}
+}
+
+static bool freeze_devices(struct lot *lot)
+{
+	for (; lot->frozen < lot->count; lot->frozen++)
+		if (blame(lot, lot->devices[lot->frozen], freeze_device(&lot->devices[lot->frozen]->dev)))
+			return false;
+	return true;
+}
+
+/* The IOMMU has no interrupt while it is frozen. Returns whether it works again. */
+static bool stay_parked(struct virtio_device *vdev)
+{
+	virtio_cwrite8(vdev, AT(park_state), RINGFENCE_PARK_PARKED);
+	while (virtio_cread8(vdev, AT(wants_park)) == 1)
+		usleep_range(GLANCE_US, 2 * GLANCE_US);
+	return !virtio_device_restore(vdev);
+}
+
+static u8 park_and_wake(struct rf_instance *instance, struct lot *lot)
+{
+	struct virtio_device *vdev = instance->frontend.transport.vdev;
+	bool has_parked = freeze_devices(lot) && !virtio_device_freeze(vdev);
+	bool has_iommu = !has_parked || stay_parked(vdev);
+
+	/* Without the IOMMU, a driver would only wait for DMA that never comes. */
+	if (has_iommu)
+		restore_devices(lot);
+	if (!has_parked)
+		return RINGFENCE_PARK_REFUSED;
+	return has_iommu && !lot->culprit ? RINGFENCE_PARK_AWAKE : RINGFENCE_PARK_BROKEN;
+}
+
+void rf_follow_park(struct work_struct *work)
+{
+	struct rf_instance *instance = container_of(work, struct rf_instance, park);
+	struct virtio_device *vdev = instance->frontend.transport.vdev;
+	struct lot lot = {};
+	u8 state;
+
+	if (virtio_cread8(vdev, AT(wants_park)) != 1)
+		return;
+	/* In a sleep, the work queue stands still by itself. */
+	flush_work(&instance->switcher.follow_offer);
+	cancel_delayed_work_sync(&instance->switcher.upkeep);
+	flush_delayed_work(&instance->frontend.recover);
+	lock_devices(&lot);
+	state = park_and_wake(instance, &lot);
+	unlock_devices(&lot);
+	virtio_cwrite8(vdev, AT(park_culprit), lot.culprit);
+	virtio_cwrite8(vdev, AT(park_state), state);
+	queue_delayed_work(rf_workqueue, &instance->switcher.upkeep, 0);
+}
+
+#else
+
+void rf_follow_park(struct work_struct *work)
+{
+}
+
+#endif
