@@ -151,7 +151,7 @@ impl<'a> Edu<'a> {
         self.write_lands(buffer.address, buffer.phys)
     }
 
-    /// Whether a write to the buffer lands, and whether one to the page after it does.
+    /// Whether a write to the buffer lands, and whether one to the page after it does. Allocate both pages.
     pub fn reaches_a_buffer_and_beyond(&self, phys: u64) -> [bool; 2] {
         let mut beyond = false;
         let within = self.changes(phys, || {

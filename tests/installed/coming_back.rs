@@ -43,6 +43,8 @@ pub fn run() {
     ));
     std::fs::write(format!("{ROOT}/etc/ringfence/tenants/t1.toml"), format!("{FILE}{devices}"))
         .unwrap();
+    // The emulated e1000e has no reset that ringfence trusts.
+    host::sh(&format!("cp /lab/host.toml {ROOT}/etc/ringfence"));
     let (igb, container) = (host::give_igb_to_the_host(), Container::boot());
     container.must(guide.block(0));
     let first = await_start(&container, 0);

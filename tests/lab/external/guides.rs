@@ -75,9 +75,10 @@ fn devices_come_and_go_without_an_api_socket() {
     host::sh(&format!("ringfence device add t1 {EDU}"));
     guest.sh(&format!("until [ -e {}/driver ]; do sleep 0.2; done", guest.sysfs(EDU)));
     let edu = Edu::of(&guest, EDU);
-    assert_eq!(edu.reaches_a_buffer_and_beyond(edu.alloc(1)), [true, false]);
+    assert_eq!(edu.reaches_a_buffer_and_beyond(edu.alloc(2)), [true, false]);
     assert!(!has_access(EDU) && host::sh("getfacl -p /tmp/guide/root.img").contains("rf-t1"));
-    let neighbour = Launch::idle().device(E1000E).set("--engine", "embedded");
+    let neighbour =
+        Launch::idle().device(E1000E).set("--engine", "embedded").set("--name", "neighbour");
     let _neighbour = neighbour.spawn_in_background();
     for (line, cause) in [
         (format!("add t1 {E1000E}"), format!("in use by the tenant {}", neighbour.name())),

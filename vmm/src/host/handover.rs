@@ -2,7 +2,8 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::{fs, io};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
 use anyhow::{Context, ensure};
 use ringfence_backend::vfio::{is_vfio_driver, link_name};
@@ -13,9 +14,19 @@ use super::routes::{carrier_of_routes, interfaces_on};
 use crate::process::outcome::Ending;
 
 const DRIVERS: &str = "/sys/bus/pci/drivers";
+const LOADING_PATIENCE: Duration = Duration::from_secs(120);
 
 fn write(path: &Path, text: &str) -> anyhow::Result<()> {
     fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// udev loads a module for new VFs, whose driver takes all of them before it gets its file for unbinding.
+fn unbind(driver: &Path, address: &str) -> anyhow::Result<()> {
+    let (file, start) = (driver.join("unbind"), Instant::now());
+    while driver.exists() && !file.exists() && start.elapsed() < LOADING_PATIENCE {
+        thread::sleep(Duration::from_millis(20));
+    }
+    if driver.exists() { write(&file, address) } else { Ok(()) }
 }
 
 /// Gives it to this driver, or leaves it without one.
@@ -23,9 +34,7 @@ pub(super) fn move_to(device: &Device, driver: Option<&str>) -> anyhow::Result<(
     let (path, address) = (device.path(), &device.address);
     write(&path.join("driver_override"), driver.unwrap_or("\n"))?;
     if link_name(path.join("driver")).as_deref() != driver {
-        if path.join("driver").exists() {
-            write(&path.join("driver/unbind"), address)?;
-        }
+        unbind(&path.join("driver"), address)?;
         driver.map_or(Ok(()), |_| write(Path::new("/sys/bus/pci/drivers_probe"), address))?;
     }
     let taken = link_name(path.join("driver")).as_deref() == driver;
@@ -130,4 +139,17 @@ pub fn release(device: &Device) -> anyhow::Result<()> {
     // There may be none.
     let _ = fs::remove_file(device.record_path());
     Ok(())
+}
+
+#[test]
+fn a_driver_that_is_still_loading_is_waited_for() {
+    let driver = tempfile::tempdir().unwrap();
+    let file = driver.path().join("unbind");
+    thread::scope(|scope| {
+        let unbinding = scope.spawn(|| unbind(driver.path(), "0000:03:10.0"));
+        thread::sleep(Duration::from_millis(100));
+        fs::File::create_new(&file).unwrap();
+        unbinding.join().unwrap().unwrap();
+    });
+    assert_eq!(fs::read_to_string(file).unwrap(), "0000:03:10.0");
 }

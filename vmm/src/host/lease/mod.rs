@@ -191,6 +191,8 @@ fn start_keeper(address: &str) -> anyhow::Result<()> {
 /// The keeper's work: it goes into the background, and ends when this device's lease has.
 pub fn keep(address: &str) -> anyhow::Result<()> {
     let lease = File::open(path_of(address))?;
+    // It was started as /proc/self/exe, so `ps` would call it exe.
+    rustix::thread::set_name(c"ringfence-lease")?;
     nix::unistd::daemon(false, false)?;
     let mut pause = GLANCE;
     while lease.metadata()?.nlink() > 0 {
