@@ -90,7 +90,7 @@ fn flags_that_cannot_work() {
         ),
         (tenant().set("--memory", "size=16M"), ["does not fit", "raise --memory"]),
         (tenant().set("--memory", "size=1G,hugepages=on"), ["cannot allocate", "reserve them"]),
-        (tenant().with("--vsock", "cid=3"), ["\"vsock\"", "--engine cloud-hypervisor"]),
+        (tenant().with("--vsock", "cid=3"), ["has no --vsock", "--engine cloud-hypervisor"]),
         (tenant().with("--disk", "vhost_user=on,socket=/s"), ["vhost-user", "shared=on"]),
     ] {
         assert_refused(&launch, &[], words);

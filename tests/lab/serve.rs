@@ -66,7 +66,10 @@ fn another_vmm_gets_protected_devices() {
     server.signal(Signal::TERM);
     assert_eq!(server.wait(), Some(4));
     assert!(!host::is_bus_master(EDU) && !host::is_bus_master(IGB));
-    assert_eq!(host::sh("ls /run/ringfence | grep -c served || true"), "0");
+    assert_eq!(
+        host::sh("cd /run/ringfence; echo served*"),
+        "served.last-console served.last-status"
+    );
 }
 
 mod long {

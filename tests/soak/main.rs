@@ -33,7 +33,7 @@ fn hosts_holdings() -> [u64; 4] {
         ),
         tables,
         number("find /sys/kernel/debug/kvm -mindepth 1 -maxdepth 1 -type d | wc -l"),
-        number("mkdir -p /run/ringfence; ls /run/ringfence | wc -l"),
+        number("mkdir -p /run/ringfence; ls -I '*.last-*' /run/ringfence | wc -l"),
     ]
 }
 

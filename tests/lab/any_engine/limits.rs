@@ -47,23 +47,27 @@ fn the_limits_of_a_tenants_file_bind_the_policy_that_its_guest_names() {
     guest.power_off();
 }
 
-#[test]
-fn a_device_that_has_used_all_its_addresses_gets_failures_and_then_recovers() {
-    let launch = Launch::new("single-use,invalidation=deferred,batch=512,delay=60s");
-    let guest = launch.device(EDU).boot("ringfence edu");
-    let edu = Edu::of(&guest, EDU);
-    edu.run("mask", &[24]);
-    let (size, direction) = (MIB, Direction::FromDevice);
-    let map = |phys| edu.try_run("map", &[phys, size, direction as u64]);
-    // The first MiB has address 0, which is never given out.
-    let addresses: Vec<_> = std::iter::from_fn(|| map(edu.alloc(256))).take(20).collect();
-    assert_eq!(addresses.len(), 15);
-    assert!(guest.status().count("limits_hit/addresses") > 0);
+mod long {
+    use super::*;
 
-    // The unmap is only queued, so the next map has to flush it to find room.
-    edu.run("unmap", &[addresses[7], size, direction as u64]);
-    let phys = edu.alloc(256);
-    assert_eq!(map(phys), Some(addresses[7]));
-    assert!(edu.write_lands(addresses[7] + size - PAGE, phys + size - PAGE));
-    guest.power_off();
+    #[test]
+    fn a_device_that_has_used_all_its_addresses_gets_failures_and_then_recovers() {
+        let launch = Launch::new("single-use,invalidation=deferred,batch=512,delay=60s");
+        let guest = launch.device(EDU).boot("ringfence edu");
+        let edu = Edu::of(&guest, EDU);
+        edu.run("mask", &[24]);
+        let (size, direction) = (MIB, Direction::FromDevice);
+        let map = |phys| edu.try_run("map", &[phys, size, direction as u64]);
+        // The first MiB has address 0, which is never given out.
+        let addresses: Vec<_> = std::iter::from_fn(|| map(edu.alloc(256))).take(20).collect();
+        assert_eq!(addresses.len(), 15);
+        assert!(guest.status().count("limits_hit/addresses") > 0);
+
+        // The unmap is only queued, so the next map has to flush it to find room.
+        edu.run("unmap", &[addresses[7], size, direction as u64]);
+        let phys = edu.alloc(256);
+        assert_eq!(map(phys), Some(addresses[7]));
+        assert!(edu.write_lands(addresses[7] + size - PAGE, phys + size - PAGE));
+        guest.power_off();
+    }
 }

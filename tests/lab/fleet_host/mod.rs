@@ -43,5 +43,8 @@ fn assert_nothing_is_left(device: &str) {
         !host::is_in_use(device)
             || !Path::new(&format!("{}/vfio-dev", host::sysfs(device))).exists()
     );
-    assert_eq!((host::pinned_kib(), host::sh("ls -A /run/ringfence")), (0, "".into()));
+    assert_eq!(
+        (host::pinned_kib(), host::sh("ls -A -I '*.last-*' /run/ringfence")),
+        (0, "".into())
+    );
 }

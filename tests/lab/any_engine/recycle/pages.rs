@@ -84,33 +84,6 @@ fn fall_behind(guest: &Guest) {
 }
 
 #[test]
-fn syncs_rest_while_all_pages_are_in_place_and_wake_for_a_copy() {
-    let guest = Launch::new("recycle,idle=1s").device(EDU).boot("ringfence edu");
-    let edu = Edu::imitating(&guest, EDU, "virtio_net");
-    let page = edu.map_as(edu.alloc(1), PAGE, Direction::FromDevice, ways::SKIPS_SYNC);
-    let needs_sync = || edu.run("needs_sync", &[page.address]) == 1;
-    for ways in [0, ways::IN_SOFTIRQ] {
-        assert_becomes("the need for syncs", false, needs_sync);
-        assert!(edu.receives(&page.part(0, 1536), true));
-        let copy = edu.map_as(edu.alloc(1), 1536, Direction::FromDevice, ways);
-        assert!(!edu.can_write(&copy), "it is no copy, so this proves nothing");
-        for sweeps in [0, 3] {
-            guest.sh(&format!("sleep {sweeps}"));
-            assert!(edu.receives(&copy, false));
-        }
-        edu.unmap(&copy);
-    }
-    assert_becomes("the need for syncs", false, needs_sync);
-    edu.unmap_as(&page, ways::SKIPS_SYNC);
-
-    // This driver may sync what it sends.
-    let edu = Edu::with_copies(&guest, EDU);
-    guest.sh("sleep 3");
-    assert_eq!(edu.run("needs_sync", &[page.address]), 1);
-    guest.power_off();
-}
-
-#[test]
 fn receive_pages_are_in_place_until_they_stop_coming_back() {
     let launch = Launch::new(PATIENT).set("--memory", "size=256M").device(IGB).device(EDU);
     let guest = launch.boot("ringfence igb edu");
@@ -229,6 +202,33 @@ mod long {
         assert_becomes("the socket pages of idle connections", 0, || socket_pages(IGB));
         guest.switch_to(&format!("{PATIENT},cap={}", CAP_KIB / 4));
         Sender::connect(&guest, "", SINK).assert_comes_to_send_in_place();
+        guest.power_off();
+    }
+
+    #[test]
+    fn syncs_rest_while_all_pages_are_in_place_and_wake_for_a_copy() {
+        let guest = Launch::new("recycle,idle=1s").device(EDU).boot("ringfence edu");
+        let edu = Edu::imitating(&guest, EDU, "virtio_net");
+        let page = edu.map_as(edu.alloc(1), PAGE, Direction::FromDevice, ways::SKIPS_SYNC);
+        let needs_sync = || edu.run("needs_sync", &[page.address]) == 1;
+        for ways in [0, ways::IN_SOFTIRQ] {
+            assert_becomes("the need for syncs", false, needs_sync);
+            assert!(edu.receives(&page.part(0, 1536), true));
+            let copy = edu.map_as(edu.alloc(1), 1536, Direction::FromDevice, ways);
+            assert!(!edu.can_write(&copy), "it is no copy, so this proves nothing");
+            for sweeps in [0, 3] {
+                guest.sh(&format!("sleep {sweeps}"));
+                assert!(edu.receives(&copy, false));
+            }
+            edu.unmap(&copy);
+        }
+        assert_becomes("the need for syncs", false, needs_sync);
+        edu.unmap_as(&page, ways::SKIPS_SYNC);
+
+        // This driver may sync what it sends.
+        let edu = Edu::with_copies(&guest, EDU);
+        guest.sh("sleep 3");
+        assert_eq!(edu.run("needs_sync", &[page.address]), 1);
         guest.power_off();
     }
 }
