@@ -7,6 +7,7 @@ use ringfence_policies::options::{self, OptionError, Pair};
 
 use super::KeyValues;
 use super::key::{Show, Typed};
+use super::values::on_off;
 use crate::host::device::locate;
 use crate::host::lease::Taking;
 use crate::host::mac::Mac;
@@ -158,7 +159,7 @@ impl TryFrom<KeyValues> for DeviceSpec {
 
 impl Show for DeviceSpec {
     fn show(&self) -> String {
-        let (on_off, path) = (|is_on| if is_on { "on" } else { "off" }, self.path.display());
+        let path = self.path.display();
         let mut text = match &self.taking {
             Taking::Nothing => format!("path={path}"),
             Taking::Managed => format!("path={path},managed=on"),

@@ -6,6 +6,7 @@ use ringfence_policies::options::{self, OptionError, Pair};
 
 use super::KeyValues;
 use super::key::Show;
+use super::values::on_off;
 use crate::host::disk::DiskRequest;
 
 #[derive(Clone, Debug)]
@@ -61,7 +62,6 @@ impl DiskSpec {
 
     /// The settings that a running guest relies on.
     pub fn as_seen(&self) -> String {
-        let on_off = |is_on| if is_on { "on" } else { "off" };
         let (readonly, direct, sparse) =
             (on_off(self.readonly), on_off(self.direct), on_off(self.sparse));
         let sectors = if self.has_small_sectors { ",sector_size=512" } else { "" };

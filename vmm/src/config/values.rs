@@ -57,6 +57,10 @@ pub(super) fn mode(typed: Typed) -> anyhow::Result<KeyValues> {
     typed.key_values("")
 }
 
+pub(super) fn on_off(is_on: bool) -> &'static str {
+    if is_on { "on" } else { "off" }
+}
+
 /// A list of `key=value` that cloud-hypervisor reads.
 pub(super) fn passed_on(first_key: &'static str) -> impl Fn(Typed) -> anyhow::Result<KeyValues> {
     move |typed| typed.key_values(if typed.word.is_empty() { "" } else { first_key })

@@ -166,7 +166,7 @@ impl GuestControl for Control {
 
     fn freeze(&self, go_on: GoOn) -> anyhow::Result<Frozen> {
         let spec = self.api.launched.lock().clone();
-        saving::freeze(&spec, &self.api, &self.api.folder, go_on)
+        saving::freeze(&spec, &self.api, go_on)
     }
 
     fn full_disks(&self) -> Vec<PathBuf> {

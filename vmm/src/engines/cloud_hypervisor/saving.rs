@@ -81,7 +81,8 @@ fn own_state(part: &Value) -> anyhow::Result<Value> {
     )?)
 }
 
-fn describe(api: &Api, folder: &Path) -> anyhow::Result<(Layout, Value)> {
+fn describe(api: &Api) -> anyhow::Result<(Layout, Value)> {
+    let folder = &api.folder;
     let [config, state, memory] = FILES.map(|name| workplace(folder).join(name));
     let clear = || [&config, &state].into_iter().for_each(|path| _ = fs::remove_file(path));
     clear();
@@ -107,7 +108,7 @@ fn describe(api: &Api, folder: &Path) -> anyhow::Result<(Layout, Value)> {
     Ok((layout, state))
 }
 
-pub fn freeze(spec: &TenantSpec, api: &Api, folder: &Path, go_on: GoOn) -> anyhow::Result<Frozen> {
+pub fn freeze(spec: &TenantSpec, api: &Api, go_on: GoOn) -> anyhow::Result<Frozen> {
     let (mut disks, mut gates) = (Vec::new(), Vec::new());
     for path in spec.disks.iter().flat_map(|disk| &disk.path) {
         let served = api.files.served.iter().find(|it| it.image.path == *path);
@@ -119,7 +120,6 @@ pub fn freeze(spec: &TenantSpec, api: &Api, folder: &Path, go_on: GoOn) -> anyho
         );
         gates.push(gate);
     }
-    let (layout, state) =
-        describe(api, folder).context("cloud-hypervisor cannot describe its VM")?;
+    let (layout, state) = describe(api).context("cloud-hypervisor cannot describe its VM")?;
     Ok(Frozen { layout: json!(layout), state, disks, hold: Box::new(gates) })
 }

@@ -44,10 +44,13 @@ pub enum Taking {
     VirtualFunction { pf: PathBuf, settings: VfSettings },
 }
 
+fn find(path: &Path) -> anyhow::Result<Device> {
+    Device::find(&path.to_string_lossy())
+}
+
 impl Taking {
     /// Refuses what cannot be taken whatever other tenants do. It changes nothing.
     pub fn check(&self, path: &Path) -> anyhow::Result<()> {
-        let find = |path: &Path| Device::find(&path.to_string_lossy());
         match self {
             Self::Nothing => Ok(()),
             Self::Managed => handover::check_bind(&find(path)?, false).map_err(|error| {
@@ -229,7 +232,6 @@ fn try_to_take(
     path: &mut PathBuf,
     taking: &mut Taking,
 ) -> anyhow::Result<Option<Lease>> {
-    let find = |path: &Path| Device::find(&path.to_string_lossy());
     match taking {
         // Opening a device that is not there fails with a message of its own.
         Taking::Nothing => find(path).iter().try_for_each(check_is_not_leased).map(|()| None),
