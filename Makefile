@@ -85,7 +85,7 @@ test-debug-kernel: target/lab/released
 		$(APART)
 
 soak:
-	@LAB_DEADLINE=$$((60 * $(or $(MINUTES),30) + 900)) ci/lab/lab run standard \
+	@LAB_DEADLINE=$$((60 * $(or $(MINUTES),30) + 1800)) ci/lab/lab run standard \
 		env LAB_ENGINE=$(or $(LAB_ENGINE),embedded) soak --minutes $(or $(MINUTES),30) $(if $(SEED),--seed $(SEED))
 
 fuzz: tools

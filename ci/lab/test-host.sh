@@ -47,7 +47,7 @@ wide)
     ;;
 fleet)
     # shellcheck disable=SC2054 # the commas are QEMU's
-    devices+=(-drive if=none,id=fleet,file=/cache/fleet.img,format=raw,readonly=on -device "virtio-blk-pci,drive=fleet,addr=1c,$by_ports")
+    devices+=(-drive if=none,id=fleet,file=/cache/fleet.img,format=raw,readonly=on -device "virtio-blk-pci,drive=fleet,serial=fleet,addr=1c,$by_ports")
     ;;
 amd)
     # Debian's own QEMU does not translate for this IOMMU.
@@ -82,6 +82,14 @@ truncate -s $((8192 * (4096 + 8))) /tmp/checked.img
 add_nic igb igb 3
 add_nic e1000e e1000e 4
 if [ "$host" = wide ]; then add_serial 8 510 1024; else add_serial 8 11 32; fi
+if [ "$host" = twin ]; then
+    add_nic igb igb2 b
+    add_nic e1000e e1000e2 a
+    add_nic vmxnet3 vmxnet3 c
+    add_nic vmxnet3 vmxnet32 e
+    add_nic virtio-net-pci virtio d disable-legacy=on,iommu_platform=on
+    add_nic virtio-net-pci virtio2 16 disable-legacy=on,iommu_platform=on
+fi
 if [ "$host" = standard ]; then
     add_nic vmxnet3 vmxnet3 c
     add_nic virtio-net-pci virtio d disable-legacy=on,iommu_platform=on

@@ -8,13 +8,16 @@
 #include <linux/netdevice.h>
 #include <linux/pm_runtime.h>
 #include <linux/virtio_config.h>
+#include <net/sch_generic.h>
 
 #include "instance.h"
 
 #ifdef CONFIG_PM_SLEEP
 
 #define AT(field) (RINGFENCE_CONFIG_OFFSET + offsetof(struct ringfence_config, field))
-#define GLANCE_US 1000
+#define GLANCE_US 250
+/* A copper link takes a few seconds to negotiate. */
+#define LINK_PATIENCE (10 * HZ)
 
 struct lot {
 	struct pci_dev *devices[RF_MAX_DEVICES];
@@ -71,25 +74,46 @@ static int freeze_device(struct device *dev)
 	return error;
 }
 
-/* Switches have to learn where the NIC's address is now. */
-static int announce(struct device *dev, void *unused)
-{
-	if (!rf_is_of_class(dev, "net"))
-		return device_for_each_child(dev, NULL, announce);
-	if (netif_running(to_net_dev(dev)))
-		netdev_notify_peers(to_net_dev(dev));
-	return 0;
-}
-
 /* This never thaws a device: after a thaw, some drivers take theirs for unchanged. */
 static void restore_devices(struct lot *lot)
 {
 	for (unsigned int i = 0; i < lot->frozen; i++) {
 		struct device *dev = &lot->devices[i]->dev;
 
-		if (!blame(lot, lot->devices[i], dev->bus->pm->restore_noirq(dev) ?: dev->bus->pm->restore(dev)))
-			announce(dev, NULL);
+		blame(lot, lot->devices[i], dev->bus->pm->restore_noirq(dev) ?: dev->bus->pm->restore(dev));
 	}
+}
+
+static void count_link(struct net_device *netdev, void *links)
+{
+	/* An interface sends nothing until the kernel has followed its carrier, and started its queues. */
+	*(unsigned int *)links += netif_carrier_ok(netdev) && netif_oper_up(netdev) &&
+				  !qdisc_tx_changing(netdev);
+}
+
+static unsigned int links_of(struct lot *lot)
+{
+	unsigned int links = 0;
+
+	for (unsigned int i = 0; i < lot->count; i++)
+		rf_for_each_running_interface(&lot->devices[i]->dev, count_link, &links);
+	return links;
+}
+
+static void announce(struct net_device *netdev, void *unused)
+{
+	netdev_notify_peers(netdev);
+}
+
+/* Switches have to learn where the NICs' addresses are now. That takes the links which there were before. */
+static void announce_when_linked(struct lot *lot, unsigned int links)
+{
+	unsigned long deadline = jiffies + LINK_PATIENCE;
+
+	while (links_of(lot) < links && time_before(jiffies, deadline))
+		usleep_range(GLANCE_US, 2 * GLANCE_US);
+	for (unsigned int i = 0; i < lot->frozen; i++)
+		rf_for_each_running_interface(&lot->devices[i]->dev, announce, NULL);
 }
 
 static bool freeze_devices(struct lot *lot)
@@ -112,12 +136,15 @@ static bool stay_parked(struct virtio_device *vdev)
 static u8 park_and_wake(struct rf_instance *instance, struct lot *lot)
 {
 	struct virtio_device *vdev = instance->frontend.transport.vdev;
+	unsigned int links = links_of(lot);
 	bool has_parked = freeze_devices(lot) && !virtio_device_freeze(vdev);
 	bool has_iommu = !has_parked || stay_parked(vdev);
 
 	/* Without the IOMMU, a driver would only wait for DMA that never comes. */
-	if (has_iommu)
+	if (has_iommu) {
 		restore_devices(lot);
+		announce_when_linked(lot, lot->culprit ? 0 : links);
+	}
 	if (!has_parked)
 		return RINGFENCE_PARK_REFUSED;
 	return has_iommu && !lot->culprit ? RINGFENCE_PARK_AWAKE : RINGFENCE_PARK_BROKEN;

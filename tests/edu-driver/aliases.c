@@ -28,6 +28,7 @@ static int add_alias(const char *name, const struct kernel_param *parameter)
 		.name = strim(alias->name),
 		.probe = edu_driver.probe,
 		.dev_groups = edu_driver.dev_groups,
+		.driver.pm = edu_driver.driver.pm,
 	};
 	error = pci_register_driver(&alias->driver);
 	if (error)

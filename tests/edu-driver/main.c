@@ -458,8 +458,27 @@ struct pci_driver edu_driver = {
 	.dev_groups = edu_groups,
 };
 
+static bool parks;
+module_param(parks, bool, 0444);
+MODULE_PARM_DESC(parks, "Have the callbacks for hibernation, and keep all mappings through them");
+
+static int edu_freeze(struct device *dev)
+{
+	pci_clear_master(to_pci_dev(dev));
+	return 0;
+}
+
+static int edu_restore(struct device *dev)
+{
+	pci_set_master(to_pci_dev(dev));
+	return 0;
+}
+
+static DEFINE_SIMPLE_DEV_PM_OPS(edu_pm, edu_freeze, edu_restore);
+
 static int __init edu_init(void)
 {
+	edu_driver.driver.pm = parks ? &edu_pm : NULL;
 	return pci_register_driver(&edu_driver);
 }
 module_init(edu_init);

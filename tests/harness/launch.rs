@@ -54,9 +54,13 @@ impl Launch {
 
     /// The guest that a snapshot has, under a new name.
     pub fn restoring(folder: &str) -> Self {
+        Self::only_a_name().set("--restore", folder)
+    }
+
+    pub fn only_a_name() -> Self {
         let mut launch = Self::by_default();
         launch.flags.retain(|flag, _| *flag == "--name");
-        launch.set("--restore", folder)
+        launch
     }
 
     /// Starts a restored guest, whose shell is still there, and waits until it has its devices.

@@ -13,12 +13,14 @@ mod hijack;
 pub mod host;
 mod launch;
 mod memory;
+mod moving;
 mod net;
 mod process;
 mod reach;
 mod status;
 mod stock;
 mod stream;
+mod wire;
 
 pub use disk::Disk;
 pub use edu::{Buffer, Direction, Edu, PAGE, ways};
@@ -29,12 +31,14 @@ pub use guide::Guide;
 pub use hijack::Hijacked;
 pub use launch::{CMDLINE, Launch};
 pub use memory::{Cgroup, REPORTING, add_zram};
+pub use moving::{Awaiting, Installation};
 pub use net::{Conversation, Nic};
 pub use process::Process;
 pub use reach::Reach;
 pub use status::Status;
 pub use stock::as_on_stock;
 pub use stream::{Costs, Stream};
+pub use wire::{Fate, Frame, Wire};
 
 /// For any one step. It is generous because it only turns a hang into a failure.
 pub const DEADLINE: Duration = Duration::from_secs(180);

@@ -59,6 +59,8 @@ fn raw_terminal() -> rustix::io::Result<(File, OwnedFd)> {
 /// Killed when it is dropped.
 pub struct Process {
     child: Child,
+    /// The process that has its streams after an upgrade.
+    successor: Mutex<Option<Pid>>,
     input: File,
     command: String,
     output: Arc<Stream>,
@@ -76,7 +78,16 @@ impl Process {
         let (output, first) = Stream::follow(child.stdout.take().unwrap());
         let (errors, second) = Stream::follow(child.stderr.take().unwrap());
         let (command, readers) = (format!("{command:?}"), vec![first, second]);
-        Self { child, input, command, output, errors, readers, consumed: Mutex::new(0) }
+        Self {
+            child,
+            successor: None.into(),
+            input,
+            command,
+            output,
+            errors,
+            readers,
+            consumed: Mutex::new(0),
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -96,7 +107,12 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        kill_process(self.successor.lock().unwrap_or(Pid::from_child(&self.child)), signal)
+            .unwrap();
+    }
+
+    pub fn pass_to(&self, successor: u64) {
+        *self.successor.lock() = Pid::from_raw(successor as i32);
     }
 
     /// Waits for `marker`, and returns the output between the last marker and this one.
@@ -145,6 +161,7 @@ impl Drop for Process {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         // The process may have ended already.
         let _ = self.child.kill();
+        self.successor.lock().iter().for_each(|it| _ = kill_process(*it, Signal::KILL));
         self.wait();
         let test = thread::current().name().unwrap_or("main").replace("::", "-");
         let folder = std::env::var("LAB_LOGS").unwrap_or("/lab/logs".into());

@@ -8,6 +8,7 @@ use ringfence_lab::host::{self, E1000E, EDU, IGB, SECOND_EDU};
 use ringfence_lab::{MIB, assert_becomes};
 
 mod disturbances;
+mod moves;
 mod tenant;
 mod traffic;
 
@@ -18,6 +19,9 @@ use tenant::Tenant;
 struct Plan {
     #[arg(long, default_value_t = 30)]
     minutes: u64,
+    /// How often a guest migrates, before the disturbances begin.
+    #[arg(long, default_value_t = 50)]
+    moves: u32,
     /// Repeats the choices of an earlier run.
     #[arg(long, default_value_t = fastrand::u64(..))]
     seed: u64,
@@ -38,9 +42,14 @@ fn hosts_holdings() -> [u64; 4] {
 }
 
 fn main() {
-    let Plan { minutes, seed } = Plan::parse();
+    let Plan { minutes, moves, seed } = Plan::parse();
     println!("Soaking for {minutes} minutes, with --seed {seed}");
     fastrand::seed(seed);
+    let before = hosts_holdings();
+    moves::move_back_and_forth(moves);
+    assert_becomes("what the host holds after the moves", before[2..].to_vec(), || {
+        hosts_holdings()[2..].to_vec()
+    });
     let before = hosts_holdings();
     let mut tenants = [Tenant::launch(IGB, EDU), Tenant::launch(E1000E, SECOND_EDU)];
     tenants.iter().for_each(|tenant| traffic::assert_a_wrong_byte_counts(&tenant.guest));

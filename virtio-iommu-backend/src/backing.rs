@@ -96,7 +96,7 @@ fn resident_in(region: &GuestRegionMmap, part: Range<u64>) -> io::Result<u64> {
 }
 
 /// The bytes of ordinary memory that the host would have to find, to pin this range.
-pub(crate) fn absent_bytes(ram: &GuestRam, range: Range<u64>) -> io::Result<u64> {
+pub fn absent_bytes(ram: &GuestRam, range: Range<u64>) -> io::Result<u64> {
     let absent = |(region, part): (_, Range<u64>)| match is_reserved(region)? {
         true => Ok(0),
         false => Ok((part.end - part.start).saturating_sub(resident_in(region, part)?)),

@@ -11,3 +11,4 @@ pub mod trapped;
 pub mod vfio;
 pub mod virtio;
 pub mod watch;
+pub mod written;

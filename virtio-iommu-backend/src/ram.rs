@@ -9,6 +9,8 @@ use vm_memory::{
     GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, VolatileMemory, VolatileSlice,
 };
 
+use crate::written;
+
 pub type GuestRam = GuestMemoryMmap<()>;
 
 /// The guest-physical ranges, in order.
@@ -40,14 +42,24 @@ pub(crate) fn slice(ram: &GuestRam, phys: u64, length: usize) -> Option<Volatile
     VolatileMemory::get_slice(&**region, offset_in(region) as usize, length).ok()
 }
 
-/// Works on a word that the guest may change at the same time. `None` if it is not in RAM.
+/// Reads a word that the guest may change at the same time. `None` if it is not in RAM.
+#[inline(always)]
+pub(crate) fn read_atomic<A: AtomicInteger, T>(
+    ram: &GuestRam,
+    phys: u64,
+    read: impl FnOnce(&A) -> T,
+) -> Option<T> {
+    slice(ram, phys, size_of::<A>())?.get_atomic_ref(0).ok().map(read)
+}
+
+/// The same for work that may change the word.
 #[inline(always)]
 pub(crate) fn with_atomic<A: AtomicInteger, T>(
     ram: &GuestRam,
     phys: u64,
     work: impl FnOnce(&A) -> T,
 ) -> Option<T> {
-    slice(ram, phys, size_of::<A>())?.get_atomic_ref(0).ok().map(work)
+    read_atomic(ram, phys, work).inspect(|_| written::note(phys, size_of::<A>() as u64))
 }
 
 /// Reads a value once, which the guest may change at the same time. `None` if it is not in RAM.
@@ -69,11 +81,10 @@ pub(crate) fn read(ram: &GuestRam, phys: u64, bytes: &mut [u8]) -> Result<(), Gu
 /// As vm-memory's `write_slice`, and quicker within one region.
 #[inline(always)]
 pub(crate) fn write(ram: &GuestRam, phys: u64, bytes: &[u8]) -> Result<(), GuestMemoryError> {
-    let Some(slice) = slice(ram, phys, bytes.len()) else {
-        return ram.write_slice(bytes, GuestAddress(phys));
-    };
-    slice.copy_from(bytes);
-    Ok(())
+    let in_one_region = slice(ram, phys, bytes.len()).map(|slice| slice.copy_from(bytes));
+    let result = in_one_region.map_or_else(|| ram.write_slice(bytes, GuestAddress(phys)), Ok);
+    written::note(phys, bytes.len() as u64);
+    result
 }
 
 #[inline]

@@ -4,19 +4,38 @@
 
 #include "groups.h"
 
-static int add_interfaces(struct device *dev, void *sum)
+struct visit {
+	void (*visitor)(struct net_device *netdev, void *data);
+	void *data;
+};
+
+static int descend(struct device *dev, void *argument)
+{
+	struct visit *visit = argument;
+
+	/* A virtio NIC's interface is a grandchild of its PCI device. */
+	if (!rf_is_of_class(dev, "net"))
+		return device_for_each_child(dev, visit, descend);
+	if (netif_running(to_net_dev(dev)))
+		visit->visitor(to_net_dev(dev), visit->data);
+	return 0;
+}
+
+void rf_for_each_running_interface(struct device *dev, void (*visitor)(struct net_device *, void *), void *data)
+{
+	descend(dev, &(struct visit){ visitor, data });
+}
+
+static void add_interface(struct net_device *netdev, void *sum)
 {
 	struct ringfence_traffic *total = sum;
 	struct rtnl_link_stats64 stats;
 
-	/* A virtio NIC's interface is a grandchild of its PCI device. */
-	if (!rf_is_of_class(dev, "net"))
-		return device_for_each_child(dev, sum, add_interfaces);
 	/* An interface is closed a grace period before its driver lets go of it. */
 	guard(rcu)();
-	if (!netif_running(to_net_dev(dev)) || !netif_device_present(to_net_dev(dev)))
-		return 0;
-	dev_get_stats(to_net_dev(dev), &stats);
+	if (!netif_running(netdev) || !netif_device_present(netdev))
+		return;
+	dev_get_stats(netdev, &stats);
 	total->packets[0] += stats.tx_packets;
 	total->packets[1] += stats.rx_packets;
 	total->bytes[0] += stats.tx_bytes;
@@ -25,7 +44,6 @@ static int add_interfaces(struct device *dev, void *sum)
 	/* /proc/net/dev counts the same two as dropped. */
 	total->drops[1] += stats.rx_dropped + stats.rx_missed_errors;
 	total->is_known = 1;
-	return 0;
 }
 
 /* A NIC that is down keeps its last figures. */
@@ -33,7 +51,7 @@ static void update_device(struct device *dev)
 {
 	struct ringfence_traffic now = {};
 
-	add_interfaces(dev, &now);
+	rf_for_each_running_interface(dev, add_interface, &now);
 	if (now.is_known)
 		rf_device_of(dev)->traffic = now;
 }
@@ -59,7 +77,7 @@ void rf_traffic_read(struct rf_frontend *frontend)
 	rf_for_each_group(group, frontend) {
 		rf_drivers_report(group, false);
 		for (unsigned int i = 0; i < group->nr_devices; i++)
-			add_interfaces(&group->devices[i]->dev, &total);
+			rf_for_each_running_interface(&group->devices[i]->dev, add_interface, &total);
 	}
 	memcpy(counters->packets, total.packets, sizeof(total.packets));
 	memcpy(counters->bytes, total.bytes, sizeof(total.bytes));

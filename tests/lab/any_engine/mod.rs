@@ -24,6 +24,7 @@ mod life;
 mod lifecycle;
 mod limits;
 mod machine;
+pub mod moving;
 mod nics;
 mod own_kernels;
 mod packets;

@@ -4,6 +4,8 @@ use ringfence_lab::host::{self, IGB};
 use ringfence_lab::{Conversation, Guest, Launch, Nic};
 use serde_json::Value;
 
+use super::moving::assert_is_heard;
+
 const FOLDER: &str = "/tmp/snapshots";
 const SAVED: &str = "/tmp/snapshots/saved";
 const DISK: &str = "/tmp/snapshots/disk";
@@ -24,12 +26,6 @@ fn save(guest: &Guest, flags: &str) -> Value {
 fn save_and_stop(mut guest: Guest) {
     save(&guest, " --stop");
     assert_eq!(guest.process.wait(), Some(0), "{}", guest.process.errors());
-}
-
-#[track_caller]
-fn assert_is_heard(guest: &Guest) {
-    let conversation = Conversation(guest);
-    conversation.assert_goes_past(conversation.heard());
 }
 
 #[test]
@@ -202,7 +198,10 @@ mod long {
         write!(client, "PUT /api/v1/tenant.snapshot HTTP/1.1\r\n{head}\r\n\r\n").unwrap();
         client.read_exact(&mut [0; 100_000]).unwrap();
         let (code, answer) = host::ringfence(&format!("pause {}", guest.name));
-        assert!(code == 3 && answer.to_string().contains("a snapshot is under way"), "{answer}");
+        assert!(
+            code == 3 && answer.to_string().contains("a snapshot or a move is under way"),
+            "{answer}"
+        );
         guest.operate("stop");
         assert_eq!(guest.process.wait(), Some(0), "{}", guest.process.errors());
     }

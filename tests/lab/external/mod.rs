@@ -10,5 +10,7 @@ mod guides;
 mod kata;
 mod kicker;
 mod kvm_unit_tests;
+mod moving_calls;
 mod stand_in;
 pub mod systemd;
+mod upgrading;

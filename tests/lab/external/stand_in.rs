@@ -45,8 +45,8 @@ fn devices_are_protected_from_create_and_from_hot_add_until_they_are_removed() {
 
     assert_refused(&add(EDU, ""), "in use");
     assert_refused(&add(IGB, ",id=first"), "is taken");
-    assert_refused("snapshot file:///tmp", "cannot be saved");
-    assert_refused("send-migration destination_url=unix:/tmp/nowhere", "cannot be saved");
+    assert_refused("snapshot file:///tmp", "pause the VM");
+    assert_refused("send-migration destination_url=unix:/tmp/nowhere", "cannot park");
     assert_refused("remove-device _ringfence", "belongs to the IOMMU");
     assert_eq!(remote(&add(IGB, ",iommu=on,id=nic"))["id"], "nic");
     Nic::up(&guest, IGB).assert_carries_data();

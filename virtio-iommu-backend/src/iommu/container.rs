@@ -10,6 +10,7 @@ use super::page_tables::PageTables;
 use super::spare;
 use crate::host_iommu::{Access, HostIommu, HostLimits};
 use crate::ram::{self, GuestRam};
+use crate::written;
 
 /// With fewer page tables left, a map on credit could fail.
 const TABLES_FOR_CREDIT: u64 = 256;
@@ -138,6 +139,7 @@ impl Container {
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
         self.check_room(Load { mappings: 1, bytes: memory.len() as u64 }, ledger)?;
+        written::note(mapping.phys, if mapping.access.write { memory.len() as u64 } else { 0 });
         self.pin(mapping.first, memory, mapping.access, mapping.may_stray, ledger)
     }
 
@@ -160,6 +162,7 @@ impl Container {
             let has_room = spare::check_room(spare, ram, piece.start..end);
             let size = piece.end - piece.start;
             let address = mapping.first + (piece.start - mapping.phys);
+            written::note(piece.start, size);
             let result = ram::slice(ram, piece.start, size as usize)
                 .ok_or_else(|| Refusal::Host(std::io::Error::other("the memory is no longer RAM")))
                 .and_then(|memory| {
@@ -223,6 +226,12 @@ impl Container {
         self.is_used = false;
         self.forget(self.load, ledger);
         Ok(())
+    }
+
+    /// Empties it of what another process may have mapped while that had the devices.
+    pub fn clear_of_strangers(&mut self, ledger: &mut Ledger) -> Result<(), Refusal> {
+        self.is_used = true;
+        self.clear(ledger)
     }
 
     /// The kernel frees whatever a failed unmap has left in it.

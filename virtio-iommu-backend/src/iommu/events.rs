@@ -61,7 +61,7 @@ pub enum Event {
     },
     Paused,
     Resumed,
-    /// The guest has started its devices again, after a snapshot or when it is restored. A reason says why not.
+    /// The guest has started its devices again after they were parked. A reason says why not.
     Woken {
         reason: Option<String>,
     },
@@ -81,6 +81,8 @@ pub enum Event {
     DeviceError {
         device: String,
     },
+    /// The tenant runs on newer programs. If ringfence is one of them, this process sends no more events.
+    Upgraded,
     /// The tenant's last event.
     Ended {
         exit_code: u8,

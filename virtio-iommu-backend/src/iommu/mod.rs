@@ -21,6 +21,7 @@ mod ledger;
 mod map_queue;
 mod mapping;
 mod mappings;
+mod moving;
 mod operating;
 mod page_tables;
 mod park;

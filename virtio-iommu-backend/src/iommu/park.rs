@@ -12,7 +12,7 @@ use super::groups::Member;
 use super::service::Service;
 use super::{Iommu, Refusal, wire};
 
-const GLANCE: Duration = Duration::from_millis(1);
+const GLANCE: Duration = Duration::from_micros(250);
 /// Mass storage, and the serial buses such as USB.
 const CLASSES_WITH_DISKS: [u8; 2] = [0x01, 0x0c];
 
@@ -166,6 +166,11 @@ impl Iommu {
         }
     }
 
+    /// Refuses what [`Self::park`] would. Returns whether there is anything to park.
+    pub fn check_can_park(&self) -> Result<bool, Refusal> {
+        check(&self.service.lock())
+    }
+
     /// Returns whether there was anything to park. After a failure, the guest's devices go on.
     pub fn park(&self, patience: Duration, is_wanted: impl Fn() -> bool) -> Result<bool, Refusal> {
         {
@@ -189,7 +194,7 @@ impl Iommu {
                 name_of_culprit(service)
             ))),
             None if start.elapsed() <= patience => {
-                Err(Refusal::Unsupported("the guest has rebooted, or the snapshot was called off"))
+                Err(Refusal::Unsupported("the guest has rebooted, or the work was called off"))
             }
             None => Err(Refusal::Unfit(format!(
                 "the guest has not parked its devices within {patience:?}"

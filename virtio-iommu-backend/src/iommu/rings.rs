@@ -39,7 +39,7 @@ impl Rings {
     #[inline(always)]
     fn read_available(&self, ram: &GuestRam, offset: u64) -> Result<u16, Flaw> {
         let place = self.available.wrapping_add(offset);
-        ram::with_atomic(ram, place, |it: &AtomicU16| it.load(Acquire)).ok_or(NOT_IN_RAM)
+        ram::read_atomic(ram, place, |it: &AtomicU16| it.load(Acquire)).ok_or(NOT_IN_RAM)
     }
 
     #[inline(always)]

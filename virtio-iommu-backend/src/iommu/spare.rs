@@ -25,26 +25,29 @@ pub struct Spare {
 
 pub type SpareMemory = Arc<dyn Fn() -> io::Result<Spare> + Send + Sync>;
 
+pub fn check_for(spare: &SpareMemory, wanted: u64, purpose: &str) -> Result<(), String> {
+    if wanted == 0 {
+        return Ok(());
+    }
+    let unknown = |error| format!("cannot tell whether there is memory {purpose}: {error}");
+    let (needed, Spare { bytes, of }) =
+        (wanted + wanted / TABLE_SHARE + MARGIN, spare().map_err(unknown)?);
+    if needed <= bytes {
+        return Ok(());
+    }
+    let [needed, left] = [needed.next_multiple_of(1 << 20), bytes >> 20 << 20].map(format_size);
+    Err(format!("{purpose} takes {needed} more of memory, and {of} has {left} left; make room"))
+}
+
 pub fn check_room(
     spare: Option<&SpareMemory>,
     ram: &GuestRam,
     range: Range<u64>,
 ) -> Result<(), Refusal> {
     let Some(spare) = spare else { return Ok(()) };
-    let unknown = |error| {
-        Refusal::NoMemory(format!("cannot tell whether there is memory to pin all RAM: {error}"))
+    let unknown = |error| format!("cannot tell whether there is memory to pin all RAM: {error}");
+    let check = |absent| {
+        check_for(spare, absent, "to pin all RAM").map_err(|why| why + ", or choose another policy")
     };
-    let absent = backing::absent_bytes(ram, range).map_err(unknown)?;
-    if absent == 0 {
-        return Ok(());
-    }
-    let (needed, Spare { bytes, of }) =
-        (absent + absent / TABLE_SHARE + MARGIN, spare().map_err(unknown)?);
-    if needed <= bytes {
-        return Ok(());
-    }
-    let [needed, left] = [needed.next_multiple_of(1 << 20), bytes >> 20 << 20].map(format_size);
-    Err(Refusal::NoMemory(format!(
-        "to pin all RAM takes {needed} more of memory, and {of} has {left} left; make room, or choose another policy"
-    )))
+    backing::absent_bytes(ram, range).map_err(unknown).and_then(check).map_err(Refusal::NoMemory)
 }

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::{FromRawFd, IntoRawFd};
 use std::sync::Arc;
 
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
@@ -108,6 +109,12 @@ pub trait PciFunction: Send + Sync {
 
     /// Puts the function as it is at power-on. Assigned devices go first, so that DMA stops before its mappings go.
     fn reset(&self);
+}
+
+#[allow(unsafe_code)]
+pub fn into_eventfd(file: impl IntoRawFd) -> EventFd {
+    // SAFETY: the descriptor is open, and its only owner gives it up.
+    unsafe { EventFd::from_raw_fd(file.into_raw_fd()) }
 }
 
 pub fn new_eventfd() -> io::Result<EventFd> {

@@ -1,8 +1,12 @@
 //! A host device on vfio-pci, as a guest's PCI function.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs::File;
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -12,6 +16,7 @@ use vfio_bindings::bindings::vfio::{
 };
 use vmm_sys_util::eventfd::EventFd;
 
+use super::deed::{Conveyed, Deed, Space};
 use super::device_file::DeviceFile;
 use super::errors::ErrorCounts;
 use super::interrupts::Interrupts;
@@ -20,7 +25,7 @@ use super::{AssignError, HostDevice, Resets, regions};
 use crate::guest_warn;
 use crate::host_iommu::{Alarm, DmaGate};
 use crate::pci::registers::{self, COMMAND, COMMAND_BUS_MASTER, MsixLayout, copy_overlap};
-use crate::pci::{Bar, Irq, PciFunction, new_eventfd};
+use crate::pci::{Bar, Irq, PciFunction, into_eventfd, new_eventfd};
 
 /// Extended capabilities that belong to the host: ACS, ARI, ATS, SR-IOV, PRI, resizable BARs, PASID.
 const HIDDEN_CAPABILITIES: [u16; 7] = [0x0d, 0x0e, 0x0f, 0x10, 0x13, 0x15, 0x1b];
@@ -37,8 +42,13 @@ pub struct AssignedDevice {
     pub(super) device: DeviceFile,
     /// Unless the device was opened by its own file.
     pub(super) group: Option<Arc<File>>,
+    space: Arc<Space>,
+    /// False while another process has the device. Nothing that would change it has any effect then.
+    is_ours: AtomicBool,
+    /// The eventfd for each offset and value that VFIO writes by itself.
+    signals: Mutex<BTreeMap<(u32, u32), OwnedFd>>,
     bars: Vec<Bar>,
-    alarms: Vec<(Alarm, EventFd)>,
+    alarms: Vec<(Alarm, u32, EventFd)>,
     errors: Mutex<Option<ErrorCounts>>,
     /// The offsets of capabilities that read as the null capability.
     hidden: Vec<u16>,
@@ -67,27 +77,28 @@ impl Mastering {
     }
 }
 
-fn connect_alarms(device: &DeviceFile) -> io::Result<Vec<(Alarm, EventFd)>> {
-    let connect = |(alarm, index)| {
-        let event = new_eventfd()?;
-        device.connect(index, 0, std::slice::from_ref(&event)).map(|()| (alarm, event))
-    };
-    ALARMS
-        .into_iter()
-        .filter(|(_, index)| device.irq_counts[*index as usize] > 0)
-        .map(connect)
-        .collect()
+fn new_alarms(device: &DeviceFile) -> io::Result<Vec<(Alarm, u32, EventFd)>> {
+    let present = ALARMS.into_iter().filter(|(_, index)| device.irq_counts[*index as usize] > 0);
+    present.map(|(alarm, index)| Ok((alarm, index, new_eventfd()?))).collect()
 }
 
 impl AssignedDevice {
-    pub(super) fn new(host: HostDevice, file: File, group: Option<Arc<File>>) -> io::Result<Self> {
+    pub(super) fn new(
+        host: HostDevice,
+        file: File,
+        group: Option<Arc<File>>,
+        space: Arc<Space>,
+    ) -> io::Result<Self> {
         let device = DeviceFile::new(file)?;
         let after_reset = Leftovers::after_reset(Resets::of(&host.path).own_is_weak());
         let mut assigned = Self {
             errors: ErrorCounts::of(&host.path).into(),
             host,
             group,
-            alarms: connect_alarms(&device)?,
+            is_ours: space.is_ours().into(),
+            space,
+            signals: Mutex::default(),
+            alarms: new_alarms(&device)?,
             bars: Vec::new(),
             device,
             hidden: Vec::new(),
@@ -97,11 +108,23 @@ impl AssignedDevice {
             failure: Mutex::default(),
             when_unstoppable: OnceLock::new(),
         };
+        assigned.connect_alarms()?;
         assigned.stop();
         let msix = MsixLayout::of(&assigned);
         assigned.bars = regions::bars(&assigned.device, msix.as_ref());
         assigned.hidden = assigned.find_hidden();
         assigned.failure.get_mut().take().map_or(Ok(assigned), Err)
+    }
+
+    fn is_ours(&self) -> bool {
+        self.is_ours.load(Ordering::SeqCst)
+    }
+
+    fn connect_alarms(&self) -> io::Result<()> {
+        let mut alarms = self.alarms.iter().filter(|_| self.is_ours());
+        alarms.try_for_each(|(_, index, event)| {
+            self.device.connect(*index, 0, std::slice::from_ref(event))
+        })
     }
 
     /// A failed read looks like all ones. So ask this after setting the device up by its config space.
@@ -165,7 +188,7 @@ impl AssignedDevice {
     }
 
     fn write(&self, region: u32, offset: u64, data: &[u8]) {
-        let position = self.position(region, offset, data.len());
+        let position = self.position(region, offset, data.len()).filter(|_| self.is_ours());
         if let Some(Err(error)) =
             position.map(|position| self.device.file.write_all_at(data, position))
         {
@@ -179,6 +202,9 @@ impl AssignedDevice {
 
     /// The change ends on a read, which cannot pass DMA writes that the device has already sent.
     fn apply(&self, mastering: &Mastering) {
+        if !self.is_ours() {
+            return;
+        }
         let wanted = if mastering.guest_enabled && mastering.gate_open { BUS_MASTER } else { 0 };
         for _ in 0..COMMAND_READS {
             let mut command = [0];
@@ -199,6 +225,7 @@ impl AssignedDevice {
     }
 
     fn disable(&self, interrupts: Option<Interrupts>) {
+        let interrupts = interrupts.filter(|_| self.is_ours());
         if let Some((irq, Err(error))) = interrupts.map(|it| (it.irq, it.disconnect(&self.device)))
         {
             guest_warn!("{}: cannot turn {irq:?} off: {error}", self.host.address);
@@ -211,6 +238,44 @@ impl AssignedDevice {
             guest_warn!("{} goes on after a neighbour's PCIe error", self.host.address);
         }
         is_anothers
+    }
+}
+
+/// Passing the device between processes. Its guest has parked it.
+impl AssignedDevice {
+    pub fn convey(&self) -> io::Result<Conveyed> {
+        let signals = self.signals.lock();
+        let (address, space) = (self.host.address.clone(), self.space.kind);
+        let own = [&self.device.file, &self.space.file]
+            .into_iter()
+            .chain(&self.group)
+            .map(|it| it.as_fd());
+        let files = own.chain(signals.values().map(AsFd::as_fd)).map(|it| it.try_clone_to_owned());
+        let deed = Deed { address, space, signals: signals.keys().copied().collect() };
+        Ok(Conveyed(deed, files.collect::<Result<_, _>>()?))
+    }
+
+    pub(super) fn keep_signals(&self, signals: impl Iterator<Item = ((u32, u32), OwnedFd)>) {
+        self.signals.lock().extend(signals);
+    }
+
+    /// Leaves the device to another process.
+    pub fn lend(&self) {
+        self.is_ours.store(false, Ordering::SeqCst);
+        self.space.set_ours(false);
+    }
+
+    /// Takes the device from another process, and replaces that one's interrupts with ours.
+    pub fn claim(&self) -> io::Result<()> {
+        if self.is_ours.swap(true, Ordering::SeqCst) {
+            return Ok(());
+        }
+        self.space.set_ours(true);
+        self.apply(&self.mastering.lock());
+        // VFIO refuses to turn off the kinds that are not on.
+        IRQS.into_iter().for_each(|irq| _ = self.device.disconnect(irq as u32));
+        self.interrupts.lock().iter_mut().try_for_each(|it| it.connect_again(&self.device))?;
+        self.connect_alarms()
     }
 }
 
@@ -242,10 +307,10 @@ impl DmaGate for AssignedDevice {
     }
 
     fn take_alarm(&self) -> Option<Alarm> {
-        let is_raised = |(alarm, event): &&(Alarm, EventFd)| {
+        let is_raised = |(alarm, _, event): &&(Alarm, u32, EventFd)| {
             event.read().is_ok_and(|count| *alarm != Alarm::Error || !self.is_anothers_error(count))
         };
-        self.alarms.iter().find(is_raised).map(|(alarm, _)| *alarm)
+        self.alarms.iter().find(is_raised).map(|(alarm, ..)| *alarm)
     }
 
     fn missing_vectors(&self) -> u32 {
@@ -299,7 +364,14 @@ impl PciFunction for AssignedDevice {
     }
 
     fn write_on_signal(&self, offset: u32, value: u32) -> io::Result<EventFd> {
-        regions::write_on_signal(&self.device, offset, value)
+        let mut signals = self.signals.lock();
+        let event = match signals.entry((offset, value)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                new.insert(regions::write_on_signal(&self.device, offset, value)?)
+            }
+        };
+        event.try_clone().map(into_eventfd)
     }
 
     fn irq_count(&self, irq: Irq) -> u32 {
@@ -311,6 +383,9 @@ impl PciFunction for AssignedDevice {
     }
 
     fn connect_irqs(&self, irq: Irq, first: u32, triggers: Vec<EventFd>) -> io::Result<()> {
+        if !self.is_ours() {
+            return Ok(());
+        }
         let mut interrupts = self.interrupts.lock();
         self.disable(interrupts.take_if(|current| current.irq != irq));
         interrupts.get_or_insert(Interrupts::new(irq)).connect(&self.device, first, triggers)
@@ -322,7 +397,10 @@ impl PciFunction for AssignedDevice {
     }
 
     fn unmask_intx(&self, on: Option<&EventFd>) -> io::Result<()> {
-        self.device.unmask_intx(on)
+        if let (Some(event), Some(interrupts)) = (on, &mut *self.interrupts.lock()) {
+            interrupts.unmasker = Some(event.try_clone()?);
+        }
+        if self.is_ours() { self.device.unmask_intx(on) } else { Ok(()) }
     }
 
     fn reset(&self) {
@@ -331,7 +409,7 @@ impl PciFunction for AssignedDevice {
             self.disconnect_irqs(irq);
         }
         // Also brings the device back from D3, where a guest that shuts down may leave it.
-        if let Err(error) = self.device.reset() {
+        if let Some(Err(error)) = self.is_ours().then(|| self.device.reset()) {
             guest_warn!("{}: its reset failed: {error}", self.host.address);
         }
         self.mastering.lock().leftovers = self.after_reset;

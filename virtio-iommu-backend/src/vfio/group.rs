@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::deed::Space;
 use super::iommufd::Iommufd;
 use super::type1::Type1;
 use super::{AssignError, AssignedDevice, HostDevice, Obstacle, sysfs};
@@ -98,26 +99,28 @@ impl OpenGroup {
                     }
                     _ => explain(members, error),
                 })?;
-            return Self::of(Box::new(iommu), members, files, None);
+            return Self::of(iommu.space.clone(), Box::new(iommu), members, files, None);
         }
         let (container, group) = (open_file("/dev/vfio/vfio".as_ref())?, open_group_file(first)?);
+        let group = Arc::new(group);
         let open = || {
-            let iommu = Type1::new(container, group.try_clone()?)?;
+            let iommu = Type1::new(container, group.clone())?;
             let files = members.iter().map(|member| iommu.open_device(&member.address));
             io::Result::Ok((files.collect::<Result<_, _>>()?, iommu))
         };
         let (files, iommu) = open().map_err(|error| explain(members, error))?;
-        Self::of(Box::new(iommu), members, files, Some(Arc::new(group)))
+        Self::of(iommu.space.clone(), Box::new(iommu), members, files, Some(group))
     }
 
     fn of(
+        space: Arc<Space>,
         iommu: Box<dyn HostIommu>,
         members: &[HostDevice],
         files: Vec<File>,
         group: Option<Arc<File>>,
     ) -> Result<Self, AssignError> {
         let assign = |(member, file): (&HostDevice, File)| {
-            let device = AssignedDevice::new(member.clone(), file, group.clone());
+            let device = AssignedDevice::new(member.clone(), file, group.clone(), space.clone());
             device
                 .map(Arc::new)
                 .map_err(|error| AssignError::Vfio(member.address.clone(), error.to_string()))

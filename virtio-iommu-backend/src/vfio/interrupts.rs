@@ -13,11 +13,13 @@ pub struct Interrupts {
     triggers: Vec<EventFd>,
     /// The host has vectors for the first so many.
     live: usize,
+    /// What unmasks INTx.
+    pub unmasker: Option<EventFd>,
 }
 
 impl Interrupts {
     pub fn new(irq: Irq) -> Self {
-        Self { irq, triggers: Vec::new(), live: 0 }
+        Self { irq, triggers: Vec::new(), live: 0, unmasker: None }
     }
 
     /// Those for which the host has no vector.
@@ -70,6 +72,13 @@ impl Interrupts {
         // The device may have raised one while they were off.
         self.triggers[..before].iter().for_each(signal);
         outcome
+    }
+
+    /// Call it when all of the device's interrupts are off.
+    pub fn connect_again(&mut self, device: &DeviceFile) -> io::Result<()> {
+        self.live = 0;
+        self.enable_anew(device)?;
+        self.unmasker.iter().try_for_each(|event| device.unmask_intx(Some(event)))
     }
 
     pub fn disconnect(self, device: &DeviceFile) -> io::Result<()> {

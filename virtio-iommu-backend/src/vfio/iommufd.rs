@@ -9,6 +9,7 @@ use std::sync::Arc;
 use iommufd_bindings::iommufd::*;
 use vm_memory::VolatileSlice;
 
+use super::deed::{Space, SpaceKind};
 use super::ioctl::{ioctl, raw_ioctl};
 use crate::host_iommu::{Access, HostIommu, HostLimits};
 
@@ -22,7 +23,7 @@ const DEVICE_ATTACH: u32 = 19;
 
 /// The kernel frees its page tables with its last device, and the rest with the file.
 pub struct Iommufd {
-    file: Arc<File>,
+    pub(super) space: Arc<Space>,
     id: u32,
     limits: HostLimits,
 }
@@ -71,7 +72,15 @@ impl Iommufd {
             }
         }
         // Only now, because the devices narrow the addresses.
-        Ok(Self { limits: read_limits(&file, id)?, file, id })
+        Self::of(Space::new(file, SpaceKind::Iommufd { id }, true))
+    }
+
+    /// An address space that has its devices already.
+    pub(super) fn of(space: Arc<Space>) -> io::Result<Self> {
+        let SpaceKind::Iommufd { id } = space.kind else {
+            return Err(io::ErrorKind::InvalidInput.into());
+        };
+        Ok(Self { limits: read_limits(&space.file, id)?, space, id })
     }
 }
 
@@ -98,7 +107,7 @@ impl HostIommu for Iommufd {
         };
         // SAFETY: the request is this command's. The memory is volatile, so a device may change it
         // at any time, and the kernel pins its pages, so they cannot come to hold anything else.
-        unsafe { command(&self.file, IOMMUFD_CMD_IOAS_MAP, &mut request) }
+        unsafe { command(&self.space.file, IOMMUFD_CMD_IOAS_MAP, &mut request) }
     }
 
     fn unmap(&mut self, address: u64, size: u64) -> io::Result<u64> {
@@ -109,7 +118,7 @@ impl HostIommu for Iommufd {
             length: size,
         };
         // SAFETY: the request is this command's.
-        match unsafe { command(&self.file, IOMMUFD_CMD_IOAS_UNMAP, &mut request) } {
+        match unsafe { command(&self.space.file, IOMMUFD_CMD_IOAS_UNMAP, &mut request) } {
             Ok(()) => Ok(request.length),
             // iommufd's answer for a range without mappings.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
@@ -118,6 +127,9 @@ impl HostIommu for Iommufd {
     }
 
     fn clear(&mut self) -> io::Result<()> {
+        if !self.space.is_ours() {
+            return Ok(());
+        }
         // These two numbers are its word for everything.
         self.unmap(0, u64::MAX).map(drop)
     }

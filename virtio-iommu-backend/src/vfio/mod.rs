@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 mod assigned;
+mod deed;
 mod device_file;
 mod errors;
 mod group;
@@ -18,6 +19,7 @@ mod sysfs;
 mod type1;
 
 pub use assigned::AssignedDevice;
+pub use deed::{Conveyed, Deed, adopt};
 pub use group::{Backend, IOMMUFD_FILE, OpenGroup};
 pub use obstacle::Obstacle;
 pub use reset::Resets;

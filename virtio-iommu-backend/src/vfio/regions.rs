@@ -2,16 +2,16 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use ringfence_policies::PAGE_SIZE;
+use rustix::event::{EventfdFlags, eventfd};
 use vfio_bindings::bindings::vfio::{VFIO_DEVICE_IOEVENTFD_32, vfio_device_ioeventfd};
-use vmm_sys_util::eventfd::EventFd;
 
 use super::device_file::DeviceFile;
 use super::ioctl::ioctl;
 use crate::pci::registers::MsixLayout;
-use crate::pci::{Bar, DirectRanges, new_eventfd};
+use crate::pci::{Bar, DirectRanges};
 
 const IOEVENTFD: u32 = 16;
 
@@ -44,8 +44,8 @@ pub fn bars(device: &DeviceFile, msix: Option<&MsixLayout>) -> Vec<Bar> {
 
 /// The write is to BAR 0. VFIO forgets it when the eventfd or the device is closed.
 #[allow(unsafe_code)]
-pub fn write_on_signal(device: &DeviceFile, offset: u32, value: u32) -> io::Result<EventFd> {
-    let event = new_eventfd()?;
+pub fn write_on_signal(device: &DeviceFile, offset: u32, value: u32) -> io::Result<OwnedFd> {
+    let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
     let mut request = vfio_device_ioeventfd {
         argsz: size_of::<vfio_device_ioeventfd>() as u32,
         flags: VFIO_DEVICE_IOEVENTFD_32,

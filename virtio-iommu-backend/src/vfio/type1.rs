@@ -5,10 +5,12 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::Arc;
 
 use vfio_bindings::bindings::vfio::*;
 use vm_memory::VolatileSlice;
 
+use super::deed::{Space, SpaceKind};
 use super::ioctl::{INFO_SIZE, capabilities, field, ioctl, pairs_in, raw_ioctl};
 use crate::host_iommu::{Access, HostIommu, HostLimits};
 
@@ -20,9 +22,9 @@ const MAP_DMA: u32 = 13;
 const UNMAP_DMA: u32 = 14;
 
 pub struct Type1 {
-    container: File,
+    pub(super) space: Arc<Space>,
     /// A container whose last group is closed forgets its mappings.
-    group: File,
+    group: Arc<File>,
     limits: HostLimits,
 }
 
@@ -48,13 +50,23 @@ fn read_limits(container: &File) -> io::Result<HostLimits> {
 
 impl Type1 {
     /// Puts the group in the container.
-    pub(super) fn new(container: File, group: File) -> io::Result<Self> {
+    pub(super) fn new(container: File, group: Arc<File>) -> io::Result<Self> {
         // SAFETY: the first takes a pointer to a descriptor, and the second a number.
         unsafe {
-            ioctl(&group, GROUP_SET_CONTAINER, &mut container.as_raw_fd())?;
+            ioctl(&*group, GROUP_SET_CONTAINER, &mut container.as_raw_fd())?;
             raw_ioctl(&container, VFIO_BASE + SET_IOMMU, VFIO_TYPE1v2_IOMMU as usize)?;
         }
-        Ok(Self { limits: read_limits(&container)?, container, group })
+        let limits = read_limits(&container)?;
+        let kind = SpaceKind::Type1 { max_mappings: limits.max_mappings };
+        Ok(Self { limits, space: Space::new(container.into(), kind, true), group })
+    }
+
+    /// A container that has its group already.
+    pub(super) fn of(space: Arc<Space>, group: Arc<File>) -> io::Result<Self> {
+        let SpaceKind::Type1 { max_mappings } = space.kind else {
+            return Err(io::ErrorKind::InvalidInput.into());
+        };
+        Ok(Self { limits: HostLimits { max_mappings, ..read_limits(&space.file)? }, space, group })
     }
 
     pub(super) fn open_device(&self, address: &str) -> io::Result<File> {
@@ -62,7 +74,7 @@ impl Type1 {
         let name = name.as_ptr().expose_provenance();
         // SAFETY: the request takes a string, and returns a descriptor that nothing else owns.
         Ok(unsafe {
-            File::from_raw_fd(raw_ioctl(&self.group, VFIO_BASE + GROUP_GET_DEVICE_FD, name)?)
+            File::from_raw_fd(raw_ioctl(&*self.group, VFIO_BASE + GROUP_GET_DEVICE_FD, name)?)
         })
     }
 }
@@ -87,7 +99,7 @@ impl HostIommu for Type1 {
         };
         // SAFETY: the request is MAP_DMA's. The memory is volatile, so a device may change it at
         // any time, and the kernel pins its pages, so they cannot come to hold anything else.
-        unsafe { ioctl(&self.container, MAP_DMA, &mut request) }
+        unsafe { ioctl(&*self.space.file, MAP_DMA, &mut request) }
     }
 
     fn unmap(&mut self, address: u64, size: u64) -> io::Result<u64> {
@@ -98,7 +110,7 @@ impl HostIommu for Type1 {
             ..Default::default()
         };
         // SAFETY: the request is UNMAP_DMA's, and without flags nothing follows it.
-        match unsafe { ioctl(&self.container, UNMAP_DMA, &mut request) } {
+        match unsafe { ioctl(&*self.space.file, UNMAP_DMA, &mut request) } {
             // Where iommufd provides the container, that is its answer for a range without mappings.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
             result => result.map(|()| request.size),
@@ -108,9 +120,12 @@ impl HostIommu for Type1 {
     /// Linux 5.10 has no flag for all, and an unmap may find less than is there. So this ends on
     /// the kernel's own count.
     fn clear(&mut self) -> io::Result<()> {
+        if !self.space.is_ours() {
+            return Ok(());
+        }
         let (first, last) = self.limits.span().into_inner();
         self.unmap(first, last - first + 1)?;
-        match self.limits.max_mappings.abs_diff(read_limits(&self.container)?.max_mappings) {
+        match self.limits.max_mappings.abs_diff(read_limits(&self.space.file)?.max_mappings) {
             0 => Ok(()),
             left => Err(io::Error::other(format!("{left} mappings are left"))),
         }

@@ -18,6 +18,7 @@ use tokio::task::JoinSet;
 use crate::api::{self, End, SetPolicy, Switched, TenantStatus};
 use crate::process::outcome::Ending;
 use crate::process::{TenantName, socket};
+use crate::tenant::snapshot::{FramesIn, Link};
 
 /// How long a command waits for one tenant, and for each of many, where one that hangs must not hold up the rest.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -68,7 +69,7 @@ async fn send(
     tokio::spawn(connection.with_upgrades());
     let request = Request::builder().method(method).uri(format!("{}{route}", api::ROOT));
     let request = match route {
-        api::SNAPSHOT => {
+        api::SNAPSHOT | api::MIGRATE | api::UPGRADE => {
             request.header(CONNECTION, "upgrade").header(UPGRADE, api::SNAPSHOT_PROTOCOL)
         }
         _ => request,
@@ -177,30 +178,50 @@ impl Stream {
         Ok(None)
     }
 
-    /// Reads this stream of events until the tenant's process has gone.
-    pub async fn await_end(mut self) -> anyhow::Result<End> {
+    /// Reads this stream of events until the tenant's process has gone. Returns `None` if that has said
+    /// nothing of the tenant's end, because it was killed or has a successor.
+    pub async fn await_exit(mut self) -> anyhow::Result<Option<End>> {
         let end_in = |record: Record| match record.event {
             Event::Ended { exit_code, reason } => Some(End { exit_code, reason }),
             _ => None,
         };
         let end = self.find(end_in).await?;
         while self.next().await.is_some() {}
-        Ok(end.unwrap_or_else(End::unannounced))
+        Ok(end)
+    }
+
+    /// The same until the tenant itself has ended.
+    pub async fn await_end(mut self, name: &TenantName) -> anyhow::Result<End> {
+        loop {
+            if let Some(end) = self.await_exit().await? {
+                return Ok(end);
+            }
+            let Ok(of_successor) = Self::open(name, api::EVENTS).await else {
+                return Ok(End::unannounced());
+            };
+            self = of_successor;
+        }
     }
 }
 
-/// Has the tenant begin a snapshot. Returns its socket, and the first bytes of what it sends.
-pub async fn begin_snapshot(
+/// Has the tenant begin a snapshot or a move. Returns the connection, and what the tenant sends on it.
+pub async fn begin(
     name: &TenantName,
-) -> anyhow::Result<(std::os::unix::net::UnixStream, Vec<u8>)> {
+    route: &str,
+    body: Vec<u8>,
+) -> anyhow::Result<(Link, FramesIn)> {
     within(name, PATIENCE, async {
-        let response = send(name, Method::PUT, api::SNAPSHOT, Vec::new()).await?;
+        let response = send(name, Method::PUT, route, body).await?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            return Err(
-                Ending::Refused.because(format!("{name} runs a ringfence that makes no snapshots"))
-            );
+            return Err(Ending::Refused.because(format!(
+                "{name} runs a ringfence that is too old for this, and has to be restarted"
+            )));
         }
-        super::saving::bare_socket(hyper::upgrade::on(response)).await
+        let (socket, first) = super::saving::bare_socket(hyper::upgrade::on(response)).await?;
+        let link = Link::new(socket)?;
+        // The tenant has its own limits, and knows what it waits for.
+        link.wait_without_limit();
+        Ok((link.clone(), link.frames_in(first)))
     })
     .await
 }
@@ -246,7 +267,7 @@ pub async fn stop(name: &TenantName) -> anyhow::Result<End> {
     };
     call(name, Method::PUT, api::STOP, Vec::new(), PATIENCE).await?;
     match events {
-        Ok(events) => events.await_end().await,
+        Ok(events) => events.await_end(name).await,
         Err(busy) => {
             while socket::is_running(name) {
                 tokio::time::sleep(GLANCE).await;

@@ -26,8 +26,10 @@ const GETS: [&str; 8] = [
     "vmm.ping",
     "vm.info",
 ];
-const PUTS: [&str; 13] = [
+const PUTS: [&str; 15] = [
     api::SNAPSHOT,
+    api::MIGRATE,
+    api::UPGRADE,
     api::ADD_DEVICE,
     api::REMOVE_DEVICE,
     api::SET_POLICY,
@@ -76,7 +78,7 @@ pub async fn route(request: Request<Incoming>, server: &Server) -> Reply {
         api::POLICIES => call(tenant, |it| Ok(json!(switching::usability(it)))).await.map(ok),
         api::LOAD => call(tenant, |it| Ok(json!(it.engine.iommu().load()))).await.map(ok),
         api::SET_POLICY => set_policy(&body_of(request).await?, tenant).await,
-        api::SNAPSHOT => saving::begin(request, tenant),
+        api::SNAPSHOT | api::MIGRATE | api::UPGRADE => saving::begin(name, request, tenant).await,
         api::EVENTS => streams::events(server),
         api::LOG => streams::log(server, request.uri().query()),
         api::CONSOLE => streams::console(server),

@@ -1,4 +1,4 @@
-//! The route that sends a snapshot. Its connection stops being HTTP, because both sides have to speak.
+//! The routes that save or move a guest. Their connections stop being HTTP, because both sides have to speak.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -10,28 +10,33 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 
-use super::replies::{Reply, no_content};
-use crate::api::SNAPSHOT_PROTOCOL;
+use super::replies::{Reply, body_of, from_json, no_content};
+use crate::api::{self, SNAPSHOT_PROTOCOL};
 use crate::process::threads::on_a_thread;
-use crate::tenant::{Failure, Tenant, snapshot};
+use crate::tenant::{Failure, Tenant, moving, snapshot};
 
 /// The socket under a connection, for blocking calls, and what has been read from it already.
 pub(super) async fn bare_socket(upgrade: OnUpgrade) -> anyhow::Result<(UnixStream, Vec<u8>)> {
     let parts = upgrade.await?.downcast::<TokioIo<tokio::net::UnixStream>>();
     let parts = parts.map_err(|_| anyhow!("the connection is no Unix socket"))?;
-    let socket = parts.io.into_inner().into_std()?;
-    socket.set_nonblocking(false)?;
-    Ok((socket, parts.read_buf.into()))
+    Ok((parts.io.into_inner().into_std()?, parts.read_buf.into()))
 }
 
-pub fn begin(request: Request<Incoming>, tenant: &Arc<Tenant>) -> Reply {
+pub async fn begin(route: &str, mut request: Request<Incoming>, tenant: &Arc<Tenant>) -> Reply {
     if request.headers().get(UPGRADE).is_none_or(|it| it != SNAPSHOT_PROTOCOL) {
         return Err(Failure::bad_request(format!("give the header Upgrade: {SNAPSHOT_PROTOCOL}")));
     }
-    let (upgrade, tenant) = (hyper::upgrade::on(request), tenant.clone());
+    let (upgrade, tenant) = (hyper::upgrade::on(&mut request), tenant.clone());
+    let body = body_of(request).await?;
+    let wish = if body.is_empty() { api::Wish::default() } else { from_json(&body)? };
+    let work: fn(&Arc<Tenant>, UnixStream, &api::Wish) -> _ = match route {
+        api::MIGRATE => moving::migrate,
+        api::UPGRADE => moving::upgrade,
+        _ => |tenant, client, _| snapshot::save(tenant, client),
+    };
     let serve = async move {
         let (client, _) = bare_socket(upgrade).await?;
-        on_a_thread(move || snapshot::save(&tenant, &client)).await?
+        on_a_thread(move || work(&tenant, client, &wish)).await?
     };
     tokio::spawn(async { serve.await.unwrap_or_else(|error| log::warn!("{error:#}")) });
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::tenant::moving::Wish;
 pub use crate::tenant::status::{DeviceCopying, End, TenantStatus, Usability};
 pub use crate::tenant::switching::{SetPolicy, Switched};
 pub use crate::tenant::{DEFAULT_TIMEOUT_MS, MAX_TIMEOUT_MS};
@@ -20,7 +21,9 @@ pub const RESIZE: &str = "tenant.resize";
 pub const ADD_DEVICE: &str = "tenant.add-device";
 pub const REMOVE_DEVICE: &str = "tenant.remove-device";
 pub const SNAPSHOT: &str = "tenant.snapshot";
-/// What a connection becomes on that route.
+pub const MIGRATE: &str = "tenant.migrate";
+pub const UPGRADE: &str = "tenant.upgrade";
+/// What a connection becomes on those three routes.
 pub const SNAPSHOT_PROTOCOL: &str = "ringfence-snapshot";
 pub const LOG: &str = "tenant.log";
 pub const CONSOLE: &str = "tenant.console";

@@ -58,8 +58,16 @@ impl Server {
 
 async fn accept(listener: UnixListener, server: Server) {
     let seats = Arc::new(Semaphore::new(MAX_CLIENTS));
+    let mut takes_clients = server.tenant.takes_clients.subscribe();
     while let Ok(seat) = seats.clone().acquire_owned().await {
-        match listener.accept().await {
+        // The tenant has the sender, so neither wait can fail.
+        let _ = takes_clients.wait_for(|it| *it).await;
+        let accepted = tokio::select! {
+            biased;
+            _ = takes_clients.wait_for(|it| !it) => continue,
+            accepted = listener.accept() => accepted,
+        };
+        match accepted {
             Ok((stream, _)) => {
                 let server = server.clone();
                 tokio::spawn(

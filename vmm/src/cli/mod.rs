@@ -19,6 +19,7 @@ mod exporter;
 mod host;
 mod list;
 mod manual;
+mod moving;
 mod nics;
 mod output;
 mod plugging;
@@ -72,6 +73,8 @@ enum Command {
     Resume(power::Resume),
     Resize(resize::Resize),
     Snapshot(snapshot::Snapshot),
+    Migrate(moving::Migrate),
+    Upgrade(moving::Upgrade),
     Top(top::Top),
     Events(events::Events),
     Policy(policy::Policy),
@@ -79,6 +82,8 @@ enum Command {
     Host(host::Host),
     Device(device::DeviceCommand),
     Manual(manual::Manual),
+    #[command(hide = true)]
+    Receive(moving::Receive),
     /// A stand-in runs this by itself
     #[command(hide = true)]
     FollowCgroup {
@@ -133,6 +138,9 @@ impl Cli {
             Command::Resize(it) => it.execute(output).map(Into::into),
             Command::Stop(it) => it.execute(output).map(Into::into),
             Command::Snapshot(it) => it.execute(output).map(Into::into),
+            Command::Migrate(it) => it.execute(output).map(Into::into),
+            Command::Upgrade(it) => it.execute(output).map(Into::into),
+            Command::Receive(it) => it.execute().map(Into::into),
             Command::Top(it) => it.execute(output).map(Into::into),
             Command::Events(it) => it.execute().map(Into::into),
             Command::Policy(it) => it.execute(output).map(Into::into),

@@ -80,7 +80,11 @@ impl Add {
         if status.engine == EngineName::Embedded.name() {
             return Err(Ending::Refused.because(NO_HOT_PLUG));
         }
-        let lease = lease::take(name, None, &mut device.path, &mut device.taking)?;
+        let lease = lease::take(
+            lease::Taker { tenant: name, place: None, awaits: None },
+            &mut device.path,
+            &mut device.taking,
+        )?;
         let address = Device::find(&device.path.to_string_lossy())?.address;
         if let Some(holder) = Holders::of(std::slice::from_ref(&device)).get(&address) {
             return Err(Ending::Refused.because(in_use_by(&address, holder)));

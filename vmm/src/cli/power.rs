@@ -71,7 +71,7 @@ fn put(name: &TenantName, route: &str, body: Vec<u8>, patience: Duration) -> any
 }
 
 async fn await_end(name: &TenantName, patience: Duration) -> anyhow::Result<End> {
-    let end = async { Stream::open(name, api::EVENTS).await?.await_end().await };
+    let end = async { Stream::open(name, api::EVENTS).await?.await_end(name).await };
     if let Ok(end) = tokio::time::timeout(patience, end).await {
         return client::or_after_end(name, end, |name| last_words::status_of(name)?.ended);
     }

@@ -1,7 +1,7 @@
 //! `ringfence snapshot`. The tenant cannot open files, so it sends the snapshot, and this stores it.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, BufReader, BufWriter, Cursor, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -14,8 +14,8 @@ use super::output::{Output, mebibytes};
 use crate::api::{self, client};
 use crate::confine::sandbox::folder_of;
 use crate::process::outcome::Ending;
-use crate::process::{TenantName, threads};
-use crate::tenant::snapshot::stream::{Kind, Reader, Writer};
+use crate::process::{TenantName, socket, threads};
+use crate::tenant::snapshot::stream::{Kind, Reader, Refused, Writer};
 use crate::tenant::snapshot::{GUEST_FILE, Manifest, Report, TENANT_FILE, Verdict};
 
 /// Save a running tenant with its NICs, for `ringfence run --restore`
@@ -81,21 +81,25 @@ impl Drop for Draft {
     }
 }
 
+/// For an error in reading what a tenant sends.
+pub fn explain(name: &TenantName, error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(Refused(reason)) => Ending::Refused.because(format!("{name} says: {reason}")),
+        None => error.context(format!("{name} broke off")),
+    }
+}
+
 impl Snapshot {
     /// Returns the bytes that the guest takes on disk.
     fn store(&self, from: &mut Reader<impl Read>, draft: &Draft) -> anyhow::Result<u64> {
-        let mut guest = Writer::new(BufWriter::new(draft.create(GUEST_FILE)?))?;
+        let mut guest = Writer::new(BufWriter::new(draft.create(GUEST_FILE)?));
         loop {
-            let (kind, payload) =
-                from.frame().with_context(|| format!("{} broke off", self.name))?;
-            if kind == Kind::Refusal {
-                let reason: String = serde_json::from_slice(payload)?;
-                return Err(Ending::Refused.because(format!("{} says: {reason}", self.name)));
-            } else if kind == Kind::Manifest {
+            let (kind, payload) = from.frame().map_err(|error| explain(&self.name, error))?;
+            if kind == Kind::Manifest {
+                let mut manifest: Manifest = serde_json::from_slice(payload)?;
+                manifest.vouch_for(&socket::launch_of(&self.name)?)?;
                 let mut file = draft.create(TENANT_FILE)?;
-                file.write_all(
-                    serde_json::from_slice::<Manifest>(payload)?.tenant_file.as_bytes(),
-                )?;
+                file.write_all(manifest.tenant_file.as_bytes())?;
                 file.sync_all()?;
             }
             guest.frame(kind, &[payload])?;
@@ -116,22 +120,21 @@ impl Snapshot {
             .stop
             .then(|| runtime.block_on(client::Stream::open(name, api::EVENTS)))
             .transpose()?;
-        let (socket, first) = runtime.block_on(client::begin_snapshot(name))?;
-        let mut from =
-            Reader::new(BufReader::new(Cursor::new(first).chain(&socket))).with_context(failed)?;
+        let (mut link, mut from) =
+            runtime.block_on(client::begin(name, api::SNAPSHOT, Vec::new()))?;
         let bytes = self.store(&mut from, &draft).with_context(failed)?;
 
         let verdict = if self.stop { Verdict::Stop } else { Verdict::GoOn };
-        let report = (&socket)
+        let report = link
             .write_all(&[verdict as u8])
             .map_err(Into::into)
             .and_then(|()| from.json(Kind::Report));
-        let Report { pause_ms, outage_ms, failure } = report.with_context(|| {
+        let Report { pause_ms, outage_ms, failure, .. } = report.with_context(|| {
             format!("{folder} is whole, but {name} has not said what became of its guest; `ringfence status {name}` shows that")
         })?;
         failure
             .map_or(Ok(()), |it| Err(anyhow!("{folder} is whole, and {name} runs, but {it}")))?;
-        events.map(|events| runtime.block_on(events.await_end())).transpose()?;
+        events.map(|events| runtime.block_on(events.await_exit())).transpose()?;
 
         let result = json!({ "tenant": name.to_string(), "bytes": bytes, "pause_ms": pause_ms, "outage_ms": outage_ms, "stopped": self.stop });
         let fate = match self.stop {

@@ -23,6 +23,8 @@ pub struct DiskSpec {
     pub vhost_user: bool,
     pub socket: Option<PathBuf>,
     pub slot: Option<u8>,
+    /// Whether its guest has yet to come from another process.
+    pub is_awaited: bool,
     pub written: KeyValues,
 }
 
@@ -46,6 +48,7 @@ impl TryFrom<KeyValues> for DiskSpec {
             vhost_user: written.toggle("vhost_user", false)?,
             socket: path("socket")?,
             slot: written.slot()?,
+            is_awaited: false,
             written,
         })
     }
@@ -72,7 +75,12 @@ impl DiskSpec {
     pub fn file(&self) -> Option<DiskRequest> {
         let path = self.path.clone().filter(|_| !self.vhost_user)?;
         let declared_raw = self.image_type.as_deref() == Some("raw");
-        Some(DiskRequest { path, readonly: self.readonly, declared_raw })
+        Some(DiskRequest {
+            path,
+            readonly: self.readonly,
+            declared_raw,
+            is_awaited: self.is_awaited,
+        })
     }
 }
 

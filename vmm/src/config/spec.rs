@@ -191,6 +191,14 @@ impl TenantSpec {
         Ok(())
     }
 
+    /// Gives a key these values, unless it has one.
+    pub fn add_unless_set(&mut self, flag: Flag, words: &[String]) -> anyhow::Result<()> {
+        let Some(key) = KEYS.iter().find(|key| key.flag == flag && !(key.is_set)(self)) else {
+            return Ok(());
+        };
+        words.iter().try_for_each(|word| key.add(self, word.as_ref(), "".as_ref())).context(flag)
+    }
+
     /// Applies the defaults and the limits of host.toml.
     pub fn add_host(&mut self, host: HostConfig) {
         self.may_trap |= host.may_trap;
@@ -257,6 +265,11 @@ impl TenantSpec {
     /// False if a guest comes only when a client or another VMM brings one.
     pub fn boots_a_guest(&self) -> bool {
         self.kernel.is_some() || self.firmware.is_some() || self.engine_flags.has("--igvm")
+    }
+
+    /// Whether nobody but ringfence makes, stops or inspects the VM. Only then can a command move it.
+    pub fn is_only_client(&self) -> bool {
+        self.boots_a_guest() && !self.is_standing_in() && self.api_socket.is_none()
     }
 
     /// The values that only cloud-hypervisor reads, each with its flag.

@@ -20,13 +20,16 @@ use crate::tenant::{GuestControl, Tenant};
 mod boot_files;
 pub mod cloud_hypervisor;
 pub mod embedded;
+mod helper;
 mod launch;
 mod raw_disk;
 mod serve;
+mod successor;
 mod vfio_user;
 mod vhost_user;
 
 pub use launch::{launch, rehearse};
+pub use successor::Predecessor;
 pub use vfio_user::Offer;
 
 /// What the launch has prepared for an engine.
@@ -39,6 +42,8 @@ struct Site<'a> {
     announce: Announce<'a>,
     /// The guest to go on with, in place of a first boot.
     saved: Option<Saved>,
+    /// `None` for a tenant that cannot be upgraded.
+    successor: Option<successor::Successor>,
 }
 
 /// Tells the operator which sockets to give another VMM, and with which flags.
@@ -62,9 +67,9 @@ trait EnginePlan {
 
 trait Engine {
     fn control(&self) -> Arc<dyn GuestControl>;
-    fn boot(&mut self) -> anyhow::Result<()>;
+    fn boot(&mut self, tenant: &Arc<Tenant>) -> anyhow::Result<()>;
     /// Returns the engine's exit code, which the tenant turns into its own.
-    fn run(self: Box<Self>, tenant: &Tenant) -> anyhow::Result<u8>;
+    fn run(self: Box<Self>, tenant: &Arc<Tenant>) -> anyhow::Result<u8>;
 }
 
 fn plan(spec: TenantSpec) -> anyhow::Result<Box<dyn EnginePlan>> {

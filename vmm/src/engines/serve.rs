@@ -58,13 +58,13 @@ impl EnginePlan for Plan {
     fn build<'a>(self: Box<Self>, site: Site<'a>) -> anyhow::Result<Box<dyn Engine + 'a>> {
         let (checked, folder) = (self.0, site.folder.context("the tenant has no folder")?);
         if !checked.spec.no_sandbox {
-            confine_server(site.files, &folder.0)?;
+            confine_server(site.files, &folder.root)?;
         }
         logging::stop_waiting()?;
-        let mut offers = Offers::new(&folder.0, &checked, Box::new(AsOffered), &site.life)?;
+        let mut offers = Offers::new(&folder.path, &checked, Box::new(AsOffered), &site.life)?;
         offers.shared.iommu.doubt_memory(Some(foreign::UNKNOWN_VMM));
         let offered = offers.add(&checked.spec.devices, &checked.shape)?;
-        let api: PathBuf = checked.spec.vmm_api.unwrap_or(folder.0.join(VMM_SOCKET));
+        let api: PathBuf = checked.spec.vmm_api.unwrap_or(folder.path.join(VMM_SOCKET));
         let (stop, stopped) = mpsc::channel();
         let control = Control {
             shared: offers.shared.clone(),
@@ -88,7 +88,7 @@ impl Serving<'_> {
             match (std::mem::replace(&mut had_ram, has_ram), has_ram) {
                 (false, true) => {
                     life.note_boot();
-                    foreign::inspect(&self.folder.0, &vmm.briefly(), &shared.iommu)?;
+                    foreign::inspect(&self.folder.path, &vmm.briefly(), &shared.iommu)?;
                     let ping = vmm.briefly().ask("vmm.ping").unwrap_or_default();
                     *vmm_version.lock() = ping["version"].as_str().map(Into::into);
                 }
@@ -109,16 +109,16 @@ impl Engine for Serving<'_> {
     }
 
     /// The guest boots when its VMM has been told of the sockets.
-    fn boot(&mut self) -> anyhow::Result<()> {
+    fn boot(&mut self, _: &Arc<Tenant>) -> anyhow::Result<()> {
         let values = Vec::from_iter(self.offered.iter().map(|offer| offer.keys().to_string()));
         let flags = format!("--user-device {}", values.join(" "));
         let settings = format!("{}{flags}\n", foreign::DEVICES_SETTING);
-        fs::write(self.folder.0.join(foreign::VMM_SETTINGS), settings)?;
+        fs::write(self.folder.path.join(foreign::VMM_SETTINGS), settings)?;
         (self.announce)(&self.offered, &flags)?;
         systemd::say_ready().context("cannot tell systemd that the sockets are ready")
     }
 
-    fn run(self: Box<Self>, tenant: &Tenant) -> anyhow::Result<u8> {
+    fn run(self: Box<Self>, tenant: &Arc<Tenant>) -> anyhow::Result<u8> {
         let followed = self.follow_guest(&tenant.life);
         if (tenant.has_failed() || followed.is_err()) && !self.control.vmm.does("vmm.shutdown") {
             log::warn!("end the VMM now: it keeps the devices, for which the host may be waiting");

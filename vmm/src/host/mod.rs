@@ -8,10 +8,11 @@ pub mod faults;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 pub mod handover;
+pub mod huge_pages;
 mod kernel_log;
 pub mod lease;
 pub mod mac;
-mod namespaces;
+pub mod namespaces;
 mod netlink;
 pub mod numa;
 pub mod probe;

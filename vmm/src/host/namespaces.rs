@@ -1,4 +1,4 @@
-//! Whether a container depends on a NIC. sysfs and netlink show only one network namespace at a time.
+//! Containers, and whether one depends on a NIC. sysfs and netlink show only one network namespace at a time.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -65,4 +65,11 @@ pub fn carries_another_namespace(interface: &str) -> io::Result<bool> {
         }
     }
     Ok(false)
+}
+
+/// Whether this process has a namespace of process ids other than the host's, as a container does.
+pub fn has_own_processes() -> bool {
+    /// The kernel gives the first namespace this number.
+    const OF_HOST: u64 = 0xefff_fffc;
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() != OF_HOST)
 }

@@ -14,6 +14,10 @@ fn identity(path: &Path) -> Option<(u64, u64, i64)> {
 }
 
 impl Installed {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn at(path: PathBuf) -> Self {
         Self { at_launch: identity(&path), path }
     }

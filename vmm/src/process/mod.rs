@@ -1,7 +1,9 @@
 //! What ringfence needs as a Unix process: logging, limits, signals, sockets, locks and exit codes.
 
+pub mod descriptors;
 pub mod environment;
 pub mod file_lock;
+pub mod heirlooms;
 pub mod installed;
 pub mod line_queue;
 pub mod logging;

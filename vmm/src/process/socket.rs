@@ -1,17 +1,23 @@
 //! Where tenants' sockets live, and who owns a name.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, lchown, symlink};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{
+    DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown,
+    symlink,
+};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use rustix::fs::{FlockOperation, Mode, flock};
-use rustix::process::{geteuid, umask};
+use rustix::fs::{AtFlags, CWD, FlockOperation, Mode, fchmod, flock, unlinkat};
+use rustix::net::{
+    AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, listen, socket_with,
+};
+use rustix::process::geteuid;
 
 use super::TenantName;
-use crate::process::environment;
+use crate::process::{environment, heirlooms};
 
 const FOLDER_VARIABLE: &str = "RINGFENCE_RUNTIME_DIR";
 
@@ -19,6 +25,10 @@ pub fn folder() -> PathBuf {
     let own = environment::path("XDG_RUNTIME_DIR").filter(|_| !geteuid().is_root());
     environment::path(FOLDER_VARIABLE)
         .unwrap_or_else(|| own.unwrap_or("/run".into()).join("ringfence"))
+}
+
+pub fn make_folder() -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder())
 }
 
 /// The folder that [`Socket::make_folder`] makes for this tenant.
@@ -43,6 +53,17 @@ pub fn file_of(name: &TenantName, claimed: Option<PathBuf>) -> Option<PathBuf> {
 /// Whether the running tenant was launched with `--own-user`.
 pub fn has_own_user(name: &TenantName) -> bool {
     file_link(&path_in(&folder(), name)).is_symlink()
+}
+
+fn launch_record(socket: &Path) -> PathBuf {
+    socket.with_extension("launch")
+}
+
+/// What [`Socket::record_launch`] has noted for this running tenant.
+pub fn launch_of(name: &TenantName) -> anyhow::Result<String> {
+    let path = launch_record(&path_in(&folder(), name));
+    fs::read_to_string(&path)
+        .with_context(|| format!("cannot read how {name} was launched, in {}", path.display()))
 }
 
 /// Removes a socket that nobody listens on, such as a killed process leaves.
@@ -74,17 +95,37 @@ pub fn names_with(suffix: &str) -> anyhow::Result<Vec<TenantName>> {
     Ok(entries.flatten().filter_map(name).collect())
 }
 
+/// Only this user can connect. It replaces a socket that nobody listens on.
+fn listen_privately(path: &Path) -> io::Result<UnixListener> {
+    remove_if_stale(path)?;
+    let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    // The file gets the mode that the socket has when it is bound.
+    fchmod(&socket, Mode::RWXU)?;
+    bind(&socket, &SocketAddrUnix::new(path)?)?;
+    listen(&socket, libc::SOMAXCONN).inspect_err(|_| _ = fs::remove_file(path))?;
+    Ok(socket.into())
+}
+
 /// A listening socket that others cannot use. Its file goes with it.
 pub struct Socket {
     pub listener: UnixListener,
     pub path: PathBuf,
     inode: u64,
+    /// Whether it is a tenant's control socket, which may have the record of a launch beside it.
+    is_tenants: bool,
 }
 
 impl Socket {
-    /// Call it before starting threads: it changes the umask for a moment.
     pub fn claim(name: &TenantName) -> anyhow::Result<Self> {
-        Self::claim_in(&folder(), name)
+        // In an upgrade, the predecessor has claimed the name.
+        let socket = if heirlooms::are_ours() {
+            Self::claim_in(&folder(), name)
+        } else {
+            Ok(Self::bind(path_in(&folder(), name))?)
+        };
+        let mut socket = socket?;
+        socket.is_tenants = true;
+        Ok(socket)
     }
 
     fn claim_in(folder: &Path, name: &TenantName) -> anyhow::Result<Self> {
@@ -112,19 +153,30 @@ impl Socket {
                     }
                     // There is one only if the last tenant of this name had a user of its own.
                     let _ = fs::remove_file(file_link(&path));
+                    let _ = fs::remove_file(launch_record(&path));
                     Ok(socket)
                 })
                 .with_context(unusable),
         }
     }
 
-    /// Replaces a socket that nobody listens on. Call it before starting threads too.
     pub fn bind(path: PathBuf) -> io::Result<Self> {
-        remove_if_stale(&path)?;
-        let mask = umask(Mode::RWXG | Mode::RWXO);
-        let listener = UnixListener::bind(&path);
-        umask(mask);
-        Ok(Self { listener: listener?, inode: fs::metadata(&path)?.ino(), path })
+        let listener =
+            heirlooms::take_or_open(&heirlooms::name_of(&path), || listen_privately(&path))?;
+        Ok(Self { listener, inode: fs::metadata(&path)?.ino(), path, is_tenants: false })
+    }
+
+    /// Makes a file beside the socket, which whoever may use the socket may read.
+    pub fn create_beside(&self, path: &Path) -> io::Result<File> {
+        let of_socket = self.path.metadata()?;
+        let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+        fchown(&file, Some(of_socket.uid()), None)?;
+        file.set_permissions(PermissionsExt::from_mode(of_socket.mode() & 0o640)).map(|()| file)
+    }
+
+    /// Notes the tenant as a tenant file, before its guest runs. The sandbox cannot change that file.
+    pub fn record_launch(&self, text: &str) -> io::Result<()> {
+        self.create_beside(&launch_record(&self.path))?.write_all(text.as_bytes())
     }
 
     /// Notes, as root, the tenant's file for [`file_of`].
@@ -134,30 +186,54 @@ impl Socket {
 
     /// A private folder for the tenant's other sockets. A killed tenant's is emptied.
     pub fn make_folder(&self) -> anyhow::Result<Folder> {
-        let path = self.path.with_extension("d");
+        let root = self.path.with_extension("d");
+        // A predecessor still needs its own sockets.
+        let path = if heirlooms::are_ours() {
+            root.clone()
+        } else {
+            root.join(std::process::id().to_string())
+        };
         // Another user's can only be moved aside. If it stays, making it fails below.
         let aside = path.with_extension(format!("stale{}", std::process::id()));
         let _ = fs::remove_dir_all(&path).or_else(|_| fs::rename(&path, aside));
         let made = DirBuilder::new().mode(0o700).create(&path);
         made.with_context(|| format!("cannot make {}", path.display()))?;
-        Ok(Folder(path))
+        Ok(Folder { path, root })
     }
 }
 
 /// Removed with its contents when it is dropped.
-pub struct Folder(pub PathBuf);
+pub struct Folder {
+    pub path: PathBuf,
+    /// The first process's folder, in which each successor has one that is named by its process id.
+    pub root: PathBuf,
+}
 
 impl Drop for Folder {
     fn drop(&mut self) {
         // What stays is removed by the next launch.
-        let _ = fs::remove_dir_all(&self.0);
+        if heirlooms::are_ours() {
+            let _ = fs::remove_dir_all(&self.root);
+            return;
+        }
+        for entry in fs::read_dir(&self.path).into_iter().flatten().flatten() {
+            if entry.file_name().to_str().is_none_or(|name| name.parse::<u32>().is_err()) {
+                let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+            }
+        }
+        let _ = unlinkat(CWD, &self.path, AtFlags::REMOVEDIR);
     }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // A successor may have replaced it already. One that stays is replaced by the next launch.
-        if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+        // A later tenant may have replaced it already. One that stays is replaced by the next launch.
+        if heirlooms::are_ours()
+            && fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode)
+        {
+            if self.is_tenants {
+                let _ = fs::remove_file(launch_record(&self.path));
+            }
             let _ = fs::remove_file(&self.path);
         }
     }

@@ -1,16 +1,55 @@
-//! Telling systemd that a service is ready.
+//! What a tenant tells systemd, and asks of it.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::process::{Command, Stdio};
 use std::{env, io};
 
-/// Does nothing outside a unit of `Type=notify`.
+use anyhow::{Context, ensure};
+
+use super::TenantName;
+
+const NOTIFY_SOCKET: &str = "NOTIFY_SOCKET";
+
 pub fn say_ready() -> io::Result<()> {
-    let Some(path) = env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
+    say("READY=1")
+}
+
+/// Makes another process the unit's main one, so that the unit outlasts this one.
+pub fn name_successor(process: u32) -> io::Result<()> {
+    say(&format!("MAINPID={process}"))
+}
+
+/// Whether this is the main process of a unit, and cannot name another.
+pub fn unit_ends_with_us() -> bool {
+    let is_main = env::var("SYSTEMD_EXEC_PID").is_ok_and(|it| it == std::process::id().to_string());
+    is_main && !hears_us()
+}
+
+pub fn hears_us() -> bool {
+    env::var_os(NOTIFY_SOCKET).is_some()
+}
+
+/// Runs `systemctl` on the packaged unit of this tenant.
+pub fn control_unit(words: &[&str], tenant: &TenantName) -> anyhow::Result<()> {
+    let mut command = Command::new("systemctl");
+    command.args(words).arg(format!("ringfence@{tenant}.service")).stdin(Stdio::null());
+    let output = command.output().context("cannot run systemctl")?;
+    ensure!(
+        output.status.success(),
+        "systemctl says: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(())
+}
+
+/// Does nothing outside a unit of `Type=notify`.
+fn say(message: &str) -> io::Result<()> {
+    let Some(path) = env::var_os(NOTIFY_SOCKET) else { return Ok(()) };
     let address = match path.as_bytes() {
         [b'@', name @ ..] => SocketAddr::from_abstract_name(name),
         _ => SocketAddr::from_pathname(&path),
     };
-    UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address?).map(drop)
+    UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &address?).map(drop)
 }

@@ -9,7 +9,7 @@ use ringfence_backend::iommu::{Endpoint, Iommu, IommuConfig, NO_FAULT_READER, Re
 use ringfence_backend::pci::registers::read_u16;
 use ringfence_backend::pci::{Irq, PciFunction};
 use ringfence_backend::trapped::{TrappedDevice, Traps};
-use ringfence_backend::vfio::{self, AssignError, AssignedDevice, OpenGroup};
+use ringfence_backend::vfio::{self, AssignError, AssignedDevice, Conveyed, OpenGroup};
 use ringfence_policies::nic::Profile;
 use ringfence_policies::options::format_size;
 use ringfence_policies::{Invalidation, OnFault, Trapping};
@@ -141,19 +141,22 @@ fn endpoint_of(
     (endpoint, trapped)
 }
 
-/// Opens all of the devices or none, and puts them behind the IOMMU.
+/// Opens all of the devices or none, and puts them behind the IOMMU. With `conveyed`, it opens nothing.
 pub fn open(
     iommu: &Arc<Iommu>,
     specs: &[DeviceSpec],
     slots: &mut Slots,
     bus: Bus,
     assignment: Assignment,
+    conveyed: Option<Vec<Conveyed>>,
 ) -> anyhow::Result<Vec<ProtectedDevice>> {
     let acts_on_faults = iommu.on_fault() != OnFault::Log;
     ensure!(specs.is_empty() || !acts_on_faults || faults::can_be_heard(), NO_FAULT_READER);
     let paths: Vec<_> = specs.iter().map(|spec| spec.path.as_path()).collect();
     let mut protected = Vec::new();
-    for group in open_groups(&paths, assignment)? {
+    for group in
+        conveyed.map_or_else(|| open_groups(&paths, assignment), |it| vfio::adopt(&paths, it))?
+    {
         let (mut endpoints, mut members) = (Vec::new(), Vec::new());
         let mut previous: Option<PciAddress> = None;
         for device in group.devices {

@@ -1,13 +1,14 @@
 //! What a tenant needs of its engine while the guest runs.
 
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use ringfence_backend::iommu::Iommu;
+use ringfence_backend::vfio::AssignedDevice;
 
-use super::snapshot::Frozen;
+use super::snapshot::Freezer;
 use crate::config::DeviceSpec;
-use crate::host::disk::GoOn;
 
 pub const NO_HOT_PLUG: &str = "only cloud-hypervisor can add and remove devices while a guest runs; launch the tenant with --engine cloud-hypervisor";
 
@@ -60,15 +61,23 @@ pub trait GuestControl: Send + Sync {
     fn devices(&self) -> Option<Vec<DeviceSpec>> {
         None
     }
+    /// The devices that the guest has now, as they are open.
+    fn assigned(&self) -> Vec<Arc<AssignedDevice>> {
+        Vec::new()
+    }
     /// Refuses a machine with a part whose state the engine cannot save.
-    fn check_can_freeze(&self) -> anyhow::Result<()> {
+    fn freezer(self: Arc<Self>) -> anyhow::Result<Box<dyn Freezer>> {
         anyhow::bail!("this engine cannot save a guest")
     }
-    /// Stops the disks and describes the machine. Call it while the vCPUs stand still. It may block.
-    fn freeze(&self, _go_on: GoOn) -> anyhow::Result<Frozen> {
-        anyhow::bail!("this engine cannot save a guest")
+    /// Whether the program that runs the guest can be upgraded by itself.
+    fn can_replace_vmm(&self) -> bool {
+        false
     }
-    /// Ends a pause that did not come from the tenant's `Life`. It may block.
+    /// Starts the ringfence that is installed now. Returns its process id, and a connection to it.
+    fn start_successor(&self) -> anyhow::Result<(u32, UnixStream)> {
+        anyhow::bail!("this tenant cannot be upgraded")
+    }
+    /// Ends a pause at once, unless the tenant's `Life` still holds the guest. It may block.
     fn resume(&self) {}
     /// Ends the tenant without waiting for its guest.
     fn stop(&self);

@@ -2,9 +2,9 @@
 //! The files follow the tenant while it runs, because a killed one has no time to write them.
 
 use std::cmp::Reverse;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use ringfence_backend::iommu::status::Protection;
@@ -13,7 +13,7 @@ use super::console::Spool;
 use super::life::{GuestState, LifeStatus};
 use super::status::{End, TenantStatus};
 use crate::config::TenantSpec;
-use crate::process::{Socket, TenantName, socket};
+use crate::process::{Socket, TenantName, heirlooms, socket};
 
 const STATUS: &str = ".last-status";
 const CONSOLE: &str = ".last-console";
@@ -50,6 +50,9 @@ fn forget_the_oldest() {
 }
 
 fn replace(file: &File, bytes: &[u8]) -> io::Result<()> {
+    if !heirlooms::are_ours() {
+        return Ok(());
+    }
     file.write_all_at(bytes, 0).and_then(|()| file.set_len(bytes.len() as u64))
 }
 
@@ -101,17 +104,12 @@ fn after_end(status: TenantStatus, end: End) -> TenantStatus {
 impl LastWords {
     /// Forgets the last tenant of this name. Whoever may use the socket may read the new files.
     pub fn begin(name: &TenantName, socket: &Socket) -> io::Result<Self> {
-        forget(name);
-        forget_the_oldest();
-        let of_socket = socket.path.metadata()?;
+        if heirlooms::are_ours() {
+            forget(name);
+            forget_the_oldest();
+        }
         let create = |suffix| {
-            let file = File::options()
-                .write(true)
-                .create_new(true)
-                .mode(0o600)
-                .open(path_of(name, suffix))?;
-            fchown(&file, Some(of_socket.uid()), None)?;
-            file.set_permissions(Permissions::from_mode(of_socket.mode() & 0o640)).map(|()| file)
+            heirlooms::take_or_open(suffix, || socket.create_beside(&path_of(name, suffix)))
         };
         let files = create(STATUS).and_then(|status| Ok((status, create(CONSOLE)?)));
         let (status, console) = files.inspect_err(|_| forget(name))?;

@@ -9,11 +9,12 @@ use std::sync::atomic::AtomicBool;
 use parking_lot::Mutex;
 use ringfence_backend::guest_warn;
 use ringfence_backend::iommu::Figures;
+use tokio::sync::watch;
 
 use crate::config::{Pinning, TenantSpec};
 use crate::host::lease::Taking;
 use crate::process::installed::Installed;
-use crate::process::{TenantName, signals};
+use crate::process::{TenantName, heirlooms, signals};
 
 pub mod console;
 pub mod devices;
@@ -22,6 +23,7 @@ mod guest_control;
 pub mod last_words;
 pub mod life;
 mod locality;
+pub mod moving;
 mod patience;
 pub mod plugging;
 pub mod power;
@@ -55,6 +57,10 @@ pub struct Tenant {
     /// How each device was taken from the host, which a restored tenant has to do again.
     takings: Mutex<BTreeMap<PathBuf, Taking>>,
     snapshot_turn: Mutex<()>,
+    /// Whether its guest may be running elsewhere too, and stays paused until the operator has decided.
+    is_in_doubt: AtomicBool,
+    /// False while the control socket belongs to a predecessor, and once it belongs to a successor.
+    pub takes_clients: watch::Sender<bool>,
     per_second: Mutex<Figures>,
     host_memory: Mutex<Option<HostMemory>>,
     pinning: Pinning,
@@ -91,6 +97,8 @@ impl Tenant {
                 spec.devices.iter().map(|it| (it.path.clone(), it.taking.clone())).collect(),
             ),
             snapshot_turn: Mutex::default(),
+            is_in_doubt: false.into(),
+            takes_clients: watch::Sender::new(heirlooms::are_ours()),
             working_folder: std::env::current_dir().unwrap_or_default(),
             per_second: Mutex::default(),
             host_memory: Mutex::default(),
@@ -120,14 +128,10 @@ impl Tenant {
             life.crash.iter().for_each(|crash| reason.clone_from(crash));
         }
         let per_second = *self.per_second.lock();
-        let replaced = [
-            ("ringfence", self.program.is_replaced()),
-            ("cloud-hypervisor", self.engine.is_vmm_replaced()),
-        ];
         TenantStatus {
             version: Some(env!("CARGO_PKG_VERSION").into()),
             vmm_version: self.engine.vmm_version(),
-            needs_restart: replaced.iter().filter(|it| it.1).map(|it| it.0.into()).collect(),
+            needs_restart: self.replaced_programs(),
             ended: None,
             numa: self.numa.lock().clone().map(|it| it.beside(&protection.devices)),
             name: self.name.to_string(),
@@ -149,6 +153,26 @@ impl Tenant {
             life,
             protection,
         }
+    }
+
+    fn replaced_programs(&self) -> Vec<String> {
+        let replaced = [
+            ("ringfence", self.program.is_replaced()),
+            ("cloud-hypervisor", self.engine.is_vmm_replaced()),
+        ];
+        replaced.iter().filter(|it| it.1).map(|it| it.0.into()).collect()
+    }
+
+    /// From now on, this process is the tenant.
+    fn take_over(&self) {
+        heirlooms::set_ours(true);
+        self.takes_clients.send_replace(true);
+    }
+
+    /// From now on, its successor is.
+    fn pass_on(&self) {
+        heirlooms::set_ours(false);
+        self.takes_clients.send_replace(false);
     }
 
     /// Brings the last words up to date. The status is left as it is without an `end`.

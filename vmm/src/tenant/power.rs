@@ -1,5 +1,6 @@
 //! Pausing, resuming and rebooting a guest. Each function blocks until that has happened.
 
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,12 +12,12 @@ use super::{Failure, Tenant};
 use crate::tenant::life::GuestState;
 
 const PATIENCE: Duration = Duration::from_secs(20);
-const GLANCE: Duration = Duration::from_millis(10);
+const GLANCE: Duration = Duration::from_micros(500);
 
-pub(super) fn comes_true(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
+pub fn comes_true(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !holds() && start.elapsed() < patience {
-        thread::sleep(GLANCE);
+        thread::sleep((start.elapsed() / 16).clamp(GLANCE, 20 * GLANCE));
     }
     holds()
 }
@@ -25,7 +26,9 @@ pub(super) fn check_state(tenant: &Tenant, is_fit: bool) -> Result<(), Failure> 
     tenant.check_controls_guest()?;
     match tenant.life.status().guest_state {
         _ if tenant.stop.has_begun() => Err(Failure::refusal("it is stopping")),
-        _ if tenant.snapshot_turn.is_locked() => Err(Failure::refusal("a snapshot is under way")),
+        _ if tenant.snapshot_turn.is_locked() => {
+            Err(Failure::refusal("a snapshot or a move is under way"))
+        }
         _ if is_fit => Ok(()),
         state => Err(Failure::refusal(format!("its guest is {}", state.name()))),
     }
@@ -40,6 +43,10 @@ pub fn pause(tenant: &Tenant) -> Result<(), Failure> {
 }
 
 pub fn resume(tenant: &Tenant) -> Result<(), Failure> {
+    if tenant.is_in_doubt.swap(false, Ordering::SeqCst) {
+        // The thread that was moving the guest lets it go on.
+        drop(tenant.snapshot_turn.lock());
+    }
     check_state(tenant, tenant.life.is_alive())?;
     tenant.life.set_paused(false);
     tenant.engine.resume();

@@ -11,6 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::Tenant;
 use super::patience::Patience;
 use super::status::End;
+use crate::process::heirlooms;
 use crate::process::outcome::Ending;
 use crate::process::signals::ignores_hangups;
 use crate::process::threads::on_a_thread;
@@ -150,10 +151,19 @@ impl Tenant {
         self.cut_off().await;
     }
 
-    /// Ends a tenant whose guest goes on elsewhere.
-    pub(super) fn end_saved(&self, reason: &str) {
-        self.stop.failure.get_or_init(|| (Ending::Done, reason.into()));
+    /// Gives the tenant its exit code, whatever its engine then says.
+    pub(super) fn note_end(&self, ending: Ending, reason: &str) {
+        self.stop.failure.get_or_init(|| (ending, reason.into()));
+    }
+
+    pub(super) fn end_with(&self, ending: Ending, reason: &str) {
+        self.note_end(ending, reason);
         self.engine.stop();
+    }
+
+    pub fn is_not_stopping(self: &Arc<Self>) -> impl Fn() -> bool + Send + use<> {
+        let tenant = self.clone();
+        move || !tenant.stop.has_begun() && !tenant.has_failed()
     }
 
     pub fn has_failed(&self) -> bool {
@@ -180,6 +190,9 @@ impl Tenant {
 
     fn announce_end(&self, end: End) {
         self.last_words.lock().take().iter_mut().for_each(|it| self.save(it, Some(end.clone())));
-        self.life.events.push(Event::Ended { exit_code: end.exit_code, reason: end.reason });
+        self.life.events.push(match heirlooms::are_ours() {
+            true => Event::Ended { exit_code: end.exit_code, reason: end.reason },
+            false => Event::Upgraded,
+        });
     }
 }

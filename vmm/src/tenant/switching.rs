@@ -49,7 +49,7 @@ struct Trial {
 #[derive(Default)]
 pub(super) struct Switching {
     /// Held for a whole switch, so that the end of a trial cannot undo a later choice.
-    /// A snapshot and a change of the devices hold it too.
+    /// A snapshot, a move and a change of the devices hold it too.
     pub turn: Mutex<()>,
     trial: Mutex<Option<Trial>>,
 }
@@ -59,6 +59,11 @@ fn refused(reason: impl ToString) -> Outcome {
 }
 
 impl Switching {
+    pub fn in_turn<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _turn = self.turn.lock();
+        work()
+    }
+
     pub fn trial(&self) -> Option<TrialStatus> {
         self.trial.lock().as_ref().map(|trial| TrialStatus {
             back_to: trial.back_to.to_string(),
@@ -112,7 +117,10 @@ impl Switching {
         switched: &mut Switched,
     ) -> anyhow::Result<Outcome> {
         let turn = (!wish.dry_run).then(|| self.turn.try_lock());
-        anyhow::ensure!(!matches!(turn, Some(None)), "another switch is under way, or a snapshot");
+        anyhow::ensure!(
+            !matches!(turn, Some(None)),
+            "another switch is under way, or a snapshot or a move"
+        );
         let earlier = self.trial.lock().as_ref().map(|trial| trial.back_to.clone());
         let back_to = wish.for_ms.map(|_| earlier.unwrap_or_else(|| iommu.policy()));
         switched.way_back =

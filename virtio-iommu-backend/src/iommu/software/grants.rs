@@ -137,7 +137,7 @@ impl Grants {
 
             // Read after the claim: until that ends, the guest leaves it alone.
             let phys =
-                ram::with_atomic(ram, self.entry(page)? + 8, |phys: &AtomicU64| phys.load(SeqCst));
+                ram::read_atomic(ram, self.entry(page)? + 8, |phys: &AtomicU64| phys.load(SeqCst));
             let phys = phys.ok_or(Reason::NotGranted)? & !(PAGE_SIZE - 1) | bytes.start;
             if before == 0 {
                 claim.phys = phys;

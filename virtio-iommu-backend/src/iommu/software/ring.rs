@@ -121,7 +121,7 @@ impl ShadowRing {
             let (slot, mut descriptor) = (self.end_slot(), Descriptor::default());
             for (word, value) in descriptor[..self.format.layout.words].iter_mut().enumerate() {
                 let place = self.guest_word(slot, word);
-                *value = ram::with_atomic(lender.ram, place, |it: &AtomicU64| it.load(Relaxed))
+                *value = ram::read_atomic(lender.ram, place, |it: &AtomicU64| it.load(Relaxed))
                     .unwrap_or(0);
             }
             let posted = Posted::check(&mut descriptor, &self.format, lender)?;

@@ -49,6 +49,12 @@ pub fn load(path: &Path) -> anyhow::Result<TenantSpec> {
     load().with_context(|| path.display().to_string())
 }
 
+/// The tenant file that [`render`] has made. All its paths are whole.
+pub fn from_text(text: &str) -> anyhow::Result<TenantSpec> {
+    let spec = parse(&Text::decode(text.as_bytes())?, "/".as_ref())?;
+    Ok(TenantSpec { origins: Default::default(), ..spec })
+}
+
 /// Relative paths start from `folder`.
 pub(super) fn parse(text: &Text, folder: &Path) -> anyhow::Result<TenantSpec> {
     let mut spec = TenantSpec::default();

@@ -23,7 +23,7 @@ mod trust;
 use account::Account;
 use grants::Grants;
 pub use memory::bound_memory;
-pub use needs::Needs;
+pub use needs::{Needs, Use};
 pub use trust::check_safe_for_root;
 
 /// Returns what it printed.

@@ -32,7 +32,7 @@ const FOR_ALL: &[c_long] = &[
     // The console's log, which is made private and loses its oldest lines.
     SYS_fchmod, SYS_ftruncate,
     // Disks.
-    SYS_fdatasync,
+    SYS_fdatasync, SYS_fadvise64, SYS_flock,
     // Memory.
     SYS_brk, SYS_madvise, SYS_mincore, SYS_mremap, SYS_munmap, SYS_fstatfs, SYS_get_mempolicy,
     // Threads, signals and time.
@@ -50,7 +50,7 @@ const FOR_A_SERVER: &[c_long] = &[
     // A server's sockets.
     SYS_bind, SYS_listen, SYS_getsockname, SYS_socketpair, SYS_unlinkat, SYS_lstat,
     // The VMM's disks and logs, and the pipes and links that stand in for them.
-    SYS_flock, SYS_fgetxattr, SYS_geteuid, SYS_getegid, SYS_mknodat, SYS_symlink,
+    SYS_fgetxattr, SYS_geteuid, SYS_getegid, SYS_mknodat, SYS_symlink,
     SYS_fallocate, SYS_rename, SYS_uname,
     // The VMM, whose descriptor it has already.
     SYS_pidfd_send_signal, SYS_wait4,
@@ -74,6 +74,7 @@ fn limited_calls(role: Role) -> Vec<(c_long, u8, u64, Vec<u64>)> {
             vec![TCGETS, TCGETS2, TCSETS, TCSETS2, TIOCGWINSZ, TIOCGPGRP, FIONBIO, FIOCLEX],
         ),
         (SYS_fcntl, 1, ALL_BITS, numbers(&[F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC])),
+        (SYS_fcntl, 1, ALL_BITS, numbers(&[F_OFD_GETLK, F_OFD_SETLK])),
         (SYS_mmap, 2, PROT_EXEC as u64, vec![0]),
         (SYS_mprotect, 2, PROT_EXEC as u64, vec![0]),
         (SYS_clone, 0, CLONE_THREAD as u64, numbers(&[CLONE_THREAD])),
@@ -89,7 +90,6 @@ fn limited_calls(role: Role) -> Vec<(c_long, u8, u64, Vec<u64>)> {
         // The process may ask only for its own limits.
         calls.push((SYS_prlimit64, 0, ALL_BITS, vec![0]));
         calls.push((SYS_ioctl, 1, ALL_BITS, vec![crate::host::disk::storage::BLKDISCARD]));
-        calls.push((SYS_fcntl, 1, ALL_BITS, numbers(&[F_OFD_GETLK, F_OFD_SETLK])));
     }
     calls
 }

@@ -21,6 +21,7 @@ const FILL: BitFlags<AccessFs> =
     make_bitflags!(AccessFs::{MakeSock | MakeReg | MakeFifo | MakeSym | RemoveFile});
 
 /// A path that is absent or out of reach gets no rule.
+#[derive(Default)]
 pub struct Files(Vec<(PathBuf, BitFlags<AccessFs>)>);
 
 pub fn has_landlock() -> bool {
@@ -46,6 +47,10 @@ impl Files {
         self.0.push((path.into(), READ));
     }
 
+    pub fn run(&mut self, path: impl Into<PathBuf>) {
+        self.0.push((path.into(), READ | AccessFs::Execute));
+    }
+
     pub fn read_and_write(&mut self, path: impl Into<PathBuf>) {
         self.0.push((path.into(), READ | WRITE));
     }
@@ -61,9 +66,12 @@ impl Files {
         self.0.push((folder_of(socket).into(), AccessFs::MakeSock | AccessFs::RemoveFile));
     }
 
-    /// The process may read, write, make and remove files anywhere below this.
+    /// The process may read, write, make and remove files and sockets anywhere below this.
     pub fn share(&mut self, path: impl Into<PathBuf>) {
-        self.0.push((path.into(), READ | WRITE | AccessFs::MakeReg | AccessFs::RemoveFile));
+        self.0.push((
+            path.into(),
+            READ | WRITE | AccessFs::MakeReg | AccessFs::MakeSock | AccessFs::RemoveFile,
+        ));
     }
 
     /// Landlock can allow that only for a whole folder.
@@ -72,7 +80,7 @@ impl Files {
     }
 
     /// The process may fill the folder, and remove it.
-    pub(super) fn own(&mut self, folder: &Path) {
+    pub fn own(&mut self, folder: &Path) {
         self.0.push((folder.into(), READ | WRITE | FILL));
         self.0.push((folder_of(folder).into(), AccessFs::RemoveDir.into()));
     }

@@ -1,8 +1,8 @@
 //! cloud-hypervisor's REST API, with VFIO devices turned into protected ones.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -14,18 +14,31 @@ use super::binary::Version;
 use super::cgroup::Follower;
 use super::http::{Request, Response};
 use super::landlock::Rules;
+use super::migration::Layout;
+use super::monitor::Happening;
 use super::snapshot::{self, StandIn};
 use super::upstream::{ROOT, Upstream};
 use super::vm_files::VmFiles;
-use super::{VMM_SOCKET, plugging, vm_config};
+use super::{VMM_SOCKET, adapting, moving_calls, plugging, vm_config};
 use crate::config::vm_json::{self, items};
 use crate::config::{Author, Checked, Shape, TenantSpec};
 use crate::engines::vfio_user::{Offer, Offers, Shared};
+use crate::tenant::Tenant;
 use crate::tenant::life::Life;
+use crate::tenant::power::comes_true;
 use crate::tenant::resizing::{self, VmResize};
+use crate::tenant::snapshot::Saved;
 
-const CHANGE_FILES: [&str; 5] =
-    ["vm.create", "vm.restore", "vm.add-disk", "vm.remove-device", "vm.delete"];
+const CHANGE_FILES: [&str; 6] = [
+    "vm.create",
+    "vm.restore",
+    "vm.receive-migration",
+    "vm.add-disk",
+    "vm.remove-device",
+    "vm.delete",
+];
+const PARK: [&str; 2] = ["vm.snapshot", "vm.send-migration"];
+const EVENT_PATIENCE: Duration = Duration::from_secs(2);
 const CUT_OFF: [&str; 3] = ["vm.shutdown", "vm.delete", "vmm.shutdown"];
 
 pub struct Api {
@@ -35,7 +48,17 @@ pub struct Api {
     pub life: Arc<Life>,
     /// The tenant as it was launched. Each VM of a client has its policy and its limits.
     pub launched: Mutex<TenantSpec>,
-    version: &'static dyn Version,
+    pub version: &'static dyn Version,
+    /// Set when the tenant has been made.
+    pub tenant: OnceLock<Weak<Tenant>>,
+    /// Whether a freezer has the VM, which nothing else pauses or resumes then.
+    pub is_freezing: AtomicBool,
+    /// Whether the VM has begun a migration that has failed, which cloud-hypervisor never forgets.
+    pub has_begun_a_migration: AtomicBool,
+    /// Whether cloud-hypervisor is confined although its present VM does not say so.
+    pub has_landlock: AtomicBool,
+    /// The events of one VM taking the place of another, which mean nothing for the guest.
+    expected: Mutex<Vec<Happening>>,
     /// The helper that follows cloud-hypervisor's cgroup, until the VM boots.
     pub follower: Mutex<Option<Follower>>,
     landlock: Option<Rules>,
@@ -51,6 +74,14 @@ fn json_object(request: &Request) -> anyhow::Result<Value> {
     let body: Value = serde_json::from_slice(&request.body).context("the body is not JSON")?;
     ensure!(body.is_object(), "the body is not a JSON object");
     Ok(body)
+}
+
+fn or_refusal(result: anyhow::Result<Response>) -> Response {
+    result.unwrap_or_else(|error| {
+        // Fleet engines often hide the body of an error.
+        log::warn!("refused an API request: {error:#}");
+        Response::error(400, &error)
+    })
 }
 
 /// The name after the API's root, in a target that may be a whole URL.
@@ -77,6 +108,11 @@ impl Api {
             life,
             launched: launched.into(),
             version,
+            tenant: OnceLock::new(),
+            is_freezing: false.into(),
+            has_begun_a_migration: false.into(),
+            has_landlock: false.into(),
+            expected: Mutex::default(),
             follower: None.into(),
             landlock,
             cuts: 0.into(),
@@ -87,6 +123,54 @@ impl Api {
 
     pub fn shared(&self) -> Arc<Shared> {
         self.shared.load_full()
+    }
+
+    pub fn tenant(&self) -> anyhow::Result<Arc<Tenant>> {
+        self.tenant.get().and_then(Weak::upgrade).context("the tenant has ended")
+    }
+
+    /// Makes status show these functions.
+    pub fn publish(&self, offers: &Offers) {
+        self.shared.store(offers.shared.clone());
+    }
+
+    pub fn expect(&self, happening: Happening) {
+        self.expected.lock().push(happening);
+    }
+
+    pub fn take_expected(&self, happening: &Happening) -> bool {
+        let mut expected = self.expected.lock();
+        expected.iter().position(|it| it == happening).map(|place| expected.remove(place)).is_some()
+    }
+
+    /// One that never comes must not hide a later event of its kind.
+    pub fn await_expected(&self) {
+        comes_true(EVENT_PATIENCE, || self.expected.lock().is_empty());
+        self.expected.lock().clear();
+    }
+
+    /// Adds what cloud-hypervisor's own description lacks.
+    pub fn complete(&self, mut layout: Layout) -> Layout {
+        if self.has_landlock.load(Ordering::SeqCst) {
+            layout.vm_config["landlock_enable"] = true.into();
+        }
+        Layout { folder: self.folder.to_string_lossy().into(), ..layout }
+    }
+
+    /// The VM as `vm.info` shows it.
+    pub fn clients_vm(&self) -> anyhow::Result<Value> {
+        let request = Request {
+            method: "GET".into(),
+            target: format!("{ROOT}vm.info"),
+            ..Default::default()
+        };
+        let mut info: Value =
+            serde_json::from_slice(&self.info(&self.offers.lock(), &request)?.body)?;
+        let mut vm = info.get_mut("config").context("it has no VM")?.take();
+        if self.has_landlock.load(Ordering::SeqCst) {
+            vm["landlock_enable"] = true.into();
+        }
+        Ok(vm)
     }
 
     /// Lets the last response and the last of the logs out, and gives the devices back.
@@ -106,35 +190,48 @@ impl Api {
     pub fn with_offers<T>(&self, work: impl FnOnce(&mut Offers) -> T) -> T {
         let mut offers = self.offers.lock();
         let result = work(&mut offers);
-        self.shared.store(offers.shared.clone());
+        self.publish(&offers);
         result
     }
 
-    pub fn answer<T>(&self, request: Request, respond: impl FnOnce(&Response) -> T) -> T {
+    pub fn answer(&self, request: Request, respond: impl FnOnce(&Response)) {
         let mut offers = self.offers.lock();
+        if request.method == "PUT" && PARK.contains(&action(&request.target)) && !offers.is_empty()
+        {
+            // These use the functions themselves, and others may ask about the VM while it migrates.
+            drop(offers);
+            return self.park_for(&request, |result| respond(&or_refusal(result)));
+        }
         let changes_files = CHANGE_FILES.contains(&action(&request.target));
         let is_a_cut = CUT_OFF.contains(&action(&request.target)) && self.upstream.has_guest();
         self.cuts.fetch_add(is_a_cut.into(), Ordering::SeqCst);
-        let response = self.route(&mut offers, request).unwrap_or_else(|error| {
-            // Fleet engines often hide the body of an error.
-            log::warn!("refused an API request: {error:#}");
-            Response::error(400, &error)
-        });
+        let response = or_refusal(self.route(&mut offers, request));
         if is_a_cut && !response.is_success() {
             self.take_cut();
         }
-        self.shared.store(offers.shared.clone());
+        self.publish(&offers);
         if let Some(Ok(info)) = changes_files.then(|| self.upstream.info()) {
             self.files.keep_only(&info["config"]);
         }
         respond(&response)
     }
 
+    fn park_for(&self, request: &Request, answer: impl FnOnce(anyhow::Result<Response>)) {
+        match (
+            self.tenant().and_then(|tenant| Ok((tenant, json_object(request)?))),
+            action(&request.target),
+        ) {
+            (Err(error), _) => answer(Err(error)),
+            (Ok((tenant, body)), "vm.snapshot") => answer(moving_calls::save(self, &tenant, &body)),
+            (Ok((tenant, body)), _) => moving_calls::send(&tenant, &body, answer),
+        }
+    }
+
     fn route(&self, offers: &mut Offers, mut request: Request) -> anyhow::Result<Response> {
         let action = action(&request.target).to_owned();
         // cloud-hypervisor gets the name that we judged, however the client spelt the rest.
         request.target = format!("{ROOT}{action}");
-        if action == "vm.boot" || action == "vm.restore" {
+        if ["vm.boot", "vm.restore", "vm.receive-migration"].contains(&&*action) {
             self.follower.lock().take().into_iter().for_each(Follower::follow);
         }
         match (request.method.as_str(), action.as_str()) {
@@ -152,14 +249,15 @@ impl Api {
                 offers,
                 json_object(&request)?["id"].as_str().unwrap_or_default(),
             ),
+            ("PUT", "vm.restore") if moving_calls::is_ours(&json_object(&request)?) => {
+                moving_calls::restore(self, offers, &json_object(&request)?)
+            }
             ("PUT", "vm.restore") => self.restore(request),
             ("PUT", "vm.receive-migration") => {
-                bail!("{action} cannot work: the VM could bring devices that are not protected")
+                moving_calls::receive(self, offers, &json_object(&request)?)
             }
-            ("PUT", "vm.snapshot" | "vm.send-migration") if !offers.is_empty() => {
-                bail!(
-                    "{action} cannot work: an assigned device's and the IOMMU's state cannot be saved"
-                )
+            ("PUT", "vm.resume") if self.life.is_saving() => {
+                bail!("a snapshot or a move holds the guest")
             }
             ("PUT", "vm.send-migration") if self.files.has_logs() => {
                 bail!(
@@ -247,11 +345,14 @@ impl Api {
         response.context("cloud-hypervisor was not asked")?
     }
 
-    fn create(&self, offers: &mut Offers, request: &Request) -> anyhow::Result<Response> {
-        ensure!(offers.is_empty(), "a VM is already created; delete it first");
-        let mut vm = json_object(request)?;
-        let checked = self.spec_of(&vm, Author::ApiClient)?.check()?;
-        let Checked { spec, shape, .. } = &checked;
+    /// Returns the functions of a client's VM, and the VM as cloud-hypervisor is to get it.
+    pub fn prepare_vm(
+        &self,
+        checked: &Checked,
+        mut vm: Value,
+        saved: Option<&mut Saved>,
+    ) -> anyhow::Result<(Offers, Value)> {
+        let Checked { spec, shape, .. } = checked;
         vm["devices"].take();
         if shape.sizing.balloon.is_some() {
             vm["balloon"].take();
@@ -263,11 +364,23 @@ impl Api {
         self.files.adopt(spec, &mut vm)?;
         self.files.adopt_consoles(spec, &mut vm)?;
 
-        let mut fresh = self.fresh_offers(&checked)?;
-        if checked.shows_iommu() {
+        let mut fresh = self.fresh_offers(checked)?;
+        if let Some(saved) = saved {
+            (fresh.keeps_iommu, fresh.conveyed) =
+                (adapting::has_iommu(saved), saved.conveyed.take());
+        }
+        if checked.shows_iommu() || fresh.keeps_iommu {
             shape.check_takes_devices()?;
             vm_config::add_functions(&mut vm, &fresh.add(&spec.devices, shape)?);
         }
+        Ok((fresh, vm))
+    }
+
+    fn create(&self, offers: &mut Offers, request: &Request) -> anyhow::Result<Response> {
+        ensure!(offers.is_empty(), "a VM is already created; delete it first");
+        let vm = json_object(request)?;
+        let (mut fresh, vm) =
+            self.prepare_vm(&self.spec_of(&vm, Author::ApiClient)?.check()?, vm, None)?;
         let response = self.upstream.call("PUT", "vm.create", Some(vm));
         match &response {
             Ok(response) if response.is_success() => *offers = fresh,
@@ -276,17 +389,24 @@ impl Api {
         response
     }
 
+    /// Checks a VM that cloud-hypervisor has saved or sends by itself, and adopts its files.
+    pub fn adopt_foreign(&self, vm: &mut Value, is_moving: bool) -> anyhow::Result<()> {
+        let mut spec = self.spec_of(vm, Author::Vmm)?;
+        ensure!(
+            !spec.engine_flags.has("--device"),
+            "that VM has assigned devices, which would not be protected"
+        );
+        spec.refuse_unprotected_devices()?;
+        spec.disks.iter_mut().for_each(|disk| disk.is_awaited = is_moving);
+        self.files.adopt(&spec, vm)?;
+        self.files.adopt_consoles(&spec, vm)
+    }
+
     /// cloud-hypervisor gets the configuration that was checked, and no other.
     fn restore(&self, request: Request) -> anyhow::Result<Response> {
         let mut body = json_object(&request)?;
         let mut vm = snapshot::read_config(&body["source_url"])?;
-        let spec = self.spec_of(&vm, Author::Vmm)?;
-        ensure!(
-            !spec.engine_flags.has("--device"),
-            "that snapshot has assigned devices, which would not be protected"
-        );
-        self.files.adopt(&spec, &mut vm)?;
-        self.files.adopt_consoles(&spec, &mut vm)?;
+        self.adopt_foreign(&mut vm, false)?;
         let _links = StandIn::new(&body["source_url"], &vm, &self.folder)?;
         body["source_url"] = format!("file://{}", self.folder.display()).into();
         self.upstream.forward(&Request { body: body.to_string().into(), ..request })

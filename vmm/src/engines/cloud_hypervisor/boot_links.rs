@@ -4,7 +4,7 @@
 
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use crate::config::{TenantSpec, flag};
-use crate::engines::boot_files::{Opener, open_boot_file};
+use crate::engines::boot_files::open_boot_file;
+use crate::engines::helper::Helper;
 
 type Version = (u64, u64, u64, i64, i64);
 
@@ -28,13 +29,14 @@ struct Link {
 }
 
 pub struct BootLinks {
-    opener: Opener,
+    /// The descriptors that cloud-hypervisor has to inherit.
+    pub inherited: Vec<RawFd>,
     links: Mutex<Vec<Link>>,
 }
 
 impl Link {
-    fn follow(&mut self, opener: &Opener) -> anyhow::Result<bool> {
-        let mut file = opener.open(&self.given)?;
+    fn follow(&mut self, helper: &Helper) -> anyhow::Result<bool> {
+        let mut file = helper.open(&self.given)?;
         let version = version_of(&file.metadata()?);
         if version != self.version {
             let copy = self.link.with_extension("new");
@@ -53,8 +55,8 @@ impl Link {
 impl BootLinks {
     /// Call it before the fork: cloud-hypervisor inherits the files that the links lead to, so that
     /// they outlast a rename. It changes the flags to the links.
-    pub fn make(vm: &mut TenantSpec, folder: &Path, opener: Opener) -> anyhow::Result<Self> {
-        let mut links = Vec::new();
+    pub fn make(vm: &mut TenantSpec, folder: &Path) -> anyhow::Result<Self> {
+        let (mut links, mut inherited) = (Vec::new(), Vec::new());
         for (flag, given) in vm.boot_files() {
             let (file, link) =
                 (open_boot_file(flag, &given)?, folder.join(flag.0.trim_start_matches('-')));
@@ -62,7 +64,7 @@ impl BootLinks {
             fcntl_setfd(&file, FdFlags::empty())?;
             symlink(format!("/proc/self/fd/{}", file.as_raw_fd()), &link)?;
             // The launcher closes it, with all else that cloud-hypervisor inherits.
-            std::mem::forget(file);
+            inherited.push(file.into_raw_fd());
             match flag {
                 flag::KERNEL => vm.kernel = Some(link.clone()),
                 flag::INITRAMFS => vm.initramfs = Some(link.clone()),
@@ -70,12 +72,12 @@ impl BootLinks {
             }
             links.push(Link { given, link, version });
         }
-        Ok(Self { opener, links: links.into() })
+        Ok(Self { inherited, links: links.into() })
     }
 
     /// Returns whether a file has been replaced. A failure keeps the earlier file.
-    pub fn follow(&self) -> anyhow::Result<bool> {
+    pub fn follow(&self, helper: &Helper) -> anyhow::Result<bool> {
         let mut links = self.links.lock();
-        links.iter_mut().try_fold(false, |any, link| Ok(link.follow(&self.opener)? || any))
+        links.iter_mut().try_fold(false, |any, link| Ok(link.follow(helper)? || any))
     }
 }

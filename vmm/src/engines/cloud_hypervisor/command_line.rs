@@ -5,7 +5,6 @@ use std::path::Path;
 use super::consoles;
 use super::control::AtPowerOff;
 use super::landlock::{Rules, rule};
-use super::plan::is_only_client;
 use super::vm_config::OWN_IOMMU_KEYS;
 use crate::config::{EngineFlags, KeyValues, MemorySpec, Shape, TenantSpec};
 use crate::engines::vfio_user::Offer;
@@ -99,10 +98,10 @@ pub fn add_landlock(
     if flags.has("--landlock") {
         // cloud-hypervisor's rules also leave out a tap that exists already, and newer files to boot from.
         let taps = (!spec.net.is_empty()).then_some(Path::new("/sys/devices/virtual/net"));
-        for path in taps.into_iter().chain(is_only_client(spec).then_some(folder)) {
+        for path in taps.into_iter().chain(spec.is_only_client().then_some(folder)) {
             flags.push("--landlock-rules", Some(rule(path, "r")));
         }
-        flags.push("--landlock-rules", Some(rule(&super::saving::workplace(folder), "rw")));
+        flags.push("--landlock-rules", Some(rule(&super::freezer::workplace(folder), "rw")));
     }
 }
 

@@ -1,26 +1,29 @@
 //! A running cloud-hypervisor: what its events mean for the guest's life, and what the control plane
 //! can do with it.
 
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::bail;
+use anyhow::{Context, bail};
+use arc_swap::ArcSwap;
 use ringfence_backend::guest_warn;
 use ringfence_backend::iommu::Iommu;
+use ringfence_backend::vfio::AssignedDevice;
 
 use super::api::Api;
 use super::boot_links::BootLinks;
 use super::monitor::Happening;
 use super::process::Process;
 use super::vmm_log::Fatal;
-use super::{plugging, saving};
+use super::{freezer, plugging};
 use crate::config::DeviceSpec;
 use crate::config::vm_json::items;
-use crate::host::disk::GoOn;
+use crate::engines::helper::Helper;
 use crate::process::installed::Installed;
 use crate::tenant::GuestControl;
 use crate::tenant::life::GuestState;
-use crate::tenant::snapshot::Frozen;
+use crate::tenant::snapshot::Freezer;
 
 /// What cloud-hypervisor does when its guest powers off.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,23 +36,49 @@ pub enum AtPowerOff {
     StaysForClient,
 }
 
-pub struct Control {
+/// The cloud-hypervisor that has the VM. An upgrade replaces it.
+pub struct Vmm {
     pub process: Process,
     pub release: String,
     pub program: Installed,
+}
+
+pub struct Control {
+    pub vmm: ArcSwap<Vmm>,
+    pub helper: Option<Helper>,
     pub api: Arc<Api>,
     pub at_power_off: AtPowerOff,
     pub boot_links: Option<BootLinks>,
+    /// Whether the first guest came from a snapshot or from another tenant.
+    pub has_arrived: bool,
     pub fatal: Fatal,
     /// Why the guest could not boot again.
     pub failure: OnceLock<String>,
 }
 
 impl Control {
+    /// Returns the old one.
+    pub fn replace_vmm(&self, process: Process, release: String) -> Arc<Vmm> {
+        let program = Installed::at(self.vmm.load().program.path().into());
+        let old = self.vmm.swap(Arc::new(Vmm { process, release, program }));
+        if old.process.was_asked_to_stop() {
+            self.stop();
+        }
+        old
+    }
+
+    /// Returns whether a file to boot from has been replaced.
+    fn follow_boot_files(&self) -> anyhow::Result<bool> {
+        self.boot_links
+            .as_ref()
+            .zip(self.helper.as_ref())
+            .map_or(Ok(false), |(links, helper)| links.follow(helper))
+    }
+
     /// Every end of a VM has the same event.
     fn is_guests_own_end(&self) -> bool {
         !self.api.take_cut()
-            && !self.process.was_asked_to_stop()
+            && !self.vmm.load().process.was_asked_to_stop()
             && match self.at_power_off {
                 AtPowerOff::Ends => self.fatal.get().is_none(),
                 _ => self.api.upstream.briefly().info().is_ok_and(|info| !info.is_null()),
@@ -66,7 +95,10 @@ impl Control {
 
     /// A guest that reboots by itself does not wait for its links. So its boot starts over at once.
     fn replace_a_stale_boot(&self) {
-        match self.boot_links.as_ref().map(BootLinks::follow) {
+        // A guest that was restored has not booted, and must not be reset.
+        match (self.api.life.status().boots > 1 || !self.has_arrived)
+            .then(|| self.follow_boot_files())
+        {
             Some(Ok(true)) => _ = self.boot_again("vm.reboot"),
             Some(Err(error)) => {
                 guest_warn!("the guest boots its earlier kernel and initramfs: {error:#}")
@@ -86,6 +118,7 @@ impl Control {
     pub fn follow(&self, happening: &Happening) {
         let life = &self.api.life;
         match *happening {
+            _ if self.api.take_expected(happening) => {}
             Happening::Boot => {
                 self.api.shared().find_devices();
                 life.note_boot();
@@ -105,7 +138,8 @@ impl Control {
     pub fn conclude(&self, code: u8) -> anyhow::Result<u8> {
         let life = &self.api.life;
         // cloud-hypervisor exits without waiting until its last event is out.
-        let may_lack_event = self.at_power_off == AtPowerOff::Ends && self.process.is_our_child();
+        let may_lack_event =
+            self.at_power_off == AtPowerOff::Ends && self.vmm.load().process.is_our_child();
         if code == 0 && may_lack_event && life.status().guest_state != GuestState::Off {
             self.follow(&Happening::PowerOff);
         }
@@ -137,11 +171,11 @@ impl GuestControl for Control {
     }
 
     fn vmm_version(&self) -> Option<String> {
-        Some(self.release.clone())
+        Some(self.vmm.load().release.clone())
     }
 
     fn is_vmm_replaced(&self) -> bool {
-        self.program.is_replaced()
+        self.vmm.load().program.is_replaced()
     }
 
     fn add_device(&self, device: DeviceSpec) -> anyhow::Result<()> {
@@ -156,17 +190,20 @@ impl GuestControl for Control {
         Some(self.api.with_offers(|offers| offers.devices()))
     }
 
-    fn check_can_freeze(&self) -> anyhow::Result<()> {
-        anyhow::ensure!(
-            self.outlasts_a_power_off(),
-            "a snapshot needs cloud-hypervisor v53 or later"
-        );
-        saving::check(&self.api.launched.lock().clone(), &self.api)
+    fn assigned(&self) -> Vec<Arc<AssignedDevice>> {
+        self.api.shared().assigned()
     }
 
-    fn freeze(&self, go_on: GoOn) -> anyhow::Result<Frozen> {
-        let spec = self.api.launched.lock().clone();
-        saving::freeze(&spec, &self.api, go_on)
+    fn freezer(self: Arc<Self>) -> anyhow::Result<Box<dyn Freezer>> {
+        Ok(Box::new(freezer::Freezer::new(self)?))
+    }
+
+    fn can_replace_vmm(&self) -> bool {
+        self.helper.as_ref().is_some_and(Helper::can_start_vmm)
+    }
+
+    fn start_successor(&self) -> anyhow::Result<(u32, UnixStream)> {
+        self.helper.as_ref().context("this tenant cannot be upgraded")?.start_successor()
     }
 
     fn full_disks(&self) -> Vec<PathBuf> {
@@ -200,7 +237,7 @@ impl GuestControl for Control {
     }
 
     fn prepare_reboot(&self) -> anyhow::Result<()> {
-        self.boot_links.as_ref().map_or(Ok(()), |links| links.follow().map(drop))
+        self.follow_boot_files().map(drop)
     }
 
     fn reset(&self) -> anyhow::Result<()> {
@@ -216,7 +253,7 @@ impl GuestControl for Control {
     }
 
     fn stop(&self) {
-        self.process.stop();
+        self.vmm.load().process.stop();
         self.give_up_waiting_for_room();
     }
 }

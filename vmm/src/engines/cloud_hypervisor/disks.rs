@@ -12,7 +12,7 @@ use super::served_disk::MAX_QUEUES;
 use crate::config::{DiskSpec, TenantSpec};
 use crate::engines::raw_disk::{Image, ImageConfig, SERIAL_SIZE};
 use crate::host::disk::{DiskFile, DiskRequest, Format, storage};
-use crate::process::file_lock;
+use crate::process::{file_lock, heirlooms};
 
 const FORMATS: &[Format] = &[Format::Image("qcow2"), Format::Image("vhdx"), Format::FixedVhd];
 /// More than a guest can have written, or queued, between one look at the room and its pause.
@@ -92,8 +92,12 @@ impl ToServe {
 pub fn check_pmem_is_free(spec: &TenantSpec) -> anyhow::Result<()> {
     for pmem in spec.engine_flags.values("--pmem") {
         if let Some(path) = pmem.text("file").map(PathBuf::from).filter(|path| !path.is_dir()) {
-            let request =
-                DiskRequest { path, readonly: pmem.is_on("discard_writes"), declared_raw: true };
+            let request = DiskRequest {
+                path,
+                readonly: pmem.is_on("discard_writes"),
+                declared_raw: true,
+                is_awaited: false,
+            };
             request.open(&[]).context("--pmem")?;
         }
     }
@@ -118,6 +122,9 @@ impl Disk {
             // Under another's claim, the kernel fails a discard of what is still in its cache.
             false => (None, disk.direct.then_some(file)),
         };
+        _claim
+            .iter()
+            .try_for_each(|file| heirlooms::keep(&heirlooms::name_of(&request.path), file))?;
         Ok(Some(Self { path: request.path, needs_type, is_full: false, growing, _claim }))
     }
 

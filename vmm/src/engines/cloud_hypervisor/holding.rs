@@ -3,6 +3,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
@@ -15,6 +16,10 @@ fn watch(api: &Api) {
     let (mut paused_by_us, mut is_half_paused) = (false, false);
     loop {
         thread::sleep(if api.files.has_disks() { PAUSE } else { PAUSE_WITHOUT_DISKS });
+        if api.is_freezing.load(Ordering::SeqCst) {
+            api.files.check_room(api.life.is_stopping());
+            continue;
+        }
         // After a pause that has failed, the vCPUs stop all the same. Only a whole pause can be ended.
         if api.files.check_room(api.life.is_stopping()) || api.life.holds_guest() || is_half_paused
         {

@@ -1,23 +1,17 @@
 //! HTTP messages on a Unix socket, with the descriptors that come with them. hyper would drop those.
 
-use std::io::{self, IoSlice, IoSliceMut, Write};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, bail, ensure};
 use httparse::{EMPTY_HEADER, Header, Status};
-use rustix::io::retry_on_intr;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
+
+use crate::process::descriptors;
 
 const MAX_HEAD: usize = 16 << 10;
 const MAX_HEADERS: usize = 64;
 const MAX_BODY: usize = 4 << 20;
-/// The most that Linux passes in one message.
-const MAX_FILES: usize = 253;
 
 #[derive(Default)]
 pub struct Request {
@@ -62,6 +56,10 @@ impl Response {
         Ok(())
     }
 
+    pub fn done() -> Self {
+        Self { code: 204, body: Vec::new() }
+    }
+
     pub fn is_success(&self) -> bool {
         (200..300).contains(&self.code)
     }
@@ -80,24 +78,10 @@ impl Stream {
 
     /// False at the end of the stream.
     fn receive(&mut self) -> anyhow::Result<bool> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-        let (mut control, mut bytes) = (RecvAncillaryBuffer::new(&mut space), [0; 8192]);
-        let message = retry_on_intr(|| {
-            let parts = &mut [IoSliceMut::new(&mut bytes)];
-            recvmsg(&self.socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)
-        })?;
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(files) = message {
-                self.files.extend(files);
-            }
-        }
-        ensure!(self.files.len() <= MAX_FILES, "a request may carry up to {MAX_FILES} descriptors");
-        ensure!(
-            !message.flags.contains(ReturnFlags::CTRUNC),
-            "a request's descriptors were lost: it has over {MAX_FILES}, or this process is at its limit"
-        );
-        self.unread.extend(&bytes[..message.bytes]);
-        Ok(message.bytes > 0)
+        let mut bytes = [0; 8192];
+        let length = descriptors::receive(&self.socket, &mut bytes, &mut self.files)?;
+        self.unread.extend(&bytes[..length]);
+        Ok(length > 0)
     }
 
     /// False if the stream ends between messages.
@@ -154,15 +138,7 @@ impl Stream {
 
     fn send(&mut self, head: &str, body: &[u8], files: &[OwnedFd]) -> io::Result<()> {
         let message = [head.as_bytes(), b"\r\n", body].concat();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-        let (mut control, files): (_, Vec<_>) =
-            (SendAncillaryBuffer::new(&mut space), files.iter().map(AsFd::as_fd).collect());
-        if !files.is_empty() {
-            control.push(SendAncillaryMessage::ScmRights(&files));
-        }
-        let parts = [IoSlice::new(&message)];
-        let sent =
-            retry_on_intr(|| sendmsg(&self.socket, &parts, &mut control, SendFlags::NOSIGNAL))?;
+        let sent = descriptors::send(&self.socket, &message, files)?;
         self.socket.write_all(&message[sent..])
     }
 

@@ -8,9 +8,12 @@ use anyhow::Context;
 use super::Engine;
 use crate::config::EngineFlags;
 use crate::process::{Folder, systemd};
+use crate::tenant::snapshot::Saved;
 use crate::tenant::{GuestControl, Tenant};
 
+mod adapting;
 mod api;
+mod arrival;
 mod before_v53;
 mod binary;
 mod boot_links;
@@ -21,22 +24,26 @@ mod consoles;
 mod control;
 mod disks;
 pub mod foreign;
+mod freezer;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod holding;
 mod http;
 mod landlock;
 mod log_pipe;
+mod migration;
 mod monitor;
+mod moving_calls;
 mod named_files;
+mod new_vmm;
 mod pipes;
 mod plan;
 mod plugging;
 mod pod;
 mod process;
 mod proxy;
-mod restoring;
-mod saving;
+mod receiver;
+mod sender;
 mod serial_port;
 mod served_disk;
 mod snapshot;
@@ -64,7 +71,8 @@ struct CloudHypervisor {
     launcher: Launcher,
     arguments: EngineFlags,
     boots_a_guest: bool,
-    restoring: Option<restoring::Restoring>,
+    /// The guest to go on with, and its VM as this tenant has it.
+    saved: Option<(Saved, migration::Layout)>,
     api_socket: Option<ApiSocket>,
     caller: Option<Caller>,
     reader: Reader,
@@ -72,15 +80,29 @@ struct CloudHypervisor {
     _folder: Folder,
 }
 
+impl CloudHypervisor {
+    /// Returns once the devices are closed, which a tenant that still has the guest waits for.
+    fn give_up(&self) {
+        let process = &self.control.vmm.load().process;
+        process.stop();
+        // The failure that has led here is the one to report.
+        let _ = process.wait();
+        self.control.api.finish();
+    }
+}
+
 impl Engine for CloudHypervisor {
     fn control(&self) -> Arc<dyn GuestControl> {
         self.control.clone()
     }
 
-    fn boot(&mut self) -> anyhow::Result<()> {
+    fn boot(&mut self, tenant: &Arc<Tenant>) -> anyhow::Result<()> {
+        let api = &self.control.api;
+        api.tenant.get_or_init(|| Arc::downgrade(tenant));
         self.launcher.launch(self.arguments.words())?;
-        let restored = self.restoring.take().map(|it| it.run(&self.control.api.upstream));
-        restored.transpose().inspect_err(|_| self.control.stop())?;
+        if let Some((saved, layout)) = self.saved.take() {
+            arrival::take_in(api, tenant, saved, &layout, true).inspect_err(|_| self.give_up())?;
+        }
         if let Some(socket) = &self.api_socket {
             socket.serve(self.control.api.clone()).context("cannot serve --api-socket")?;
         }
@@ -90,11 +112,17 @@ impl Engine for CloudHypervisor {
         Ok(())
     }
 
-    fn run(self: Box<Self>, _: &Tenant) -> anyhow::Result<u8> {
+    fn run(self: Box<Self>, _: &Arc<Tenant>) -> anyhow::Result<u8> {
         if let Some(caller) = &self.caller {
-            self.control.process.stop_when(|| caller.has_left())?;
+            self.control.vmm.load_full().process.stop_when(|| caller.has_left())?;
         }
-        let code = self.control.process.wait();
+        let code = loop {
+            let vmm = self.control.vmm.load_full();
+            let code = vmm.process.wait();
+            if Arc::ptr_eq(&vmm, &self.control.vmm.load()) {
+                break code;
+            }
+        };
         drop((self.api_socket, self.reader));
         self.control.api.finish();
         self.control.conclude(code?)

@@ -12,8 +12,8 @@ use ringfence_policies::options;
 use rustix::fs::{OFlags, fcntl_setfl};
 use serde_json::{Deserializer, Value};
 
-use super::process::adopt;
 use crate::config::EngineFlags;
+use crate::process::descriptors::adopt;
 
 const MAX_EVENT: usize = 64 << 10;
 

@@ -14,7 +14,6 @@ use super::consoles;
 use super::disks::{Disk, PASSED_KEYS, ToServe, check_pmem_is_free};
 use super::monitor::{self, Monitor};
 use super::pipes::Source;
-use super::plan::is_only_client;
 use super::serial_port::SerialPort;
 use super::served_disk::ServedDisk;
 use super::vm_files::VmFiles;
@@ -105,7 +104,7 @@ impl NamedFiles {
         shape: &Shape,
         own_files: &[PathBuf],
     ) -> anyhow::Result<()> {
-        self.disks = open_disks(vm, is_only_client(vm) && shape.can_share_memory())?;
+        self.disks = open_disks(vm, vm.is_only_client() && shape.can_share_memory())?;
         if let Some(mode) = consoles::take_serial(vm)? {
             let outlet = Outlet::open(&mode, own_files)?;
             if let (Outlet::Log(ConsoleLog { is_new: true, .. }), SerialMode::File(path)) =

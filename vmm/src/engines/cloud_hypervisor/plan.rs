@@ -8,20 +8,21 @@ use super::api::Api;
 use super::binary::{Binary, Version};
 use super::boot_links::BootLinks;
 use super::caller::Caller;
-use super::control::{AtPowerOff, Control};
+use super::control::{AtPowerOff, Control, Vmm};
 use super::landlock::Rules;
 use super::named_files::{HandedOver, NamedFiles};
+use super::new_vmm::Recipe;
 use super::pipes::{Fifo, Reader};
-use super::process::Launcher;
+use super::process::{Launcher, relies_on_file_capabilities};
 use super::proxy::ApiSocket;
-use super::restoring::{self, Restoring};
-use super::saving;
 use super::{
-    CloudHypervisor, VMM_SOCKET, cgroup, command_line, consoles, holding, monitor, vmm_log,
+    CloudHypervisor, VMM_SOCKET, adapting, cgroup, command_line, consoles, freezer, holding,
+    monitor, vmm_log,
 };
 use crate::config::{Checked, SerialMode, TenantSpec, flag};
 use crate::confine::sandbox::{Files, confine_server, has_landlock};
-use crate::engines::boot_files::{Opener, open_boot_file};
+use crate::engines::boot_files::open_boot_file;
+use crate::engines::helper::Helper;
 use crate::engines::vfio_user::Offers;
 use crate::engines::{Engine, EnginePlan, Site};
 use crate::process::installed::Installed;
@@ -30,11 +31,6 @@ use crate::process::{logging, socket};
 pub struct Plan {
     binary: Binary,
     checked: Checked,
-}
-
-/// Whether nobody but ringfence makes, stops or inspects the VM.
-pub fn is_only_client(spec: &TenantSpec) -> bool {
-    spec.boots_a_guest() && !spec.is_standing_in() && spec.api_socket.is_none()
 }
 
 /// Refuses all that is wrong with the VM's memory and files, without claiming any.
@@ -69,11 +65,7 @@ fn add_files(mut files: Files, spec: &TenantSpec, api: Option<&ApiSocket>, rules
         files.remove(&socket.path);
     }
     // A snapshot notes what these hold.
-    spec.disks
-        .iter()
-        .filter(|it| it.readonly)
-        .flat_map(|it| &it.path)
-        .for_each(|it| files.read(it));
+    spec.disks.iter().flat_map(|it| &it.path).for_each(|it| files.read(it));
     if api.is_some() {
         rules.open_to(&mut files);
         let operators = spec.engine_flags.values("--landlock-rules");
@@ -112,18 +104,40 @@ impl EnginePlan for Plan {
         // cloud-hypervisor refuses the socket that a killed predecessor has left.
         let vsock = spec.vsock.as_ref().and_then(|vsock| vsock.text("socket"));
         vsock.map_or(Ok(()), |path| socket::remove_if_stale(path.as_ref())).context(flag::VSOCK)?;
-        let (saved, workplace) = (site.saved, saving::workplace(&folder.0));
+        let (mut saved, workplace) = (site.saved, freezer::workplace(&folder.path));
         std::fs::create_dir(&workplace)
             .with_context(|| format!("cannot make {}", workplace.display()))?;
         let shim = Caller::shim(spec).context("cannot watch the pod's shim")?;
-        let opener = is_only_client(spec).then(|| Opener::start(spec.boot_files())).transpose()?;
-        let boot_links = opener.map(|it| BootLinks::make(&mut vm, &folder.0, it)).transpose()?;
+        let boot_links =
+            spec.is_only_client().then(|| BootLinks::make(&mut vm, &folder.path)).transpose()?;
         let mut named = NamedFiles::open(&mut vm, shape, &spec.own_files())?;
-        saved.iter().try_for_each(|saved| saved.check_disks(&checked))?;
+        saved.iter_mut().try_for_each(|saved| saved.check_disks(&checked))?;
         let fatal = vmm_log::Fatal::default();
         // A caller that takes ringfence for cloud-hypervisor reads that program's log itself.
         let log = (!spec.is_standing_in()).then(|| vmm_log::pipe(fatal.clone())).transpose();
         let (log, errors) = log.context("cannot make a pipe for cloud-hypervisor's log")?.unzip();
+        let (socket, events_pipe) = (folder.path.join(VMM_SOCKET), folder.path.join("events.pipe"));
+        let at_power_off = at_power_off(spec, version);
+        let start_helper = |links: &BootLinks| {
+            let mut flags = vm.engine_flags.clone();
+            command_line::add_life_flags(&mut flags, spec, at_power_off, &events_pipe);
+            let (flags, inherited) = (adapting::without_vm(flags), links.inherited.clone());
+            let (stdio, errors) = (named.stdio.as_ref(), errors.as_ref());
+            let recipe = Recipe {
+                program: &path,
+                spec,
+                flags,
+                folder: &folder.path,
+                stdio,
+                errors,
+                inherited,
+            };
+            // Landlock would cost a new one those capabilities. A successor starts it as a launch does.
+            let vmm = (spec.no_sandbox || !relies_on_file_capabilities(&path))
+                .then(|| recipe.into_errand());
+            Helper::start(spec.boot_files(), site.successor, vmm)
+        };
+        let helper = boot_links.as_ref().map(start_helper).transpose()?;
         let (launcher, process) =
             Launcher::new(&path, &vm, &named.made, named.stdio.take(), errors)?;
 
@@ -138,39 +152,38 @@ impl EnginePlan for Plan {
         let rules = rules.context("cannot list / for Landlock")?;
         let its_rules = rules.clone().filter(|_| has_landlock());
         if let Some(rules) = &rules {
-            confine_server(add_files(site.files, spec, api_socket.as_ref(), rules), &folder.0)?;
+            confine_server(add_files(site.files, spec, api_socket.as_ref(), rules), &folder.root)?;
         }
         logging::stop_waiting()?;
 
-        let socket = folder.0.join(VMM_SOCKET);
-        let mut offers = Offers::new(&folder.0, &checked, version.placement(&socket), &life)?;
-        offers.keeps_iommu = saved.as_ref().is_some_and(Restoring::has_iommu);
+        let mut offers = Offers::new(&folder.path, &checked, version.placement(&socket), &life)?;
+        if let Some(saved) = &mut saved {
+            (offers.keeps_iommu, offers.conveyed) =
+                (adapting::has_iommu(saved), saved.conveyed.take());
+        }
         let offered = offers.add(&spec.devices, shape)?;
         saved.iter().try_for_each(|saved| saved.check_devices(&offers.shared.iommu))?;
         let HandedOver { files, mut monitor, serial } =
-            named.hand_over(&mut vm, &folder.0, &life.console)?;
-        let (fifo, events) = Fifo::make(&folder.0.join("events.pipe"))
-            .context("cannot make the event monitor's pipe")?;
-        let at_power_off = at_power_off(spec, version);
+            named.hand_over(&mut vm, &folder.path, &life.console)?;
+        let (fifo, events) =
+            Fifo::make(&events_pipe).context("cannot make the event monitor's pipe")?;
         let mut arguments = command_line::render(&vm, shape, &offered, &socket);
-        command_line::add_landlock(&mut arguments, spec, its_rules.as_ref(), &folder.0);
+        command_line::add_landlock(&mut arguments, spec, its_rules.as_ref(), &folder.path);
         command_line::add_life_flags(&mut arguments, spec, at_power_off, &fifo.0);
-        let restoring = saved
-            .map(|saved| {
-                Restoring::new(saved, &vm, &arguments, &checked.pinning, &offered, &folder.0)
-            })
-            .transpose()?;
-        let arguments =
-            if restoring.is_some() { restoring::without_vm(arguments) } else { arguments };
+        let adapt = |saved| {
+            adapting::adapt(saved, &vm, &arguments, &checked.pinning, &offered, &folder.path)
+        };
+        let layout = saved.as_ref().map(adapt).transpose()?;
+        let arguments = if saved.is_some() { adapting::without_vm(arguments) } else { arguments };
 
-        let api = Api::new(&folder.0, spec.clone(), offers, files, its_rules, version, life);
+        let api = Api::new(&folder.path, spec.clone(), offers, files, its_rules, version, life);
         *api.follower.lock() = follower;
         holding::start(api.clone()).context("cannot watch the disks' room")?;
         let failure = Default::default();
         let control = Arc::new(Control {
-            process,
-            release,
-            program: Installed::at(path),
+            vmm: Arc::new(Vmm { process, release, program: Installed::at(path) }).into(),
+            helper,
+            has_arrived: saved.is_some(),
             api,
             at_power_off,
             boot_links,
@@ -188,7 +201,7 @@ impl EnginePlan for Plan {
             launcher,
             arguments: version.adapt(arguments),
             boots_a_guest: spec.boots_a_guest(),
-            restoring,
+            saved: saved.zip(layout),
             api_socket,
             caller,
             reader,

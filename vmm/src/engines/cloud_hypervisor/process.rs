@@ -8,7 +8,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufReader, Write};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
+use rustix::io::retry_on_intr;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitOptions, geteuid, getpid, pidfd_open, pidfd_send_signal, setsid,
@@ -26,6 +26,7 @@ use rustix::process::{
 use super::consoles;
 use crate::config::TenantSpec;
 use crate::confine::sandbox::keep_ignoring;
+use crate::process::descriptors::passes_exec;
 use crate::process::signals;
 
 /// The libc crate lacks this constant.
@@ -72,13 +73,16 @@ fn hang_on(lifeline: &OwnedFd) -> io::Result<()> {
     }
 }
 
+pub fn relies_on_file_capabilities(program: &Path) -> bool {
+    !geteuid().is_root()
+        && rustix::fs::getxattr(program, "security.capability", &mut [0u8; 64]).is_ok()
+}
+
 /// cloud-hypervisor would cut its guest off at a SIGTERM, which systemd sends to every process of a
 /// host that shuts down. Call it in the process that is about to become that program.
 pub fn shield_from_sigterm(program: &Path) {
     // The filter would cost it those capabilities.
-    let has_capabilities =
-        rustix::fs::getxattr(program, "security.capability", &mut [0u8; 64]).is_ok();
-    if has_capabilities && !geteuid().is_root() {
+    if relies_on_file_capabilities(program) {
         return;
     }
     // SAFETY: to ignore a signal installs no handler.
@@ -89,28 +93,13 @@ pub fn shield_from_sigterm(program: &Path) {
 }
 
 /// cloud-hypervisor would cut its guest off at a signal to our process group, such as Ctrl-C.
-fn leave_signals_to_parent(needs_our_session: bool) -> io::Result<()> {
+pub fn leave_signals_to_parent(needs_our_session: bool) -> io::Result<()> {
     // SAFETY: to ignore a signal installs no handler.
     unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
     if !needs_our_session {
         setsid()?;
     }
     Ok(())
-}
-
-/// Whether it is open and stays so in a new program. Nothing that we open or adopt does.
-fn passes_exec(fd: RawFd) -> bool {
-    // SAFETY: F_GETFD only reads the descriptor's flags, and fails if it is not open.
-    unsafe { libc::fcntl(fd, libc::F_GETFD) == 0 }
-}
-
-/// A descriptor that the caller has passed, which cloud-hypervisor then does not get.
-pub fn adopt(fd: RawFd) -> anyhow::Result<OwnedFd> {
-    ensure!(passes_exec(fd), "descriptor {fd} was not passed to this process");
-    // SAFETY: everything that we open closes on exec. This does not, so nothing here owns it.
-    let adopted = unsafe { OwnedFd::from_raw_fd(fd) };
-    fcntl_setfd(&adopted, FdFlags::CLOEXEC)?;
-    Ok(adopted)
 }
 
 impl Launcher {
@@ -194,14 +183,33 @@ fn become_it(
         let _ = wait(WaitOptions::empty());
         return anyhow!(crate::process::outcome::ReportedElsewhere);
     };
+    exec(command.args(arguments), &lifeline)
+}
+
+/// Returns only if that fails.
+pub fn exec(command: &mut Command, lifeline: &OwnedFd) -> anyhow::Error {
     // SAFETY: the default installs no handler. A shell's background job would ignore it.
     unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
     signals::release();
-    let error = hang_on(&lifeline).err().unwrap_or_else(|| command.args(arguments).exec());
+    let error = hang_on(lifeline).err().unwrap_or_else(|| command.exec());
     anyhow!("cannot run cloud-hypervisor: {error}")
 }
 
 impl Process {
+    /// A child that the helper has started for us.
+    pub fn of_child(child: Pid, pidfd: OwnedFd, lifeline: OwnedFd) -> Self {
+        Self { pidfd, child: Some(child), asked_to_stop: false.into(), _lifeline: lifeline }
+    }
+
+    /// Leaves it no time to remove files, which another cloud-hypervisor may have by now.
+    pub fn kill(&self) {
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
     pub fn stop(&self) {
         self.asked_to_stop.store(true, Ordering::Relaxed);
         // The signal fails only if the process has ended.

@@ -12,8 +12,8 @@ use ringfence_policies::options;
 
 use super::api::Api;
 use super::http::{Response, Stream};
-use super::process::adopt;
 use crate::process::Socket;
+use crate::process::descriptors::adopt;
 
 const MAX_CLIENTS: usize = 64;
 /// A client that does not read its response holds up the others for no longer.
@@ -86,8 +86,9 @@ fn converse(client: UnixStream, api: &Api) -> io::Result<()> {
             Ok(None) => return Ok(()),
             Err(error) => return stream.send_response(&Response::error(400, &error)),
         };
-        let last = request.last;
-        api.answer(request, |response| stream.send_response(response))?;
+        let (last, mut sent) = (request.last, Ok(()));
+        api.answer(request, |response| sent = stream.send_response(response));
+        sent?;
         if last {
             return Ok(());
         }

@@ -10,19 +10,23 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use rayon::iter::{IntoParallelIterator, ParallelIterator};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use ringfence_backend::guest_warn;
 use ringfence_backend::ram::GuestRam;
-use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
+use vhost::vhost_user::{Listener, VhostUserProtocolFeatures};
+use vhost_user_backend::bitmap::BitmapMmapRegion;
 use vhost_user_backend::{VhostUserBackend, VhostUserDaemon, VringMutex, VringT};
 use virtio_queue::{DescriptorChain, QueueT};
-use vm_memory::{GuestAddressSpace, GuestMemoryAtomic};
+use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::epoll::EventSet;
-use vmm_sys_util::event::{EventConsumer, EventNotifier};
+use vmm_sys_util::event::{
+    EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
+};
 
-use crate::engines::raw_disk::virtio_blk::Session;
+use crate::engines::raw_disk::virtio_blk::{Session, give_back};
 use crate::engines::raw_disk::{Chunk, Image};
 use crate::engines::{vfio_user, vhost_user};
 
@@ -36,6 +40,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 thread_local!(static CHUNK: RefCell<Box<Chunk>> = Chunk::new().into());
 
+type DaemonsRam = GuestMemoryAtomic<GuestMemoryMmap<BitmapMmapRegion>>;
+
 pub struct ServedDisk {
     pub image: Image,
     queues: usize,
@@ -48,7 +54,8 @@ pub struct ServedDisk {
 /// One boot's connection.
 struct Backend {
     disk: Arc<ServedDisk>,
-    ram: GuestMemoryAtomic<GuestRam>,
+    /// ringfence notes its own writes on both engines, so it needs none of the daemon's logging.
+    ram: ArcSwap<GuestRam>,
     features: AtomicU64,
 }
 
@@ -78,8 +85,8 @@ impl ServedDisk {
     }
 
     fn serve_a_boot(self: &Arc<Self>, listener: &mut Listener) -> vhost_user_backend::Result<()> {
-        let ram = GuestMemoryAtomic::new(GuestRam::new());
-        let backend = Backend { disk: self.clone(), ram: ram.clone(), features: 0.into() };
+        let ram = DaemonsRam::new(GuestMemoryMmap::new());
+        let backend = Backend { disk: self.clone(), ram: ArcSwap::default(), features: 0.into() };
         let mut daemon = VhostUserDaemon::new("disk".into(), Arc::new(backend), ram)?;
         daemon.start(listener)?;
         self.stop.store(false, Ordering::Release);
@@ -96,8 +103,8 @@ impl ServedDisk {
 }
 
 impl VhostUserBackend for Backend {
-    type Bitmap = ();
-    type Vring = VringMutex;
+    type Bitmap = BitmapMmapRegion;
+    type Vring = VringMutex<DaemonsRam>;
 
     fn num_queues(&self) -> usize {
         self.disk.queues
@@ -108,8 +115,10 @@ impl VhostUserBackend for Backend {
     }
 
     fn features(&self) -> u64 {
-        let protocol = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
-        self.disk.image.features() | F_MULTIQUEUE | F_INDIRECT_DESCRIPTORS | protocol
+        self.disk.image.features()
+            | F_MULTIQUEUE
+            | F_INDIRECT_DESCRIPTORS
+            | vhost_user::FEATURES.bits()
     }
 
     fn acked_features(&self, features: u64) {
@@ -117,7 +126,7 @@ impl VhostUserBackend for Backend {
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
-        VhostUserProtocolFeatures::CONFIG | VhostUserProtocolFeatures::MQ
+        vhost_user::PROTOCOL_FEATURES
     }
 
     fn set_event_idx(&self, _enabled: bool) {}
@@ -126,14 +135,14 @@ impl VhostUserBackend for Backend {
         vhost_user::config_part(self.disk.image.config(self.disk.queue_size), offset, size)
     }
 
-    /// `ram` is the daemon's own.
-    fn update_memory(&self, ram: GuestMemoryAtomic<GuestRam>) -> io::Result<()> {
-        vfio_user::advise_all(&ram);
+    fn update_memory(&self, ram: DaemonsRam) -> io::Result<()> {
+        self.ram.store(vfio_user::map_again(&ram.memory()).map_err(io::Error::other)?.into());
         Ok(())
     }
 
+    /// Without this, the daemon's worker thread would outlast its connection.
     fn exit_event(&self, _thread: usize) -> Option<(EventConsumer, EventNotifier)> {
-        vhost_user::exit_event()
+        new_event_consumer_and_notifier(EventFlag::NONBLOCK | EventFlag::CLOEXEC).ok()
     }
 
     /// The queue stays locked until its requests are done, so that none outlasts its reset.
@@ -141,7 +150,7 @@ impl VhostUserBackend for Backend {
         &self,
         queue: u16,
         _: EventSet,
-        vrings: &[VringMutex],
+        vrings: &[Self::Vring],
         _: usize,
     ) -> io::Result<()> {
         let Some(mut vring) = vrings.get(usize::from(queue)).map(VringT::get_mut) else {
@@ -151,7 +160,7 @@ impl VhostUserBackend for Backend {
         // Each request that was taken has been answered. For a restored guest, cloud-hypervisor would skip the rest.
         let answered = vring.get_queue().next_used();
         vring.get_queue_mut().set_next_avail(answered);
-        let (disk, ram) = (&*self.disk, self.ram.memory().into_inner());
+        let (disk, ram) = (&*self.disk, self.ram.load_full());
         let session = Session {
             ram: &ram,
             features: self.features.load(Ordering::Acquire),
@@ -164,7 +173,7 @@ impl VhostUserBackend for Backend {
             let head = chain.head_index();
             let written = CHUNK.with_borrow_mut(|chunk| disk.image.answer(chain, chunk, session));
             let mut vring = vring.lock();
-            match vring.add_used(head, written) {
+            match give_back(vring.get_queue_mut(), &ram, head, written) {
                 // Only a full counter fails, and then an interrupt is pending already.
                 Ok(()) => _ = vring.signal_used_queue(),
                 Err(error) => guest_warn!("the guest's disk queue is broken: {error}"),

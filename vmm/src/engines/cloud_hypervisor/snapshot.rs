@@ -9,9 +9,9 @@ use serde_json::Value;
 
 use super::vm_files::VmFiles;
 
-const CONFIG: &str = "config.json";
+pub const CONFIG: &str = "config.json";
 
-fn folder_in(url: &Value) -> anyhow::Result<&Path> {
+pub fn folder_in(url: &Value) -> anyhow::Result<&Path> {
     let folder = url.as_str().and_then(|url| url.strip_prefix("file://"));
     folder.map(Path::new).context("a snapshot's URL must start with file://")
 }

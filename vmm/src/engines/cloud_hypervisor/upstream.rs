@@ -15,6 +15,7 @@ pub const ROOT: &str = "/api/v1/";
 const START_PATIENCE: Duration = Duration::from_secs(30);
 const BRIEF_PATIENCE: Duration = Duration::from_secs(5);
 
+#[derive(Clone)]
 pub struct Upstream {
     pub path: PathBuf,
     /// A socket that is not there is waited for until this time.
@@ -88,7 +89,7 @@ impl Upstream {
         let socket = loop {
             match UnixStream::connect(&self.path) {
                 Err(_) if Instant::now() < self.expected_by => {
-                    thread::sleep(Duration::from_millis(2));
+                    thread::sleep(Duration::from_millis(1));
                 }
                 result => break result.context("cannot reach cloud-hypervisor")?,
             }

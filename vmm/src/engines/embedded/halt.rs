@@ -19,6 +19,7 @@ pub struct Halt {
     requested: AtomicBool,
     /// This changes only under the lock of `reason`.
     is_holding: AtomicBool,
+    is_poked: AtomicBool,
     held: AtomicUsize,
     reason: Mutex<Option<Reason>>,
     changed: Condvar,
@@ -43,8 +44,18 @@ impl Halt {
     /// Returns whether there is a reason by then.
     pub fn wait_for(&self, time: Duration) -> bool {
         let mut reason = self.reason.lock();
-        self.changed.wait_while_for(&mut reason, |reason| reason.is_none(), time);
+        let goes_on = |reason: &mut Option<_>| {
+            reason.is_none() && !self.is_poked.swap(false, Ordering::Relaxed)
+        };
+        self.changed.wait_while_for(&mut reason, goes_on, time);
         reason.is_some()
+    }
+
+    /// Ends a [`Self::wait_for`] early.
+    pub fn poke(&self) {
+        let _reason = self.reason.lock();
+        self.is_poked.store(true, Ordering::Relaxed);
+        self.changed.notify_all();
     }
 
     /// Call it once the vCPUs have stopped, so that nothing of this boot ends the next.

@@ -51,12 +51,13 @@ pub fn cpu_model(kvm: &Kvm, vcpus: u8, ram: &GuestRam) -> anyhow::Result<CpuMode
 }
 
 impl Machine {
-    /// With a saved state, the guest is in RAM already, and goes on where it was.
-    pub fn build(engine: &Embedded, saved: Option<MachineState>) -> anyhow::Result<Self> {
+    /// A machine that is not `fresh` gets no kernel, and waits for [`Self::load`].
+    pub fn build(engine: &Embedded, fresh: bool) -> anyhow::Result<Self> {
         let model = cpu_model(&engine.kvm, engine.control.vcpus, &engine.ram)?;
         let fd = vm::create(&engine.kvm).context("KVM cannot create a machine")?;
         let halt = &engine.control.halt;
         let vm = Vm::new(fd.clone(), halt.clone());
+        // The log of writes relies on each region's slot having its index.
         let ram = engine.ram.iter().map(|region| vm.map(region.start_addr().0, region.get_mmap()));
         let ram = ram.collect::<Result<_, _>>().context("KVM cannot take the guest's RAM")?;
 
@@ -73,8 +74,8 @@ impl Machine {
             endpoints: behind_iommu.map(|device| device.address).collect(),
         };
         let images = engine.control.images.lock();
-        let entry = saved.is_none().then(|| images.load(&engine.ram)).transpose()?;
-        saved.is_none().then(|| acpi::write_tables(&engine.ram, &platform)).transpose()?;
+        let entry = fresh.then(|| images.load(&engine.ram)).transpose()?;
+        fresh.then(|| acpi::write_tables(&engine.ram, &platform)).transpose()?;
 
         let assigned =
             assigned.iter().map(|protected| (protected.address, protected.function.clone()));
@@ -103,7 +104,7 @@ impl Machine {
         let mut vcpus = Vec::new();
         for id in 0..engine.control.vcpus {
             let vcpu = fd.create_vcpu(id.into()).context("KVM cannot create a vCPU")?;
-            if saved.is_none() {
+            if fresh {
                 model.configure(&vcpu, id).context("KVM refuses a vCPU's first state")?;
             }
             vcpus.push(vcpu);
@@ -120,8 +121,11 @@ impl Machine {
             emulated: engine.emulated.iter().map(|(address, _)| *address).collect(),
             serial: engine.serial.clone(),
         };
-        saved.map(|state| stateful.load(state)).transpose().context("cannot restore the guest")?;
         Ok(Self { stateful, vm, halt: halt.clone(), parts })
+    }
+
+    pub fn load(&self, state: MachineState) -> anyhow::Result<()> {
+        self.stateful.load(state).context("cannot restore the guest")
     }
 
     pub fn start(self, pinning: &Pinning) -> anyhow::Result<(RunningMachine, Stateful)> {

@@ -15,6 +15,7 @@ use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap, MmapRegion};
 
 use super::layout;
 use crate::config::{MemorySpec, flag};
+use crate::host::huge_pages;
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -43,9 +44,16 @@ fn map_anonymous(size: usize) -> anyhow::Result<MmapRegion> {
     Ok(unsafe { MmapRegion::build_raw(start, size, access.bits() as i32, flags) }?)
 }
 
-pub fn allocate(config: &MemorySpec) -> anyhow::Result<GuestRam> {
+/// Only RAM that has a file can pass to a successor without a copy. So it gets one wherever that costs nothing.
+fn wants_file(config: &MemorySpec) -> bool {
+    let is_free = !config.mergeable && (!config.thp || huge_pages::shared_memory_is_as_fast());
+    config.shared || config.hugepages || is_free && !config.written.has("shared")
+}
+
+/// `inherited` is a predecessor's file, which has the guest's RAM already.
+pub fn allocate(config: &MemorySpec, inherited: Option<File>) -> anyhow::Result<GuestRam> {
     open_page_map().context("cannot open /proc/self/pagemap, which tells what RAM is resident")?;
-    map_regions(config).map_err(|error| {
+    map_regions(config, inherited).map_err(|error| {
         let fix = match config.hugepages {
             true => "make it whole huge pages, and reserve them in /sys/kernel/mm/hugepages",
             false => "give the guest less",
@@ -55,8 +63,9 @@ pub fn allocate(config: &MemorySpec) -> anyhow::Result<GuestRam> {
     })
 }
 
-fn map_regions(config: &MemorySpec) -> anyhow::Result<GuestRam> {
-    let file = (config.shared || config.hugepages).then(|| backing_file(config)).transpose()?;
+fn map_regions(config: &MemorySpec, inherited: Option<File>) -> anyhow::Result<GuestRam> {
+    let new_file = || wants_file(config).then(|| backing_file(config));
+    let file = inherited.map(|file| Ok(file.into())).or_else(new_file).transpose()?;
     // Huge pages are reserved now, or the guest would die when it touches one that is not there.
     let flags = libc::MAP_SHARED | if config.hugepages { 0 } else { libc::MAP_NORESERVE };
     let (mut regions, mut offset) = (Vec::new(), 0);
@@ -110,6 +119,7 @@ fn advise(mapping: &MmapRegion, config: &MemorySpec) -> io::Result<()> {
 fn ram_of_any_size_starts_at_a_huge_page() {
     use vm_memory::GuestMemoryBackend;
 
-    let ram = allocate(&MemorySpec { size: (3 << 30) + (5 << 20), ..Default::default() }).unwrap();
+    let private = crate::config::KeyValues::parse("size=3077M,shared=off").unwrap();
+    let ram = allocate(&private.try_into().unwrap(), None).unwrap();
     assert_eq!(Vec::from_iter(ram.iter().map(|it| it.as_ptr().addr() % HUGE_PAGE)), [0, 0]);
 }

@@ -1,8 +1,9 @@
 //! The embedded engine. RAM and devices last as long as the tenant; a [`Machine`] lasts one boot.
 
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -12,22 +13,21 @@ use ringfence_backend::guest_warn;
 use ringfence_backend::iommu::Iommu;
 use ringfence_backend::pci::PciFunction;
 use ringfence_backend::ram::GuestRam;
+use ringfence_backend::vfio::AssignedDevice;
 use ringfence_backend::virtio::VirtioPci;
 use serde::Deserialize;
-use serde_json::json;
 use vm_memory::{Bytes, GuestAddress};
 
 use crate::config::slots::{PciAddress, Slots};
 use crate::config::{Pinning, SerialMode, flag};
 use crate::confine::sandbox::{Role, restrict_calls};
 use crate::engines::Engine;
-use crate::engines::boot_files::Opener;
+use crate::engines::helper::Helper;
 use crate::engines::raw_disk::Image;
-use crate::host::disk::GoOn;
 use crate::tenant::console::{Attached, Outlet};
 use crate::tenant::devices::{self as protected, Bus, IOMMU_SLOT, ProtectedDevice};
 use crate::tenant::life::Life;
-use crate::tenant::snapshot::{Frozen, Saved};
+use crate::tenant::snapshot::{Freezer, Saved};
 use crate::tenant::{GuestControl, Tenant};
 
 mod acpi;
@@ -45,6 +45,7 @@ pub mod fuzz {
     pub use super::disk::fuzz::disk;
     pub use super::pci::fuzz::pci;
 }
+mod freezer;
 mod halt;
 mod hypervisor;
 mod layout;
@@ -61,7 +62,7 @@ use devices::{PowerButton, SerialPort};
 use halt::{Halt, Reason};
 use machine::Machine;
 pub use plan::Plan;
-use saving::{MachineState, Stateful};
+use saving::Stateful;
 
 /// How soon the vCPUs follow a pause or its end.
 const HOLD_PAUSE: Duration = Duration::from_millis(100);
@@ -78,8 +79,10 @@ struct Embedded {
     /// The IOMMU and the disks.
     emulated: Vec<(PciAddress, Arc<dyn PciFunction>)>,
     ram: GuestRam,
-    /// What the first boot starts from, if that is a snapshot.
-    saved: Option<MachineState>,
+    /// The guest to go on with, in place of a first boot.
+    saved: Option<Saved>,
+    /// Whether a predecessor still has the devices, and their address spaces.
+    awaits_devices: bool,
     control: Arc<Control>,
     _outlet: Attached,
 }
@@ -94,7 +97,10 @@ struct Control {
     disks: Vec<Arc<Image>>,
     has_disk_server: bool,
     images: Mutex<boot::Images>,
-    opener: Opener,
+    helper: Helper,
+    life: Arc<Life>,
+    /// The engine closes the devices when it ends, and this outlasts it.
+    assigned: Vec<Weak<AssignedDevice>>,
     cpu_features: cpu::Features,
     /// `None` between two boots.
     stateful: Mutex<Option<Stateful>>,
@@ -113,7 +119,7 @@ fn open_kvm() -> anyhow::Result<Kvm> {
 impl Embedded {
     fn new(
         plan: Plan,
-        opener: Opener,
+        helper: Helper,
         life: Arc<Life>,
         mut saved: Option<Saved>,
     ) -> anyhow::Result<Self> {
@@ -125,12 +131,16 @@ impl Embedded {
         let iommu_address = iommu_slot.map(|slot| PciAddress::new(slot, 0));
 
         let iommu = protected::new_iommu(&checked, Some(stock_driver), &life)?;
-        let assigned = protected::open(&iommu, devices, &mut slots, Bus::Own, spec.assignment())?;
+        let conveyed = saved.as_mut().and_then(|saved| saved.conveyed.take());
+        let awaits_devices = conveyed.as_ref().is_some_and(|it| !it.is_empty());
+        let assigned =
+            protected::open(&iommu, devices, &mut slots, Bus::Own, spec.assignment(), conveyed)?;
         let memory_bytes = config.memory.size;
         if !devices.is_empty() {
             iommu.check_fit(memory_bytes, layout::ram_end(memory_bytes))?;
         }
-        let ram = memory::allocate(&config.memory)?;
+        let ram =
+            memory::allocate(&config.memory, saved.as_mut().and_then(|it| Some(it.ram.pop()?.1)))?;
 
         let mut emulated: Vec<(_, Arc<dyn PciFunction>)> = Vec::new();
         if let Some(address) = iommu_address {
@@ -145,16 +155,12 @@ impl Embedded {
         }
         // What can be refused is refused before the console's file is made.
         let cpu_features = machine::cpu_model(&kvm, config.vcpus, &ram)?.features();
-        let load = |saved: &mut Saved| {
+        if let Some(saved) = &mut saved {
             cpu::Features::deserialize(&saved.manifest.layout)?.check_are_in(&cpu_features)?;
             saved.check_devices(&iommu).and_then(|()| saved.check_disks(&checked))?;
-            saved.load(|address, bytes| {
-                ram.write_slice(bytes, GuestAddress(address))
-                    .context("it has pages outside the guest's RAM")
-            })
-        };
-        let saved = saved.as_mut().map(load).transpose()?;
-        saved.is_none().then(|| images.load(&ram)).transpose()?;
+        } else {
+            images.load(&ram)?;
+        }
         let serial = (mode != SerialMode::Off).then(|| SerialPort::new(&life.console));
         let serial = serial.transpose().context("cannot start the serial port")?;
         let _outlet =
@@ -170,7 +176,9 @@ impl Embedded {
             disks,
             has_disk_server: checked.shape.has_server,
             images: images.into(),
-            opener,
+            helper,
+            life: life.clone(),
+            assigned: assigned.iter().map(|it| Arc::downgrade(&it.assigned)).collect(),
             cpu_features,
             stateful: None.into(),
         });
@@ -186,23 +194,50 @@ impl Embedded {
             emulated,
             ram,
             saved,
+            awaits_devices,
             control,
             _outlet,
         })
     }
 
+    /// All that can be done ahead of the guest's state is, because the guest stands still from then on.
+    fn take_in(&self, saved: &mut Saved, tenant: &Tenant) -> anyhow::Result<Machine> {
+        let machine = (!self.awaits_devices).then(|| Machine::build(self, false)).transpose()?;
+        let state = saved.load(|address, bytes| {
+            self.ram
+                .write_slice(bytes, GuestAddress(address))
+                .context("it has pages outside the guest's RAM")
+        })?;
+        let take_devices = || {
+            self.assigned
+                .iter()
+                .try_for_each(|device| device.assigned.claim())
+                .context("cannot take the devices over")?;
+            self.control.iommu.set_ram(self.ram.clone())?;
+            Machine::build(self, false)
+        };
+        let (machine, disks) = (machine.map_or_else(take_devices, Ok)?, &self.control.disks);
+        disks.iter().try_for_each(|disk| disk.lock())?;
+        machine.load(state).and_then(|()| saved.commit(tenant))?;
+        disks.iter().for_each(|disk| disk.gate.open());
+        Ok(machine)
+    }
+
     /// Returns when the halt has a reason.
-    fn boot_once(&mut self) -> anyhow::Result<()> {
+    fn boot_once(&mut self, tenant: &Arc<Tenant>) -> anyhow::Result<()> {
         if self.life.status().boots > 0 {
             self.control.take_new_images().unwrap_or_else(|error| {
                 guest_warn!("the guest boots its earlier kernel and initramfs: {error:#}");
             });
         }
-        let saved = self.saved.take();
-        let ((machine, stateful), halt) =
-            (Machine::build(self, saved)?.start(&self.pinning)?, &self.control.halt);
+        let mut saved = self.saved.take();
+        let machine = saved
+            .as_mut()
+            .map_or_else(|| Machine::build(self, true), |it| self.take_in(it, tenant))?;
+        let ((machine, stateful), halt) = (machine.start(&self.pinning)?, &self.control.halt);
         *self.control.stateful.lock() = Some(stateful);
         self.life.note_boot();
+        saved.into_iter().for_each(|saved| saved.note_started(tenant));
         while !halt.wait_for(HOLD_PAUSE) {
             match (self.life.holds_guest(), halt.is_holding()) {
                 (true, false) => machine.vcpus.hold(),
@@ -226,8 +261,9 @@ impl Engine for Embedded {
     }
 
     /// Mapping RAM can pin for minutes. So it has a thread of its own, for which a stop does not wait.
-    fn boot(&mut self) -> anyhow::Result<()> {
-        let (control, ram) = (self.control.clone(), self.ram.clone());
+    fn boot(&mut self, _: &Arc<Tenant>) -> anyhow::Result<()> {
+        let ram = if self.awaits_devices { GuestRam::default() } else { self.ram.clone() };
+        let control = self.control.clone();
         let map = move || {
             let mapped = control.iommu.set_ram(ram);
             let mapped = mapped.context("cannot map the guest's RAM for its devices");
@@ -239,7 +275,7 @@ impl Engine for Embedded {
     }
 
     /// Boots the guest once its RAM is mapped, and again after each reset. Returns the exit code.
-    fn run(mut self: Box<Self>, _: &Tenant) -> anyhow::Result<u8> {
+    fn run(mut self: Box<Self>, tenant: &Arc<Tenant>) -> anyhow::Result<u8> {
         let halt = self.control.halt.clone();
         while !halt.wait_for(HOLD_PAUSE) {}
         match halt.take() {
@@ -256,7 +292,7 @@ impl Engine for Embedded {
             if is_delayed {
                 halt.wait_for(HOLD_PAUSE);
             } else {
-                self.boot_once()?;
+                self.boot_once(tenant)?;
             }
             match halt.take() {
                 Some(Reason::Exit(code)) => return Ok(code),
@@ -273,7 +309,7 @@ impl Control {
     /// Opens the kernel and the initramfs again. A failure keeps the earlier ones.
     fn take_new_images(&self) -> anyhow::Result<()> {
         let mut images = self.images.lock();
-        let new = images.open_again(&self.opener)?;
+        let new = images.open_again(&self.helper)?;
         plan::rehearse_boot(&new, self.memory_bytes)?;
         *images = new;
         Ok(())
@@ -302,24 +338,20 @@ impl GuestControl for Control {
         (!self.has_disk_server).then(|| self.disks.iter().map(|disk| disk.bytes_written()).sum())
     }
 
-    fn check_can_freeze(&self) -> anyhow::Result<()> {
-        anyhow::ensure!(
-            !self.has_disk_server,
-            "a vhost-user server has one of its disks, whose state cannot be saved"
-        );
-        Ok(())
+    fn assigned(&self) -> Vec<Arc<AssignedDevice>> {
+        self.assigned.iter().filter_map(Weak::upgrade).collect()
     }
 
-    fn freeze(&self, go_on: GoOn) -> anyhow::Result<Frozen> {
-        let frozen = self.disks.iter().map(|disk| disk.freeze(go_on));
-        let (disks, gates): (_, Vec<_>) = frozen.collect::<anyhow::Result<_>>()?;
-        let state = self.stateful.lock().as_ref().context("its guest has ended")?.save()?;
-        Ok(Frozen {
-            layout: json!(self.cpu_features),
-            state: json!(state),
-            disks,
-            hold: Box::new(gates),
-        })
+    fn freezer(self: Arc<Self>) -> anyhow::Result<Box<dyn Freezer>> {
+        Ok(Box::new(freezer::Freezer::new(self)?))
+    }
+
+    fn start_successor(&self) -> anyhow::Result<(u32, UnixStream)> {
+        self.helper.start_successor()
+    }
+
+    fn resume(&self) {
+        self.halt.poke();
     }
 
     fn prepare_reboot(&self) -> anyhow::Result<()> {

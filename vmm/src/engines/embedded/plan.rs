@@ -10,7 +10,7 @@ use super::config::{Config, DiskSource};
 use super::{Embedded, layout, stock_driver};
 use crate::config::{Checked, SerialMode, TenantSpec, flag};
 use crate::confine::sandbox::Files;
-use crate::engines::boot_files::Opener;
+use crate::engines::helper::Helper;
 use crate::engines::{Engine, EnginePlan, Site};
 use crate::process::logging;
 use crate::tenant::console::Outlet;
@@ -85,14 +85,14 @@ impl EnginePlan for Plan {
     }
 
     fn build<'a>(self: Box<Self>, site: Site<'a>) -> anyhow::Result<Box<dyn Engine + 'a>> {
-        let opener = Opener::start(self.checked.spec.boot_files())?;
+        let helper = Helper::start(self.checked.spec.boot_files(), site.successor, None)?;
         if !self.checked.spec.no_sandbox {
             self.add_files(site.files).restrict()?;
         }
         logging::stop_waiting()?;
         // The sandbox cannot read the folder of `--own-user` to empty it. The next launch does that.
         std::mem::forget(site.folder);
-        Ok(Box::new(Embedded::new(*self, opener, site.life, site.saved)?))
+        Ok(Box::new(Embedded::new(*self, helper, site.life, site.saved)?))
     }
 }
 

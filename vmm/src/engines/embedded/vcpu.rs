@@ -70,7 +70,7 @@ impl Vcpus {
                 // The signal fails only for a thread that has just ended.
                 let _ = thread.kill(SIGRTMIN());
             }
-            thread::sleep(Duration::from_millis(1));
+            thread::sleep(Duration::from_micros(200));
         }
     }
 }

@@ -15,6 +15,7 @@ use super::gate::Gate;
 use crate::config::DiskSpec;
 use crate::host::disk::storage::{self, BlockSizes};
 use crate::host::disk::{DiskFile, DiskRequest};
+use crate::process::heirlooms;
 
 const ROOM_PAUSE: Duration = Duration::from_millis(200);
 /// The length of a virtio disk's serial number.
@@ -74,6 +75,7 @@ impl Image {
     pub fn open(config: &ImageConfig) -> anyhow::Result<Self> {
         let DiskFile { file, size, .. } = config.file.open(&[])?;
         let DiskRequest { path, readonly, .. } = &config.file;
+        heirlooms::keep(&heirlooms::name_of(path), &file)?;
         // Through the cache, these say that they are full only once they have dropped the write.
         let reports_late =
             fstatfs(&file)?.f_type == libc::NFS_SUPER_MAGIC || storage::is_thin(&file.metadata()?);
@@ -99,7 +101,7 @@ impl Image {
             takes_discards: config.takes_discards && !readonly,
             serial,
             path: path.clone(),
-            gate: Gate::default(),
+            gate: Gate::new(config.file.is_awaited),
             waiting,
             written,
             has_lost_writes,

@@ -8,8 +8,9 @@ use std::sync::atomic::AtomicBool;
 use ringfence_backend::guest_warn;
 use ringfence_backend::ram::GuestRam;
 use ringfence_backend::virtio::F_VERSION_1;
+use ringfence_backend::written;
 use virtio_bindings::virtio_blk::*;
-use virtio_queue::DescriptorChain;
+use virtio_queue::{DescriptorChain, Queue, QueueT};
 
 use super::{Chunk, Image, SERIAL_SIZE};
 use crate::host::disk::{SECTOR, storage};
@@ -171,11 +172,29 @@ impl Image {
         chunk: &mut Chunk,
         session: Session,
     ) -> u32 {
-        self.try_answer(chain, chunk, session).unwrap_or_else(|error| {
+        let bytes = self.try_answer(chain.clone(), chunk, session).unwrap_or_else(|error| {
             guest_warn!("dropped a disk request of the guest: {error}");
             0
-        })
+        });
+        if written::is_logged() {
+            // A hostile guest can have changed the chain by now, and harms only itself.
+            chain.writable().for_each(|part| written::note(part.addr().0, part.len().into()));
+        }
+        bytes
     }
+}
+
+/// Gives an answered request back to the guest.
+pub fn give_back(
+    queue: &mut Queue,
+    ram: &GuestRam,
+    head: u16,
+    bytes: u32,
+) -> Result<(), virtio_queue::Error> {
+    let result = queue.add_used(ram, head, bytes);
+    // The ring has two words ahead of its entries, and one after them.
+    written::note(queue.used_ring(), 6 + 8 * u64::from(queue.size()));
+    result
 }
 
 #[test]

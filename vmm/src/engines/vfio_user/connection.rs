@@ -3,15 +3,13 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{FromRawFd, IntoRawFd};
 use std::sync::Arc;
 
 use ringfence_backend::guest_warn;
 use ringfence_backend::pci::registers::CONFIG_SIZE;
-use ringfence_backend::pci::{Irq, PciFunction};
+use ringfence_backend::pci::{Irq, PciFunction, into_eventfd};
 use vfio_bindings::bindings::vfio::*;
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, ServerBackend};
-use vmm_sys_util::eventfd::EventFd;
 
 use super::Shared;
 use super::decoding::Decoding;
@@ -28,15 +26,31 @@ pub struct Connection<'a> {
     /// The IOMMU has none.
     decoding: Option<Decoding>,
     interrupts: Interrupts,
-    leases: Vec<Lease<'a>>,
+    leases: Vec<Lease>,
     used: bool,
+    /// Set when the VMM first speaks.
+    generation: Option<u32>,
 }
 
 impl<'a> Connection<'a> {
     pub fn new(function: &'a Arc<dyn PciFunction>, shared: &'a Shared, is_iommu: bool) -> Self {
         let decoding = (!is_iommu).then(|| Decoding::start(&**function));
         let interrupts = Interrupts::new(function.clone());
-        Self { function, shared, decoding, interrupts, leases: Vec::new(), used: false }
+        Self {
+            function,
+            shared,
+            decoding,
+            interrupts,
+            leases: Vec::new(),
+            used: false,
+            generation: None,
+        }
+    }
+
+    /// Whether another VM has taken the place of this connection's.
+    fn is_disowned(&mut self) -> bool {
+        let current = self.shared.generations.current();
+        *self.generation.get_or_insert(current) != current
     }
 
     fn is_asleep(&self) -> bool {
@@ -47,12 +61,6 @@ impl<'a> Connection<'a> {
         self.interrupts = Interrupts::new(self.function.clone());
         self.function.reset();
     }
-}
-
-#[allow(unsafe_code)]
-fn into_eventfd(file: File) -> EventFd {
-    // SAFETY: the descriptor is open, and its only owner gives it up.
-    unsafe { EventFd::from_raw_fd(file.into_raw_fd()) }
 }
 
 fn config_offset(region: u32, offset: u64, length: usize) -> Option<u16> {
@@ -74,6 +82,9 @@ impl ServerBackend for Connection<'_> {
     }
 
     fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
+        if self.is_disowned() {
+            return Ok(());
+        }
         self.used = true;
         match (config_offset(region, offset, data.len()), region) {
             (Some(offset), _) => match &mut self.decoding {
@@ -100,6 +111,9 @@ impl ServerBackend for Connection<'_> {
         size: u64,
         file: Option<File>,
     ) -> io::Result<()> {
+        if self.is_disowned() {
+            return Ok(());
+        }
         // Anything else is a ROM, or a device's BAR.
         let is_ram = |file: &File| {
             flags.contains(DmaMapFlags::READ_WRITE)
@@ -121,6 +135,9 @@ impl ServerBackend for Connection<'_> {
     }
 
     fn reset(&mut self) -> io::Result<()> {
+        if self.is_disowned() || self.shared.generations.is_changing() {
+            return Ok(());
+        }
         self.reset_function();
         self.decoding.iter_mut().for_each(|it| *it = Decoding::start(&**self.function));
         Ok(())
@@ -134,7 +151,9 @@ impl ServerBackend for Connection<'_> {
         count: u32,
         files: Vec<File>,
     ) -> io::Result<()> {
-        let Some(&irq) = IRQS.get(index as usize) else { return Ok(()) };
+        let Some(&irq) = IRQS.get(index as usize).filter(|_| !self.is_disowned()) else {
+            return Ok(());
+        };
         let events: Vec<_> = files.into_iter().map(into_eventfd).collect();
         let result = match flags & VFIO_IRQ_SET_ACTION_TYPE_MASK {
             VFIO_IRQ_SET_ACTION_TRIGGER if count == 0 => {
@@ -143,6 +162,7 @@ impl ServerBackend for Connection<'_> {
             }
             VFIO_IRQ_SET_ACTION_TRIGGER if flags & VFIO_IRQ_SET_DATA_EVENTFD != 0 => {
                 self.used = true;
+                self.shared.generations.note_triggers(&events);
                 self.interrupts.connect(irq, start, count, events)
             }
             // INTx masks itself when it fires, which is all that a VMM needs of this.
@@ -161,7 +181,7 @@ impl ServerBackend for Connection<'_> {
 
 impl Drop for Connection<'_> {
     fn drop(&mut self) {
-        if self.used {
+        if self.used && !self.is_disowned() {
             self.reset_function();
         }
         self.shared.placement.doubt();

@@ -1,10 +1,13 @@
 //! The IOMMU and the assigned devices, offered to another VMM over vfio-user.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::ensure;
+use parking_lot::Mutex;
 use ringfence_backend::iommu::{Iommu, wire};
+use ringfence_backend::vfio::{AssignedDevice, Conveyed};
 use ringfence_backend::virtio::VirtioPci;
 use ringfence_policies::FitError;
 
@@ -16,17 +19,19 @@ use crate::tenant::life::Life;
 
 mod connection;
 mod decoding;
+mod handover;
 mod interrupts;
 mod kicker;
 mod listener;
 mod placement;
 mod ram;
 
-use kicker::Kicker;
+use handover::Generations;
+pub use handover::Handover;
 use listener::{Listener, function_server};
 pub use placement::{AsOffered, Placement};
 use ram::SharedRam;
-pub use ram::advise_all;
+pub use ram::map_again;
 
 pub const IOMMU_ID: &str = "_ringfence";
 pub const KICKER_ID: &str = "_ringfence_kicker";
@@ -84,12 +89,21 @@ impl Offer {
 
 pub struct Shared {
     pub iommu: Arc<Iommu>,
-    pub ram: SharedRam,
+    pub ram: Arc<SharedRam>,
     pub vcpus: u16,
+    /// The bitmap in which the VMM expects the kicker's writes while it migrates.
+    pub kickers_log: Mutex<Option<File>>,
+    /// Each device's listener closes it.
+    assigned: Mutex<Vec<Weak<AssignedDevice>>>,
+    generations: Generations,
     placement: Box<dyn Placement>,
 }
 
 impl Shared {
+    pub fn assigned(&self) -> Vec<Arc<AssignedDevice>> {
+        self.assigned.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
     /// Call it when the VMM has put a device on its bus.
     pub fn find_devices(&self) {
         self.placement.settle(&self.iommu);
@@ -101,6 +115,8 @@ pub struct Offers {
     pub shared: Arc<Shared>,
     /// Whether the IOMMU is offered even without a use, because a restored guest has it.
     pub keeps_iommu: bool,
+    /// The first devices to be added, if another process on this host still has them open.
+    pub conveyed: Option<Vec<Conveyed>>,
     assignment: Assignment,
     folder: PathBuf,
     offered: Vec<(Offer, Listener)>,
@@ -118,11 +134,14 @@ impl Offers {
         life: &Arc<Life>,
     ) -> anyhow::Result<Self> {
         let (iommu, vcpus) = (devices::new_iommu(checked, None, life)?, checked.shape.sizing.vcpus);
+        let (ram, (kickers_log, assigned, generations)) =
+            (SharedRam::new(iommu.clone()), Default::default());
         let shared =
-            Arc::new(Shared { ram: SharedRam::new(iommu.clone()), iommu, vcpus, placement });
+            Arc::new(Shared { ram, iommu, vcpus, kickers_log, assigned, generations, placement });
         Ok(Self {
             shared,
             keeps_iommu: false,
+            conveyed: None,
             assignment: checked.spec.assignment(),
             folder: folder.into(),
             offered: Vec::new(),
@@ -195,7 +214,12 @@ impl Offers {
         let adds_kicker =
             needs_iommu && self.shared.placement.takes_kicker() && slots.try_take(KICKER_SLOT);
         let bus = Bus::Foreign { has_kicker: adds_kicker || self.find(KICKER_ID).is_some() };
-        let devices = devices::open(&iommu, specs, &mut slots, bus, self.assignment)?;
+        let devices =
+            devices::open(&iommu, specs, &mut slots, bus, self.assignment, self.conveyed.take())?;
+        let mut assigned = self.shared.assigned.lock();
+        assigned.retain(|it| it.strong_count() > 0);
+        assigned.extend(devices.iter().map(|it| Arc::downgrade(&it.assigned)));
+        drop(assigned);
         if !devices.is_empty() {
             self.check_fit(*memory_bytes)?;
         }
@@ -235,10 +259,11 @@ impl Offers {
             added.push(serve(offer, Arc::new(VirtioPci::new(self.shared.iommu.clone())), None)?);
         }
         if adds_kicker {
-            let kicker = Kicker::new(self.shared.iommu.clone());
-            let queue_sizes = Some(vec![kicker::QUEUE_SIZE; kicker.queues.into()]);
+            let queue_sizes = Some(vec![kicker::QUEUE_SIZE; kicker::queues(&self.shared).into()]);
             let offer = Offer { queue_sizes, ..self.offer(KICKER_ID.into(), KICKER_SLOT, None)? };
-            let listener = Listener::start(&offer.socket, |socket| kicker.server(socket))?;
+            let listener = Listener::start(&offer.socket, |socket| {
+                kicker::server(socket, self.shared.clone())
+            })?;
             added.push((offer, listener));
         }
         for device in devices {

@@ -2,6 +2,7 @@
 //! a region stays while any of them holds it.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
@@ -12,8 +13,9 @@ use ringfence_backend::iommu::Iommu;
 use ringfence_backend::ram::GuestRam;
 use ringfence_policies::PAGE_SIZE;
 use rustix::mm::{Advice, madvise};
+use vm_memory::bitmap::Bitmap;
 use vm_memory::{
-    FileOffset, GuestAddress, GuestAddressSpace, GuestMemoryAtomic, GuestMemoryBackend,
+    FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
     GuestRegionMmap, MmapRegion,
 };
 
@@ -45,24 +47,29 @@ pub struct SharedRam {
     regions: Mutex<Vec<Region>>,
 }
 
-pub struct Lease<'a> {
-    ram: &'a SharedRam,
+pub struct Lease {
+    ram: Arc<SharedRam>,
     identity: Identity,
 }
 
 /// Call it for each mapping of a guest's RAM, which no core dump may have. A page that we are the
 /// first to touch should also be as large as the VMM would have made it.
 #[allow(unsafe_code)]
-fn advise(mapping: &MmapRegion) {
+fn advise<B: Bitmap>(mapping: &MmapRegion<B>) {
     for hint in [Advice::LinuxHugepage, Advice::LinuxDontDump] {
         // SAFETY: the range is one mapping of ours, and the advice does not change its contents.
         let _ = unsafe { madvise(mapping.as_ptr().cast(), mapping.size(), hint) };
     }
 }
 
-/// The same for the mappings that a vhost-user server has made.
-pub fn advise_all(ram: &GuestMemoryAtomic<GuestRam>) {
-    ram.memory().iter().for_each(|region| advise(region));
+/// Maps the RAM that a vhost-user server was given once more, without that server's log of writes.
+pub fn map_again<B: Bitmap>(ram: &GuestMemoryMmap<B>) -> anyhow::Result<GuestRam> {
+    let again = |region: &GuestRegionMmap<B>| {
+        advise(region);
+        let place = region.file_offset().context("it has no file")?;
+        map(place.file().try_clone()?, place.start(), region.start_addr().0, region.len())
+    };
+    Ok(GuestRam::from_regions(ram.iter().map(again).collect::<Result<_, _>>()?)?)
 }
 
 fn map(file: File, offset: u64, address: u64, size: u64) -> anyhow::Result<GuestRegionMmap> {
@@ -76,8 +83,24 @@ fn map(file: File, offset: u64, address: u64, size: u64) -> anyhow::Result<Guest
 }
 
 impl SharedRam {
-    pub fn new(iommu: Arc<Iommu>) -> Self {
-        Self { iommu, regions: Mutex::default() }
+    pub fn new(iommu: Arc<Iommu>) -> Arc<Self> {
+        Arc::new(Self { iommu, regions: Mutex::default() })
+    }
+
+    pub fn lease_all(self: &Arc<Self>) -> Vec<Lease> {
+        let lease = |region: &mut Region| {
+            region.holders += 1;
+            Lease { ram: self.clone(), identity: region.identity }
+        };
+        self.regions.lock().iter_mut().map(lease).collect()
+    }
+
+    /// Each region's file, with the guest's address of the region.
+    pub fn files(&self) -> io::Result<Vec<(u64, File)>> {
+        let file = |Region { identity, mapping, .. }: &Region| {
+            Some(mapping.file_offset()?.file().try_clone().map(|file| (identity.address, file)))
+        };
+        self.regions.lock().iter().filter_map(file).collect()
     }
 
     /// Not from the regions, whose lock is held while new RAM is pinned.
@@ -86,12 +109,12 @@ impl SharedRam {
     }
 
     pub fn lease(
-        &self,
+        self: &Arc<Self>,
         file: File,
         offset: u64,
         address: u64,
         size: u64,
-    ) -> anyhow::Result<Lease<'_>> {
+    ) -> anyhow::Result<Lease> {
         let metadata = file.metadata()?;
         ensure!((offset | address | size).is_multiple_of(PAGE_SIZE), "it is not whole pages");
         let in_file = offset.checked_add(size).is_some_and(|end| end <= metadata.len());
@@ -101,7 +124,7 @@ impl SharedRam {
         let mut regions = self.regions.lock();
         if let Some(region) = regions.iter_mut().find(|region| region.identity == identity) {
             region.holders += 1;
-            return Ok(Lease { ram: self, identity });
+            return Ok(Lease { ram: self.clone(), identity });
         }
         ensure!(regions.len() < MAX_REGIONS, "the guest has over {MAX_REGIONS} regions");
         let mapping = Arc::new(map(file, offset, address, size)?);
@@ -110,7 +133,7 @@ impl SharedRam {
         regions.push(Region { identity, mapping, holders: 1 });
         regions.sort_by_key(|region| region.identity.address);
         self.publish(&regions);
-        Ok(Lease { ram: self, identity })
+        Ok(Lease { ram: self.clone(), identity })
     }
 
     fn keep(&self, regions: &mut Vec<Region>, wanted: impl Fn(&Region) -> bool) {
@@ -130,13 +153,13 @@ impl SharedRam {
     }
 }
 
-impl Lease<'_> {
+impl Lease {
     pub fn overlaps(&self, address: u64, size: u64) -> bool {
         self.identity.overlaps(address, size)
     }
 }
 
-impl Drop for Lease<'_> {
+impl Drop for Lease {
     fn drop(&mut self) {
         let mut regions = self.ram.regions.lock();
         if let Some(region) = regions.iter_mut().find(|region| region.identity == self.identity) {

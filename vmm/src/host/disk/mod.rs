@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 
-use crate::process::file_lock;
+use crate::process::{file_lock, heirlooms};
 
 mod format;
 mod stamp;
 pub mod storage;
 
-pub use stamp::{GoOn, Stamp};
+pub use stamp::{Depth, GoOn, Stamp, forget_cache};
 
 pub use format::Format;
 
@@ -29,6 +29,8 @@ pub struct DiskRequest {
     pub readonly: bool,
     /// The operator vouches that it is raw, whatever its first bytes are.
     pub declared_raw: bool,
+    /// The guest still runs elsewhere, and has the lock there. So the disk is opened without one.
+    pub is_awaited: bool,
 }
 
 /// The file is locked while this lasts. A block device that is written cannot be mounted either.
@@ -82,7 +84,9 @@ impl DiskRequest {
         let is_device = metadata.file_type().is_block_device();
         // With this flag, a device is busy while the host has it or a part of it mounted.
         let exclusive = if is_device { libc::O_EXCL } else { 0 };
-        if !self.readonly {
+        if !self.readonly && self.is_awaited {
+            return open(exclusive);
+        } else if !self.readonly {
             return open(exclusive).and_then(|file| file_lock::for_writing(&file).map(|()| file));
         }
         if is_device && !is_read_only(&storage::in_sysfs(metadata)) {
@@ -131,15 +135,23 @@ impl DiskRequest {
 
     /// `formats` are those that the engine reads, apart from raw.
     pub fn open(&self, formats: &[Format]) -> anyhow::Result<DiskFile> {
-        self.inspect(self.claim()?, formats)
+        let Some(file) = heirlooms::take(&heirlooms::name_of(&self.path)) else {
+            return self.inspect(self.claim()?, formats);
+        };
+        // The inherited file may take only aligned reads.
+        Ok(DiskFile { file, ..self.look_at(formats)? })
     }
 
     /// Refuses what [`Self::open`] would, whoever has the disk at the moment. It claims nothing.
     pub fn check(&self, formats: &[Format]) -> anyhow::Result<Format> {
+        Ok(self.look_at(formats)?.format)
+    }
+
+    fn look_at(&self, formats: &[Format]) -> anyhow::Result<DiskFile> {
         self.metadata()?;
         let file = File::open(&self.path)
             .with_context(|| format!("cannot open {}", self.path.display()))?;
-        Ok(self.inspect(file, formats)?.format)
+        self.inspect(file, formats)
     }
 
     fn inspect(&self, file: File, formats: &[Format]) -> anyhow::Result<DiskFile> {

@@ -7,7 +7,9 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -24,7 +26,10 @@ use super::handover;
 use super::virtual_functions::{PhysicalFunction, VfSettings};
 use crate::process::TenantName;
 
+mod address;
 mod picking;
+
+pub use address::{AddressToCome, withdraw_address};
 
 /// A tenant that has just ended takes a moment to give its devices back.
 pub const BUSY_PATIENCE: Duration = Duration::from_secs(2);
@@ -66,15 +71,30 @@ struct Terms {
     tenant: String,
     earlier_driver: Option<String>,
     earlier_settings: Option<VfSettings>,
+    /// What a VF is to have once its guest has come from elsewhere.
+    awaited_settings: Option<VfSettings>,
 }
 
 /// Keep this until the tenant has opened the device.
-pub struct Lease(File);
+pub struct Lease {
+    file: File,
+    pub address_to_come: Option<AddressToCome>,
+}
+
+/// Who takes a device.
+#[derive(Clone, Copy)]
+pub struct Taker<'a> {
+    pub tenant: &'a TenantName,
+    /// The device's place among those of a launch.
+    pub place: Option<usize>,
+    /// The name of the tenant whose guest is to move to this one.
+    pub awaits: Option<&'a str>,
+}
 
 impl Drop for Lease {
     fn drop(&mut self) {
         // A forked helper may have the file too, so closing it is not enough.
-        let _ = flock(&self.0, FlockOperation::Unlock);
+        let _ = flock(&self.file, FlockOperation::Unlock);
     }
 }
 
@@ -137,26 +157,39 @@ impl<'a> Turn<'a> {
         &self,
         device: &Device,
         earlier_settings: Option<VfSettings>,
+        awaited_settings: Option<VfSettings>,
     ) -> anyhow::Result<Lease> {
         let (tenant, earlier_driver) = (self.tenant.to_string(), device.driver.clone());
         // The lease gets its name only when it is whole and locked.
-        let (lease, draft) = (Lease(create_locked("draft")?), Path::new(RECORDS).join("draft"));
+        let mut lease = Lease { file: create_locked("draft")?, address_to_come: None };
+        let draft = Path::new(RECORDS).join("draft");
         fs::write(
             &draft,
-            serde_json::to_vec(&Terms { tenant, earlier_driver, earlier_settings })?,
+            serde_json::to_vec(&Terms {
+                tenant,
+                earlier_driver,
+                earlier_settings,
+                awaited_settings,
+            })?,
         )?;
         fs::rename(draft, path_of(&device.address))?;
-        start_keeper(&device.address).context("cannot start the process that gives it back")?;
+        let line =
+            start_keeper(&device.address).context("cannot start the process that gives it back")?;
+        lease.address_to_come = awaited_settings.map(|_| AddressToCome(line));
         handover::bind(device).map(|()| lease)
     }
 }
 
+/// Does nothing to a device that is no VF.
+fn apply(device: &Device, settings: Option<&VfSettings>) -> anyhow::Result<()> {
+    let (Some(settings), Some(pf), Some(number)) = (settings, &device.pf, device.vf) else {
+        return Ok(());
+    };
+    PhysicalFunction::new(Device::find(pf)?)?.apply(number, settings)
+}
+
 fn give_back(device: &Device, terms: &Terms) -> anyhow::Result<()> {
-    if let (Some(settings), Some(pf), Some(number)) =
-        (&terms.earlier_settings, &device.pf, device.vf)
-    {
-        PhysicalFunction::new(Device::find(pf)?)?.apply(number, settings)?;
-    }
+    apply(device, terms.earlier_settings.as_ref())?;
     handover::move_to(device, terms.earlier_driver.as_deref())
 }
 
@@ -179,16 +212,20 @@ fn end_if_over(address: &str) -> anyhow::Result<()> {
     Ok(fs::remove_file(path_of(address))?)
 }
 
-fn start_keeper(address: &str) -> anyhow::Result<()> {
-    let mut command = Command::new("/proc/self/exe");
+/// Returns a line to it.
+fn start_keeper(address: &str) -> anyhow::Result<UnixStream> {
+    let (mut command, (ours, theirs)) = (Command::new("/proc/self/exe"), UnixStream::pair()?);
     command
         .arg0("ringfence")
         .args(["device", "tidy", "--after", address])
         .env_remove("NOTIFY_SOCKET");
-    let status =
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
+    let status = command
+        .stdin(OwnedFd::from(theirs))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .status()?;
     ensure!(status.success(), "it has ended with {status}");
-    Ok(())
+    Ok(ours)
 }
 
 /// The keeper's work: it goes into the background, and ends when this device's lease has.
@@ -196,10 +233,11 @@ pub fn keep(address: &str) -> anyhow::Result<()> {
     let lease = File::open(path_of(address))?;
     // It was started as /proc/self/exe, so `ps` would call it exe.
     rustix::thread::set_name(c"ringfence-lease")?;
+    let mut line = Some(io::stdin().as_fd().try_clone_to_owned()?.into());
     nix::unistd::daemon(false, false)?;
     let mut pause = GLANCE;
     while lease.metadata()?.nlink() > 0 {
-        thread::sleep(pause);
+        address::serve_for(pause, &mut line, address);
         // A driver may refuse a setting for as long as its link is down.
         pause = end_if_over(address).map_or((2 * pause).min(GIVING_BACK_PATIENCE), |()| GLANCE);
     }
@@ -227,8 +265,7 @@ pub fn tidy() -> anyhow::Result<()> {
 }
 
 fn try_to_take(
-    tenant: &TenantName,
-    place: Option<usize>,
+    taker: Taker,
     path: &mut PathBuf,
     taking: &mut Taking,
 ) -> anyhow::Result<Option<Lease>> {
@@ -239,14 +276,14 @@ fn try_to_take(
             bail!("pf= and managed=on change the host's devices; run this as root")
         }
         Taking::Managed => {
-            let (turn, device) = (Turn::take(tenant)?, find(path)?);
+            let (turn, device) = (Turn::take(taker.tenant)?, find(path)?);
             check_is_not_leased(&device)?;
             taking.check(path)?;
-            (!device.is_on_vfio()).then(|| turn.begin(&device, None)).transpose()
+            (!device.is_on_vfio()).then(|| turn.begin(&device, None, None)).transpose()
         }
         Taking::VirtualFunction { pf, settings } => {
             let (vf, lease) =
-                picking::take_function(&Turn::take(tenant)?, place, find(pf)?, settings)?;
+                picking::take_function(&Turn::take(taker.tenant)?, taker, find(pf)?, settings)?;
             *path = vf.path();
             Ok(Some(lease))
         }
@@ -254,17 +291,15 @@ fn try_to_take(
 }
 
 /// Makes a device ready to be opened. For a VF, it notes in `path` and `taking` what it has picked.
-/// `place` is the device's place among those of a launch.
 pub fn take(
-    tenant: &TenantName,
-    place: Option<usize>,
+    taker: Taker,
     path: &mut PathBuf,
     taking: &mut Taking,
 ) -> anyhow::Result<Option<Lease>> {
     tidy().unwrap_or_else(|error| log::warn!("{error:#}"));
     let start = Instant::now();
     loop {
-        match try_to_take(tenant, place, path, taking) {
+        match try_to_take(taker, path, taking) {
             Err(error) if start.elapsed() < patience_for(&error) => thread::sleep(GLANCE),
             result => return result,
         }

@@ -2,7 +2,8 @@
 
 use anyhow::{anyhow, ensure};
 
-use super::{Lease, Turn, check_is_not_leased, patience_for};
+use super::address::is_leased_to;
+use super::{Lease, Taker, Turn, check_is_not_leased, patience_for};
 use crate::host::device::Device;
 use crate::host::handover;
 use crate::host::mac::Mac;
@@ -21,7 +22,7 @@ fn check_is_free(vf: &Device) -> anyhow::Result<()> {
 
 pub fn take_function(
     turn: &Turn,
-    place: Option<usize>,
+    Taker { place, awaits, .. }: Taker,
     pf: Device,
     wanted: &mut VfSettings,
 ) -> anyhow::Result<(Device, Lease)> {
@@ -36,18 +37,29 @@ pub fn take_function(
         Some(wanted.mac).filter(Mac::is_set).or_else(|| derived.find(is_fit)).unwrap_or_default();
 
     // Two VFs with one address would take each other's packets. So if one has it, only that one will do.
-    let twin = settings.iter().find(|(_, it)| (it.mac, it.vlan) == (mac, wanted.vlan));
+    let functions = pf.functions();
+    let is_leaving = |number: u32| {
+        functions
+            .get(number as usize)
+            .zip(awaits)
+            .is_some_and(|(vf, name)| is_leased_to(&vf.address, name))
+    };
+    let twin = settings
+        .iter()
+        .find(|(number, it)| (it.mac, it.vlan) == (mac, wanted.vlan) && !is_leaving(**number));
     let candidates =
-        (0..).zip(pf.functions()).filter(|(number, _)| twin.is_none_or(|it| it.0 == number));
+        (0..).zip(functions).filter(|(number, _)| twin.is_none_or(|it| it.0 == number));
     let mut obstacles = Vec::new();
     for (number, device) in candidates {
         if let Err(obstacle) = check_is_free(&device) {
             obstacles.push(obstacle);
             continue;
         }
-        let lease = turn.begin(&device, settings.get(&number).copied())?;
         wanted.mac = mac;
-        return pf.apply(number, wanted).map(|()| (device, lease));
+        let earlier = settings.get(&number).copied();
+        let lease = turn.begin(&device, earlier, awaits.map(|_| *wanted))?;
+        let for_now = awaits.map_or(mac, |_| earlier.unwrap_or_default().mac);
+        return pf.apply(number, &VfSettings { mac: for_now, ..*wanted }).map(|()| (device, lease));
     }
     let count = obstacles.len();
     let likeliest_to_end = obstacles.into_iter().max_by_key(patience_for);

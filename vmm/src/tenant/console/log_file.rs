@@ -12,7 +12,7 @@ use rustix::process::{getegid, geteuid};
 
 use crate::confine::sandbox::folder_of;
 use crate::host::disk::{Format, SECTOR, is_same_file};
-use crate::process::file_lock;
+use crate::process::{file_lock, heirlooms};
 
 const MAX_SIZE: u64 = 64 << 20;
 /// What stays of a full log.
@@ -71,8 +71,9 @@ impl ConsoleLog {
         let existing = path.metadata().ok();
         // A pipe or a terminal is only written to.
         let (is_new, is_regular) = (existing.is_none(), existing.is_none_or(|it| it.is_file()));
-        let file =
-            File::options().read(is_regular).append(true).create(is_new).mode(0o600).open(path)?;
+        let open =
+            || File::options().read(is_regular).append(true).create(is_new).mode(0o600).open(path);
+        let file = heirlooms::take_or_open(&heirlooms::name_of(path), open)?;
         if !is_regular {
             return Ok(Self { file, is_new, private_mode: None });
         }

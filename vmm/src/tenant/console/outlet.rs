@@ -125,7 +125,7 @@ impl Outlet {
             anyhow::Ok(match mode {
                 SerialMode::Off | SerialMode::Null => Self::Nowhere,
                 SerialMode::Tty => Self::Tty,
-                SerialMode::Pty => Self::Pty(Pty::open().context("cannot make a terminal")?),
+                SerialMode::Pty => Self::Pty(Pty::of_serial_port().context("cannot make a terminal")?),
                 SerialMode::File(path) => Self::Log(ConsoleLog::open(path, own_files)?),
                 SerialMode::Socket(path) => Self::Socket(Socket::bind(path.clone()).with_context(|| {
                     format!("cannot listen on {} (give a free name, in a folder that the tenant can write)", path.display())

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
@@ -13,6 +14,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
 
 use super::Console;
+use crate::process::heirlooms;
 
 const BACKGROUND_PAUSE: Duration = Duration::from_millis(200);
 
@@ -55,7 +57,7 @@ impl Input {
         let settings = input.0.clone();
         thread::Builder::new().name("terminal".into()).spawn(move || {
             loop {
-                if may_use_input() {
+                if may_use_input() && heirlooms::are_ours() {
                     make_raw(&mut settings.lock());
                     // A read fails once the job has been put in the background.
                     if console.type_all(io::stdin()).is_ok() {
@@ -87,11 +89,21 @@ pub struct Pty {
 }
 
 impl Pty {
+    const FLAGS: OpenptFlags =
+        OpenptFlags::RDWR.union(OpenptFlags::NOCTTY).union(OpenptFlags::CLOEXEC);
+
     pub fn open() -> io::Result<Self> {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let ours = openpt(flags)?;
+        Self::of(openpt(Self::FLAGS)?)
+    }
+
+    /// The operator's terminal for `--serial pty`, which keeps its name over an upgrade.
+    pub fn of_serial_port() -> io::Result<Self> {
+        Self::of(heirlooms::take_or_open("pty", || io::Result::Ok(openpt(Self::FLAGS)?))?)
+    }
+
+    fn of(ours: OwnedFd) -> io::Result<Self> {
         unlockpt(&ours)?;
-        let theirs = ioctl_tiocgptpeer(&ours, flags)?;
+        let theirs = ioctl_tiocgptpeer(&ours, Self::FLAGS)?;
         let mut settings = tcgetattr(&theirs)?;
         settings.make_raw();
         tcsetattr(&theirs, OptionalActions::Now, &settings)?;

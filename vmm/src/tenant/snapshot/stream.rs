@@ -1,20 +1,24 @@
 //! A saved guest as a stream of bytes. docs/snapshots.md has the format. A reader trusts nothing in it.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::ops::Range;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use ringfence_backend::backing;
-use ringfence_backend::ram::GuestRam;
+use ringfence_backend::ram::{self, GuestRam};
 use ringfence_policies::PAGE_SIZE;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use vm_memory::{Bytes, GuestAddress};
 use xxhash_rust::xxh3::Xxh3;
 
-const MAGIC: [u8; 12] = *b"ringfence vm";
+use crate::host::disk::GoOn;
+
+pub const MAGIC: [u8; 12] = *b"ringfence vm";
 const VERSION: u32 = 1;
 const PAGE: usize = PAGE_SIZE as usize;
-const MOST_PAGE_BYTES: usize = 1 << 20;
+/// So much stays in the CPU's cache between being read, hashed and written.
+const MOST_PAGE_BYTES: usize = 256 << 10;
 /// No frame is longer. The state of 255 vCPUs takes about a sixth of it.
 const MOST_FRAME_BYTES: u32 = 64 << 20;
 
@@ -31,61 +35,114 @@ pub enum Kind {
     Refusal = 5,
     /// After the end, a tenant says how the guest has fared.
     Report = 6,
+    /// In a move, these are the pages that are sent because a device or ringfence may have written them.
+    UnloggedPages = 7,
+    /// In a move, either side says how far it has got.
+    Step = 8,
 }
 
-const KINDS: [Kind; 6] =
-    [Kind::Manifest, Kind::Pages, Kind::State, Kind::End, Kind::Refusal, Kind::Report];
+const KINDS: [Kind; 8] = {
+    use Kind::*;
+    [Manifest, Pages, State, End, Refusal, Report, UnloggedPages, Step]
+};
+
+/// The other side's own word on why it sends no more.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(pub String);
+
+/// What follows a manifest.
+pub enum Piece<'a> {
+    Pages(u64, &'a [u8]),
+    Step(&'a [u8]),
+}
+
+pub fn is_zeros(page: &[u8]) -> bool {
+    page == [0; PAGE]
+}
 
 pub struct Writer<W> {
     out: W,
     /// Of all bytes so far but the checksums, so that no frame can be lost or moved unnoticed.
-    hash: Box<Xxh3>,
+    /// It is `None` until the first frame.
+    hash: Option<Box<Xxh3>>,
 }
 
 impl<W: Write> Writer<W> {
-    pub fn new(mut out: W) -> io::Result<Self> {
-        out.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
-        Ok(Self { out, hash: Box::default() })
+    pub fn new(out: W) -> Self {
+        Self { out, hash: None }
+    }
+
+    /// The next frame begins a new stream.
+    pub fn start_over(&mut self) {
+        self.hash = None;
     }
 
     pub fn frame(&mut self, kind: Kind, parts: &[&[u8]]) -> io::Result<()> {
         let length = parts.iter().map(|part| part.len()).sum::<usize>();
         let length = u32::try_from(length).ok().filter(|it| *it <= MOST_FRAME_BYTES);
         let head = [kind as u32, length.ok_or(ErrorKind::FileTooLarge)?].map(u32::to_le_bytes);
+        if self.hash.is_none() {
+            self.out.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+        }
+        let hash = self.hash.get_or_insert_default();
         for part in [head.as_flattened()].iter().chain(parts) {
-            self.hash.update(part);
+            hash.update(part);
             self.out.write_all(part)?;
         }
-        self.out.write_all(&self.hash.digest().to_le_bytes())
+        self.out.write_all(&hash.digest().to_le_bytes())
     }
 
     pub fn json(&mut self, kind: Kind, value: &impl Serialize) -> io::Result<()> {
         self.frame(kind, &[&serde_json::to_vec(value)?])
     }
 
-    /// Writes each page that is not all zeros. `go_on` is asked after each MiB.
-    pub fn ram(
+    /// Writes the frame at once.
+    pub fn tell(&mut self, kind: Kind, value: &impl Serialize) -> io::Result<()> {
+        self.json(kind, value).and_then(|()| self.flush())
+    }
+
+    /// Writes the pages that `is_wanted` picks by their addresses and contents, and returns their size.
+    /// `go_on` is told how many bytes have been looked at, after each piece.
+    pub fn pages(
         &mut self,
+        kind: Kind,
         ram: &GuestRam,
-        go_on: impl Fn() -> anyhow::Result<()>,
-    ) -> anyhow::Result<()> {
-        let (mut buffer, is_zeros) = (vec![0; MOST_PAGE_BYTES], |page: &[u8]| page == [0; PAGE]);
-        for range in backing::written_ranges(ram)? {
+        ranges: impl IntoIterator<Item = Range<u64>>,
+        mut is_wanted: impl FnMut(u64, &[u8]) -> bool,
+        mut go_on: impl FnMut(u64) -> anyhow::Result<()>,
+    ) -> anyhow::Result<u64> {
+        let (mut buffer, mut total) = (vec![0; MOST_PAGE_BYTES], 0);
+        for range in ranges.into_iter().flat_map(|range| ram::parts(ram, range)) {
             for start in range.clone().step_by(MOST_PAGE_BYTES) {
                 let piece = &mut buffer[..MOST_PAGE_BYTES.min((range.end - start) as usize)];
                 ram.read_slice(piece, GuestAddress(start))?;
-                let (pages, mut offset) = (Vec::from_iter(piece.chunks(PAGE).map(is_zeros)), 0);
-                for run in pages.chunk_by(|left, right| left == right) {
+                let pages = (start..).step_by(PAGE).zip(piece.chunks(PAGE));
+                let (picks, mut offset) =
+                    (Vec::from_iter(pages.map(|(at, page)| is_wanted(at, page))), 0);
+                for run in picks.chunk_by(|left, right| left == right) {
                     let bytes = &piece[offset..piece.len().min(offset + run.len() * PAGE)];
-                    if !run[0] {
-                        self.frame(Kind::Pages, &[&(start + offset as u64).to_le_bytes(), bytes])?;
+                    if run[0] {
+                        self.frame(kind, &[&(start + offset as u64).to_le_bytes(), bytes])?;
+                        total += bytes.len() as u64;
                     }
                     offset += bytes.len();
                 }
-                go_on()?;
+                go_on(piece.len() as u64)?;
             }
         }
-        Ok(())
+        Ok(total)
+    }
+
+    /// Writes each page that is not all zeros.
+    pub fn ram(&mut self, ram: &GuestRam, go_on: GoOn) -> anyhow::Result<u64> {
+        self.pages(
+            Kind::Pages,
+            ram,
+            backing::written_ranges(ram)?,
+            |_, page| !is_zeros(page),
+            |_| go_on(),
+        )
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
@@ -99,7 +156,7 @@ impl<W: Write> Writer<W> {
 
 pub struct Reader<R> {
     input: R,
-    hash: Box<Xxh3>,
+    hash: Option<Box<Xxh3>>,
     payload: Vec<u8>,
 }
 
@@ -112,18 +169,31 @@ fn read<const N: usize>(input: &mut impl Read) -> anyhow::Result<[u8; N]> {
 }
 
 impl<R: Read> Reader<R> {
-    pub fn new(mut input: R) -> anyhow::Result<Self> {
-        ensure!(read(&mut input)? == MAGIC, "it is no snapshot of ringfence");
-        let version = u32::from_le_bytes(read(&mut input)?);
+    pub fn new(input: R) -> Self {
+        Self { input, hash: None, payload: Vec::new() }
+    }
+
+    /// The next frame begins a new stream.
+    pub fn start_over(&mut self) {
+        self.hash = None;
+    }
+
+    fn check_start(&mut self) -> anyhow::Result<()> {
+        ensure!(read(&mut self.input)? == MAGIC, "it is no snapshot of ringfence");
+        let version = u32::from_le_bytes(read(&mut self.input)?);
         ensure!(
             version == VERSION,
             "it has version {version} of the format, and this ringfence reads version {VERSION}"
         );
-        Ok(Self { input, hash: Box::default(), payload: Vec::new() })
+        Ok(())
     }
 
-    /// Returns a frame only once its checksum has been checked.
+    /// Returns a frame only once its checksum has been checked. A refusal is the error [`Refused`].
     pub fn frame(&mut self) -> anyhow::Result<(Kind, &[u8])> {
+        if self.hash.is_none() {
+            self.check_start()?;
+        }
+        let hash = self.hash.get_or_insert_default();
         let head: [[u8; 4]; 2] = [read(&mut self.input)?, read(&mut self.input)?];
         let [number, length] = head.map(u32::from_le_bytes);
         let kind = KINDS.into_iter().find(|kind| *kind as u32 == number);
@@ -131,13 +201,15 @@ impl<R: Read> Reader<R> {
             .filter(|_| length <= MOST_FRAME_BYTES)
             .context("it is damaged: a frame is unknown or too long")?;
         self.payload.clear();
+        self.payload.reserve((length as usize).min(2 * MOST_PAGE_BYTES));
         self.input.by_ref().take(length.into()).read_to_end(&mut self.payload)?;
-        self.hash.update(head.as_flattened());
-        self.hash.update(&self.payload);
+        hash.update(head.as_flattened());
+        hash.update(&self.payload);
         ensure!(
-            u64::from_le_bytes(read(&mut self.input)?) == self.hash.digest(),
+            u64::from_le_bytes(read(&mut self.input)?) == hash.digest(),
             "it is damaged: a checksum is wrong"
         );
+        ensure!(kind != Kind::Refusal, Refused(decode(&self.payload)?));
         Ok((kind, &self.payload))
     }
 
@@ -148,17 +220,18 @@ impl<R: Read> Reader<R> {
         }
     }
 
-    /// Reads all that follows the manifest. It gives `take` each run of pages, and returns the state.
+    /// Reads all that follows the manifest. It gives `take` each piece, and returns the state.
     pub fn guest<T: DeserializeOwned>(
         &mut self,
-        mut take: impl FnMut(u64, &[u8]) -> anyhow::Result<()>,
+        mut take: impl FnMut(Piece) -> anyhow::Result<()>,
     ) -> anyhow::Result<T> {
         loop {
             match self.frame()? {
-                (Kind::Pages, payload) => {
+                (Kind::Step, payload) => take(Piece::Step(payload))?,
+                (Kind::Pages | Kind::UnloggedPages, payload) => {
                     let (address, bytes) =
                         payload.split_first_chunk().ok_or(misplaced(Kind::Pages))?;
-                    take(u64::from_le_bytes(*address), bytes)?;
+                    take(Piece::Pages(u64::from_le_bytes(*address), bytes))?;
                 }
                 (Kind::State, payload) => {
                     let state = decode(payload)?;
@@ -170,11 +243,11 @@ impl<R: Read> Reader<R> {
     }
 }
 
-fn decode<T: DeserializeOwned>(payload: &[u8]) -> anyhow::Result<T> {
+pub fn decode<T: DeserializeOwned>(payload: &[u8]) -> anyhow::Result<T> {
     serde_json::from_slice(payload).context("it has contents that this ringfence cannot read")
 }
 
-fn misplaced(kind: Kind) -> anyhow::Error {
+pub fn misplaced(kind: Kind) -> anyhow::Error {
     anyhow!("it is damaged: a frame of the kind {kind:?} makes no sense where it is")
 }
 
@@ -189,22 +262,23 @@ mod tests {
     }
 
     fn load(bytes: &[u8]) -> anyhow::Result<(Vec<u8>, String)> {
-        let (mut reader, ram, mut all) = (Reader::new(bytes)?, new_ram(), vec![0; SIZE]);
+        let (mut reader, ram, mut all) = (Reader::new(bytes), new_ram(), vec![0; SIZE]);
         reader.json::<u8>(Kind::Manifest)?;
-        let state =
-            reader.guest(|address, bytes| Ok(ram.write_slice(bytes, GuestAddress(address))?))?;
+        let state = reader.guest(|piece| match piece {
+            Piece::Pages(address, bytes) => Ok(ram.write_slice(bytes, GuestAddress(address))?),
+            Piece::Step(_) => Err(misplaced(Kind::Step)),
+        })?;
         ram.read_slice(&mut all, GuestAddress(0))?;
         Ok((all, state))
     }
 
     #[test]
     fn a_guest_comes_back_whole_without_its_zeros_or_not_at_all() {
-        let (ram, mut all, mut writer) =
-            (new_ram(), vec![0; SIZE], Writer::new(Vec::new()).unwrap());
+        let (ram, mut all, mut writer) = (new_ram(), vec![0; SIZE], Writer::new(Vec::new()));
         [5, (1 << 20) - 1, 1 << 20].into_iter().for_each(|at| all[at] = 7);
         ram.write_slice(&all, GuestAddress(0)).unwrap();
         writer.json(Kind::Manifest, &1).unwrap();
-        writer.ram(&ram, || Ok(())).unwrap();
+        writer.ram(&ram, &|| Ok(())).unwrap();
         writer.json(Kind::State, &"state").and(writer.json(Kind::End, &())).unwrap();
         let saved = writer.into_inner();
         assert!(saved.len() < 4 * PAGE && load(&saved).unwrap() == (all, "state".into()));

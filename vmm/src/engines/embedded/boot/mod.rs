@@ -12,7 +12,8 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, ReadVolatile};
 
 use super::layout;
 use crate::config::{Flag, MAX_CMDLINE, flag};
-use crate::engines::boot_files::{Opener, open_boot_file};
+use crate::engines::boot_files::open_boot_file;
+use crate::engines::helper::Helper;
 
 mod bzimage;
 mod multiboot;
@@ -67,10 +68,10 @@ impl Images {
     }
 
     /// The files that are at the same paths now.
-    pub fn open_again(&self, opener: &Opener) -> anyhow::Result<Self> {
+    pub fn open_again(&self, helper: &Helper) -> anyhow::Result<Self> {
         let (kernel, initramfs) = (self.kernel_path.clone(), self.initramfs_path.clone());
         let config = BootConfig { kernel, initramfs, cmdline: self.cmdline.clone() };
-        Self::open_with(&config, |_, path| opener.open(path))
+        Self::open_with(&config, |_, path| helper.open(path))
     }
 
     fn open_with(

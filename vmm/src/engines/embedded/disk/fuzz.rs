@@ -19,7 +19,7 @@ pub fn disk(bytes: &[u8]) {
     let file = std::fs::File::from(memfd_create("disk", MemfdFlags::CLOEXEC).unwrap());
     file.set_len(DISK).unwrap();
     let (path, readonly) = (format!("/proc/self/fd/{}", file.as_raw_fd()), flags & 1 != 0);
-    let file = DiskRequest { path: path.clone().into(), readonly, declared_raw: false };
+    let file = DiskRequest { path: path.clone().into(), readonly, ..Default::default() };
     let config = ImageConfig { file, takes_discards: flags & 4 == 0, ..Default::default() };
     let image = Image::open(&config).unwrap();
     let ram = GuestRam::from_ranges(&[(GuestAddress(0), RAM)]).unwrap();

@@ -12,7 +12,7 @@ use ringfence_backend::virtio::{ActiveQueue, VirtioDevice};
 use virtio_queue::QueueT;
 
 use super::{CLASS, DEVICE_ID, QUEUE_SIZE};
-use crate::engines::raw_disk::virtio_blk::Session;
+use crate::engines::raw_disk::virtio_blk::{Session, give_back};
 use crate::engines::raw_disk::{Chunk, Image};
 
 pub struct RawDisk {
@@ -34,7 +34,7 @@ fn serve(image: &Image, ActiveQueue { mut queue, interrupt }: ActiveQueue, sessi
             continue;
         };
         let (head, written) = (chain.head_index(), image.answer(chain, &mut chunk, session));
-        if let Err(error) = queue.add_used(session.ram, head, written) {
+        if let Err(error) = give_back(&mut queue, session.ram, head, written) {
             return guest_warn!("the guest's disk queue is broken: {error}");
         }
         interrupt.signal();

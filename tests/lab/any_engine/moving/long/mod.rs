@@ -1,0 +1,4 @@
+mod dirty_set;
+mod failing;
+mod refusals;
+mod upgrading;
