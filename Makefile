@@ -111,6 +111,9 @@ bench:
 bench-operating:
 	@ci/lab/lab run standard bench operating
 
+bench-moving:
+	@LAB_DEADLINE=7200 ci/lab/lab run moving bench moving $(FLAGS)
+
 bench-copies: tools
 	@cargo run --release --locked -q -p ringfence-bench copies
 
@@ -125,5 +128,5 @@ tools:
 	@ci/install-tools
 
 .PHONY: demo demo-density test checks-without-deadlines lint test-unit test-frontend test-lab test-long test-seventh-policy test-external test-installed test-debug-kernel
-.PHONY: test-guest-kernels test-selftests soak fuzz deb shell meter test-meter bench bench-operating bench-copies bench-host-iommu bench-allocators bench-frontend tools
+.PHONY: test-guest-kernels test-selftests soak fuzz deb shell meter test-meter bench bench-operating bench-moving bench-copies bench-host-iommu bench-allocators bench-frontend tools
 .NOTPARALLEL:

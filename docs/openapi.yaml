@@ -139,6 +139,32 @@ paths:
         A frame of kind 6 then has `pause_ms`, `outage_ms` and `failure`. If the connection closes earlier, the guest goes on.
       parameters: [{ name: Upgrade, in: header, required: true, schema: { const: ringfence-snapshot } }]
       responses: { "101": { description: The stream follows }, "400": *senseless }
+  /tenant.migrate:
+    put:
+      summary: Send the running guest to another tenant, as `ringfence migrate` does
+      description: >
+        After the answer, the connection has frames as moving.md describes them, and the first is the manifest. Offer that to the
+        destination, and then send one byte with that connection's descriptor. Steps with the progress follow, and last a frame of
+        kind 6 with the times, or a refusal. If this connection closes before the guest changes hands, the guest stays.
+      parameters: &upgrade [{ name: Upgrade, in: header, required: true, schema: { const: ringfence-snapshot } }]
+      requestBody: &wish
+        content:
+          application/json:
+            example: { max_outage_ms: 1000 }
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                max_outage_ms: { type: integer, default: 5000, description: The guest stays if the last round of copying would take longer }
+                dry_run: { type: boolean, default: false, description: Only check an upgrade }
+      responses: { "101": { description: The frames follow }, "400": *senseless }
+  /tenant.upgrade:
+    put:
+      summary: Move the running guest to the programs that are installed now
+      description: After the answer, the connection has steps with the progress, and last a frame of kind 6 with the times, or a refusal.
+      parameters: *upgrade
+      requestBody: *wish
+      responses: { "101": { description: The frames follow }, "400": *senseless }
   /tenant.add-device:
     put:
       summary: Give the running guest a device that is on vfio-pci. Only cloud-hypervisor can.
@@ -493,7 +519,7 @@ components:
         time_ms: { type: integer, description: Since 1970 }
         event:
           type: string
-          enum: [booted, crashed, reboot-loop, paused, resumed, woken, ended, device-added, device-removed, device-recalled, device-error,
+          enum: [booted, crashed, reboot-loop, paused, resumed, woken, upgraded, ended, device-added, device-removed, device-recalled, device-error,
             driver-started, driver-stopped, in-force, switch-started, switch-ended, rejection, fault, quarantine, leak, disk-full, disk-has-room, stopping]
         boots: { type: integer, description: Of booted }
         delay_ms: { type: integer, description: "Of reboot-loop, how long the next boot waits" }

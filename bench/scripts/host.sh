@@ -30,6 +30,7 @@ timed-igb)
     ;;
 timed-nvme) add_disk 3 && add_disk 4 ;;
 meter-nvme) add_disk 3 ;;
+moving) add_nic igb nic 3 ;;
 *)
     model=${host#*-} properties=
     [ "$model" != virtio_net ] || model=virtio-net-pci properties=,disable-legacy=on,iommu_platform=on
@@ -48,11 +49,20 @@ if [[ $host = timed-* ]]; then
     move_thread 'CPU 2/TCG' 2 &
 else
     # Time is an instruction a nanosecond, so that timers come as seldom as on hardware.
-    clock=(-accel "tcg,thread=single" -icount shift=0 -plugin "$share/bin/ringfence_meter,into=$share/counts")
+    clock=(-accel "tcg,thread=single" -icount shift=0)
     # That clock cannot be read through an x2APIC. With this family and without erms, Linux clears a page by one
     # string instruction, as on hardware, but in words, which the emulator does faster.
     cpu_model+=,x2apic=off,erms=off,family=16
     iommu=${iommu/eim=on/eim=off}
+fi
+if [[ $host = moving ]]; then
+    # The clock skips the time in which all CPUs are idle, so that no real time gets into it.
+    clock[-1]+=,sleep=off
+    # A host's console is not on a move's path, unless it is an emulated serial port.
+    cmdline+=' quiet kvm.halt_poll_ns=0 kvm.lapic_timer_advance=0'
+    return
+elif [[ $host = meter-* ]]; then
+    clock+=(-plugin "$share/bin/ringfence_meter,into=$share/counts")
     cmdline+=' nokaslr isolcpus=1,2 irqaffinity=0 kvm.halt_poll_ns=0 kvm.lapic_timer_advance=0'
     # Else a vCPU would not give way to a thread of another session, whatever their priorities.
     cmdline+=' noautogroup'

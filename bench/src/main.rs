@@ -15,6 +15,7 @@ mod density;
 mod disk;
 mod markdown;
 mod meter;
+mod moving;
 mod operating;
 mod plan;
 mod running;
@@ -50,6 +51,8 @@ enum Command {
     Prove { profile: PathBuf },
     /// Times a switch of policy, and `ringfence list`.
     Operating,
+    /// Times a migration and an upgrade.
+    Moving(moving::Moving),
     /// Runs more tenants than the host has memory for, and draws what they hold.
     Density {
         #[arg(long)]
@@ -79,6 +82,7 @@ fn main() {
         Command::ReportWork { into, base } => meter::report(&into, base.as_deref()),
         Command::Prove { profile } => meter::prove(&read_json(&profile)),
         Command::Operating => operating::run(),
+        Command::Moving(moving) => moving.run(),
         Command::Density { chart } => density::run(&chart),
         Command::Copies => copies::run(),
         Command::Disk(job) => job.run(),

@@ -84,7 +84,11 @@ impl Wire {
                 let (source, destination) =
                     (listener.accept().unwrap().0, UnixStream::connect(destination).unwrap());
                 thread::scope(|scope| {
-                    scope.spawn(|| one_way(&destination, &source));
+                    scope.spawn(|| {
+                        one_way(&destination, &source);
+                        // A source that is in doubt may keep its end open.
+                        source.shutdown(Shutdown::Read)
+                    });
                     one_way(&source, &destination);
                 });
             });

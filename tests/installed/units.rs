@@ -59,6 +59,41 @@ fn a_tenant_runs_and_is_operated(container: &Container) {
     assert!((512 << 20..2 << 30).contains(&bound.parse::<u64>().unwrap()), "{bound}");
 }
 
+fn the_unit_follows_an_upgrade(container: &Container) {
+    let main_process = || container.must("systemctl show -p MainPID --value ringfence@t1");
+    let before = main_process();
+    container.must("cp /usr/bin/ringfence /usr/bin/new; mv /usr/bin/new /usr/bin/ringfence; ringfence list | grep restart");
+    let said = container.must("ringfence upgrade t1");
+    assert!(said.contains("runs on the new ringfence") && !said.contains("copied"), "{said}");
+    let after = main_process();
+    assert_ne!(after, before);
+    container.must(&format!("systemctl is-active ringfence@t1; ps -o user= -p {after} | grep rf-t1; grep ringfence@t1 /proc/{after}/cgroup"));
+    assert!(container.must("ringfence status t1").contains("reaches what the guest maps"));
+}
+
+/// In place of ssh, a script runs the other host's command on this one.
+fn a_migrated_tenant_is_a_unit_at_its_destination(container: &Container) {
+    container.must("cd /etc/ringfence/tenants; grep -v -e ^devices -e ^disks -e ^serial t1.toml | tee t5.toml >t6.toml");
+    container.must("mkdir -p /opt/ssh; install -m 755 /dev/null /opt/ssh/ssh");
+    std::fs::write(format!("{ROOT}/opt/ssh/ssh"), "#!/bin/sh\nshift 5; exec \"$@\"\n").unwrap();
+    container.must("systemctl enable --now ringfence@t5");
+    assert!(
+        container
+            .sh("PATH=/opt/ssh:$PATH ringfence migrate t5 ssh://host2 --name t7 2>&1")
+            .contains("t7.toml here too")
+    );
+    container.must("PATH=/opt/ssh:$PATH ringfence migrate t5 ssh://host2 --name t6");
+    wait_until("the unit has ended", || {
+        container.sh("systemctl is-active ringfence@t5").trim() == "inactive"
+    });
+    let states = container
+        .sh("systemctl is-active ringfence@t6; systemctl is-enabled ringfence@t5 ringfence@t6");
+    assert_eq!(Vec::from_iter(states.split_whitespace()), ["active", "disabled", "enabled"]);
+    container.must(
+        "ringfence status t6 --json | grep tenants/t6.toml; systemctl disable --now ringfence@t6",
+    );
+}
+
 /// The emulated e1000e has no reset but `pm`, which the lab's own host.toml allows.
 fn a_device_without_a_reset_has_to_be_allowed(container: &Container) {
     container.assert_does_not_start("t2", "set allow_unresettable = true in host.toml");
@@ -113,6 +148,8 @@ pub fn run(release: &str) {
     write_tenant("t2", E1000E, release);
     let container = Container::boot();
     a_tenant_runs_and_is_operated(&container);
+    the_unit_follows_an_upgrade(&container);
+    a_migrated_tenant_is_a_unit_at_its_destination(&container);
     a_device_without_a_reset_has_to_be_allowed(&container);
     tenants_are_kept_apart(&container);
     what_a_tenant_no_longer_names_is_taken_back(&container);

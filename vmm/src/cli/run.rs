@@ -117,6 +117,8 @@ impl Run {
             let take = || {
                 let mut saved = Saved::receive(&caller, Vec::new())?;
                 heirlooms::inherit(saved.take_handover()?.into_iter());
+                // Otherwise this would open whichever devices the predecessor names.
+                ensure!(saved.conveyed.is_some(), "the predecessor has passed no devices on");
                 saved.manifest.vouch_for(&launched).map(|_| Some((saved, file)))
             };
             return take().inspect_err(|error| caller.refuse(error));

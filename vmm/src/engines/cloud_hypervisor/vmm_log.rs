@@ -19,6 +19,13 @@ const LOGGED: &str = "cloud-hypervisor: ";
 /// After a line with these words, cloud-hypervisor ends the VM as if the guest had powered off.
 const FATAL: [&str; 2] = ["VCPU generated error", "panicked"];
 
+/// ringfence gets a VM's description by beginning a migration or a snapshot, and making that fail.
+const PROVOKED: [&str; 3] = [
+    "Migration failed: Socket error: failed to fill whole buffer",
+    "Failed stopping dirty log after resuming VM",
+    "saving/memory-ranges",
+];
+
 /// The first line that tells of such a failure.
 pub type Fatal = Arc<OnceLock<String>>;
 
@@ -28,6 +35,7 @@ fn pass_on(line: &str, fatal: &Fatal) {
     }
     match line.trim_end() {
         "" => {}
+        line if PROVOKED.iter().any(|words| line.contains(words)) => log::debug!("{line}"),
         line if line.starts_with(LOGGED) => guest_warn!("{line}"),
         line => log::error!("{LOGGED}{line}"),
     }

@@ -307,6 +307,7 @@ impl<'a> Departure<'a> {
                 !is_told || error.is::<Refused>() || self.is_local && !to.link.is_open();
             let error = to.explain(error);
             if !has_not_run {
+                to.link.stop_sending();
                 tenant.is_in_doubt.store(true, Ordering::SeqCst);
                 audience.fail(&anyhow!(IN_DOUBT));
             }

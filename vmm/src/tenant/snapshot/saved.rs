@@ -280,6 +280,7 @@ impl Saved {
         let own_policy = self.own_policy;
         let (tenant, is_parked, caller) = (tenant.clone(), self.manifest.is_parked, self.caller);
         // The source only reports these.
+        let link = caller.as_ref().map(|it| it.link.clone());
         let tell = move |step| _ = caller.as_ref().map(|it| it.tell(step));
         tell(Step::Running);
         let follow = move || {
@@ -292,6 +293,7 @@ impl Saved {
             let failure = own_policy.and_then(go_back).map(|it| format!("{it:#}"));
             failure.iter().for_each(|failure| log::warn!("{failure}"));
             tell(Step::Settled(failure));
+            link.iter().for_each(Link::stop_sending);
         };
         if let Err(error) = thread::Builder::new().name("waking".into()).spawn(follow) {
             log::warn!("cannot follow the guest as it wakes: {error}");

@@ -1,7 +1,7 @@
 //! The writes that KVM's log misses arrive too.
 
 use ringfence_lab::host::{self, EDU, SECOND_EDU};
-use ringfence_lab::{Direction, Edu, Fate, Frame, Guest, Launch, PAGE, Wire};
+use ringfence_lab::{Direction, Edu, Fate, Frame, Guest, Launch, MIB, PAGE, Wire};
 
 use super::super::{DISK, prepare_host};
 
@@ -9,7 +9,7 @@ const CANARY: u64 = 0x5a5a_5a5a;
 const ROUNDS: u64 = 3;
 
 /// In each round of the copy, the device clears a word of a buffer that stays mapped and of one that does not,
-/// and the disk fills a page. No vCPU writes those pages meanwhile. Returns the guest, and how many of
+/// and the disk fills a buffer. No vCPU writes those pages meanwhile. Returns the guest, and how many of
 /// these writes it lacks.
 fn migrate_under_writes(
     mut guest: Guest,
@@ -23,9 +23,11 @@ fn migrate_under_writes(
     let buffers =
         Vec::from_iter((0..ROUNDS).map(|round| edu.map(kept(round), PAGE, Direction::FromDevice)));
     host::sh(&format!("head -c 4M /dev/urandom | dd of={DISK} conv=notrunc status=none"));
-    let sum = host::sh(&format!("head -c 1M {DISK} | md5sum"));
-    // The page cache keeps the disk's pages while a process has it open.
-    guest.sh("exec 7</dev/vda; blockdev --flushbufs /dev/vda");
+    let sum = host::sh(&format!("tail -c {} {DISK} | md5sum", MIB - PAGE));
+    // dd has the disk fill its one buffer again whenever the pipe has taken all of that.
+    guest.sh("rm -f /tmp/pipe; mkfifo /tmp/pipe; (dd if=/dev/vda bs=1M iflag=direct >/tmp/pipe 2>&- &); exec 7</tmp/pipe");
+    let take = |pages: u64| format!("dd bs=4K count={pages} iflag=fullblock <&7 2>/dev/null");
+    guest.sh(&format!("{} >/dev/null", take(1)));
 
     let (mut round, awaiting) = (0, Launch::only_a_name().device(to).await_guest());
     let mut echoes = 0;
@@ -35,7 +37,7 @@ fn migrate_under_writes(
         while frame.name() == "echo" && echoes % 2 == 0 && round < ROUNDS.min(echoes) {
             edu.run("zero", &[buffers[round as usize].address]);
             edu.receive(brief(round), PAGE, Direction::FromDevice, 0);
-            guest.sh("head -c 1048576 /dev/vda >/dev/null");
+            guest.sh(&format!("{} >/dev/null", take(MIB / PAGE)));
             round += 1;
         }
         if loses_our_additions && frame.name() == "unlogged-pages" {
@@ -54,7 +56,7 @@ fn migrate_under_writes(
     let lacking = |page: &dyn Fn(u64) -> u64| {
         (0..ROUNDS).filter(|it| edu.run("peek", &[page(*it)]) != 0).count()
     };
-    let of_disk = usize::from(guest.sh("head -c 1048576 /dev/vda | md5sum") != sum);
+    let of_disk = usize::from(guest.sh("md5sum <&7") != sum);
     let lacking = [lacking(&kept), lacking(&brief), of_disk];
     buffers.iter().for_each(|buffer| edu.unmap(buffer));
     (guest, lacking)
