@@ -163,9 +163,11 @@ void rf_follow_park(struct work_struct *work)
 	flush_work(&instance->switcher.follow_offer);
 	cancel_delayed_work_sync(&instance->switcher.upkeep);
 	flush_delayed_work(&instance->frontend.recover);
+	rf_kicker_park(true);
 	lock_devices(&lot);
 	state = park_and_wake(instance, &lot);
 	unlock_devices(&lot);
+	rf_kicker_park(false);
 	virtio_cwrite8(vdev, AT(park_culprit), lot.culprit);
 	virtio_cwrite8(vdev, AT(park_state), state);
 	queue_delayed_work(rf_workqueue, &instance->switcher.upkeep, 0);

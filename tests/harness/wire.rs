@@ -3,6 +3,7 @@
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
 use parking_lot::Mutex;
@@ -92,10 +93,10 @@ impl Wire {
                     one_way(&source, &destination);
                 });
             });
-            let value = migrate();
+            let value = panic::catch_unwind(AssertUnwindSafe(migrate));
             // This ends the wait for a source that has never come.
             drop(UnixStream::connect(Self::SOCKET));
-            value
+            value.unwrap_or_else(|cause| panic::resume_unwind(cause))
         })
     }
 }

@@ -105,6 +105,22 @@ static int kicker_freeze(struct virtio_device *vdev)
 	kicker_stop(vdev);
 	return 0;
 }
+
+static int park_kicker(struct device *dev, void *parks)
+{
+	struct virtio_device *vdev = dev_to_virtio(dev);
+
+	guard(device)(dev);
+	if (dev->driver == &rf_kicker_driver.driver &&
+	    (*(bool *)parks ? virtio_device_freeze(vdev) : virtio_device_restore(vdev)))
+		dev_warn(dev, "it has failed to park or to wake, so requests take longer\n");
+	return 0;
+}
+
+void rf_kicker_park(bool parks)
+{
+	WARN_ON(driver_for_each_device(&rf_kicker_driver.driver, NULL, &parks, park_kicker));
+}
 #endif
 
 static const struct virtio_device_id ids[] = {

@@ -64,6 +64,8 @@ bool rf_spin_for_answer(struct virtqueue *queue, unsigned int spins);
 extern struct virtio_driver rf_kicker_driver;
 /* Kicks the lane through the kicker, and takes its answer. False if the lane needs its own kick. */
 bool rf_kicker_gets_answer(struct rf_lane *lane);
+/* Stops the kicker or starts it again. After a failed migration, cloud-hypervisor hangs on one that is in use. */
+void rf_kicker_park(bool parks);
 
 /* greeting.c */
 /* Returns the device's number of lanes, or 0 for some other virtio-iommu or too old a host. */

@@ -3,7 +3,9 @@
 use std::process::Command;
 
 use ringfence_lab::host::{self, EDU, IGB, SECOND_EDU};
-use ringfence_lab::{Conversation, Edu, Guest, Launch, Nic, Process, wait_until};
+use ringfence_lab::{
+    Conversation, Edu, Fate, Frame, Guest, Launch, Nic, Process, Wire, wait_until,
+};
 use serde_json::json;
 
 use super::fleet;
@@ -149,6 +151,16 @@ fn a_vm_migrates_to_another_device_and_after_its_last_one_is_unplugged() {
     remote(&second, &["remove-device at05"]);
     wait_until("the device is free", || !host::is_in_use(SECOND_EDU));
     let third = empty("persistent");
+    // Both sides have to undo all but the last step, and then be fit for another try.
+    let mut waiting = Process::spawn(Command::new("sh").args(["-c", &receiving(&third)]));
+    wait_until("it listens", || std::fs::exists(format!("{FOLDER}/in.sock")).unwrap());
+    let cut = |frame: &Frame| if frame.name() == "loaded" { Fate::Cut } else { Fate::Pass };
+    let send =
+        || try_remote(&second, &format!("send-migration destination_url=unix:{}", Wire::SOCKET));
+    assert!(
+        Wire::to(&format!("{FOLDER}/in.sock"), cut, send).unwrap_err().contains("goes on here")
+    );
+    assert_eq!(waiting.wait(), Some(1));
     migrate(&second, &receiving(&third), "").unwrap();
     assert_eq!(second.process.wait(), Some(0));
     third.sh("dd if=/dev/vda bs=4K count=1 iflag=direct 2>/dev/null | grep kept");

@@ -43,6 +43,7 @@ fn a_new_vmm_alone_loses_no_packet() {
 
 #[test]
 fn a_tap_and_a_vsock_pass_to_the_new_programs() {
+    host::sh("modprobe tun");
     let installed = Installation::make();
     let launch = Launch::by_default()
         .set("--engine", "cloud-hypervisor")

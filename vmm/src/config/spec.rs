@@ -1,6 +1,6 @@
 //! Every key of a tenant. To add a key, add one entry here.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -277,6 +277,10 @@ impl TenantSpec {
         let net = self.net.iter().map(|net| (flag::NET.0, net));
         net.chain(self.vsock.iter().map(|vsock| (flag::VSOCK.0, vsock)))
             .chain(self.engine_flags.all_values())
+    }
+
+    pub fn vsock_socket(&self) -> Option<&Path> {
+        self.vsock.as_ref()?.text("socket").map(Path::new)
     }
 
     pub fn assignment(&self) -> Assignment {

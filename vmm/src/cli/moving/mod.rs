@@ -36,7 +36,7 @@ struct Choice {
     #[arg(long)]
     dry_run: bool,
     /// Leave a guest where it is if it writes memory so fast that the last round of copying would take longer [default: 5s]
-    #[arg(long, value_name = "TIME", value_parser = crate::config::values::span)]
+    #[arg(long, value_name = "TIME", value_parser = super::policy::timeout)]
     max_outage: Option<Duration>,
 }
 

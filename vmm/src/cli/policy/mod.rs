@@ -16,6 +16,8 @@ mod set;
 mod trial;
 mod watch;
 
+pub use set::timeout;
+
 /// See what the policies do, and switch running tenants between them
 #[derive(Args)]
 #[command(after_help = "Example:\n  ringfence policy set t1 shared,invalidation=strict")]

@@ -59,7 +59,7 @@ pub struct Set {
     parallel: u32,
 }
 
-fn timeout(value: &str) -> Result<Duration, OptionError> {
+pub fn timeout(value: &str) -> Result<Duration, OptionError> {
     Pair { key: "timeout", value }
         .duration(Duration::from_millis(1)..=Duration::from_millis(api::MAX_TIMEOUT_MS))
 }

@@ -69,7 +69,7 @@ fn adapt_to_launch(config: &mut Value, vm: &TenantSpec, flags: &EngineFlags, pin
     config["landlock_rules"] = flags.values("--landlock-rules").map(rule).collect();
     let pins = pinning.iter().map(|(vcpu, cpus)| json!({ "vcpu": vcpu, "host_cpus": cpus }));
     let pins = Some(Vec::from_iter(pins)).filter(|it| !it.is_empty());
-    let vsock = vm.vsock.as_ref().and_then(|it| it.text("socket"));
+    let vsock = vm.vsock_socket();
     for (place, value) in [("/cpus/affinity", json!(pins)), ("/vsock/socket", json!(vsock))] {
         config.pointer_mut(place).into_iter().for_each(|it| *it = value.clone());
     }

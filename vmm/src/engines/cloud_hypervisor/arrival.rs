@@ -13,12 +13,12 @@ use crate::tenant::snapshot::Saved;
 /// Returns when the guest runs, or could.
 pub fn take_in(
     api: &Api,
+    receiver: &mut Receiver,
     tenant: &Arc<Tenant>,
     mut saved: Saved,
     layout: &Layout,
     runs: bool,
 ) -> anyhow::Result<()> {
-    let mut receiver = Receiver::connect(&api.upstream, &api.folder)?;
     receiver.configure(layout, &std::mem::take(&mut saved.ram))?;
     let state = saved.load(|address, bytes| receiver.pages(address, bytes))?;
     api.shared()
@@ -28,7 +28,7 @@ pub fn take_in(
         .context("cannot take the devices over")?;
     let images = || api.files.served.iter().map(|disk| &disk.image);
     images().try_for_each(|image| image.lock())?;
-    receiver.state(&state).and_then(|()| saved.commit(tenant))?;
+    receiver.state(state).and_then(|()| saved.commit(tenant))?;
     images().for_each(|image| image.gate.open());
     receiver.complete(runs)?;
     saved.note_started(tenant);

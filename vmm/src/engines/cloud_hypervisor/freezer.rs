@@ -5,22 +5,18 @@ use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, bail, ensure};
 use ringfence_backend::written::PageSet;
 use serde_json::{Value, json};
 
 use super::api::Api;
-use super::control::{Control, Vmm};
+use super::control::Control;
 use super::migration::Layout;
-use super::monitor::Happening;
-use super::new_vmm::NewVmm;
-use super::receiver::Receiver;
+use super::replacing::Replacement;
 use super::sender::Sender;
 use crate::config::{Author, TenantSpec};
 use crate::engines::raw_disk::Image;
-use crate::engines::vfio_user::Handover;
 use crate::host::disk::GoOn;
 use crate::tenant::snapshot::{self, Frozen};
 
@@ -109,14 +105,8 @@ pub struct Freezer {
     /// The layout that the guest was offered with.
     layout: Option<Layout>,
     sender: Option<Sender>,
-    /// Whether cloud-hypervisor was let to take the VM's state, and what that gave.
-    was_frozen: bool,
     frozen: Option<(Layout, Value)>,
-    /// It lasts from when the VM is deleted until another has taken its place.
-    handover: Option<Handover>,
-    new_vmm: Option<(Receiver, NewVmm)>,
-    /// The process that a new one has replaced, and the call that deletes its VM.
-    old_vmm: Option<(Arc<Vmm>, Option<JoinHandle<anyhow::Result<()>>>)>,
+    replacement: Replacement,
 }
 
 impl Freezer {
@@ -133,19 +123,9 @@ impl Freezer {
             clients_vm.as_ref().map_or(Ok(launched), |vm| api.spec_of(vm, Author::ApiClient))?;
         check(&spec)?;
         api.is_freezing.store(true, SeqCst);
-        let (layout, sender, frozen, handover, new_vmm, old_vmm) = Default::default();
-        Ok(Self {
-            control,
-            spec,
-            clients_vm,
-            layout,
-            sender,
-            was_frozen: false,
-            frozen,
-            handover,
-            new_vmm,
-            old_vmm,
-        })
+        let (replacement, (layout, sender, frozen)) =
+            (Replacement::new(control.clone()), Default::default());
+        Ok(Self { control, spec, clients_vm, layout, sender, frozen, replacement })
     }
 
     fn images(&self) -> impl Iterator<Item = &Image> {
@@ -167,47 +147,8 @@ impl Freezer {
         !self.spec.net.is_empty() || self.spec.vsock.is_some() || writable > self.images().count()
     }
 
-    /// Leaves the functions and the RAM as they are, and tells the tenant's life nothing.
-    fn prepare_to_delete(&mut self) {
-        let api = &self.control.api;
-        self.handover = Some(Handover::begin(api.shared()));
-        api.files.served.iter().for_each(|disk| disk.give_up_waiting());
-        api.expect(Happening::PowerOff);
-    }
-
-    fn delete(&mut self) -> anyhow::Result<()> {
-        self.prepare_to_delete();
-        self.control.api.upstream.carry_out("vm.delete")
-    }
-
-    /// The VM is paused afterwards.
-    fn load(&self, receiver: &mut Receiver) -> anyhow::Result<()> {
-        let (_, state) = self.frozen.as_ref().context("the VM's state is lost")?;
-        self.control.api.expect(Happening::Boot);
-        receiver.state(state).and_then(|()| receiver.complete(false))
-    }
-
-    /// Gives cloud-hypervisor the guest again, in a new VM.
-    fn reload(&mut self) -> anyhow::Result<()> {
-        let api = self.control.api.clone();
-        if self.handover.is_none() {
-            self.frozen = Some(describe(&api)?);
-            self.delete()?;
-        }
-        let (mut layout, _) = self.frozen.clone().context("the VM's state is lost")?;
-        // The process is confined already, and Linux allows it only 16 layers of that.
-        api.has_landlock.fetch_or(layout.vm_config["landlock_enable"].take() == true, SeqCst);
-        layout.vm_config["landlock_enable"] = false.into();
-        let mut receiver = Receiver::connect(&api.upstream, &api.folder)?;
-        receiver.configure(&layout, &api.shared().ram.files()?)?;
-        self.load(&mut receiver)?;
-        self.end_handover();
-        Ok(())
-    }
-
-    fn end_handover(&mut self) {
-        self.handover.take().map(Handover::finish);
-        self.control.api.has_begun_a_migration.store(false, SeqCst);
+    fn describe_running(&mut self) -> anyhow::Result<&Layout> {
+        Ok(self.layout.insert(self.control.api.complete(Sender::start(&self.control.api)?.1)))
     }
 }
 
@@ -226,8 +167,7 @@ impl snapshot::Freezer for Freezer {
     }
 
     fn layout(&mut self) -> anyhow::Result<Value> {
-        let layout = self.control.api.complete(Sender::start(&self.control.api)?.1);
-        Ok(json!(self.layout.insert(layout)))
+        Ok(json!(self.describe_running()?))
     }
 
     fn logging_fills_ram(&self) -> bool {
@@ -237,86 +177,70 @@ impl snapshot::Freezer for Freezer {
     fn log_writes(&mut self) -> anyhow::Result<()> {
         let api = &self.control.api;
         let (sender, layout) = Sender::start(api)?;
-        self.check_is_unchanged(&api.complete(layout))?;
+        let layout = api.complete(layout);
+        self.check_is_unchanged(&layout)?;
+        if self.images().next().is_some() {
+            self.replacement
+                .start_new_vmm(&layout)
+                .context("a second cloud-hypervisor has to stand by for its disks")?;
+        }
         api.has_begun_a_migration.store(true, SeqCst);
         self.sender.insert(sender).log_writes()
     }
 
     fn collect(&mut self, pages: &mut PageSet, go_on: GoOn) -> anyhow::Result<()> {
-        // Any round can be the last, if cloud-hypervisor pauses against all reckoning.
-        self.sender.iter_mut().try_for_each(|it| it.collect(pages, go_on)).inspect_err(|_| {
-            self.was_frozen |= self.control.api.life.is_still();
-        })
+        self.sender.iter_mut().try_for_each(|it| it.collect(pages, go_on))
     }
 
-    fn freeze(&mut self, pages: &mut PageSet, go_on: GoOn) -> anyhow::Result<Frozen> {
-        self.was_frozen = true;
+    fn freeze(&mut self, pages: &mut PageSet, _: GoOn) -> anyhow::Result<Frozen> {
+        let is_upgrade = self.sender.is_none() && self.replacement.has_new_vmm();
         let frozen = match (&mut self.sender, self.layout.clone()) {
-            (Some(sender), Some(layout)) => (layout, sender.finish(pages, go_on)?),
+            (Some(sender), Some(layout)) => (layout, sender.finish(pages)?),
             _ => describe(&self.control.api).context("cloud-hypervisor cannot describe its VM")?,
         };
-        self.check_is_unchanged(&frozen.0)?;
+        let (layout, state) = self.frozen.insert(frozen).clone();
+        self.check_is_unchanged(&layout)?;
         // A new VMM in the same tenant finds the served disks as they are.
-        self.images().filter(|_| self.new_vmm.is_none()).try_for_each(Image::freeze)?;
-        let (layout, state) = self.frozen.insert(frozen);
-        Ok(Frozen { layout: json!(layout), state: state.clone() })
+        self.images().filter(|_| !is_upgrade).try_for_each(Image::freeze)?;
+        Ok(Frozen { layout: json!(layout), state })
     }
 
     fn let_go(&mut self, is_local: bool) -> anyhow::Result<()> {
         self.images().try_for_each(Image::unlock)?;
-        if is_local && self.has_exclusive_files() { self.delete() } else { Ok(()) }
+        if is_local && self.has_exclusive_files() { self.replacement.delete_vm() } else { Ok(()) }
     }
 
     fn start_new_vmm(&mut self) -> anyhow::Result<()> {
-        let (Control { api, helper, .. }, ram) =
-            (&*self.control, self.control.api.shared().ram.files()?);
-        let (new, layout) = (
-            NewVmm::start(helper.as_ref().context("it has no helper")?)?,
-            api.complete(Sender::start(api)?.1),
-        );
-        let mut receiver = Receiver::connect(&new.upstream, &api.folder)?;
-        receiver.configure(&layout, &ram)?;
-        (self.layout, self.new_vmm) = (Some(layout), Some((receiver, new)));
-        Ok(())
+        let layout = self.describe_running()?.clone();
+        self.replacement.start_new_vmm(&layout)
     }
 
     fn pass_to_new_vmm(&mut self) -> anyhow::Result<()> {
-        let (mut receiver, mut new) =
-            self.new_vmm.take().context("no new cloud-hypervisor waits")?;
-        let (control, must_wait) = (self.control.clone(), self.has_exclusive_files());
-        self.prepare_to_delete();
-        // Freeing a VM takes longer the more RAM it has, and its connections close before that.
-        let old = control.api.upstream.clone();
-        let deleting = thread::Builder::new()
-            .name("deleting".into())
-            .spawn(move || old.carry_out("vm.delete"))?;
-        let mut deleting = Some(deleting);
-        let mut await_deletion =
-            || deleting.take().map(|it| it.join().ok().context("the call has failed")?).transpose();
-        let loaded = if must_wait { await_deletion().map(drop) } else { Ok(()) }
-            .and_then(|()| self.load(&mut receiver));
-        if let Err(error) =
-            loaded.and_then(|()| Ok(fs::rename(&new.upstream.path, &control.api.upstream.path)?))
-        {
-            self.handover.iter().for_each(Handover::disown_connections);
-            drop((new, receiver));
-            return await_deletion().and(Err(error));
-        }
-        self.end_handover();
-        let old = control
-            .replace_vmm(new.process.take().context("it has no process")?, new.release.clone());
-        self.old_vmm = Some((old, deleting));
-        Ok(())
+        let (must_wait, (_, state)) =
+            (self.has_exclusive_files(), self.frozen.as_ref().context("it is not frozen")?);
+        self.replacement.pass_to_new_vmm(state, must_wait)
     }
 
+    /// Once cloud-hypervisor has begun a migration, taking the VM's state cuts its vhost-user devices off
+    /// for good. If it then resumes, as it does when the migration fails, it can never pause again while
+    /// one of them is in use. A guest that has parked has stopped its kicker, but not its disks.
     fn thaw(&mut self) -> anyhow::Result<()> {
-        // cloud-hypervisor may run the guest again at once, so the disks' gates open first.
         self.images().try_for_each(|image| image.lock().map(|()| image.gate.open()))?;
-        (self.sender, self.new_vmm) = (None, None);
-        // Once cloud-hypervisor has begun a migration, taking the VM's state cuts its vhost-user devices off.
-        let is_cut_off = std::mem::take(&mut self.was_frozen)
-            && self.control.api.has_begun_a_migration.load(SeqCst);
-        if is_cut_off || self.handover.is_some() { self.reload() } else { Ok(()) }
+        let sent_state = self.sender.as_mut().and_then(|it| it.state.take());
+        if let Some(state) = sent_state.as_ref().filter(|_| self.replacement.has_new_vmm()) {
+            return self.replacement.fall_back_on_new_vmm(state);
+        }
+        self.sender = None;
+        let is_cut_off = self.control.api.has_begun_a_migration.load(SeqCst)
+            && (sent_state.is_some() || self.frozen.is_some());
+        if is_cut_off && !self.replacement.lacks_vm() {
+            self.frozen = Some(describe(&self.control.api)?);
+            self.replacement.delete_vm()?;
+        }
+        match self.frozen.take().filter(|_| self.replacement.lacks_vm()) {
+            Some((layout, state)) => self.replacement.reload(layout, &state),
+            None => Ok(()),
+        }
     }
 
     fn abandon(&mut self) -> bool {
@@ -326,12 +250,7 @@ impl snapshot::Freezer for Freezer {
 
 impl Drop for Freezer {
     fn drop(&mut self) {
-        (self.sender, self.new_vmm) = (None, None);
-        self.control.api.await_expected();
-        if let Some((old, deleting)) = self.old_vmm.take() {
-            old.process.kill();
-            deleting.map(JoinHandle::join);
-        }
+        self.sender = None;
         self.control.api.is_freezing.store(false, SeqCst);
     }
 }

@@ -43,6 +43,7 @@ mod pod;
 mod process;
 mod proxy;
 mod receiver;
+mod replacing;
 mod sender;
 mod serial_port;
 mod served_disk;
@@ -61,6 +62,7 @@ pub use plan::Plan;
 pub use pod::Pod;
 use process::Launcher;
 use proxy::ApiSocket;
+use receiver::Receiver;
 pub use upstream::Upstream;
 
 /// The name of cloud-hypervisor's own API socket, in the tenant's folder.
@@ -84,7 +86,8 @@ impl CloudHypervisor {
     /// Returns once the devices are closed, which a tenant that still has the guest waits for.
     fn give_up(&self) {
         let process = &self.control.vmm.load().process;
-        process.stop();
+        // An orderly end would let its devices run once more.
+        process.kill();
         // The failure that has led here is the one to report.
         let _ = process.wait();
         self.control.api.finish();
@@ -101,7 +104,10 @@ impl Engine for CloudHypervisor {
         api.tenant.get_or_init(|| Arc::downgrade(tenant));
         self.launcher.launch(self.arguments.words())?;
         if let Some((saved, layout)) = self.saved.take() {
-            arrival::take_in(api, tenant, saved, &layout, true).inspect_err(|_| self.give_up())?;
+            let mut receiver =
+                Receiver::connect(&api.upstream, &api.folder).inspect_err(|_| self.give_up())?;
+            arrival::take_in(api, &mut receiver, tenant, saved, &layout, true)
+                .inspect_err(|_| self.give_up())?;
         }
         if let Some(socket) = &self.api_socket {
             socket.serve(self.control.api.clone()).context("cannot serve --api-socket")?;

@@ -147,7 +147,14 @@ fn take_in(
     api.publish(offers);
     let taken = api.tenant().and_then(|tenant| {
         saved.check_devices(&offers.shared.iommu).and_then(|()| saved.check_disks(&checked))?;
-        arrival::take_in(api, &tenant, saved, &layout, runs)
+        arrival::take_in(
+            api,
+            &mut Receiver::connect(&api.upstream, &api.folder)?,
+            &tenant,
+            saved,
+            &layout,
+            runs,
+        )
     });
     taken.inspect_err(|_| offers.clear()).map(|()| Response::done())
 }

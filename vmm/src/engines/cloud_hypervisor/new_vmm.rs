@@ -73,11 +73,7 @@ impl<'a> Recipe<'a> {
             .values("--rng")
             .filter_map(|it| it.text("src"))
             .for_each(|it| files.read(it));
-        self.spec
-            .vsock
-            .iter()
-            .filter_map(|it| it.text("socket"))
-            .for_each(|it| files.listen(it.as_ref()));
+        self.spec.vsock_socket().into_iter().for_each(|path| files.listen(path));
         files.restrict()
     }
 

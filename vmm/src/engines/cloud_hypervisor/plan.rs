@@ -64,6 +64,7 @@ fn add_files(mut files: Files, spec: &TenantSpec, api: Option<&ApiSocket>, rules
     if let Some(ApiSocket::Made(socket)) = api {
         files.remove(&socket.path);
     }
+    spec.vsock_socket().into_iter().for_each(|path| files.remove(path));
     // A snapshot notes what these hold.
     spec.disks.iter().flat_map(|it| &it.path).for_each(|it| files.read(it));
     if api.is_some() {
@@ -102,8 +103,7 @@ impl EnginePlan for Plan {
         let mut vm = spec.clone();
 
         // cloud-hypervisor refuses the socket that a killed predecessor has left.
-        let vsock = spec.vsock.as_ref().and_then(|vsock| vsock.text("socket"));
-        vsock.map_or(Ok(()), |path| socket::remove_if_stale(path.as_ref())).context(flag::VSOCK)?;
+        spec.vsock_socket().map(socket::remove_if_stale).transpose().context(flag::VSOCK)?;
         let (mut saved, workplace) = (site.saved, freezer::workplace(&folder.path));
         std::fs::create_dir(&workplace)
             .with_context(|| format!("cannot make {}", workplace.display()))?;

@@ -14,6 +14,7 @@ use super::Upstream;
 use super::http::Response;
 use super::migration::{self, Layout};
 use crate::config::vm_json::items;
+use crate::engines::vhost_user;
 use crate::process::descriptors;
 
 /// Each request is a round trip, so small runs of pages are gathered up to this size.
@@ -26,6 +27,25 @@ pub struct Receiver {
     call: Option<JoinHandle<anyhow::Result<Response>>>,
     table: Vec<u8>,
     bytes: Vec<u8>,
+}
+
+/// A restored vhost-user device keeps only the features that its guest has accepted, and the log of writes is
+/// none of the guest's. Without it, the VM could never migrate again. All such devices are ringfence's own.
+fn keep_logs_of_writes(state: &mut Value) {
+    let devices =
+        state.pointer_mut("/snapshots/device-manager/snapshots").and_then(Value::as_object_mut);
+    for text in
+        devices.into_iter().flatten().filter_map(|(_, it)| it.pointer_mut("/snapshot_data/state"))
+    {
+        let own = text.as_str().filter(|it| it.contains("acked_protocol_features"));
+        let Some(mut own) = own.and_then(|it| serde_json::from_str::<Value>(it).ok()) else {
+            continue;
+        };
+        if let Some(features) = own["acked_features"].as_u64() {
+            own["acked_features"] = (features | vhost_user::FEATURES.bits()).into();
+            *text = own.to_string().into();
+        }
+    }
 }
 
 impl Receiver {
@@ -111,9 +131,10 @@ impl Receiver {
     }
 
     /// cloud-hypervisor connects to its devices and locks its disks now.
-    pub fn state(&mut self, state: &Value) -> anyhow::Result<()> {
+    pub fn state(&mut self, mut state: Value) -> anyhow::Result<()> {
+        keep_logs_of_writes(&mut state);
         self.flush()
-            .and_then(|()| self.tell(migration::STATE, &serde_json::to_vec(state)?, &[], "state"))
+            .and_then(|()| self.tell(migration::STATE, &serde_json::to_vec(&state)?, &[], "state"))
     }
 
     pub fn complete(&mut self, runs: bool) -> anyhow::Result<()> {

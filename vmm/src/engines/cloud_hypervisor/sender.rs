@@ -42,6 +42,8 @@ pub struct Sender {
     round_bytes: u64,
     round_start: Instant,
     padding: Range<u64>,
+    /// The VM's state, once cloud-hypervisor has sent that in place of a round.
+    pub state: Option<Value>,
 }
 
 fn broken(error: io::Error) -> anyhow::Error {
@@ -64,8 +66,15 @@ impl Sender {
         });
         api.upstream.call("PUT", "vm.send-migration", Some(wish))?.into_result()?;
         let (round_start, padding) = (Instant::now(), 0..0);
-        let mut sender =
-            Self { api: api.clone(), peer: None, unread: 0, round_bytes: 0, round_start, padding };
+        let mut sender = Self {
+            api: api.clone(),
+            peer: None,
+            unread: 0,
+            round_bytes: 0,
+            round_start,
+            padding,
+            state: None,
+        };
         rustix::net::sockopt::set_socket_timeout(
             &listener,
             rustix::net::sockopt::Timeout::Recv,
@@ -103,11 +112,14 @@ impl Sender {
         Ok(())
     }
 
-    /// Adds the next round's pages. Returns the VM's state if that comes in place of a round.
-    fn next_round(&mut self, pages: &mut PageSet) -> anyhow::Result<Option<Value>> {
+    /// Adds the next round's pages.
+    fn next_round(&mut self, pages: &mut PageSet) -> anyhow::Result<()> {
         let table = match self.next_request()? {
             (migration::MEMORY, table) => table,
-            (migration::STATE, state) => return Ok(Some(serde_json::from_slice(&state)?)),
+            (migration::STATE, state) => {
+                self.state = Some(serde_json::from_slice(&state)?);
+                return Ok(());
+            }
             (command, _) => bail!("cloud-hypervisor has sent the unknown request {command}"),
         };
         let range = |entry: &[u8; 16]| {
@@ -125,13 +137,13 @@ impl Sender {
             .enumerate()
             .filter(|(at, _)| Some(*at) != padding)
             .for_each(|(_, it)| pages.insert(it));
-        Ok(None)
+        Ok(())
     }
 
     /// Returns once cloud-hypervisor logs writes. Its first round, of all RAM, has not been read yet.
     pub fn log_writes(&mut self) -> anyhow::Result<()> {
         *self.api.shared().kickers_log.lock() = None;
-        self.next_round(&mut PageSet::default()).map(drop)
+        self.next_round(&mut PageSet::default())
     }
 
     /// Makes the next round look twice as long as a short one. Returns false if the VM has no kicker.
@@ -162,22 +174,19 @@ impl Sender {
     /// Without a kicker, this adds nothing, and all that the guest writes is left for its pause.
     pub fn collect(&mut self, pages: &mut PageSet, go_on: GoOn) -> anyhow::Result<()> {
         self.drain(go_on)?;
-        if self.pad()? {
-            ensure!(
-                self.next_round(pages)?.is_none(),
-                "cloud-hypervisor has paused the guest too early"
-            );
-        }
+        self.pad()?.then(|| self.next_round(pages)).transpose()?;
+        ensure!(self.state.is_none(), "cloud-hypervisor has paused the guest too early");
         self.drain(go_on)
     }
 
     /// Lets cloud-hypervisor pause the guest, and returns its state. It stays paused while this lasts.
-    pub fn finish(&mut self, pages: &mut PageSet, go_on: GoOn) -> anyhow::Result<Value> {
+    /// Nothing calls that off halfway, because it would be unknown whether the state has been taken.
+    pub fn finish(&mut self, pages: &mut PageSet) -> anyhow::Result<Value> {
         let start = Instant::now();
         loop {
-            self.drain(go_on)?;
-            if let Some(state) = self.next_round(pages)? {
-                return Ok(state);
+            self.drain(&|| Ok(())).and_then(|()| self.next_round(pages))?;
+            if let Some(state) = &self.state {
+                return Ok(state.clone());
             }
             let may_go_on = self.api.life.is_still() || start.elapsed() < PARKED_PATIENCE;
             ensure!(may_go_on, "its guest writes memory faster than cloud-hypervisor can read it");

@@ -42,14 +42,12 @@ pub struct Handover {
 
 impl Handover {
     pub fn begin(shared: Arc<Shared>) -> Self {
-        let handover = Self { _ram: shared.ram.lease_all(), shared };
-        *handover.shared.generations.triggers.lock() = Some(Vec::new());
-        handover.disown_connections();
-        handover
+        Self { _ram: shared.ram.lease_all(), shared }
     }
 
-    /// Call it again before a VM is deleted that has come in vain.
+    /// Call it before each VM goes, also one that has come in vain.
     pub fn disown_connections(&self) {
+        *self.shared.generations.triggers.lock() = Some(Vec::new());
         self.shared.generations.current.fetch_add(1, Ordering::SeqCst);
     }
 

@@ -55,7 +55,7 @@ fn a_destination_is_checked_first_and_waits_on_after_a_dry_run() {
     assert_eq!(code, 0, "{report}");
     let status = awaiting.guest.status();
     assert_eq!(
-        (status.text("policy_in_force"), status.text("labels/tier")),
+        (status.text("policy_in_force"), status.0["labels"]["tier"].as_str()),
         (Some("direct-map"), Some("web"))
     );
     awaiting.guest.power_off();
@@ -71,7 +71,7 @@ fn a_guest_stays_if_the_link_is_too_slow_for_its_writes() {
         Fate::Pass
     };
     Wire::to(&awaiting.socket, slow, || {
-        assert_is_refused(&guest, Wire::SOCKET, " --max-outage 0.1s", "--max-outage")
+        assert_is_refused(&guest, Wire::SOCKET, " --max-outage 100ms", "--max-outage")
     });
     guest.power_off();
 }
