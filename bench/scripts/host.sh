@@ -58,6 +58,7 @@ fi
 if [[ $host = moving ]]; then
     # The clock skips the time in which all CPUs are idle, so that no real time gets into it.
     clock[-1]+=,sleep=off
+    clock+=(-plugin "$share/bin/ringfence_meter")
     # A host's console is not on a move's path, unless it is an emulated serial port.
     cmdline+=' quiet kvm.halt_poll_ns=0 kvm.lapic_timer_advance=0'
     return

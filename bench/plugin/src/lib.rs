@@ -1,5 +1,6 @@
 //! Counts each instruction that the lab's CPUs execute, each byte that a string instruction stores,
 //! and each write to a device. QEMU must run with `-icount`, and so all CPUs in one thread.
+//! Without `into=FOLDER` it counts nothing, and only lets guests survive under `-icount`.
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -122,6 +123,12 @@ fn watch_for_a_marker(instruction: &Instruction) {
 fn instrument(block: &Block) {
     let instructions = block.instructions();
     let (Some(first), Some(last)) = (instructions.first(), instructions.last()) else { return };
+    if last.bytes() == VMRUN {
+        internals::deliver_interrupts_once(last);
+    }
+    if TALLY.get().is_none() {
+        return;
+    }
     let is_after_exit = first.identity() == AFTER_VMRUN.load(Relaxed);
     if is_after_exit {
         first.on_run(set_in_guest, 0);
@@ -142,7 +149,6 @@ fn instrument(block: &Block) {
         AFTER_VMRUN.store(last.identity() + VMRUN.len(), Relaxed);
         last.on_run(set_in_guest, 1);
         last.on_run(turns::before_entry, 0);
-        internals::deliver_interrupts_once(last);
     }
     match (is_guests, is_kernels) {
         (false, false) if last.bytes() == PAUSE => last.on_run(turns::before_pause, 0),

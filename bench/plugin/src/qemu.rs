@@ -103,13 +103,14 @@ unsafe extern "C" fn qemu_plugin_install(
 ) -> c_int {
     // SAFETY: the caller's promise.
     let argument = |index| unsafe { CStr::from_ptr(*arguments.add(index)) }.to_string_lossy();
-    let folder =
-        (0..count as usize).find_map(|it| Some(argument(it).strip_prefix("into=")?.into()));
-    let Some(folder) = folder.filter(|_| emulator.version == qemu_plugin_version) else {
-        eprintln!("the meter needs QEMU 10.0, and into=FOLDER");
+    if emulator.version != qemu_plugin_version {
+        eprintln!("the meter needs QEMU 10.0");
         return 1;
-    };
-    crate::count_into(folder);
+    }
+    (0..count as usize)
+        .find_map(|it| Some(argument(it).strip_prefix("into=")?.into()))
+        .into_iter()
+        .for_each(crate::count_into);
     // SAFETY: the id is this plug-in's.
     unsafe {
         qemu_plugin_register_vcpu_init_cb(id, crate::internals::tell_cpus_apart);

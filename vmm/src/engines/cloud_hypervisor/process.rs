@@ -191,6 +191,9 @@ pub fn exec(command: &mut Command, lifeline: &OwnedFd) -> anyhow::Error {
     // SAFETY: the default installs no handler. A shell's background job would ignore it.
     unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
     signals::release();
+    // glibc opens a file the first time that it shrinks a thread's heap, as it does after a migration, and
+    // cloud-hypervisor's seccomp filter ends it for that. No such heap grows to this size.
+    command.env("MALLOC_TRIM_THRESHOLD_", (128 << 20).to_string());
     let error = hang_on(lifeline).err().unwrap_or_else(|| command.exec());
     anyhow!("cannot run cloud-hypervisor: {error}")
 }
