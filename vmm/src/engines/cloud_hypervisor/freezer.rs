@@ -5,6 +5,7 @@ use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
 
 use anyhow::{Context, bail, ensure};
 use ringfence_backend::written::PageSet;
@@ -203,6 +204,10 @@ impl snapshot::Freezer for Freezer {
         // A new VMM in the same tenant finds the served disks as they are.
         self.images().filter(|_| !is_upgrade).try_for_each(Image::freeze)?;
         Ok(Frozen { layout: json!(layout), state })
+    }
+
+    fn ran_until(&self) -> Option<Instant> {
+        self.sender.as_ref().map(|it| it.ran_until)
     }
 
     fn let_go(&mut self, is_local: bool) -> anyhow::Result<()> {

@@ -41,6 +41,8 @@ pub struct Sender {
     unread: u64,
     round_bytes: u64,
     round_start: Instant,
+    /// When it was asked for that round. Only the last round comes from a paused guest.
+    pub ran_until: Instant,
     padding: Range<u64>,
     /// The VM's state, once cloud-hypervisor has sent that in place of a round.
     pub state: Option<Value>,
@@ -72,6 +74,7 @@ impl Sender {
             unread: 0,
             round_bytes: 0,
             round_start,
+            ran_until: round_start,
             padding,
             state: None,
         };
@@ -114,6 +117,7 @@ impl Sender {
 
     /// Adds the next round's pages.
     fn next_round(&mut self, pages: &mut PageSet) -> anyhow::Result<()> {
+        let asked_at = Instant::now();
         let table = match self.next_request()? {
             (migration::MEMORY, table) => table,
             (migration::STATE, state) => {
@@ -129,6 +133,7 @@ impl Sender {
         let ranges = Vec::from_iter(table.as_chunks().0.iter().map(range));
         self.round_bytes = ranges.iter().map(|it| it.end - it.start).sum();
         (self.unread, self.round_start) = (self.round_bytes, Instant::now());
+        self.ran_until = asked_at;
         // Each log has its own entries, so one entry is the padding alone.
         let padding = std::mem::take(&mut self.padding);
         let padding = ranges.iter().rposition(|it| *it == padding);

@@ -52,6 +52,10 @@ pub trait Freezer {
     fn collect(&mut self, pages: &mut PageSet, go_on: GoOn) -> anyhow::Result<()>;
     /// Stops the vCPUs and the disks, and adds the last pages. The tenant's life holds the guest by now.
     fn freeze(&mut self, pages: &mut PageSet, go_on: GoOn) -> anyhow::Result<Frozen>;
+    /// A moment at which the vCPUs still ran, if `freeze` has not stopped them at once.
+    fn ran_until(&self) -> Option<Instant> {
+        None
+    }
     /// Gives up the disks' locks, and for a process on this host whatever else only one can have.
     fn let_go(&mut self, is_local: bool) -> anyhow::Result<()>;
     /// Starts the VMM that is installed now, and has it check the machine. Call it before `freeze`.
@@ -249,7 +253,9 @@ impl<'a> Standstill<'a> {
     pub fn pause(&mut self, pages: &mut PageSet, go_on: GoOn) -> anyhow::Result<Frozen> {
         self.tenant.life.set_saving(true);
         self.paused_at = Some(Instant::now());
-        self.engine.freeze(pages, go_on)
+        let frozen = self.engine.freeze(pages, go_on);
+        self.paused_at = self.paused_at.max(self.engine.ran_until());
+        frozen
     }
 
     /// The same for a guest that has parked. Its devices stop, whatever it has said of them.
