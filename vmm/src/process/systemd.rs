@@ -31,17 +31,27 @@ pub fn hears_us() -> bool {
     env::var_os(NOTIFY_SOCKET).is_some()
 }
 
-/// Runs `systemctl` on the packaged unit of this tenant.
-pub fn control_unit(words: &[&str], tenant: &TenantName) -> anyhow::Result<()> {
+/// Runs `systemctl`, and returns its output.
+pub fn control(words: &[&str]) -> anyhow::Result<String> {
     let mut command = Command::new("systemctl");
-    command.args(words).arg(format!("ringfence@{tenant}.service")).stdin(Stdio::null());
-    let output = command.output().context("cannot run systemctl")?;
+    let output =
+        command.args(words).stdin(Stdio::null()).output().context("cannot run systemctl")?;
     ensure!(
         output.status.success(),
         "systemctl says: {}",
         String::from_utf8_lossy(&output.stderr).trim()
     );
-    Ok(())
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// The same for the packaged unit of this tenant.
+pub fn control_unit(words: &[&str], tenant: &TenantName) -> anyhow::Result<String> {
+    control(&[words, &[&format!("ringfence@{tenant}.service")]].concat())
+}
+
+/// Whether that unit is `active`, or `enabled`. In a chroot, systemctl succeeds without an answer.
+pub fn unit_is(state: &str, tenant: &TenantName) -> bool {
+    control_unit(&[&format!("is-{state}")], tenant).is_ok_and(|answer| answer.starts_with(state))
 }
 
 /// Does nothing outside a unit of `Type=notify`.

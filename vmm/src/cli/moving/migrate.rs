@@ -153,9 +153,8 @@ impl Migrate {
             runtime.block_on(client::begin(name, api::MIGRATE, self.choice.wish()?))?;
         let mut manifest: Manifest =
             from.json(Kind::Manifest).map_err(|error| explain(name, error))?;
-        let asks = |question| systemd::control_unit(&[question], name).is_ok();
-        let is_active = matches!(place, Place::Ssh(_)) && asks("is-active");
-        let unit = Unit { is_active, is_enabled: asks("is-enabled") };
+        let is_active = matches!(place, Place::Ssh(_)) && systemd::unit_is("active", name);
+        let unit = Unit { is_active, is_enabled: systemd::unit_is("enabled", name) };
         let mut _tunnel = None;
         let mut prepare = || {
             self.complete(name, &mut manifest)?;

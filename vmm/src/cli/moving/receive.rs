@@ -97,7 +97,7 @@ impl Receive {
         // A unit that has not got as far as taking the note must boot as usual next time.
         let _ = fs::remove_file(note_of(&self.name));
         started
-            .and_then(|()| {
+            .and_then(|_| {
                 self.enable
                     .then(|| systemd::control_unit(&["enable", "--no-reload"], &self.name))
                     .transpose()
