@@ -76,7 +76,7 @@ impl Replacement {
         api.launched.lock().vsock_socket().map(socket::remove_if_stale).transpose()?;
         api.expect(Happening::Boot);
         receiver.state(state.clone()).and_then(|()| receiver.complete(false))?;
-        self.handover.take().map(Handover::finish);
+        self.handover.take().into_iter().for_each(Handover::finish);
         api.has_begun_a_migration.store(false, SeqCst);
         Ok(())
     }

@@ -135,20 +135,23 @@ impl VhostUserBackendReqHandler for Kicker {
     }
 
     // cloud-hypervisor panics if a write to the configuration fails.
-    answer! { Ok(Default::default());
+    answer! { Ok(());
         set_config(u32, &[u8], VhostUserConfigFlags) -> ();
         set_owner() -> ();
         reset_owner() -> ();
         reset_device() -> ();
         set_features(u64) -> ();
         set_protocol_features(u64) -> ();
-        set_mem_table(&[VhostUserMemoryRegion], Vec<File>, Option<bool>) -> Option<Vec<VhostUserMemoryRegionBase>>;
         set_vring_num(u32, u32) -> ();
         set_vring_addr(u32, VhostUserVringAddrFlags, u64, u64, u64, u64) -> ();
         set_vring_base(u32, u32) -> ();
         set_vring_call(u8, Option<File>) -> ();
         set_vring_err(u8, Option<File>) -> ();
         set_vring_enable(u32, bool) -> ();
+    }
+
+    answer! { Ok(None);
+        set_mem_table(&[VhostUserMemoryRegion], Vec<File>, Option<bool>) -> Option<Vec<VhostUserMemoryRegionBase>>;
     }
 
     answer! { Err(Error::InvalidOperation("the kicker does not offer that"));
