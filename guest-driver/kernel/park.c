@@ -74,13 +74,29 @@ static int freeze_device(struct device *dev)
 	return error;
 }
 
+/*
+ * e1000e leaves some NICs receiving while it freezes them, and does not clear its ring when it restores
+ * them. A descriptor that was written in between would stop all reception. A restart makes a new ring.
+ */
+static void renew_rings(struct pci_dev *pdev)
+{
+	struct rf_pause pause = {};
+
+	if (strcmp(dev_driver_string(&pdev->dev), "e1000e") || !rf_pause_begin(&pause))
+		return;
+	rf_pause_nics(&pause, pdev);
+	rf_resume_nics(&pause);
+	rf_await_links(&pause);
+}
+
 /* This never thaws a device: after a thaw, some drivers take theirs for unchanged. */
 static void restore_devices(struct lot *lot)
 {
 	for (unsigned int i = 0; i < lot->frozen; i++) {
 		struct device *dev = &lot->devices[i]->dev;
 
-		blame(lot, lot->devices[i], dev->bus->pm->restore_noirq(dev) ?: dev->bus->pm->restore(dev));
+		if (!blame(lot, lot->devices[i], dev->bus->pm->restore_noirq(dev) ?: dev->bus->pm->restore(dev)))
+			renew_rings(lot->devices[i]);
 	}
 }
 
