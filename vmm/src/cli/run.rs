@@ -109,8 +109,20 @@ fn refuse_engine_flags(flags: &EngineFlags) -> anyhow::Result<()> {
 }
 
 impl Run {
+    /// What the command line alone says.
+    fn given(&self) -> anyhow::Result<TenantSpec> {
+        let mut spec = TenantSpec { engine_flags: self.passed_on.clone(), ..Default::default() };
+        let pod = self.standing_in.then(Pod::of_caller).flatten();
+        if self.standing_in {
+            spec.author = Author::FleetEngine { runs_a_pod: pod.is_some() };
+        }
+        self.flags.add_to(&mut spec)?;
+        pod.into_iter().for_each(|pod| pod.name_tenant(&mut spec));
+        Ok(spec)
+    }
+
     /// Returns the guest that another tenant sends, if this is to wait for one, and the tenant's own file.
-    fn await_guest(&self) -> anyhow::Result<Option<(Saved, Option<PathBuf>)>> {
+    fn await_guest(&self, given: &TenantSpec) -> anyhow::Result<Option<(Saved, Option<PathBuf>)>> {
         if self.succeed {
             let (Predecessor { launched, file, .. }, socket) = Predecessor::find()?;
             let caller = Caller::new(socket)?;
@@ -123,13 +135,11 @@ impl Run {
             };
             return take().inspect_err(|error| caller.refuse(error));
         }
-        let mut flags = TenantSpec::default();
-        // A mistake in them should not wait for the guest.
-        self.flags.add_to(&mut flags)?;
-        let of_unit = flags
+        let of_unit = given
             .name
+            .as_ref()
             .filter(|_| self.config.is_some() && !self.check)
-            .and_then(|it| awaited_socket(&it));
+            .and_then(awaited_socket);
         let file = self.config.as_deref().map(std::path::absolute).transpose()?;
         let only_once = self.once || of_unit.is_some();
         self.incoming
@@ -141,16 +151,10 @@ impl Run {
 
     fn spec(
         &self,
+        mut spec: TenantSpec,
         moving: Option<(Saved, Option<PathBuf>)>,
     ) -> anyhow::Result<(TenantSpec, Option<Saved>)> {
         let saved_file = self.restore.as_ref().map(|folder| folder.join(snapshot::TENANT_FILE));
-        let mut spec = TenantSpec { engine_flags: self.passed_on.clone(), ..Default::default() };
-        let pod = self.standing_in.then(Pod::of_caller).flatten();
-        if self.standing_in {
-            spec.author = Author::FleetEngine { runs_a_pod: pod.is_some() };
-        }
-        self.flags.add_to(&mut spec)?;
-        pod.into_iter().for_each(|pod| pod.name_tenant(&mut spec));
         if spec.own_user && !self.succeed {
             let host_file = HostConfig::path();
             self.config
@@ -208,12 +212,13 @@ impl Run {
     /// Returns the exit code.
     pub fn execute(self, output: Output) -> anyhow::Result<u8> {
         let _monitor = self.standing_in.then(|| answer_callers_pipe(&self.passed_on));
-        let moving = self.await_guest()?;
+        let given = self.given()?;
+        let moving = self.await_guest(&given)?;
         let caller = moving.as_ref().and_then(|(saved, _)| saved.caller().cloned());
         let is_rehearsal =
             moving.iter().flat_map(|it| &it.0.manifest.moving).any(|it| it.is_rehearsal);
         match self
-            .run(moving, output)
+            .run(given, moving, output)
             .inspect_err(|error| caller.iter().for_each(|it| it.refuse(error)))
         {
             // The caller has heard how the checks went.
@@ -222,8 +227,13 @@ impl Run {
         }
     }
 
-    fn run(&self, moving: Option<(Saved, Option<PathBuf>)>, output: Output) -> anyhow::Result<u8> {
-        let (spec, saved) = self.spec(moving)?;
+    fn run(
+        &self,
+        given: TenantSpec,
+        moving: Option<(Saved, Option<PathBuf>)>,
+        output: Output,
+    ) -> anyhow::Result<u8> {
+        let (spec, saved) = self.spec(given, moving)?;
         let origins = spec.origins.clone();
         if !self.check {
             return engines::launch(spec, saved, &|_, _| Ok(()))
