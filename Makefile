@@ -1,5 +1,5 @@
 # Each target installs what it needs. docs/testing.md describes them.
-SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' .ci ci bench/scripts tests/seventh-policy)
+SCRIPTS = $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' .ci ci bench/scripts tests/seventh-policy tests/lab)
 BACKENDS = type1 iommufd type1 iommufd type1 iommufd
 # Tests that need what only their own targets make.
 APART = --skip ::own_kernels:: --skip ::selftests::
@@ -61,7 +61,7 @@ test-external: target/lab/released
 	$(if $(CLOUD_HYPERVISOR),,$(error set CLOUD_HYPERVISOR to a cloud-hypervisor binary))
 	$(if $(KVM_UNIT_TESTS),,$(error set KVM_UNIT_TESTS to a built checkout of kvm-unit-tests))
 	$(if $(CLOUDHV_FIRMWARE),,$(error set CLOUDHV_FIRMWARE to the file CLOUDHV.fd of edk2))
-	@ci/lab/lab test external:: failing_calls::long::hot_add:: ::on_cloud_hypervisor wide_host:: fleet_host::
+	@ci/lab/lab test external:: failing_calls::long::hot_add:: ::on_cloud_hypervisor wide_host:: fleet_host:: cluster_host::
 	@LAB_ENGINE=cloud-hypervisor LAB_DEADLINE=14400 ci/lab/lab test any_engine:: $(APART)
 
 test-guest-kernels:

@@ -46,6 +46,7 @@ wide)
     add_serial d 490 1024
     ;;
 fleet)
+    ci/lab/make-pod-image "$share"
     # shellcheck disable=SC2054 # the commas are QEMU's
     devices+=(-drive if=none,id=fleet,file=/cache/fleet.img,format=raw,readonly=on -device "virtio-blk-pci,drive=fleet,serial=fleet,addr=1c,$by_ports")
     ;;

@@ -46,6 +46,8 @@ fn a_tenant_runs_and_is_operated(container: &Container) {
         host::sh("curl -s http://127.0.0.1:9754/metrics")
             .contains("ringfence_faults_known{tenant=\"t1\"} 1")
     );
+    let as_exporter = container.sh("runuser -u ringfence-exporter -- env RINGFENCE_RUNTIME_DIR=/run/ringfence ringfence pause t1 2>&1");
+    assert!(as_exporter.contains("Permission denied"), "{as_exporter}");
 
     let process = "/proc/$(systemctl show -p MainPID --value ringfence@t1)";
     let identity = container.must(&format!("grep -E \"^(Uid|CapPrm)\" {process}/status"));

@@ -4,6 +4,7 @@ mod amd_host;
 mod any_engine;
 mod bad_input;
 mod bare_metal;
+mod cluster_host;
 mod disks;
 mod embedded;
 mod external;

@@ -1,4 +1,5 @@
-# The exporter on each node that has ringfence, and a PodMonitor that has the Prometheus Operator scrape it.
+# The exporter on each node. It gets its figures from the pod of node.yaml, and has no tenant's socket.
+# It starts once the Secret ringfence-exporter exists, and serves only who has that Secret's token.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -10,27 +11,33 @@ spec:
     metadata: {labels: {app.kubernetes.io/name: ringfence-exporter}}
     spec:
       nodeSelector: {katacontainers.io/kata-runtime: "true"}
+      tolerations: [{operator: Exists}]
       automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 1
       containers:
         - name: exporter
           # It supplies only the C library. The program is the node's own, and so of its tenants' version.
           image: docker.io/library/debian:13-slim
-          command: [/usr/bin/ringfence, exporter, --listen, "0.0.0.0:9754"]
+          command: [/usr/bin/ringfence, exporter, --listen, "0.0.0.0:9754", --token-file, /run/token/token]
+          env: [{name: RINGFENCE_METRICS_SOCKET, value: /run/ringfence-figures/socket}]
           ports: [{name: metrics, containerPort: 9754}]
           resources: {requests: {cpu: 10m, memory: 16Mi}}
-          # Kata's tenants are root's, and so are their sockets.
           securityContext:
-            runAsUser: 0
+            runAsUser: 9754
+            runAsGroup: 9754
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: program, mountPath: /usr/bin/ringfence, readOnly: true}
-            - {name: sockets, mountPath: /run/ringfence, readOnly: true}
+            - {name: figures, mountPath: /run/ringfence-figures, readOnly: true}
+            - {name: token, mountPath: /run/token, readOnly: true}
       volumes:
         - {name: program, hostPath: {path: /usr/bin/ringfence, type: File}}
-        - {name: sockets, hostPath: {path: /run/ringfence, type: Directory}}
+        - {name: figures, hostPath: {path: /run/ringfence-figures, type: DirectoryOrCreate}}
+        - {name: token, secret: {secretName: ringfence-exporter}}
 ---
+# For the Prometheus Operator.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -40,5 +47,8 @@ spec:
   selector: {matchLabels: {app.kubernetes.io/name: ringfence-exporter}}
   podMetricsEndpoints:
     - port: metrics
+      authorization: {credentials: {name: ringfence-exporter, key: token}}
+      # A series keeps the namespace and the name of its own pod, and does not get the exporter's.
+      honorLabels: true
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}

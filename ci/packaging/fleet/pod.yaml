@@ -1,11 +1,11 @@
-# A pod with a VF as an interface. The network and the resource are those of your SR-IOV set-up.
+# A pod with a VF of network.yaml as an interface, which asks for a policy.
 apiVersion: v1
 kind: Pod
 metadata:
   name: example
   namespace: default
   annotations:
-    k8s.v1.cni.cncf.io/networks: sriov
+    k8s.v1.cni.cncf.io/networks: '[{"name": "sriov", "ips": ["192.0.2.3/24"]}]'
     # Without this line, the pod gets the host's policy.
     io.katacontainers.config.hypervisor.kernel_params: ringfence.policy=persistent
 spec:

@@ -3,8 +3,8 @@
 use ringfence_lab::host::{self, IGB_VF};
 use ringfence_lab::{Guest, MIB, Nic, assert_becomes};
 
-use super::containerd::{Containerd, GO, RUST, Runtime};
-use super::{assert_nothing_is_left, tenants, write};
+use super::containerd::{Containerd, GO, GO_FOR_DEVICES, RUST};
+use super::{assert_nothing_is_left, tenants};
 
 fn with_policy(policy: &str) -> String {
     format!(
@@ -21,7 +21,7 @@ fn delete(mut pod: Guest) {
     assert_nothing_is_left(IGB_VF);
 }
 
-fn a_vf_is_handed_in_as_a_device(runtime: Runtime) {
+fn a_vf_is_handed_in_as_a_device(runtime: &str) {
     let containerd = Containerd::start(runtime);
     let _function = host::make_virtual_function();
     let group = host::sh(&format!("basename $(readlink {}/iommu_group)", host::sysfs(IGB_VF)));
@@ -59,7 +59,7 @@ fn a_vf_is_handed_in_as_a_device(runtime: Runtime) {
 }
 
 /// Gives the VF to the host's own driver, and returns its interface.
-pub fn vf_as_an_interface() -> String {
+fn vf_as_an_interface() -> String {
     let device = host::sysfs(IGB_VF);
     host::sh(&format!(
         "modprobe igbvf; echo {IGB_VF} >{device}/driver/unbind; echo igbvf >{device}/driver_override
@@ -67,13 +67,9 @@ pub fn vf_as_an_interface() -> String {
     ))
 }
 
-fn a_vf_is_the_pods_own_interface(runtime: Runtime) {
+fn a_vf_is_the_pods_own_interface(runtime: &str) {
     let containerd = Containerd::start(runtime);
     let _function = host::make_virtual_function();
-    if runtime == GO {
-        let drop_in = include_str!("../../../ci/packaging/fleet/kata-go-interfaces.toml");
-        write("/etc/ringfence/kata/config.d/60-interfaces.toml", drop_in);
-    }
     // What a CNI plug-in does.
     let _network = host::change(
         &format!(
@@ -95,7 +91,7 @@ fn a_vf_is_the_pods_own_interface(runtime: Runtime) {
 
 #[test]
 fn go_takes_a_vf_as_a_device() {
-    a_vf_is_handed_in_as_a_device(GO);
+    a_vf_is_handed_in_as_a_device(GO_FOR_DEVICES);
 }
 
 #[test]

@@ -61,7 +61,7 @@ impl Virsh {
 #[test]
 fn the_ch_driver_runs_a_domain_on_the_stand_in() {
     let [libvirt, real] = ["LIBVIRT", "CLOUD_HYPERVISOR"].map(host::external);
-    install_stand_in(&real, "");
+    install_stand_in(&real);
     let _installed = host::change(
         &format!(
             "mkdir -p /opt/libvirt /var/log/libvirt/ch; mount --bind {libvirt} /opt/libvirt; ln -s /usr/lib/ringfence/cloud-hypervisor /usr/local/bin"
@@ -88,7 +88,7 @@ fn the_ch_driver_runs_a_domain_on_the_stand_in() {
         assert_nothing_is_left(IGB);
     }
 
-    install_stand_in(&real, "");
+    install_stand_in(&real);
     virsh.live_a_life(|guest| {
         wait_until("status says so", || guest.status().text("guest_state") == Some("paused"));
         let cgroup =

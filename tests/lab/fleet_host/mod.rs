@@ -7,10 +7,12 @@ use ringfence_lab::host;
 
 mod containerd;
 mod kata;
-mod kubelet;
 mod libvirt;
 
 const HOST_CONFIG: &str = "/etc/ringfence/host.toml";
+pub const NODE: &str = include_str!("node.sh");
+/// For a pod, as a lab guest has on its console.
+pub const SHELL: &str = "echo lab guest ready; exec sh -i 2>&1";
 
 fn write(path: &str, text: &str) {
     fs::create_dir_all(Path::new(path).parent().unwrap()).unwrap();
@@ -18,14 +20,9 @@ fn write(path: &str, text: &str) {
 }
 
 /// As the package and the manual have it. No engine passes our environment on.
-fn install_stand_in(cloud_hypervisor: &str, more_settings: &str) {
-    host::sh(
-        "mkdir -p /usr/lib/ringfence; cp /lab/bin/ringfence /usr/bin; ln -sf ../../bin/ringfence /usr/lib/ringfence/cloud-hypervisor",
-    );
-    write(
-        HOST_CONFIG,
-        &format!("version = 1\ncloud_hypervisor = '{cloud_hypervisor}'\n{more_settings}"),
-    );
+fn install_stand_in(cloud_hypervisor: &str) {
+    host::sh(&format!("{NODE}install_ringfence"));
+    write(HOST_CONFIG, &format!("version = 1\ncloud_hypervisor = '{cloud_hypervisor}'\n"));
 }
 
 fn tenants() -> Vec<String> {

@@ -1,12 +1,13 @@
 //! Tenants' status in Prometheus's text format.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use ringfence_backend::iommu::Figures;
 use ringfence_backend::iommu::status::{DeviceStatus, Dma, Flow, Protection, Traffic};
 use ringfence_policies::Copying;
 
-use crate::api::{DeviceCopying, TenantStatus};
+use crate::api::{DeviceCopying, TenantStatus, client};
 use crate::process::TenantName;
 use crate::tenant::life::GuestState;
 
@@ -257,41 +258,64 @@ const METRICS: &[Metric] = &[
     ),
 ];
 
+fn write_label(text: &mut String, label: &str, content: &str) {
+    let escaped = content.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+    text.extend([",", label, "=\"", &escaped, "\""]);
+}
+
+/// The labels that each of a tenant's series starts with.
+fn identity(name: &TenantName, status: Option<&TenantStatus>) -> String {
+    let mut text = format!("tenant=\"{name}\"");
+    let label = |key| status?.labels.get(key);
+    if let Some((namespace, pod)) = label("namespace").zip(label("pod")) {
+        write_label(&mut text, "namespace", namespace);
+        write_label(&mut text, "pod", pod);
+    }
+    text
+}
+
 fn family<'a>(
     text: &mut String,
     name: &str,
     help: &str,
-    tenants: impl Iterator<Item = (&'a TenantName, Samples)>,
+    tenants: impl Iterator<Item = (&'a String, Samples)>,
 ) -> std::fmt::Result {
     let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
     writeln!(text, "# HELP ringfence_{name} {help}\n# TYPE ringfence_{name} {kind}")?;
-    for (tenant, samples) in tenants {
+    for (identity, samples) in tenants {
         for (labels, value) in samples {
-            write!(text, "ringfence_{name}{{tenant=\"{tenant}\"")?;
-            for (label, content) in labels {
-                let escaped =
-                    content.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-                write!(text, ",{label}=\"{escaped}\"")?;
-            }
+            write!(text, "ringfence_{name}{{{identity}")?;
+            labels.iter().for_each(|(label, content)| write_label(text, label, content));
             writeln!(text, "}} {value}")?;
         }
     }
     Ok(())
 }
 
-pub fn render(answers: &[(TenantName, anyhow::Result<TenantStatus>)]) -> anyhow::Result<String> {
-    let mut text = String::new();
-    let up = answers.iter().map(|(name, answer)| (name, one(u64::from(answer.is_ok()))));
-    family(&mut text, "tenant_up", "Whether the tenant answered.", up)?;
-    for (name, help, samples) in METRICS {
-        let running =
-            answers.iter().filter_map(|(name, answer)| Some((name, answer.as_ref().ok()?)));
-        family(
-            &mut text,
-            name,
-            help,
-            running.map(|(name, it)| (name, samples(it, &it.protection))),
-        )?;
+/// Asks the tenants, for one caller at a time. A tenant that hangs keeps the labels that it last had.
+#[derive(Default)]
+pub struct Survey(tokio::sync::Mutex<BTreeMap<TenantName, String>>);
+
+impl Survey {
+    pub async fn metrics(&self) -> anyhow::Result<String> {
+        let mut identities = self.0.lock().await;
+        let answers = client::survey(client::PATIENCE_AMONG_MANY).await?;
+        let mut earlier = std::mem::take(&mut *identities);
+        for (name, answer) in &answers {
+            let kept = earlier.remove(name).filter(|_| answer.is_err());
+            let identity = kept.unwrap_or_else(|| identity(name, answer.as_ref().ok()));
+            identities.insert(name.clone(), identity);
+        }
+        let (mut text, all) =
+            (String::new(), || answers.iter().map(|it| (&identities[&it.0], &it.1)));
+        let up = all().map(|(identity, answer)| (identity, one(u64::from(answer.is_ok()))));
+        family(&mut text, "tenant_up", "Whether the tenant answered.", up)?;
+        for (name, help, samples) in METRICS {
+            let running =
+                all().filter_map(|(identity, answer)| Some((identity, answer.as_ref().ok()?)));
+            let sampled = running.map(|(identity, it)| (identity, samples(it, &it.protection)));
+            family(&mut text, name, help, sampled)?;
+        }
+        Ok(text)
     }
-    Ok(text)
 }

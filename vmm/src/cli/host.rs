@@ -4,6 +4,8 @@ use std::ffi::OsString;
 
 use clap::{Args, Subcommand};
 
+use super::exporter::relay;
+use super::kata::Kata;
 use super::output::{Output, table};
 use super::probe::Probe;
 use crate::config::HostConfig;
@@ -15,7 +17,7 @@ use crate::process::line_queue::LineQueue;
 use crate::process::outcome::Ending;
 use crate::process::{TenantName, logging, systemd, threads};
 
-/// Check or measure the host, or read its faults for its tenants
+/// Check, measure or prepare the host, or run one of its services
 #[derive(Args)]
 #[command(after_help = "Example:\n  ringfence host check")]
 pub struct Host {
@@ -40,6 +42,12 @@ enum Command {
         #[arg(long, value_parser = group_id)]
         group: Option<u32>,
     },
+    /// Read the tenants' figures, for an exporter that may not use their sockets
+    #[command(
+        after_help = "Example:\n  RINGFENCE_METRICS_SOCKET=/run/ringfence-metrics/socket ringfence host metrics"
+    )]
+    Metrics,
+    Kata(Kata),
     /// Run cloud-hypervisor as the user of a `ringfence serve --own-user`, with that tenant's devices
     #[command(
         after_help = "Example:\n  ringfence host run-vmm t1 -- --kernel vmlinux --memory size=1G,shared=on"
@@ -87,6 +95,8 @@ impl Host {
         match self.command {
             Command::Check { devices } => check(&devices, output),
             Command::Probe(probe) => probe.execute(output),
+            Command::Metrics => threads::runtime()?.block_on(relay::run()),
+            Command::Kata(kata) => kata.execute(output),
             Command::RunVmm { name, flags } => {
                 foreign::become_vmm(&name, &flags).map(|never| match never {})
             }

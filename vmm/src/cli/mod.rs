@@ -17,6 +17,7 @@ mod device;
 mod events;
 mod exporter;
 mod host;
+mod kata;
 mod list;
 mod manual;
 mod moving;

@@ -12,7 +12,7 @@ use super::values::host_iommu;
 use crate::process::environment;
 
 const PATH_VARIABLE: &str = "RINGFENCE_HOST_CONFIG";
-const DEFAULT_PATH: &str = "/etc/ringfence/host.toml";
+pub(super) const DEFAULT_PATH: &str = "/etc/ringfence/host.toml";
 const KEYS: [&str; 9] = [
     "version",
     "policy",

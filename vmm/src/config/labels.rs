@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::key::{Count, Holder};
 use crate::process::TenantName;
 
-const MAX_VALUE: usize = 128;
+/// The longest name of a Kubernetes pod.
+const MAX_VALUE: usize = 253;
 
 pub type Labels = BTreeMap<String, String>;
 

@@ -11,6 +11,7 @@ pub mod flags;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod host_file;
+pub mod kata;
 mod key;
 mod key_values;
 mod labels;
@@ -41,4 +42,5 @@ pub use serial::SerialMode;
 pub use shape::{Shape, Sizing};
 pub use spec::{Assignment, Author, BootFile, TenantSpec, flag};
 pub use terms::Terms;
+pub use toml_text::Text;
 pub use values::EngineName;

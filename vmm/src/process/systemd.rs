@@ -31,6 +31,10 @@ pub fn hears_us() -> bool {
     env::var_os(NOTIFY_SOCKET).is_some()
 }
 
+pub fn is_init() -> bool {
+    std::path::Path::new("/run/systemd/system").exists()
+}
+
 /// Runs `systemctl`, and returns its output.
 pub fn control(words: &[&str]) -> anyhow::Result<String> {
     let mut command = Command::new("systemctl");

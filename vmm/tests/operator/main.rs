@@ -7,6 +7,7 @@ mod engine;
 mod exporter;
 mod files;
 mod fleet;
+mod kubernetes;
 mod seeing;
 mod standing_in;
 mod stopping;

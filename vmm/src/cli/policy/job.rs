@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::Context;
 use ringfence_backend::iommu::Outcome;
 use ringfence_policies::{Policy, Way};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use super::pods::Pod;
 use crate::api::{self, SetPolicy, TenantStatus, client};
 use crate::cli::output::plain;
 use crate::config::tenant_file::{self, Saved};
@@ -22,9 +23,22 @@ pub struct Job {
     pub trial: Option<Duration>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Clone)]
+pub enum Target {
+    Tenant(TenantName),
+    Pod(Pod),
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
 pub struct Report {
+    /// Empty for a pod whose node has not named its tenant.
+    #[serde(skip_serializing_if = "String::is_empty")]
     tenant: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pod: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node: Option<String>,
     /// `None` if it was not tried, after too many failures or a signal.
     pub outcome: Option<Ending>,
     from: Option<String>,
@@ -55,9 +69,17 @@ pub fn pause_in_words(pause_ms: u64) -> String {
 }
 
 impl Job {
-    pub fn report(&self, name: &TenantName) -> Report {
-        let (tenant, to, dry_run) = (name.to_string(), self.policy.to_string(), self.dry_run);
-        Report { tenant, to, dry_run, ..Report::default() }
+    pub fn report(&self, target: &Target) -> Report {
+        let report =
+            Report { to: self.policy.to_string(), dry_run: self.dry_run, ..Report::default() };
+        match target {
+            Target::Tenant(name) => Report { tenant: name.to_string(), ..report },
+            Target::Pod(pod) => Report {
+                pod: Some(format!("{}/{}", pod.namespace, pod.name)),
+                node: pod.node.clone(),
+                ..report
+            },
+        }
     }
 
     /// Ahead of the switch, which goes on whatever becomes of this command.
@@ -115,9 +137,18 @@ impl Job {
         Err(error)
     }
 
-    pub async fn run(self, name: TenantName) -> Report {
-        let mut report = self.report(&name);
-        let result = self.save_and_switch(&name, &mut report).await;
+    pub async fn run(self, target: Target) -> Report {
+        let mut report = self.report(&target);
+        let result = match target {
+            Target::Tenant(name) => self.save_and_switch(&name, &mut report).await,
+            Target::Pod(pod) => {
+                let switched = tokio::task::spawn_blocking(move || pod.switch(&self)).await;
+                match switched.unwrap_or_else(|error| Err(error.into())) {
+                    Ok(of_node) => return Report { pod: report.pod, node: report.node, ..of_node },
+                    Err(error) => Err(error),
+                }
+            }
+        };
         report.outcome = Some(result.as_ref().map_or_else(Ending::of, |()| Ending::Done));
         Report { reason: result.err().map(|error| format!("{error:#}")), ..report }
     }
@@ -148,6 +179,7 @@ impl Report {
             Some(Ending::TimedOut) => format!("timed out: {reason}"),
             Some(Ending::Failed | Ending::Restartable) => format!("failed: {reason}"),
         };
-        plain(&format!("{}: {what}", self.tenant))
+        let place = self.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+        plain(&format!("{}{place}: {what}", self.pod.as_ref().unwrap_or(&self.tenant)))
     }
 }

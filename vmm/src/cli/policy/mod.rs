@@ -12,6 +12,7 @@ use crate::process::{TenantName, threads};
 
 mod advise;
 mod job;
+mod pods;
 mod set;
 mod trial;
 mod watch;

@@ -12,7 +12,8 @@ use ringfence_policies::options::{OptionError, Pair};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
-use super::job::Job;
+use super::job::{Job, Target};
+use super::pods::Selection;
 use crate::api::{self, client};
 use crate::cli::list::keep_labelled;
 use crate::cli::output::Output;
@@ -30,6 +31,7 @@ use crate::process::outcome::Ending;
 Examples:
   ringfence policy set t1 shared,invalidation=strict --save
   ringfence policy set --label tier=web --max-failures 2 bounce
+  ringfence policy set --pods app=web --namespace shop shared
   ringfence policy set t1 persistent --for 60s"
 )]
 pub struct Set {
@@ -39,6 +41,8 @@ pub struct Set {
     /// Every tenant with this label, in place of names: key=value
     #[arg(long)]
     label: Vec<Label>,
+    #[command(flatten)]
+    selection: Selection,
     /// Only say whether each could switch
     #[arg(long)]
     dry_run: bool,
@@ -108,6 +112,16 @@ impl Set {
         }
     }
 
+    async fn targets(&self, names: &[String]) -> anyhow::Result<VecDeque<Target>> {
+        let Some(selector) = &self.selection.pods else {
+            return Ok(self.tenants(names).await?.into_iter().map(Target::Tenant).collect());
+        };
+        anyhow::ensure!(names.is_empty(), "give the tenants' names or --pods, and then the policy");
+        let pods = self.selection.find(selector);
+        let pods = pods.map_err(|error| Ending::Refused.because(format!("{error:#}")))?;
+        Ok(pods.into_iter().map(Target::Pod).collect())
+    }
+
     pub async fn execute(self, output: Output) -> anyhow::Result<Ending> {
         let (policy, names) = self.words.split_last().context("give a policy")?;
         let job = Job {
@@ -117,11 +131,12 @@ impl Set {
             timeout: self.timeout,
             trial: self.trial,
         };
-        let mut waiting = self.tenants(names).await?;
         if let Some(time) = self.trial.filter(|_| !self.dry_run) {
-            anyhow::ensure!(waiting.len() == 1, "--for tries one tenant at a time; name one");
-            return super::trial::run(job, &waiting[0], time, output).await;
+            let tenants = self.tenants(names).await?;
+            anyhow::ensure!(tenants.len() == 1, "--for tries one tenant at a time; name one");
+            return super::trial::run(job, &tenants[0], time, output).await;
         }
+        let mut waiting = self.targets(names).await?;
         let is_interrupted = if self.save { put_off_signals()? } else { Arc::default() };
         let (total, mut running, mut reports, mut failures) =
             (waiting.len(), JoinSet::new(), Vec::new(), 0);
@@ -131,10 +146,10 @@ impl Set {
                 && (failures < self.max_failures || self.dry_run)
                 && !is_interrupted.load(Relaxed)
             {
-                let Some(name) = waiting.pop_front() else { break };
-                running.spawn(job.clone().run(name));
+                let Some(target) = waiting.pop_front() else { break };
+                running.spawn(job.clone().run(target));
             }
-            let skipped = || waiting.pop_front().map(|name| job.report(&name));
+            let skipped = || waiting.pop_front().map(|target| job.report(&target));
             let Some(report) = running.join_next().await.transpose()?.or_else(skipped) else {
                 break;
             };

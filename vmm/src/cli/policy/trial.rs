@@ -7,7 +7,7 @@ use ringfence_backend::iommu::Outcome;
 use ringfence_backend::iommu::events::{Event, Record};
 use serde_json::json;
 
-use super::job::Job;
+use super::job::{Job, Target};
 use super::watch::{Watched, watch};
 use crate::api::client::{self, Stream};
 use crate::api::{self, TenantStatus};
@@ -74,12 +74,12 @@ pub async fn run(
     time: Duration,
     output: Output,
 ) -> anyhow::Result<Ending> {
-    let forecast = Job { dry_run: true, ..job.clone() }.run(name.clone()).await;
+    let forecast = Job { dry_run: true, ..job.clone() }.run(Target::Tenant(name.clone())).await;
     if !output.json && forecast.outcome == Some(Ending::Done) {
         output.line(&(), || forecast.text())?;
     }
     let before = watch(name, time.min(LONGEST_BEFORE)).await?;
-    let report = job.run(name.clone()).await;
+    let report = job.run(Target::Tenant(name.clone())).await;
     if let Some(ending) = report.outcome.filter(|ending| *ending != Ending::Done) {
         output.print(&[&report], || report.text())?;
         return Ok(ending);

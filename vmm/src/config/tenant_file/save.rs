@@ -72,7 +72,7 @@ fn give_same_readers(old: &File, new: &File) -> io::Result<()> {
 }
 
 /// A reader finds the old file or the new one, and whoever could read one can read the other.
-fn replace(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
+pub(in crate::config) fn replace(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
     let path = path.canonicalize()?;
     let (folder, old) = (path.parent().unwrap_or(&path), File::open(&path)?);
     let mut new = tempfile::NamedTempFile::new_in(folder)?;

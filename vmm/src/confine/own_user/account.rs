@@ -36,10 +36,13 @@ pub fn is_tenants_user(uid: u32) -> bool {
         .is_some_and(|user| is_tenants_group(user.gid.as_raw()))
 }
 
-/// The exporter's user too, which faces the network, and which tenants of earlier units run as.
+/// Also the exporter's user, which faces the network, and the one that tenants of earlier units run as.
 pub fn is_distrusted(uid: u32) -> bool {
     is_tenants_user(uid)
-        || User::from_uid(uid.into()).ok().flatten().is_some_and(|user| user.name == "ringfence")
+        || User::from_uid(uid.into())
+            .ok()
+            .flatten()
+            .is_some_and(|user| ["ringfence", "ringfence-exporter"].contains(&&*user.name))
 }
 
 /// The tenants' users in a group. `None` stands for all of them.
