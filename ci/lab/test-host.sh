@@ -86,8 +86,9 @@ if [ "$host" = wide ]; then add_serial 8 510 1024; else add_serial 8 11 32; fi
 if [ "$host" = twin ]; then
     add_nic igb igb2 b
     add_nic e1000e e1000e2 a
-    add_nic vmxnet3 vmxnet3 c
-    add_nic vmxnet3 vmxnet32 e
+    # QEMU's vmxnet3 forgets the address that its driver has given it.
+    add_nic vmxnet3 vmxnet3 c mac=52:54:00:00:00:0c
+    add_nic vmxnet3 vmxnet32 e mac=52:54:00:00:00:0c
     add_nic virtio-net-pci virtio d disable-legacy=on,iommu_platform=on
     add_nic virtio-net-pci virtio2 16 disable-legacy=on,iommu_platform=on
 fi

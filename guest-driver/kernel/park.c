@@ -5,8 +5,10 @@
  * and give it other devices of the same model.
  */
 #include <linux/delay.h>
+#include <linux/if_vlan.h>
 #include <linux/netdevice.h>
 #include <linux/pm_runtime.h>
+#include <linux/rtnetlink.h>
 #include <linux/virtio_config.h>
 #include <net/sch_generic.h>
 
@@ -89,14 +91,41 @@ static void renew_rings(struct pci_dev *pdev)
 	rf_await_links(&pause);
 }
 
+static int add_vlan(struct net_device *vlan, int id, void *context)
+{
+	struct net_device *netdev = context;
+
+	return netdev->netdev_ops->ndo_vlan_rx_add_vid(netdev, htons(ETH_P_8021Q), id);
+}
+
+/* virtio-net does not tell a restored NIC its address and its VLANs, so that would drop their packets. */
+static void renew_filters(struct net_device *netdev, void *unused)
+{
+	struct sockaddr address = { .sa_family = netdev->type };
+
+	if (strcmp(dev_driver_string(netdev->dev.parent), "virtio_net"))
+		return;
+	memcpy(address.sa_data, netdev->dev_addr, ETH_ALEN);
+	rtnl_lock();
+	netdev_lock_ops(netdev);
+	if (netdev->netdev_ops->ndo_set_mac_address(netdev, &address))
+		netdev_warn(netdev, "its NIC has not taken its address\n");
+	if (netdev->features & NETIF_F_HW_VLAN_CTAG_FILTER)
+		vlan_for_each(netdev, add_vlan, netdev);
+	netdev_unlock_ops(netdev);
+	rtnl_unlock();
+}
+
 /* This never thaws a device: after a thaw, some drivers take theirs for unchanged. */
 static void restore_devices(struct lot *lot)
 {
 	for (unsigned int i = 0; i < lot->frozen; i++) {
 		struct device *dev = &lot->devices[i]->dev;
 
-		if (!blame(lot, lot->devices[i], dev->bus->pm->restore_noirq(dev) ?: dev->bus->pm->restore(dev)))
-			renew_rings(lot->devices[i]);
+		if (blame(lot, lot->devices[i], dev->bus->pm->restore_noirq(dev) ?: dev->bus->pm->restore(dev)))
+			continue;
+		renew_rings(lot->devices[i]);
+		rf_for_each_running_interface(dev, renew_filters, NULL);
 	}
 }
 

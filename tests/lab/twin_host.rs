@@ -8,14 +8,6 @@ mod long {
     use crate::any_engine::fault_matrix::{inside_the_guest, manuals_cells, patient};
     use crate::any_engine::moving::assert_is_heard;
 
-    /// Each driver with its two NICs.
-    const TWINS: [(&str, [&str; 2]); 4] = [
-        ("igb", [IGB, "0000:00:0b.0"]),
-        ("e1000e", [E1000E, "0000:00:0a.0"]),
-        ("vmxnet3", [VMXNET3, "0000:00:0e.0"]),
-        ("virtio_net", [VIRTIO_NET, "0000:00:16.0"]),
-    ];
-
     fn move_under_each_policy(engine: &str, driver: &str, first: &str, nics: [String; 2]) {
         let launch = Launch::by_default()
             .set("--engine", engine)
@@ -58,26 +50,37 @@ mod long {
         guest.power_off();
     }
 
-    fn move_each_nic(engine: &str) {
-        for (driver, nics) in TWINS {
-            move_under_each_policy(engine, driver, nics[0], nics.map(host::sysfs));
-        }
-        let _igb = host::give_igb_to_the_host();
-        move_under_each_policy(
-            engine,
-            "igbvf",
-            host::IGB_VF,
-            [(); 2].map(|()| format!("pf={IGB}")),
-        );
+    fn move_between(engine: &str, driver: &str, first: &str, second: Option<&str>) {
+        let _igb = second.is_none().then(host::give_igb_to_the_host);
+        let nics = [first, second.unwrap_or(first)]
+            .map(|nic| second.map_or(format!("pf={IGB}"), |_| host::sysfs(nic)));
+        move_under_each_policy(engine, driver, first, nics);
     }
 
-    #[test]
-    fn on_the_embedded_engine() {
-        move_each_nic("embedded");
+    /// Each driver with its two NICs. A VF has no second, because any free one will do.
+    macro_rules! twins {
+        ($($driver:ident: $first:expr, $second:expr;)*) => {$(
+            mod $driver {
+                use super::*;
+
+                #[test]
+                fn on_the_embedded_engine() {
+                    move_between("embedded", stringify!($driver), $first, $second);
+                }
+
+                #[test]
+                fn on_cloud_hypervisor() {
+                    move_between("cloud-hypervisor", stringify!($driver), $first, $second);
+                }
+            }
+        )*};
     }
 
-    #[test]
-    fn on_cloud_hypervisor() {
-        move_each_nic("cloud-hypervisor");
+    twins! {
+        igb: IGB, Some("0000:00:0b.0");
+        igbvf: host::IGB_VF, None;
+        e1000e: E1000E, Some("0000:00:0a.0");
+        vmxnet3: VMXNET3, Some("0000:00:0e.0");
+        virtio_net: VIRTIO_NET, Some("0000:00:16.0");
     }
 }

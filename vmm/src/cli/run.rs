@@ -33,8 +33,8 @@ pub struct Run {
     /// Start the guest that `ringfence snapshot` has saved in this folder. --name, --device and --disk replace what it had
     #[arg(long, conflicts_with = "config", value_name = "FOLDER")]
     restore: Option<PathBuf>,
-    /// Wait on unix:<path> for the guest that `ringfence migrate` sends. --name, --device and --disk replace what it had
-    #[arg(long, conflicts_with_all = ["config", "restore", "check"], value_name = "SOCKET", value_parser = unix_path)]
+    /// Wait on unix:<path> for the guest that `ringfence migrate` sends. --name, --device and --disk replace what it had, as do the devices and limits of --config
+    #[arg(long, conflicts_with_all = ["restore", "check"], value_name = "SOCKET", value_parser = unix_path)]
     incoming: Option<PathBuf>,
     /// With --incoming, end after a caller that only checks too
     #[arg(long, hide = true)]

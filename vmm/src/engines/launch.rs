@@ -157,7 +157,9 @@ fn run(
     terminal::keep_running_in_the_background();
     let TenantSpec { no_reboot, timeout, require_exit_code, .. } = spec;
     let boots_a_guest = spec.boots_a_guest();
-    let life = Life::new(Rules { no_reboot, timeout, require_exit_code, boots_a_guest });
+    let takes_a_guest_in = saved.is_some();
+    let life =
+        Life::new(Rules { no_reboot, timeout, require_exit_code, boots_a_guest, takes_a_guest_in });
     let files = Files::of_tenant(&socket.path);
     let site = Site { life: life.clone(), files, folder, announce, saved, successor };
     let mut engine = plan.build(site).map_err(|error| holders.explain(error))?;

@@ -173,25 +173,30 @@ impl Migrate {
             link.await_close(client::PATIENCE);
             return Ok((Report::default(), format!("{name} can move to {text}{way}")));
         }
-        tenant.attach(vec![link.socket().try_clone()?.into()]);
-        tenant.write_all(&[1]).with_context(|| format!("{name} broke off"))?;
-        drop(link);
-        let let_go = || {
-            let addresses = manifest
-                .devices
-                .iter()
-                .try_for_each(|it| lease::withdraw_address(&it.host_address, name));
-            // Otherwise this host would boot a second copy of the guest when it starts again.
-            let disabled = unit
-                .is_enabled
-                .then(|| systemd::control_unit(&["disable", "--no-reload"], name))
-                .transpose();
-            [addresses.err(), disabled.err()]
-                .into_iter()
-                .flatten()
-                .for_each(|error| log::warn!("{name} has left, but {error:#}"));
+        // Otherwise this host would boot a second copy when it starts again. This command may not live to the end.
+        let set_unit = |verb| {
+            unit.is_enabled.then(|| systemd::control_unit(&[verb, "--no-reload"], name)).transpose()
         };
-        let report = follow(name, &mut from, let_go)?;
+        set_unit("disable")?;
+        let withdraw_addresses = || {
+            for device in &manifest.devices {
+                lease::withdraw_address(&device.host_address, name)
+                    .unwrap_or_else(|error| log::warn!("{name} has left, but {error:#}"));
+            }
+        };
+        tenant.attach(vec![link.socket().try_clone()?.into()]);
+        drop(link);
+        let passed = tenant
+            .write_all(&[1])
+            .map_err(|_| Ending::Refused.because(format!("{name} broke off")));
+        let report = match passed.and_then(|()| follow(name, &mut from, withdraw_addresses)) {
+            Err(error) if Ending::of(&error) == Ending::Refused => {
+                return Err(set_unit("enable").err().map_or(error, |it| {
+                    it.context(format!("{name} stays here, but its unit is disabled"))
+                }));
+            }
+            report => report?,
+        };
         runtime.block_on(events.await_exit())?;
         let (copied, times) = (mebibytes(report.copied_bytes), describe_times(&report));
         Ok((report, format!("{name} has moved to {text}{way}, in {copied}; {times}")))

@@ -45,6 +45,10 @@ fn socket_of(name: &TenantName) -> PathBuf {
     socket::folder().join(format!("{name}.incoming"))
 }
 
+fn file_of(name: &TenantName) -> PathBuf {
+    Path::new(TENANTS).join(format!("{name}.toml"))
+}
+
 fn note_of(name: &TenantName) -> PathBuf {
     socket::folder().join(format!("{name}.awaited"))
 }
@@ -111,6 +115,9 @@ impl Receive {
         command
             .args(["run", "--once", "--name", &self.name.to_string()])
             .args(self.own_user.then_some("--own-user"));
+        if self.unit {
+            command.arg("--config").arg(file_of(&self.name));
+        }
         command.arg("--incoming").arg(format!("unix:{}", socket_of(&self.name).display()));
         // It has to outlast ssh's session. Until it has the guest, it tells the source what goes wrong.
         command
@@ -128,7 +135,7 @@ impl Receive {
             !socket::is_running(&name),
             "a tenant called {name} is running; stop it, or choose another --name"
         );
-        let file = Path::new(TENANTS).join(format!("{name}.toml"));
+        let file = file_of(&name);
         ensure!(
             !self.unit || file.exists(),
             "the tenant runs as a unit, which needs {} here too",

@@ -26,9 +26,21 @@ const PROGRAMS_FLAGS: [&str; 7] = [
 ];
 /// The lists of a configuration that ringfence would not have saved.
 const FOREIGN: [&str; 5] = ["devices", "vdpa", "fs", "pmem", "ivshmem"];
-/// The keys under which a configuration names a file.
-const FILE_KEYS: [&str; 9] =
-    ["path", "file", "socket", "vhost_socket", "src", "kernel", "initramfs", "firmware", "igvm"];
+/// The keys under which a configuration names a file or an interface.
+const FILE_KEYS: [&str; 10] = [
+    "path",
+    "file",
+    "socket",
+    "vhost_socket",
+    "src",
+    "kernel",
+    "initramfs",
+    "firmware",
+    "igvm",
+    "tap",
+];
+/// cloud-hypervisor also reads a structure from a list, so a text in any other list can be a path.
+const LISTS_OF_TEXTS: [&str; 2] = ["oem_strings", "memory_zones"];
 const DEFAULT_RNG: &str = "/dev/urandom";
 
 pub fn without_vm(mut arguments: EngineFlags) -> EngineFlags {
@@ -78,14 +90,24 @@ fn adapt_to_launch(config: &mut Value, vm: &TenantSpec, flags: &EngineFlags, pin
 }
 
 /// cloud-hypervisor's Landlock allows whatever the configuration names.
-fn find_foreign_file<'a>(value: &'a Value, is_ours: &impl Fn(&str) -> bool) -> Option<&'a str> {
-    let Value::Object(fields) = value else {
-        return items(value).iter().find_map(|it| find_foreign_file(it, is_ours));
-    };
-    fields.iter().find_map(|(key, value)| match value.as_str() {
-        Some(path) => Some(path).filter(|path| FILE_KEYS.contains(&&**key) && !is_ours(path)),
-        None => find_foreign_file(value, is_ours),
-    })
+fn find_foreign_file<'a>(
+    key: &str,
+    value: &'a Value,
+    is_ours: &impl Fn(&str, &str) -> bool,
+) -> Option<&'a str> {
+    match value {
+        Value::String(path) => {
+            Some(&**path).filter(|path| FILE_KEYS.contains(&key) && !is_ours(key, path))
+        }
+        Value::Array(_) if LISTS_OF_TEXTS.contains(&key) => None,
+        Value::Array(items) => {
+            items.iter().find_map(|it| it.as_str().or_else(|| find_foreign_file("", it, is_ours)))
+        }
+        Value::Object(fields) => {
+            fields.iter().find_map(|(key, it)| find_foreign_file(key, it, is_ours))
+        }
+        _ => None,
+    }
 }
 
 /// Whether the saved VM has an IOMMU, which it keeps after its last device has been removed.
@@ -113,7 +135,9 @@ pub fn adapt(
     let is_whole =
         config.is_object() && ["serial", "console"].iter().all(|key| config[key].is_object());
     ensure!(
-        is_whole && items(&config["disks"]).len() == vm.disks.len(),
+        is_whole
+            && items(&config["disks"]).len() == vm.disks.len()
+            && items(&config["net"]).len() == vm.net.len(),
         "the snapshot describes another VM"
     );
     let functions =
@@ -137,14 +161,24 @@ pub fn adapt(
             "a disk has to be of the same kind as the saved one"
         );
         saved.insert("path".into(), json!(disk.path));
+        saved.insert("readonly".into(), disk.readonly.into());
+        saved.insert("backing_files".into(), disk.written.is_on("backing_files").into());
     }
-    let named = flags
-        .all_values()
-        .flat_map(|(_, keys)| keys.pairs())
-        .map(|pair| Path::new(pair.value).to_owned());
-    let named = Vec::from_iter(named.chain(vm.boot_files().into_iter().map(|(_, path)| path)));
-    let is_named = |path: &str| path == DEFAULT_RNG || named.iter().any(|it| it == Path::new(path));
-    if let Some(path) = find_foreign_file(config, &is_named) {
+    let pairs = Vec::from_iter(flags.all_values().flat_map(|(_, keys)| keys.pairs()));
+    let boot_files = vm.boot_files();
+    let is_named = |key: &str, path: &str| {
+        let mut pairs = pairs.iter().filter(|pair| Path::new(pair.value) == Path::new(path));
+        match key {
+            // These are written, so a file that the tenant only reads must not stand there.
+            "file" => pairs.any(|pair| pair.key == key),
+            _ => {
+                pairs.next().is_some()
+                    || path == DEFAULT_RNG
+                    || boot_files.iter().any(|it| it.1 == Path::new(path))
+            }
+        }
+    };
+    if let Some(path) = find_foreign_file("", config, &is_named) {
         anyhow::bail!("the snapshot's VM has the file {path:?}, which this tenant does not name");
     }
     Ok(layout)
@@ -153,6 +187,8 @@ pub fn adapt(
 #[test]
 fn a_file_is_found_at_any_depth() {
     let config = json!({ "payload": { "cmdline": "/a" }, "memory": { "zones": [{ "file": "/b" }, { "file": "/c" }] } });
-    assert_eq!(find_foreign_file(&config, &|path| path == "/b"), Some("/c"));
-    assert_eq!(find_foreign_file(&config, &|path| path != "/a"), None);
+    assert_eq!(find_foreign_file("", &config, &|_, path| path == "/b"), Some("/c"));
+    assert_eq!(find_foreign_file("", &config, &|_, path| path != "/a"), None);
+    let config = json!({ "platform": { "oem_strings": ["x"] }, "serial": ["/d", "File"] });
+    assert_eq!(find_foreign_file("", &config, &|_, _| true), Some("/d"));
 }

@@ -26,6 +26,8 @@ pub struct Rules {
     pub require_exit_code: bool,
     /// False if a guest comes only when a client or another VMM brings one.
     pub boots_a_guest: bool,
+    /// Whether the guest comes from elsewhere. It may have a machine here, and yet stay there.
+    pub takes_a_guest_in: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
@@ -99,10 +101,14 @@ impl Life {
         }
         let Some(boots) = self.tell(Story::boot) else { return };
         self.events.push(Event::Booted { boots });
-        if boots == 1 {
-            crate::process::systemd::say_ready()
-                .unwrap_or_else(|error| log::warn!("cannot tell systemd: {error}"));
+        if boots == 1 && !self.rules.takes_a_guest_in {
+            self.say_ready();
         }
+    }
+
+    pub fn say_ready(&self) {
+        crate::process::systemd::say_ready()
+            .unwrap_or_else(|error| log::warn!("cannot tell systemd: {error}"));
     }
 
     fn describe_crash(&self, told: Option<Crash>) -> String {

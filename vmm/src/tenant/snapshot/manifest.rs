@@ -95,6 +95,19 @@ pub struct Handover {
     pub device_paths: Vec<PathBuf>,
 }
 
+/// Each device without its place in the guest, or `None` for one that ringfence would not have written so.
+fn devices_on_the_host(tenant: &toml::Table) -> Vec<Option<String>> {
+    let on_the_host = |device: &toml::Value| {
+        let (taken, place) = device.as_str()?.split_once(",iommu=")?;
+        let is_place = |key: &str| key.starts_with("id=") || key.starts_with("pci_device_id=");
+        place.split(',').skip(1).all(is_place).then(|| taken.into())
+    };
+    match tenant.get("devices") {
+        Some(toml::Value::Array(devices)) => devices.iter().map(on_the_host).collect(),
+        other => other.iter().map(|_| None).collect(),
+    }
+}
+
 impl Manifest {
     /// A guest could have taken its tenant's process over, and have it ask for any file of the host. So this
     /// takes all that cannot have changed from the tenant file that the launch has recorded. Returns whether
@@ -104,12 +117,10 @@ impl Manifest {
             text.parse::<toml::Table>().context("cannot read the tenant's description")
         };
         let (mut trusted, claimed) = (read(launched)?, read(&self.tenant_file)?);
-        // What follows `iommu=` is only about the device's place in the guest.
-        let devices = |table: &toml::Table| {
-            let all = table.get("devices").and_then(toml::Value::as_array).into_iter().flatten();
-            Vec::from_iter(all.map(|it| Some(it.as_str()?.split_once(",iommu=")?.0.to_owned())))
-        };
-        let (known, present) = (devices(&trusted), devices(&claimed));
+        let (known, present) = (devices_on_the_host(&trusted), devices_on_the_host(&claimed));
+        if let Some(moving) = &mut self.moving {
+            (moving.name, moving.devices, moving.disks) = Default::default();
+        }
         trusted.retain(|key, _| !CHANGING_KEYS.contains(&key));
         trusted.extend(claimed.into_iter().filter(|(key, _)| CHANGING_KEYS.contains(&&**key)));
         self.tenant_file = toml::to_string(&trusted)?;
@@ -122,12 +133,14 @@ fn a_tenant_can_ask_for_no_file_and_no_device_that_its_launch_lacked() {
     let launched = "disks = ['path=/d']\ndevices = ['pf=/p,trust=off,iommu=on']\npolicy = 'bounce'";
     let vouch = |claimed: &str| {
         let machine = Machine::of(&TenantSpec::default(), "", 1, 0);
-        let rest = r#"{"labels": {}, "had_own_user": false, "is_parked": true, "devices": [], "disks": [], "layout": 0}"#;
+        let rest = r#"{"labels": {}, "had_own_user": false, "is_parked": true, "devices": [], "disks": [], "layout": 0, "moving": {"disks": ["path=/other"]}}"#;
         let mut manifest: Value = serde_json::from_str(rest).unwrap();
         (manifest["tenant_file"], manifest["machine"]) =
             (claimed.into(), serde_json::json!(machine));
         let mut manifest = Manifest::deserialize(manifest).unwrap();
-        (manifest.vouch_for(launched).unwrap(), manifest.tenant_file)
+        let is_known = manifest.vouch_for(launched).unwrap();
+        assert!(manifest.moving.unwrap().disks.is_empty());
+        (is_known, manifest.tenant_file)
     };
     let (is_known, text) = vouch(
         "disks = ['path=/etc/shadow']\nkernel = '/k'\ndevices = ['pf=/p,trust=off,iommu=on,id=a']\npolicy = 'shared'",
@@ -137,5 +150,11 @@ fn a_tenant_can_ask_for_no_file_and_no_device_that_its_launch_lacked() {
         "{text}"
     );
     assert!(!text.contains("shadow") && !text.contains("kernel"), "{text}");
-    assert!(!vouch("devices = ['pf=/p,trust=on,iommu=on']").0);
+    for devices in [
+        "['pf=/p,trust=on,iommu=on']",
+        "'path=/q,managed=on'",
+        "['pf=/p,trust=off,iommu=on,mac=2']",
+    ] {
+        assert!(!vouch(&format!("devices = {devices}")).0, "{devices}");
+    }
 }

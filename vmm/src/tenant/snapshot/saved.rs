@@ -288,6 +288,7 @@ impl Saved {
             while tenant.life.status().boots == 0 || tenant.life.is_still() {
                 thread::sleep(GLANCE);
             }
+            tenant.life.say_ready();
             tell(Step::Woken(is_parked.then(|| note_wake(&tenant)).flatten()));
             let go_back = |policy| tenant.switching.in_turn(|| switch(&tenant, policy)).err();
             let failure = own_policy.and_then(go_back).map(|it| format!("{it:#}"));
