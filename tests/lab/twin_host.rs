@@ -8,6 +8,8 @@ mod long {
     use crate::any_engine::fault_matrix::{inside_the_guest, manuals_cells, patient};
     use crate::any_engine::moving::assert_is_heard;
 
+    const SECOND_VIRTIO_NET: &str = "0000:00:16.0";
+
     fn move_under_each_policy(engine: &str, driver: &str, first: &str, nics: [String; 2]) {
         let launch = Launch::by_default()
             .set("--engine", engine)
@@ -57,6 +59,25 @@ mod long {
         move_under_each_policy(engine, driver, first, nics);
     }
 
+    /// The lab's peer has no VLANs, so the host's igb stands in for it.
+    #[test]
+    fn virtio_net_keeps_its_vlan() {
+        let _igb = host::give_igb_to_the_host();
+        host::sh(&format!(
+            "modprobe 8021q; nic=$(ls {}/net); ip link set $nic up; ip link add link $nic name five type vlan id 5
+            ip addr add 10.5.0.1/24 dev five; ip link set five up",
+            host::sysfs(IGB)
+        ));
+        let launch = Launch::by_default().set("--initramfs", "/lab/life.cpio");
+        let guest = launch.device(VIRTIO_NET).boot("ringfence virtio_net 8021q");
+        guest.sh("ip link set eth0 up; /bin/ip link add link eth0 name five type vlan id 5");
+        guest.sh("guest-net-up five 10.5.0.2 10.5.0.1");
+        let (guest, _) =
+            guest.migrate(Launch::only_a_name().device(SECOND_VIRTIO_NET).await_guest());
+        guest.sh("guest-net-up five 10.5.0.2 10.5.0.1");
+        guest.power_off();
+    }
+
     /// Each driver with its two NICs. A VF has no second, because any free one will do.
     macro_rules! twins {
         ($($driver:ident: $first:expr, $second:expr;)*) => {$(
@@ -81,6 +102,6 @@ mod long {
         igbvf: host::IGB_VF, None;
         e1000e: E1000E, Some("0000:00:0a.0");
         vmxnet3: VMXNET3, Some("0000:00:0e.0");
-        virtio_net: VIRTIO_NET, Some("0000:00:16.0");
+        virtio_net: VIRTIO_NET, Some(SECOND_VIRTIO_NET);
     }
 }

@@ -7,8 +7,7 @@ const DRIVER: &str = "/sys/bus/virtio/drivers/ringfence_kicker";
 
 /// How often the kicker's thread has been woken.
 fn kicks(guest: &Guest) -> u64 {
-    let thread =
-        format!("$(grep -lx vring_worker /proc/{}/task/*/comm)", guest.status().count("pid"));
+    let thread = format!("$(grep -lx kicker /proc/{}/task/*/comm)", guest.status().count("pid"));
     let count = format!("awk '/^voluntary/ {{ print $2 }}' $(dirname {thread})/status");
     host::sh(&count).parse().unwrap()
 }

@@ -38,6 +38,7 @@ struct Kicker {
 /// Returns the work of serving one connection, which fails if there is none to be had.
 pub fn server(socket: UnixListener, shared: Arc<Shared>) -> impl FnMut() -> io::Result<()> {
     move || {
+        rustix::thread::set_name(c"kicker")?;
         let kicks = Mutex::new((0..queues(&shared)).map(|_| None).collect());
         let kicker = Kicker { shared: shared.clone(), events: Epoll::new()?, kicks };
         Arc::new(kicker).serve(socket.accept()?.0)
