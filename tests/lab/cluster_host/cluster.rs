@@ -47,7 +47,7 @@ fn start_node(node: &str) {
     on(
         node,
         &format!(
-            "hostname {node}; make_virtual_function; install_ringfence; install_kata
+            "sysctl kernel.hostname={node}; make_virtual_function; install_ringfence; install_kata
             {prepare}start_containerd; import_image; join_cluster {number}"
         ),
     );
