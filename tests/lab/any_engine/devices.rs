@@ -75,13 +75,13 @@ fn carry_data(devices: &[Device], launch: Launch, policies: &[&str]) -> Guest {
     guest
 }
 
-#[test]
-fn narrow_nics_and_disks_in_and_outside_the_table_move_checked_data_through_switches() {
-    carry_data(&DEVICES[..5], Launch::by_default(), &["persistent"]).power_off();
-}
-
 mod long {
     use super::*;
+
+    #[test]
+    fn narrow_nics_and_disks_in_and_outside_the_table_move_checked_data_through_switches() {
+        carry_data(&DEVICES[..5], Launch::by_default(), &["persistent"]).power_off();
+    }
 
     #[test]
     fn every_device_moves_checked_data_under_every_policy_with_ram_above_4_gib() {

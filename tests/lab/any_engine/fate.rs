@@ -29,20 +29,6 @@ fn the_manuals_job_ends_with_its_script() {
     assert!(!host::is_in_use(EDU) && temporary_files() == before);
 }
 
-#[test]
-fn the_manuals_job_tells_a_pass_a_failure_a_panic_and_a_hang_apart() {
-    for (command, timeout, code, log) in [
-        ("grep -q Linux /proc/version # it's a comment", "170s", 0, ""),
-        ("exit 7", "170s", 7, ""),
-        ("echo c >/proc/sysrq-trigger", "170s", 1, "has panicked: sysrq triggered crash"),
-        ("sleep 1000", "12s", 4, "its timeout of 12s"),
-    ] {
-        let mut job = job(command, timeout);
-        let (ended, errors) = (job.wait(), job.errors());
-        assert!(ended == Some(code) && errors.contains(log), "{command}: {ended:?} {errors}");
-    }
-}
-
 /// Its console says nothing, so only these modules can tell.
 fn panics_with(modules: &str) -> Launch {
     let script =
@@ -91,6 +77,20 @@ fn pvpanic_tells_of_a_panic() {
 
 mod long {
     use super::*;
+
+    #[test]
+    fn the_manuals_job_tells_a_pass_a_failure_a_panic_and_a_hang_apart() {
+        for (command, timeout, code, log) in [
+            ("grep -q Linux /proc/version # it's a comment", "170s", 0, ""),
+            ("exit 7", "170s", 7, ""),
+            ("echo c >/proc/sysrq-trigger", "170s", 1, "has panicked: sysrq triggered crash"),
+            ("sleep 1000", "12s", 4, "its timeout of 12s"),
+        ] {
+            let mut job = job(command, timeout);
+            let (ended, errors) = (job.wait(), job.errors());
+            assert!(ended == Some(code) && errors.contains(log), "{command}: {ended:?} {errors}");
+        }
+    }
 
     #[test]
     fn a_missing_root_is_named_and_no_protection_is_advised_against() {

@@ -72,11 +72,6 @@ fn use_every_queue(guest: &Guest) {
     nic.down();
 }
 
-#[test]
-fn bounce_traps_no_register() {
-    assert_eq!(carry_data_on("bounce", &[IGB, E1000E]).count("host/register_exits"), 0);
-}
-
 fn carry_data_under_single_use(guest: &Guest, keys: &str) {
     let (before, after) = carry_data(guest, &format!("single-use{keys}"));
     assert_eq!(after.since(&before, "guest/reuses"), 0);
@@ -85,6 +80,11 @@ fn carry_data_under_single_use(guest: &Guest, keys: &str) {
 
 mod long {
     use super::*;
+
+    #[test]
+    fn bounce_traps_no_register() {
+        assert_eq!(carry_data_on("bounce", &[IGB, E1000E]).count("host/register_exits"), 0);
+    }
 
     #[test]
     fn single_use_and_shared() {

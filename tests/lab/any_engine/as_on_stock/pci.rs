@@ -13,36 +13,39 @@ fn write_config(guest: &Guest, device: &str, offset: u32, byte: u8) {
     guest.sh(&format!("printf '\\{byte:o}' | dd of={file} bs=1 seek={offset} conv=notrunc 2>&1"));
 }
 
-#[test]
-fn a_guest_outlives_a_read_of_a_device_that_is_off_and_the_host_spends_few_vectors() {
-    // Of QEMU's e1000e.
-    const POWER_CONTROL: u32 = 0xcc;
-    const COMMAND: u32 = 4;
-    as_on_stock(&Launch::by_default().device(E1000E).device(NVME), |launch| {
-        let guest = launch.boot("ringfence nvme");
-        // It has 1,000, and this host about 600.
-        Disk::of(&guest, NVME).assert_carries_data();
-        let vectors = host::sh(&format!("grep -c 'vfio-msix.*{NVME}' /proc/interrupts"));
-        assert!(vectors.parse::<u32>().unwrap() <= 16, "{vectors}");
-
-        let read_status = || guest.sh(&format!("devmem $(({} + 8))", bar(&guest, E1000E, 0)));
-        write_config(&guest, E1000E, COMMAND, 2);
-        for (register, off, on) in [(POWER_CONTROL, 3, 0), (COMMAND, 0, 2)] {
-            write_config(&guest, E1000E, register, off);
-            let value = read_status();
-            // cloud-hypervisor keeps its mapping of the BAR, so the device stays on underneath.
-            assert!(value == "0xFFFFFFFF" || !launch.is_embedded() || guest.is_stock, "{value}");
-            write_config(&guest, E1000E, register, on);
-            assert_ne!(read_status(), "0xFFFFFFFF");
-        }
-        guest.sh("modprobe e1000e");
-        Nic::up(&guest, E1000E).assert_carries_data();
-        guest.power_off();
-    });
-}
-
 mod long {
     use super::*;
+
+    #[test]
+    fn a_guest_outlives_a_read_of_a_device_that_is_off_and_the_host_spends_few_vectors() {
+        // Of QEMU's e1000e.
+        const POWER_CONTROL: u32 = 0xcc;
+        const COMMAND: u32 = 4;
+        as_on_stock(&Launch::by_default().device(E1000E).device(NVME), |launch| {
+            let guest = launch.boot("ringfence nvme");
+            // It has 1,000, and this host about 600.
+            Disk::of(&guest, NVME).assert_carries_data();
+            let vectors = host::sh(&format!("grep -c 'vfio-msix.*{NVME}' /proc/interrupts"));
+            assert!(vectors.parse::<u32>().unwrap() <= 16, "{vectors}");
+
+            let read_status = || guest.sh(&format!("devmem $(({} + 8))", bar(&guest, E1000E, 0)));
+            write_config(&guest, E1000E, COMMAND, 2);
+            for (register, off, on) in [(POWER_CONTROL, 3, 0), (COMMAND, 0, 2)] {
+                write_config(&guest, E1000E, register, off);
+                let value = read_status();
+                // cloud-hypervisor keeps its mapping of the BAR, so the device stays on underneath.
+                assert!(
+                    value == "0xFFFFFFFF" || !launch.is_embedded() || guest.is_stock,
+                    "{value}"
+                );
+                write_config(&guest, E1000E, register, on);
+                assert_ne!(read_status(), "0xFFFFFFFF");
+            }
+            guest.sh("modprobe e1000e");
+            Nic::up(&guest, E1000E).assert_carries_data();
+            guest.power_off();
+        });
+    }
 
     #[test]
     fn devices_work_on_their_pins() {

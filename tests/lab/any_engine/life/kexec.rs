@@ -37,29 +37,30 @@ fn assert_next_kernel_works(guest: &Guest) {
     assert_eq!(guest.status().count("faults"), 0);
 }
 
-#[test]
-fn kdump_saves_its_dump_and_the_old_ring_is_charged_to_nobody() {
-    let guest = boot_busy(super::launch("persistent,on_fault=stop").cmdline("crashkernel=256M"));
-    load_kernel(&guest, "-p");
-    guest.process.send("echo c >/proc/sysrq-trigger");
-    assert_next_kernel_works(&guest);
-    assert!(guest.process.errors().contains(LEFT_OVER), "the NIC did not go back to its ring");
-
-    let disk = Disk::of(&guest, NVME);
-    guest.sh("head -c 524288 /proc/vmcore >/tmp/dump && grep -q OSRELEASE= /tmp/dump");
-    disk.write("/tmp/dump");
-    guest.sh(&format!("{} | cmp - /tmp/dump", disk.read_back()));
-    assert_eq!(
-        (guest.status().text("guest_state"), guest.status().count("crashes")),
-        (Some("crashed"), 1)
-    );
-    guest.assert_no_kernel_warning();
-    guest.process.send("poweroff -f");
-    assert_eq!({ guest }.process.wait(), Some(1));
-}
-
 mod long {
     use super::*;
+
+    #[test]
+    fn kdump_saves_its_dump_and_the_old_ring_is_charged_to_nobody() {
+        let guest =
+            boot_busy(super::launch("persistent,on_fault=stop").cmdline("crashkernel=256M"));
+        load_kernel(&guest, "-p");
+        guest.process.send("echo c >/proc/sysrq-trigger");
+        assert_next_kernel_works(&guest);
+        assert!(guest.process.errors().contains(LEFT_OVER), "the NIC did not go back to its ring");
+
+        let disk = Disk::of(&guest, NVME);
+        guest.sh("head -c 524288 /proc/vmcore >/tmp/dump && grep -q OSRELEASE= /tmp/dump");
+        disk.write("/tmp/dump");
+        guest.sh(&format!("{} | cmp - /tmp/dump", disk.read_back()));
+        assert_eq!(
+            (guest.status().text("guest_state"), guest.status().count("crashes")),
+            (Some("crashed"), 1)
+        );
+        guest.assert_no_kernel_warning();
+        guest.process.send("poweroff -f");
+        assert_eq!({ guest }.process.wait(), Some(1));
+    }
 
     #[test]
     fn kexec_reboot_and_power_off_with_traffic_and_disk_reads() {
