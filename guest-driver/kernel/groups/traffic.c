@@ -23,7 +23,9 @@ static int descend(struct device *dev, void *argument)
 
 void rf_for_each_running_interface(struct device *dev, void (*visitor)(struct net_device *, void *), void *data)
 {
-	descend(dev, &(struct visit){ visitor, data });
+	struct visit visit = { visitor, data };
+
+	descend(dev, &visit);
 }
 
 static void add_interface(struct net_device *netdev, void *sum)
