@@ -43,7 +43,7 @@ mod long {
     #[test]
     fn kdump_saves_its_dump_and_the_old_ring_is_charged_to_nobody() {
         let guest =
-            boot_busy(super::launch("persistent,on_fault=stop").cmdline("crashkernel=256M"));
+            boot_busy(super::super::launch("persistent,on_fault=stop").cmdline("crashkernel=256M"));
         load_kernel(&guest, "-p");
         guest.process.send("echo c >/proc/sysrq-trigger");
         assert_next_kernel_works(&guest);
