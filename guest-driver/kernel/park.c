@@ -125,7 +125,7 @@ static void restore_devices(struct lot *lot)
 		if (blame(lot, lot->devices[i], dev->bus->pm->restore_noirq(dev) ?: dev->bus->pm->restore(dev)))
 			continue;
 		renew_rings(lot->devices[i]);
-		rf_for_each_running_interface(dev, renew_filters, NULL);
+		rf_visit_running_interfaces(dev, renew_filters, NULL);
 	}
 }
 
@@ -141,7 +141,7 @@ static unsigned int links_of(struct lot *lot)
 	unsigned int links = 0;
 
 	for (unsigned int i = 0; i < lot->count; i++)
-		rf_for_each_running_interface(&lot->devices[i]->dev, count_link, &links);
+		rf_visit_running_interfaces(&lot->devices[i]->dev, count_link, &links);
 	return links;
 }
 
@@ -158,7 +158,7 @@ static void announce_when_linked(struct lot *lot, unsigned int links)
 	while (links_of(lot) < links && time_before(jiffies, deadline))
 		usleep_range(GLANCE_US, 2 * GLANCE_US);
 	for (unsigned int i = 0; i < lot->frozen; i++)
-		rf_for_each_running_interface(&lot->devices[i]->dev, announce, NULL);
+		rf_visit_running_interfaces(&lot->devices[i]->dev, announce, NULL);
 }
 
 static bool freeze_devices(struct lot *lot)

@@ -140,7 +140,7 @@ void rf_recover(struct work_struct *work);
 
 /* traffic.c */
 struct net_device;
-void rf_for_each_running_interface(struct device *dev, void (*visitor)(struct net_device *, void *), void *data);
+void rf_visit_running_interfaces(struct device *dev, void (*visitor)(struct net_device *, void *), void *data);
 void rf_traffic_update(struct rf_frontend *frontend);
 /* Answers the host, which wants the sum of this moment. */
 void rf_traffic_read(struct rf_frontend *frontend);

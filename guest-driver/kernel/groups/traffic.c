@@ -21,7 +21,7 @@ static int descend(struct device *dev, void *argument)
 	return 0;
 }
 
-void rf_for_each_running_interface(struct device *dev, void (*visitor)(struct net_device *, void *), void *data)
+void rf_visit_running_interfaces(struct device *dev, void (*visitor)(struct net_device *, void *), void *data)
 {
 	struct visit visit = { visitor, data };
 
@@ -53,7 +53,7 @@ static void update_device(struct device *dev)
 {
 	struct ringfence_traffic now = {};
 
-	rf_for_each_running_interface(dev, add_interface, &now);
+	rf_visit_running_interfaces(dev, add_interface, &now);
 	if (now.is_known)
 		rf_device_of(dev)->traffic = now;
 }
@@ -79,7 +79,7 @@ void rf_traffic_read(struct rf_frontend *frontend)
 	rf_for_each_group(group, frontend) {
 		rf_drivers_report(group, false);
 		for (unsigned int i = 0; i < group->nr_devices; i++)
-			rf_for_each_running_interface(&group->devices[i]->dev, add_interface, &total);
+			rf_visit_running_interfaces(&group->devices[i]->dev, add_interface, &total);
 	}
 	memcpy(counters->packets, total.packets, sizeof(total.packets));
 	memcpy(counters->bytes, total.bytes, sizeof(total.bytes));
