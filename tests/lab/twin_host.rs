@@ -9,9 +9,12 @@ mod long {
     use crate::any_engine::moving::assert_is_heard;
 
     const SECOND_VIRTIO_NET: &str = "0000:00:16.0";
+    /// These drivers never give up all their buffers, and `software` has no profile of their NICs.
+    const KEEPERS: [&str; 2] = ["vmxnet3", "virtio_net"];
 
-    fn move_under_each_policy(engine: &str, driver: &str, first: &str, nics: [String; 2]) {
-        let launch = Launch::by_default()
+    /// The guest boots under the first of these policies, and moves under each.
+    fn move_under(policies: &[&str], engine: &str, driver: &str, first: &str, nics: &[String; 2]) {
+        let launch = Launch::new(&patient(policies[0]))
             .set("--engine", engine)
             .set("--memory", "size=256M")
             .flag("--may-trap");
@@ -21,21 +24,19 @@ mod long {
         guest.use_checked_memory(64);
         Nic::up(&guest, first).start_conversation();
         let places = [(&nics[1], SECOND_EDU), (&nics[0], EDU)];
-        // `software` needs a profile of the NIC.
-        let policies = POLICIES
-            .iter()
-            .filter(|it| it.name != "software" || !["vmxnet3", "virtio_net"].contains(&driver));
-        for (policy, (nic, edu)) in policies.zip(places.into_iter().cycle()) {
-            guest.switch_to(&patient(policy.name));
+        for (&policy, (nic, edu)) in policies.iter().zip(places.into_iter().cycle()) {
+            guest.switch_to(&patient(policy));
             let old = guest.status().0["devices"].clone();
             let report;
             (guest, report) = guest
                 .migrate(Launch::only_a_name().with("--device", nic).device(edu).await_guest());
-            println!("{driver}, {}: {report}", policy.name);
+            println!("{driver}, {policy}: {report}");
+            let cannot_switch = policy == "direct-map" && KEEPERS.contains(&driver);
+            assert_eq!(report["rereads_ram"], cannot_switch);
             assert_is_heard(&guest);
             assert_eq!(
                 guest.status().text("policy_in_force").unwrap().split(',').next(),
-                Some(policy.name)
+                Some(policy)
             );
             for device in
                 old.as_array().unwrap().iter().map(|it| it["host_address"].as_str().unwrap())
@@ -44,7 +45,7 @@ mod long {
             }
             if driver == "igb" {
                 let cells = inside_the_guest(&Edu::with_copies(&guest, edu), false);
-                assert_eq!(cells, manuals_cells(policy.name)[..7], "{}", policy.name);
+                assert_eq!(cells, manuals_cells(policy)[..7], "{policy}");
             }
         }
         guest.assert_memory_is_intact();
@@ -56,7 +57,13 @@ mod long {
         let _igb = second.is_none().then(host::give_igb_to_the_host);
         let nics = [first, second.unwrap_or(first)]
             .map(|nic| second.map_or(format!("pf={IGB}"), |_| host::sysfs(nic)));
-        move_under_each_policy(engine, driver, first, nics);
+        let others = POLICIES.iter().map(|it| it.name).filter(|name| match *name {
+            "software" => !KEEPERS.contains(&driver),
+            name => name != "direct-map",
+        });
+        move_under(&Vec::from_iter(others), engine, driver, first, &nics);
+        // The second move knows from the first whether the guest can switch.
+        move_under(&["direct-map"; 2], engine, driver, first, &nics);
     }
 
     /// The lab's peer has no VLANs, so the host's igb stands in for it.

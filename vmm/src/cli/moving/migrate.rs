@@ -20,7 +20,7 @@ use crate::process::{TenantName, socket, systemd, threads};
 use crate::tenant::moving::{Destination, offer};
 use crate::tenant::power::comes_true;
 use crate::tenant::snapshot::stream::Kind;
-use crate::tenant::snapshot::{Link, Manifest, Report};
+use crate::tenant::snapshot::{Link, Manifest, Moving, Report};
 
 /// Move running tenants, with their NICs' addresses and connections, to another host
 ///
@@ -165,13 +165,20 @@ impl Migrate {
         };
         let link = prepare()
             .map_err(|error| Ending::Refused.because(format!("{name} cannot move: {error:#}")))?;
-        let through = manifest.moving.and_then(|it| it.through);
-        let way =
-            through.map_or(String::new(), |it| format!(", through a switch to {it} and back"));
+        let Moving { through, rereads_ram, .. } = manifest.moving.unwrap_or_default();
+        let way = |report: &Report| match &through {
+            _ if report.rereads_ram => {
+                ", with a pause to read all RAM, as it cannot leave direct-map".into()
+            }
+            Some(policy) => format!(", through a switch to {policy} and back"),
+            None => String::new(),
+        };
         if self.choice.dry_run {
             Destination::new(link.clone()).call_off("the source has only checked");
             link.await_close(client::PATIENCE);
-            return Ok((Report::default(), format!("{name} can move to {text}{way}")));
+            let report = Report { rereads_ram, ..Report::default() };
+            let way = way(&report);
+            return Ok((report, format!("{name} can move to {text}{way}")));
         }
         // Otherwise this host would boot a second copy when it starts again. This command may not live to the end.
         let set_unit = |verb| {
@@ -199,6 +206,7 @@ impl Migrate {
         };
         runtime.block_on(events.await_exit())?;
         let (copied, times) = (mebibytes(report.copied_bytes), describe_times(&report));
+        let way = way(&report);
         Ok((report, format!("{name} has moved to {text}{way}, in {copied}; {times}")))
     }
 

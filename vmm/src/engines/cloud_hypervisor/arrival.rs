@@ -20,7 +20,8 @@ pub fn take_in(
     runs: bool,
 ) -> anyhow::Result<()> {
     receiver.configure(layout, &std::mem::take(&mut saved.ram))?;
-    let state = saved.load(|address, bytes| receiver.pages(address, bytes))?;
+    let state =
+        saved.load(&tenant.engine.iommu(), |address, bytes| receiver.pages(address, bytes))?;
     api.shared()
         .assigned()
         .iter()

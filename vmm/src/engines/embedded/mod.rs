@@ -203,7 +203,7 @@ impl Embedded {
     /// All that can be done ahead of the guest's state is, because the guest stands still from then on.
     fn take_in(&self, saved: &mut Saved, tenant: &Tenant) -> anyhow::Result<Machine> {
         let machine = (!self.awaits_devices).then(|| Machine::build(self, false)).transpose()?;
-        let state = saved.load(|address, bytes| {
+        let state = saved.load(&tenant.engine.iommu(), |address, bytes| {
             self.ram
                 .write_slice(bytes, GuestAddress(address))
                 .context("it has pages outside the guest's RAM")

@@ -61,28 +61,21 @@ pub struct Departure<'a> {
     /// False if it gets the files that have the RAM.
     copies: bool,
     through: Option<Policy>,
+    /// Whether its devices can write all RAM during the copy, so that each round has to read all of it.
+    rereads_ram: bool,
     own_policy: Policy,
     /// The RAM, while the devices are lent and the IOMMU has none.
     vacated: Option<Arc<GuestRam>>,
     copied_bytes: u64,
 }
 
-fn interim_policy(tenant: &Tenant) -> anyhow::Result<Policy> {
-    let (iommu, mut first_refusal) = (tenant.engine.iommu(), None);
-    let own = iommu.policy();
-    for name in INTERIM_POLICIES {
-        let mut policy: Policy = name.parse()?;
-        policy.settings.on_fault = own.settings.on_fault;
-        match iommu.forecast(&policy) {
-            Ok(_) => return Ok(policy),
-            Err(refusal) => _ = first_refusal.get_or_insert(refusal.to_string()),
-        }
-    }
-    bail!(
-        "under {} its devices can write all RAM, and it cannot switch for the move: {}",
-        own.name(),
-        first_refusal.unwrap_or_default()
-    )
+fn interim_policy(tenant: &Tenant) -> Option<Policy> {
+    let iommu = tenant.engine.iommu();
+    INTERIM_POLICIES.into_iter().find_map(|name| {
+        let mut policy: Policy = name.parse().ok()?;
+        policy.settings.on_fault = iommu.policy().settings.on_fault;
+        iommu.forecast(&policy).is_ok().then_some(policy)
+    })
 }
 
 impl<'a> Departure<'a> {
@@ -106,11 +99,12 @@ impl<'a> Departure<'a> {
                 .map_err(|why| anyhow!(why))?;
         }
         let writes_all = copies && own_policy.maps_all_ram() && !iommu.device_names().is_empty();
-        let through = writes_all.then(|| interim_policy(tenant)).transpose()?;
+        let through = writes_all.then(|| interim_policy(tenant)).flatten();
         Ok(Self {
             standstill,
             is_local,
             copies,
+            rereads_ram: writes_all && through.is_none(),
             through,
             own_policy,
             vacated: None,
@@ -130,7 +124,9 @@ impl<'a> Departure<'a> {
         let (handover, files) = self.is_local.then(|| self.handover()).transpose()?.unzip();
         let (from, through) =
             (standstill.tenant.name.to_string(), self.through.as_ref().map(Policy::to_string));
-        manifest.moving = Some(Moving { from, through, handover, ..Moving::default() });
+        let rereads_ram = self.rereads_ram;
+        manifest.moving =
+            Some(Moving { from, through, rereads_ram, handover, ..Moving::default() });
         Ok((manifest, files.unwrap_or_default()))
     }
 
@@ -166,7 +162,15 @@ impl<'a> Departure<'a> {
         show: &dyn Fn(Step),
     ) -> anyhow::Result<Copier> {
         let Standstill { tenant, engine, .. } = &mut self.standstill;
-        self.through.clone().map(|policy| switch(tenant, policy)).transpose()?;
+        // Only the attempt shows that some drivers keep their buffers.
+        if let Some(Err(error)) =
+            self.through.clone().map(|policy| switch(&tenant.engine.iommu(), policy))
+        {
+            ensure!(tenant.engine.iommu().policy() == self.own_policy, error);
+            log::info!("{error:#}");
+            self.rereads_ram = true;
+            to.tell(Step::Unswitched)?;
+        }
         engine.log_writes()?;
         let (mut copier, mut rounds) = (Copier::start(tenant.engine.iommu())?, Vec::new());
         while !copying::are_enough(&rounds) {
@@ -178,9 +182,13 @@ impl<'a> Departure<'a> {
         }
         log::info!("the rounds of copying took {rounds:?}");
         let last = rounds.last().map_or(0, Duration::as_millis) as u64;
+        let cause = match self.rereads_ram {
+            true => "its devices can write all RAM, so",
+            false => "its guest writes memory so fast that",
+        };
         ensure!(
             last <= wish.max_outage_ms,
-            "its guest writes memory so fast that the last round of copying would take {}; give a longer --max-outage to accept that",
+            "{cause} the last round of copying would take {}; give a longer --max-outage to accept that",
             format_duration(Duration::from_millis(last))
         );
         Ok(copier)
@@ -199,7 +207,9 @@ impl<'a> Departure<'a> {
         standstill.park(go_on)?;
         to.tell(Step::Parked)?;
         // What the devices have written goes while the vCPUs still run.
-        copier.iter_mut().try_for_each(|it| it.send(&mut to.frames_out, 0, go_on, &drop))?;
+        if let Some(copier) = copier.as_mut().filter(|_| !self.rereads_ram) {
+            copier.send(&mut to.frames_out, 0, go_on, &drop)?;
+        }
         to.frames_out.flush()?;
         let state = standstill
             .freeze(copier.as_mut().map_or(&mut none, |it| &mut it.written), go_on)?
@@ -242,7 +252,7 @@ impl<'a> Departure<'a> {
                 .map_or(Ok(()), |failure| Err(anyhow!("its guest goes on here, but {failure}")))?;
             let has_switched = tenant.engine.iommu().policy() != self.own_policy;
             has_switched
-                .then(|| switch(tenant, self.own_policy.clone()))
+                .then(|| switch(&tenant.engine.iommu(), self.own_policy.clone()))
                 .transpose()
                 .context("its guest goes on here")
         };
@@ -272,7 +282,8 @@ impl<'a> Departure<'a> {
             step => bail!("it has said {step:?}"),
         };
         let (of_wake, report) = (next()?, self.standstill.report(resumed_at));
-        Ok(Report { failure: of_wake.or(next()?), copied_bytes: self.copied_bytes, ..report })
+        let Self { copied_bytes, rereads_ram, .. } = *self;
+        Ok(Report { failure: of_wake.or(next()?), copied_bytes, rereads_ram, ..report })
     }
 
     /// Moves the guest to a destination that is ready. An error means that the guest is still here.

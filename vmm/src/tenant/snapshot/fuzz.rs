@@ -17,8 +17,9 @@ fn take(stream: Vec<u8>, caller: Option<Caller>) {
     let _ = saved.manifest.vouch_for("");
     let _ = tenant_file::from_text(&saved.manifest.tenant_file);
     let _ = saved.prepare(&mut TenantSpec::default());
-    let _ = saved.check_devices(&ringfence_backend::iommu::Iommu::new(Default::default()));
-    let _ = saved.load::<Value>(|_, pages| {
+    let iommu = ringfence_backend::iommu::Iommu::new(Default::default());
+    let _ = saved.check_devices(&iommu);
+    let _ = saved.load::<Value>(&iommu, |_, pages| {
         taken += pages.len();
         Ok(())
     });

@@ -75,6 +75,8 @@ pub struct Moving {
     pub from: String,
     /// The policy that the guest moves under, if its own lets devices write all RAM.
     pub through: Option<String>,
+    /// Whether such a guest is known to be unable to switch.
+    pub rereads_ram: bool,
     /// Whether the destination is only to check that it could take the guest.
     pub is_rehearsal: bool,
     /// The operator's values for `--name`, `--device` and `--disk` at the destination.

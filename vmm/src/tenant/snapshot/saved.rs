@@ -235,9 +235,10 @@ impl Saved {
     /// A guest that moves has been given up by then, with its disks and its devices.
     pub fn load<T: DeserializeOwned>(
         &mut self,
+        iommu: &Iommu,
         mut take: impl FnMut(u64, &[u8]) -> anyhow::Result<()>,
     ) -> anyhow::Result<T> {
-        let Self { unfit, manifest, reader, caller, addresses_to_come, .. } = self;
+        let Self { unfit, manifest, reader, caller, addresses_to_come, own_policy, .. } = self;
         if let Some(caller) = caller {
             caller.tell(Step::Ready).context("the source has gone")?;
             // The operator's command has spoken so far, and now leaves the connection to the tenant.
@@ -248,6 +249,7 @@ impl Saved {
             (Piece::Pages(address, bytes), _) => take(address, bytes),
             (Piece::Step(_), None) => Err(misplaced(Kind::Step)),
             (Piece::Step(step), Some(caller)) => match decode(step)? {
+                Step::Unswitched => switch(iommu, own_policy.take().ok_or(misplaced(Kind::Step))?),
                 Step::Echo => caller.tell(Step::Echo),
                 Step::Parked => addresses_to_come.drain(..).try_for_each(|it| it.set()),
                 Step::Released(stamps) => {
@@ -290,7 +292,8 @@ impl Saved {
             }
             tenant.life.say_ready();
             tell(Step::Woken(is_parked.then(|| note_wake(&tenant)).flatten()));
-            let go_back = |policy| tenant.switching.in_turn(|| switch(&tenant, policy)).err();
+            let go_back =
+                |policy| tenant.switching.in_turn(|| switch(&tenant.engine.iommu(), policy)).err();
             let failure = own_policy.and_then(go_back).map(|it| format!("{it:#}"));
             failure.iter().for_each(|failure| log::warn!("{failure}"));
             tell(Step::Settled(failure));

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use parking_lot::MutexGuard;
+use ringfence_backend::iommu::Iommu;
 use ringfence_backend::iommu::Outcome;
 use ringfence_backend::iommu::events::Event;
 use ringfence_backend::iommu::status::Dma;
@@ -84,6 +85,8 @@ pub struct Report {
     pub park_ms: u64,
     pub wake_ms: u64,
     pub copied_bytes: u64,
+    /// Whether the pause included reading all RAM, because the guest could not leave direct-map.
+    pub rereads_ram: bool,
     /// The programs that an upgrade has replaced.
     pub upgraded: Vec<String>,
     /// Why the guest, which goes on, lacks a device or its policy.
@@ -113,8 +116,8 @@ pub(super) fn note_wake(tenant: &Tenant) -> Option<String> {
 }
 
 /// A switch that no operator has looked at, so a quarantine stays. Call it within the turn to switch.
-pub fn switch(tenant: &Tenant, policy: Policy) -> anyhow::Result<()> {
-    match tenant.engine.iommu().go_back(policy.clone(), Duration::from_millis(DEFAULT_TIMEOUT_MS)) {
+pub fn switch(iommu: &Iommu, policy: Policy) -> anyhow::Result<()> {
+    match iommu.go_back(policy.clone(), Duration::from_millis(DEFAULT_TIMEOUT_MS)) {
         Outcome::Done { .. } => Ok(()),
         Outcome::Refused { reason } | Outcome::TimedOut { reason } => {
             bail!("it cannot switch to {policy}: {reason}")

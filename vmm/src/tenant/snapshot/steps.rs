@@ -12,6 +12,8 @@ use crate::host::disk::Stamp;
 pub enum Step {
     /// The destination has passed all checks, and can take pages.
     Ready,
+    /// The guest has not made the switch that the manifest names, and moves under its own policy.
+    Unswitched,
     /// The source asks for this to be sent back, to learn when the pages ahead of it have arrived.
     Echo,
     /// The guest has stopped its devices.
