@@ -41,9 +41,9 @@ pub fn on(node: &str, script: &str) -> String {
     host::sh(&format!("ssh {node} bash -e <<'END OF SCRIPT'\n{whole}\nEND OF SCRIPT"))
 }
 
-fn start_node(node: &str) {
+fn start_node(node: &str, prepare: &str) {
     wait_until("the node is up", || host::sh(&format!("ssh {node} echo up || true")) == "up");
-    let (number, prepare) = (&node[4..], guide(Block::Node));
+    let number = &node[4..];
     on(
         node,
         &format!(
@@ -60,7 +60,8 @@ pub fn start() {
     static START: Once = Once::new();
     START.call_once(|| {
         host::sh("cd $KUBERNETES; kubectl create -f network-attachment-definitions.yaml -f podmonitors.yaml");
-        thread::scope(|scope| NODES.iter().for_each(|node| _ = scope.spawn(|| start_node(node))));
+        let prepare = guide(Block::Node);
+        thread::scope(|scope| NODES.iter().for_each(|node| _ = scope.spawn(|| start_node(node, &prepare))));
         follow(Block::Cluster);
     });
     host::sh("kubectl delete pods --all");
@@ -92,9 +93,14 @@ impl Pod {
         host::sh(&format!(
             "{WAIT} --for=condition=Ready pod/{name} || {{ kubectl describe pod {name} >&2; false; }}"
         ));
-        let mut exec = Command::new("kubectl");
-        exec.args(["exec", "-i", name, "--", "sh", "-c", SHELL]);
-        let shell = Guest::new(&format!("default_{name}"), Process::spawn(&mut exec));
+        // A shell under `kubectl exec` would end with kubelet or containerd.
+        host::sh(&format!(
+            r#"kubectl exec {name} -- sh -c 'echo "{SHELL}" >/tmp/shell
+            setsid socat TCP-LISTEN:23 EXEC:"sh /tmp/shell" >/dev/null 2>&1 & sleep 1'"#
+        ));
+        let address = format!("TCP:{}:23,retry=50", field(name, ".status.podIP"));
+        let connection = Process::spawn(Command::new("socat").args(["-", &address]));
+        let shell = Guest::new(&format!("default_{name}"), connection);
         shell.log_in("");
         Self { shell, node: field(name, ".spec.nodeName") }
     }
@@ -115,7 +121,7 @@ impl Pod {
 /// No process, pin or socket of a pod is left on the node, and its own driver has the VF.
 #[track_caller]
 pub fn assert_is_clean(node: &str) {
-    let leftovers = r"pgrep -a -r RSD -f 'cloud-hyperviso[r]|virtiofs[d]|shim-kat[a]|ringfence (follow|run)' || true
+    let leftovers = r"pgrep -a -r RSD -f '^\S*(cloud-hypervisor|virtiofsd|shim-kata|self/exe|ringfence (follow|run))' || true
         cat /proc/[0-9]*/status 2>/dev/null | grep -E '^Vm(Lck|Pin):\s+[1-9]' || true
         ls -A /run/ringfence
         [ -d /sys/bus/pci/devices/0000:00:13.0/net/eth? ] || echo the VF is away";

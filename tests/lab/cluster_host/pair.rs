@@ -78,9 +78,7 @@ fn two_pods_talk_through_a_switch_and_restarts_and_leave_nothing() {
             host::sh(&format!("kubectl exec {} -- echo up || true", &pod.shell.name[8..])) == "up"
         });
     }
-    // The shells have gone with the programs that carried them.
-    let [left, right] = ["left", "right"].map(Pod::enter);
-    assert_is_heard(&left);
+    assert_is_heard(left);
     Conversation(&left.shell).assert_ends_whole();
     assert_eq!(["left", "right"].map(|it| field(it, "..restartCount")), ["0"; 2]);
     assert_eq!([left.policy(), right.policy()], ["shared"; 2]);
