@@ -57,11 +57,12 @@ mod long {
         let _igb = second.is_none().then(host::give_igb_to_the_host);
         let nics = [first, second.unwrap_or(first)]
             .map(|nic| second.map_or(format!("pf={IGB}"), |_| host::sysfs(nic)));
-        let others = POLICIES.iter().map(|it| it.name).filter(|name| match *name {
-            "software" => !KEEPERS.contains(&driver),
-            name => name != "direct-map",
-        });
-        move_under(&Vec::from_iter(others), engine, driver, first, &nics);
+        let is_fit = |name: &&str| *name != "software" || !KEEPERS.contains(&driver);
+        let mut others = Vec::from_iter(POLICIES.iter().map(|it| it.name).filter(is_fit));
+        others.retain(|name| *name != "direct-map");
+        // The guest has to end on its first NIC. QEMU's vmxnet3 has no reset, so no guest can boot on a parked one.
+        others.resize(others.len().next_multiple_of(2), "bounce");
+        move_under(&others, engine, driver, first, &nics);
         // The second move knows from the first whether the guest can switch.
         move_under(&["direct-map"; 2], engine, driver, first, &nics);
     }
