@@ -11,8 +11,8 @@ use crate::fleet_host::{NODE, SHELL};
 
 pub const NODES: [&str; 2] = ["host2", "host3"];
 pub const MANIFESTS: &str = "/src/ci/packaging/fleet";
-/// A pod's start takes minutes when two emulated nodes share a small machine.
-const WAIT: &str = "kubectl wait --timeout=15m";
+/// A pod's start is slow when two emulated nodes share a small machine.
+const WAIT: &str = "kubectl wait --timeout=5m";
 
 /// The blocks of code in the guide, in order.
 pub enum Block {

@@ -8,6 +8,7 @@ const NODE: &str = NODES[0];
 
 fn run_example(changes: &[(&str, &str)]) {
     let place = format!("spec:\n  nodeSelector: {{kubernetes.io/hostname: {NODE}}}");
+    apply("network.yaml", &[]);
     apply("pod.yaml", &[changes, &[("spec:", &place)]].concat());
 }
 
