@@ -10,13 +10,13 @@ spec:
   template:
     metadata: {labels: {app.kubernetes.io/name: ringfence-exporter}}
     spec:
-      nodeSelector: {katacontainers.io/kata-runtime: "true"}
+      nodeSelector: {ringfence/kata: "true"}
       tolerations: [{operator: Exists}]
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 1
       containers:
         - name: exporter
-          # It supplies only the C library. The program is the node's own, and so of its tenants' version.
+          # It supplies only the C library. The program is the node's own, as it was when this pod started.
           image: docker.io/library/debian:13-slim
           command: [/usr/bin/ringfence, exporter, --listen, "0.0.0.0:9754", --token-file, /run/token/token]
           env: [{name: RINGFENCE_METRICS_SOCKET, value: /run/ringfence-figures/socket}]
@@ -36,19 +36,3 @@ spec:
         - {name: program, hostPath: {path: /usr/bin/ringfence, type: File}}
         - {name: figures, hostPath: {path: /run/ringfence-figures, type: DirectoryOrCreate}}
         - {name: token, secret: {secretName: ringfence-exporter}}
----
-# For the Prometheus Operator.
-apiVersion: monitoring.coreos.com/v1
-kind: PodMonitor
-metadata:
-  name: ringfence-exporter
-  namespace: kube-system
-spec:
-  selector: {matchLabels: {app.kubernetes.io/name: ringfence-exporter}}
-  podMetricsEndpoints:
-    - port: metrics
-      authorization: {credentials: {name: ringfence-exporter, key: token}}
-      # A series keeps the namespace and the name of its own pod, and does not get the exporter's.
-      honorLabels: true
-      relabelings:
-        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}

@@ -15,13 +15,13 @@ spec:
   template:
     metadata: {labels: {app.kubernetes.io/name: ringfence-node}}
     spec:
-      nodeSelector: {katacontainers.io/kata-runtime: "true"}
+      nodeSelector: {ringfence/kata: "true"}
       tolerations: [{operator: Exists}]
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 1
       containers:
         - name: node
-          # It supplies only the C library. The program is the node's own, and so of its tenants' version.
+          # It supplies only the C library. The program is the node's own, as it was when this pod started.
           image: docker.io/library/debian:13-slim
           command: [/usr/bin/ringfence, host, metrics]
           env: [{name: RINGFENCE_METRICS_SOCKET, value: /run/ringfence-figures/socket}]

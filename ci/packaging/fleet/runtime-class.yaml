@@ -3,6 +3,8 @@ kind: RuntimeClass
 metadata:
   name: kata-ringfence
 handler: kata-ringfence
+scheduling:
+  nodeSelector: {ringfence/kata: "true"}
 # What kata-deploy sets for cloud-hypervisor, and 16 MiB for ringfence's process.
 overhead:
   podFixed:

@@ -23,6 +23,7 @@ pub enum Block {
     Grant,
     Monitoring,
     Scraping,
+    Upgrade,
 }
 
 pub fn guide(block: Block) -> String {

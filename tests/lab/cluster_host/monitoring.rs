@@ -5,15 +5,20 @@ use std::process::Command;
 use ringfence_lab::{Process, host, wait_until};
 use serde_json::Value;
 
-use super::cluster::{Block, Pod, follow, guide};
+use super::cluster::{Block, Pod, apply, follow, guide};
 
 /// Call it while the pods `left` and `right` run.
 pub fn check(left: &Pod) {
     follow(Block::Monitoring);
+    apply("pod-monitor.yaml", &[]);
+    follow(Block::Upgrade);
+    let of_node = format!("--field-selector spec.nodeName={}", left.node);
+    wait_until("the old exporter has gone", || {
+        host::sh(&format!("kubectl -n kube-system get pods {of_node} -o name")).lines().count() == 1
+    });
     let exporter = |path: &str| {
         host::sh(&format!(
-            "kubectl -n kube-system get pods --field-selector spec.nodeName={} -o jsonpath='{{.items[0]{path}}}'",
-            left.node
+            "kubectl -n kube-system get pods {of_node} -o jsonpath='{{.items[0]{path}}}'"
         ))
     };
     let (name, address) = (exporter(".metadata.name"), exporter(".status.podIP"));

@@ -30,7 +30,8 @@ fn a_policy_that_the_node_forbids_is_refused_with_the_reason() {
 #[test]
 fn a_pods_limit_counts_its_pins_and_its_freed_memory_comes_back() {
     cluster::start();
-    run_example(&[("{limits: {", "{limits: {memory: 512Mi, ")]);
+    let escape = "annotations:\n    io.katacontainers.config.runtime.sandbox_cgroup_only: 'false'";
+    run_example(&[("{limits: {", "{limits: {memory: 512Mi, "), ("annotations:", escape)]);
     let pod = Pod::enter("example");
     assert_eq!(pod.policy(), "persistent");
     pod.shell.sh("ping -c 3 192.0.2.254");

@@ -85,6 +85,8 @@ fn a_vf_is_the_pods_own_interface(runtime: &str) {
     Nic::named(&pod, "net1".into(), "10.0.0.5").assert_carries_data();
     assert_eq!(pod.status().text("policy_in_force"), Some("shared"));
     assert_eq!(pod.status().device(IGB_VF)["dma"], "translated");
+    let cgroup = host::sh(&format!("cat /proc/{}/cgroup", pod.status().count("pid")));
+    assert!(cgroup.contains("own") && !cgroup.contains("overhead"), "{cgroup}");
     delete(pod);
     assert!(host::sh(&format!("readlink {}/driver", host::sysfs(IGB_VF))).ends_with("igbvf"));
 }
@@ -107,4 +109,15 @@ fn runtime_rs_takes_a_vf_as_a_device() {
 #[test]
 fn runtime_rs_takes_a_vf_as_an_interface() {
     a_vf_is_the_pods_own_interface(RUST);
+}
+
+#[test]
+fn a_node_whose_containerd_would_not_see_the_handler_is_left_as_it_was() {
+    let _containerd = Containerd::start(RUST);
+    let said = host::sh(
+        r#"cd /etc/containerd; printf 'version = 2\nimports = ["/tmp/more.toml"]\n' | tee /tmp/before >config.toml
+        printf 'version = 2\n[plugins."io.containerd.grpc.v1.cri"]\nsandbox_image = "it"' >/tmp/more.toml
+        ! ringfence host kata 2>&1 && cmp config.toml /tmp/before"#,
+    );
+    assert!(said.contains("a file in the imports"), "{said}");
 }

@@ -281,8 +281,16 @@ pub async fn stop(name: &TenantName) -> anyhow::Result<End> {
 pub async fn survey(
     patience: Duration,
 ) -> anyhow::Result<Vec<(TenantName, anyhow::Result<TenantStatus>)>> {
+    survey_by_prefix("", patience).await
+}
+
+/// The same for the tenants whose names start so.
+pub async fn survey_by_prefix(
+    prefix: &str,
+    patience: Duration,
+) -> anyhow::Result<Vec<(TenantName, anyhow::Result<TenantStatus>)>> {
     let mut asking = JoinSet::new();
-    for name in socket::names()? {
+    for name in socket::names()?.into_iter().filter(|it| it.to_string().starts_with(prefix)) {
         asking.spawn(async move { (name.clone(), get(&name, api::STATUS, patience).await) });
     }
     let mut answers = asking.join_all().await;

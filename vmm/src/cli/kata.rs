@@ -1,8 +1,9 @@
 //! `ringfence host kata`.
 
 use std::path::PathBuf;
+use std::process::Command;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::Args;
 use serde_json::json;
 
@@ -25,20 +26,39 @@ pub struct Kata {
     root: Option<PathBuf>,
 }
 
+/// Returns whether the operator has to restart containerd.
+fn activate(is_outdated: bool) -> anyhow::Result<bool> {
+    let dump = Command::new("containerd").args(["config", "dump"]).output();
+    let dump = dump.context("cannot run containerd")?;
+    ensure!(
+        dump.status.success(),
+        "containerd says: {}",
+        String::from_utf8_lossy(&dump.stderr).trim()
+    );
+    kata::check_has_handler(&String::from_utf8_lossy(&dump.stdout))?;
+    let restarts =
+        is_outdated && systemd::is_init() && systemd::control(&["is-active", "containerd"]).is_ok();
+    if restarts {
+        systemd::control(&["restart", "containerd"]).context("cannot restart containerd")?;
+    }
+    Ok(is_outdated && !restarts)
+}
+
 impl Kata {
     pub fn execute(self, output: Output) -> anyhow::Result<Ending> {
         let changes = kata::plan(self.root.as_deref().unwrap_or("/".as_ref()), self.runtime);
         let changes = changes.map_err(|error| Ending::Refused.because(format!("{error:#}")))?;
         changes.iter().try_for_each(kata::Change::make)?;
-        let is_outdated =
-            self.root.is_none() && changes.iter().any(|it| it.path.ends_with(kata::CONTAINERD));
-        let restarts = is_outdated && systemd::is_init();
-        if restarts {
-            systemd::control(&["try-restart", "containerd"])
-                .context("cannot restart containerd")?;
-        }
+        let is_outdated = changes.iter().any(|it| it.path.ends_with(kata::CONTAINERD));
+        let must_restart = match self.root.is_none().then(|| activate(is_outdated)).transpose() {
+            Ok(must_restart) => must_restart == Some(true),
+            // Otherwise a second run would find nothing to do, and call the node ready.
+            Err(error) => {
+                changes.into_iter().try_for_each(kata::Change::undo)?;
+                return Err(error.context("the node's files are as they were"));
+            }
+        };
         let paths = Vec::from_iter(changes.iter().map(|it| &it.path));
-        let must_restart = is_outdated && !restarts;
         output.print(&json!({ "changed": paths, "restart_containerd": must_restart }), || {
             let lines =
                 paths.iter().map(|path| plain(&format!("changed {}", path.display())) + "\n");

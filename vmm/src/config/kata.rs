@@ -14,6 +14,9 @@ pub const CONTAINERD: &str = "etc/containerd/config.toml";
 const OUR_KATA: &str = "etc/ringfence/kata";
 const KATAS_DEFAULTS: &str = "opt/kata/share/defaults/kata-containers";
 const HANDLER: &str = "kata-ringfence";
+/// The only annotation that reaches Kata. It obeys some others whatever its own configuration says.
+const ANNOTATION: &str = "io.katacontainers.config.hypervisor.kernel_params";
+const UNCHECKED_ANNOTATIONS: &str = "io.katacontainers.config.runtime.";
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Runtime {
@@ -43,9 +46,14 @@ pub struct Change {
     pub path: PathBuf,
     /// `None` removes the file.
     contents: Option<Vec<u8>>,
+    before: Option<Vec<u8>>,
 }
 
 impl Change {
+    pub fn undo(self) -> anyhow::Result<()> {
+        Self { path: self.path, contents: self.before, before: self.contents }.make()
+    }
+
     pub fn make(&self) -> anyhow::Result<()> {
         let make = || match &self.contents {
             None => Ok(fs::remove_file(&self.path)?),
@@ -59,25 +67,57 @@ impl Change {
     }
 }
 
-/// Only what is missing is added, so the operator's own settings and comments stay.
-fn with_handler(mut text: Text, shim: &str) -> anyhow::Result<Vec<u8>> {
-    let file: Table = text.content.parse()?;
+fn strings(list: Option<&Value>) -> impl Iterator<Item = &str> {
+    list.and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
+}
+
+/// The name of the plug-in that runs pods, and its table of runtimes.
+fn runtimes_in(file: &Table) -> anyhow::Result<(&'static str, Option<&Value>)> {
     let plugin = match file.get("version").and_then(Value::as_integer) {
         Some(2) => "io.containerd.grpc.v1.cri",
         Some(3..) => "io.containerd.cri.v1.runtime",
         _ => bail!("it needs version 2 or later; `containerd config dump` prints it in that form"),
     };
+    ensure!(
+        !strings(file.get("disabled_plugins")).any(|it| it == plugin || it.ends_with("cri")),
+        "it cannot run pods; take the CRI plug-in out of disabled_plugins"
+    );
     let runtimes = || file.get("plugins")?.get(plugin)?.get("containerd")?.get("runtimes");
-    if let Some(handler) = runtimes().and_then(|it| it.get(HANDLER)) {
+    Ok((plugin, runtimes()))
+}
+
+/// `dump` is what containerd makes of its files.
+pub fn check_has_handler(dump: &str) -> anyhow::Result<()> {
+    ensure!(
+        runtimes_in(&dump.parse()?)?.1.is_some_and(|it| it.get(HANDLER).is_some()),
+        "a file in the imports of /{CONTAINERD} replaces its settings for pods; move those settings into /{CONTAINERD}"
+    );
+    Ok(())
+}
+
+/// Only what is missing is added, so the operator's own settings and comments stay.
+fn with_handler(mut text: Text, shim: &str) -> anyhow::Result<Vec<u8>> {
+    let file: Table = text.content.parse()?;
+    let (plugin, runtimes) = runtimes_in(&file)?;
+    if let Some(handler) = runtimes.and_then(|it| it.get(HANDLER)) {
         ensure!(
             handler.get("runtime_path").and_then(Value::as_str) == Some(&format!("/{shim}")),
             "its runtime {HANDLER} does not run /{shim}; remove that table, or give another --runtime"
+        );
+        let is_too_wide = |pattern: &str| {
+            pattern
+                .split_once('*')
+                .is_some_and(|(start, _)| UNCHECKED_ANNOTATIONS.starts_with(start))
+        };
+        ensure!(
+            !strings(handler.get("pod_annotations")).any(is_too_wide),
+            "its runtime {HANDLER} lets a pod leave its memory limit; set pod_annotations = [\"{ANNOTATION}\"]"
         );
         return Ok(text.to_bytes());
     }
     let table = format!("plugins.\"{plugin}\".containerd.runtimes");
     // A file that lists any runtime loses the built-in one.
-    if runtimes().is_none() {
+    if runtimes.is_none() {
         text.content += &format!("\n[{table}.runc]\nruntime_type = \"io.containerd.runc.v2\"\n");
     }
     text.content += &format!(
@@ -86,7 +126,7 @@ fn with_handler(mut text: Text, shim: &str) -> anyhow::Result<Vec<u8>> {
 runtime_type = "io.containerd.kata.v2"
 runtime_path = "/{shim}"
 privileged_without_host_devices = true
-pod_annotations = ["io.katacontainers.*"]
+pod_annotations = ["{ANNOTATION}"]
 options = {{ ConfigPath = "/{OUR_KATA}/configuration.toml" }}
 "#
     );
@@ -151,6 +191,6 @@ pub fn plan(root: &Path, runtime: Runtime) -> anyhow::Result<Vec<Change>> {
     }
     // Last, because pods can use the handler from then on.
     files.push((containerd, Some(handler)));
-    files.retain(|(path, contents)| fs::read(path).ok() != *contents);
-    Ok(files.into_iter().map(|(path, contents)| Change { path, contents }).collect())
+    let change = |(path, contents)| Change { before: fs::read(&path).ok(), path, contents };
+    Ok(files.into_iter().map(change).filter(|it| it.before != it.contents).collect())
 }

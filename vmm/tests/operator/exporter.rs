@@ -59,6 +59,12 @@ fn with_a_token_it_serves_nobody_else() {
             .any(is_served)
     );
     assert!(!get(&address, "/metrics").contains("t1"));
+
+    // Idle strangers lose their connections to a scrape, and do not make it wait.
+    let mut idle = [(); 300].map(|()| TcpStream::connect(&address).unwrap());
+    assert!(is_served("Bearer the-first-of-two-tokens"));
+    idle.iter().for_each(|it| it.set_nonblocking(true).unwrap());
+    assert_eq!([0, 299].map(|number| idle[number].read(&mut [0]).ok()), [Some(0), None]);
     fs::write(fleet.path("token"), "the-second-of-two-tokens").unwrap();
     assert!(
         is_served("Bearer the-second-of-two-tokens")

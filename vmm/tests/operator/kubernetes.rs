@@ -35,6 +35,8 @@ fn each_selected_pod_is_switched_or_says_why_not() {
             &format!("policy = 'shared'\nlabels = {{ namespace = '{space}', pod = 'web' }}"),
         )
     });
+    let hung = fleet.launch("third_web", "");
+    hung.signal(rustix::process::Signal::STOP);
     write(&fleet, "bin/kubectl", KUBECTL);
     fs::set_permissions(fleet.path("bin/kubectl"), PermissionsExt::from_mode(0o755)).unwrap();
     let set = |flags: &str| {
@@ -121,6 +123,13 @@ fn one_command_prepares_a_node_and_keeps_what_it_has() {
         !read(CONTAINERD).contains("runc")
             && read(CONTAINERD).contains("v1.runtime\".containerd.runtimes.kata-")
     );
-    write(&fleet, CONTAINERD, "disabled_plugins = ['cri']");
-    assert!(prepare().1.contains("needs version 2"));
+    let too_wide = read(CONTAINERD).replace("config.hypervisor.kernel_params", "*");
+    for (text, cause) in [
+        ("disabled_plugins = ['cri']", "needs version 2"),
+        ("version = 2\ndisabled_plugins = ['io.containerd.grpc.v1.cri']", "disabled_plugins"),
+        (&too_wide, "leave its memory limit"),
+    ] {
+        write(&fleet, CONTAINERD, text);
+        assert!(prepare().1.contains(cause), "{cause}");
+    }
 }

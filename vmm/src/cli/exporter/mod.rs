@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Args;
@@ -15,7 +14,6 @@ use hyper::{Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 
 use super::output::Output;
 use crate::api::metrics::Survey;
@@ -24,9 +22,8 @@ use crate::process::outcome::Ending;
 use crate::process::threads;
 
 pub mod relay;
+mod seats;
 
-const MAX_CLIENTS: usize = 256;
-const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
 const LEAST_TOKEN: usize = 16;
 
 /// Serve every tenant's figures to Prometheus, at /metrics
@@ -41,26 +38,6 @@ pub struct Exporter {
     token_file: Option<PathBuf>,
     #[arg(skip)]
     survey: Survey,
-}
-
-/// Answers a bounded number of clients at a time, each for a bounded time.
-async fn serve<Client, Answer: Future<Output: Send> + Send + 'static>(
-    accept: impl AsyncFn() -> std::io::Result<Client>,
-    answer: impl Fn(Client) -> Answer,
-) -> anyhow::Result<Ending> {
-    let seats = Arc::new(Semaphore::new(MAX_CLIENTS));
-    loop {
-        let seat = seats.clone().acquire_owned().await?;
-        let Ok(answer) = accept().await.map(&answer) else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        tokio::spawn(async move {
-            // A client's failure is its own.
-            let _ = tokio::time::timeout(CLIENT_PATIENCE, answer).await;
-            drop(seat);
-        });
-    }
 }
 
 impl Exporter {
@@ -121,7 +98,7 @@ impl Exporter {
             let url = format!("http://{}/metrics", listener.local_addr()?);
             output.line(&serde_json::json!({ "url": url }), || format!("serving {url}"))?;
             let exporter = Arc::new(self);
-            let converse = |(stream, _)| {
+            let converse = |stream| {
                 let exporter = exporter.clone();
                 async move {
                     let service = service_fn(|request| exporter.respond(request));
@@ -130,7 +107,8 @@ impl Exporter {
                     http.serve_connection(TokioIo::new(stream), service).await
                 }
             };
-            serve(async || listener.accept().await, converse).await
+            let accept = async || listener.accept().await.map(|(it, peer)| (it, Some(peer.ip())));
+            seats::serve(accept, converse).await
         })
     }
 }

@@ -42,12 +42,13 @@ pub async fn run() -> anyhow::Result<Ending> {
     let (listener, _file) = listen().with_context(|| format!("cannot make {}", path.display()))?;
     systemd::say_ready()?;
     let survey = Arc::new(Survey::default());
-    let answer = |(mut client, _): (UnixStream, _)| {
+    let answer = |mut client: UnixStream| {
         let survey = survey.clone();
         async move {
             let figures = survey.metrics().await.map_err(|error| format!("{error:#}"));
             client.write_all(&serde_json::to_vec(&figures)?).await
         }
     };
-    super::serve(async || listener.accept().await, answer).await
+    super::seats::serve(async || listener.accept().await.map(|(client, _)| (client, None)), answer)
+        .await
 }

@@ -141,13 +141,10 @@ impl Job {
         let mut report = self.report(&target);
         let result = match target {
             Target::Tenant(name) => self.save_and_switch(&name, &mut report).await,
-            Target::Pod(pod) => {
-                let switched = tokio::task::spawn_blocking(move || pod.switch(&self)).await;
-                match switched.unwrap_or_else(|error| Err(error.into())) {
-                    Ok(of_node) => return Report { pod: report.pod, node: report.node, ..of_node },
-                    Err(error) => Err(error),
-                }
-            }
+            Target::Pod(pod) => match pod.switch(&self).await {
+                Ok(of_node) => return Report { pod: report.pod, node: report.node, ..of_node },
+                Err(error) => Err(error),
+            },
         };
         report.outcome = Some(result.as_ref().map_or_else(Ending::of, |()| Ending::Done));
         Report { reason: result.err().map(|error| format!("{error:#}")), ..report }

@@ -41,6 +41,9 @@ pub struct Set {
     /// Every tenant with this label, in place of names: key=value
     #[arg(long)]
     label: Vec<Label>,
+    /// --pods passes this to a node, so that another pod's hung tenant holds nothing up
+    #[arg(long, hide = true, default_value = "")]
+    name_prefix: String,
     #[command(flatten)]
     selection: Selection,
     /// Only say whether each could switch
@@ -98,7 +101,9 @@ impl Set {
             }
         }
         if !self.label.is_empty() {
-            let mut answers = client::survey(self.timeout.min(client::PATIENCE)).await?;
+            let mut answers =
+                client::survey_by_prefix(&self.name_prefix, self.timeout.min(client::PATIENCE))
+                    .await?;
             keep_labelled(&mut answers, &self.label);
             for (name, answer) in answers {
                 answer.context("nothing was switched, because a tenant's labels are unknown")?;
@@ -117,7 +122,7 @@ impl Set {
             return Ok(self.tenants(names).await?.into_iter().map(Target::Tenant).collect());
         };
         anyhow::ensure!(names.is_empty(), "give the tenants' names or --pods, and then the policy");
-        let pods = self.selection.find(selector);
+        let pods = self.selection.find(selector).await;
         let pods = pods.map_err(|error| Ending::Refused.because(format!("{error:#}")))?;
         Ok(pods.into_iter().map(Target::Pod).collect())
     }

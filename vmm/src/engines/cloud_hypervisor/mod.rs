@@ -39,7 +39,7 @@ mod new_vmm;
 mod pipes;
 mod plan;
 mod plugging;
-mod pod;
+pub mod pod;
 mod process;
 mod proxy;
 mod receiver;

@@ -21,6 +21,11 @@ pub struct Pod {
     name: String,
 }
 
+/// What the name of a pod's tenant always starts with.
+pub fn name_stem(namespace: &str, pod: &str) -> String {
+    format!("{namespace}_{pod}").chars().take(STEM).collect()
+}
+
 impl Pod {
     pub fn of_caller() -> Option<Self> {
         Self::in_bundle(format!("/proc/{}/cwd", parent_id()).as_ref())
@@ -53,7 +58,7 @@ impl Pod {
     /// No name of Kubernetes has an underscore. A pod's last sandbox may still be ending.
     fn name_unless(&self, is_taken: impl Fn(&TenantName) -> bool, pid: u32) -> Option<TenantName> {
         let whole = format!("{}_{}", self.namespace, self.name);
-        let own = || format!("{}_{pid}", whole.chars().take(STEM).collect::<String>()).parse().ok();
+        let own = || format!("{}_{pid}", name_stem(&self.namespace, &self.name)).parse().ok();
         whole.parse().ok().filter(|name| !is_taken(name)).or_else(own)
     }
 
