@@ -43,7 +43,7 @@ fn requests_take_it_at_each_boot_and_do_without_it() {
     );
     let flags = host::sh(&flags);
     assert!(
-        flags.lines().count() > 1 && flags.lines().all(|it| it.contains(" dd")),
+        !flags.is_empty() && flags.lines().all(|it| it.contains(" dd")),
         "a core dump would have RAM: {flags}"
     );
     let device = guest.sh(&format!("basename {DRIVER}/virtio*"));

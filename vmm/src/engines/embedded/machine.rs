@@ -88,7 +88,7 @@ impl Machine {
         engine.control.power_button.install(&vm).context("KVM refuses the power button")?;
         claims.push(devices::install_pvpanic(&vm, engine.life.crash_watcher())?);
         if let Some(serial) = &engine.serial {
-            claims.push(serial.install(&vm)?);
+            claims.push(serial.install(&vm, fresh)?);
         }
         if images.is_multiboot() {
             let memory_bytes = engine.control.memory_bytes;

@@ -29,6 +29,8 @@ pub struct SerialPort {
     console: Arc<Console>,
     /// New at each boot.
     uart: Mutex<Option<Uart>>,
+    /// The interrupt of a port that awaits its saved state. Keys wait too, because that state would replace them.
+    awaiting: Mutex<Option<Line>>,
     accessed: Condvar,
 }
 
@@ -78,17 +80,25 @@ impl SerialPort {
         let port = Arc::new(Self {
             console: console.clone(),
             uart: None.into(),
+            awaiting: None.into(),
             accessed: Condvar::new(),
         });
         let fed = port.clone();
         console.connect_keyboard(move |keys| fed.feed(keys)).map(|()| port)
     }
 
-    pub fn install(self: &Arc<Self>, vm: &Vm) -> anyhow::Result<Claim> {
+    pub fn install(self: &Arc<Self>, vm: &Vm, fresh: bool) -> anyhow::Result<Claim> {
         let line = new_eventfd()?;
         vm.hypervisor.watch(&line, None, layout::SERIAL_IRQ)?;
-        *self.uart.lock() = Some(Serial::new(Line(line), Output(self.console.clone())));
+        self.connect(Line(line), fresh);
         place(&vm.ports, layout::SERIAL_PORTS, self.clone())
+    }
+
+    fn connect(&self, line: Line, fresh: bool) {
+        match fresh {
+            true => *self.uart.lock() = Some(Serial::new(line, Output(self.console.clone()))),
+            false => *self.awaiting.lock() = Some(line),
+        }
     }
 
     pub fn save(&self) -> Option<UartState> {
@@ -96,12 +106,9 @@ impl SerialPort {
     }
 
     pub fn load(&self, UartState(state): UartState) -> anyhow::Result<()> {
-        let mut uart = self.uart.lock();
-        let line = Line(
-            uart.as_ref().context("the port is not installed")?.interrupt_evt().0.try_clone()?,
-        );
+        let line = self.awaiting.lock().take().context("the port is not installed")?;
         let loaded = Serial::from_state(&state, line, NoEvents, Output(self.console.clone()));
-        *uart =
+        *self.uart.lock() =
             Some(loaded.map_err(|error| anyhow!("the serial port refuses its state: {error:?}"))?);
         self.accessed.notify_one();
         Ok(())
@@ -155,4 +162,16 @@ fn the_interrupt_stays_pending_until_the_last_byte_is_read() {
         || [0, INTERRUPT_ID].map(|offset| read_register(&mut uart, offset) & 0x7f);
     assert_eq!(read_a_byte(), [b'a', 0x40 | DATA_INTERRUPT]);
     assert_eq!(read_a_byte(), [b'b', 0x40 | NO_INTERRUPT]);
+}
+
+#[test]
+fn keys_that_come_ahead_of_a_saved_state_follow_those_in_it() {
+    let port = SerialPort::new(&Arc::default()).unwrap();
+    port.connect(Line(new_eventfd().unwrap()), false);
+    assert!(port.save().is_none(), "nothing could take a key");
+    std::thread::scope(|scope| {
+        scope.spawn(|| port.feed(b"b"));
+        port.load(UartState(SerialState { in_buffer: b"a".into(), ..Default::default() })).unwrap();
+    });
+    assert_eq!(port.save().unwrap().0.in_buffer, b"ab");
 }
