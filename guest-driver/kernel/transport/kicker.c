@@ -110,10 +110,11 @@ static int park_kicker(struct device *dev, void *parks)
 {
 	struct virtio_device *vdev = dev_to_virtio(dev);
 
-	guard(device)(dev);
+	device_lock(dev);
 	if (dev->driver == &rf_kicker_driver.driver &&
 	    (*(bool *)parks ? virtio_device_freeze(vdev) : virtio_device_restore(vdev)))
 		dev_warn(dev, "it has failed to park or to wake, so requests take longer\n");
+	device_unlock(dev);
 	return 0;
 }
 
