@@ -34,13 +34,17 @@ fn a_guest_runs_every_policy(release: &str) {
     guest.nap();
     nic.change("true");
     nic.assert_carries_data();
+    host::sh(&format!("ringfence snapshot {} /tmp/saved && rm -r /tmp/saved", guest.name));
+    nic.assert_carries_data();
     guest.load_vfio();
     guest.assert_a_process_is_confined(EDU);
     guest.switch_to("persistent");
     let status = guest.status();
     assert_eq!(status.count("host/refused") + status.count("host/rejected"), 0, "{status:?}");
     guest.power_off();
-    println!("Linux {release}: every policy carries data, it wakes, and VFIO confines a process");
+    println!(
+        "Linux {release}: every policy carries data, it wakes and parks, and VFIO confines a process"
+    );
 }
 
 fn main() {
