@@ -26,7 +26,7 @@ impl Container {
         wait_until("systemd runs", || {
             container.sh("systemctl is-active default.target") == "active"
         });
-        // As udev would, which does not run in a container.
+        // As udev would, which may not have started yet.
         container.must(
             "udevadm verify --no-summary /usr/lib/udev/rules.d/70-ringfence.rules
             chgrp kvm /dev/kvm /dev/vfio/[0-9]*; chmod 660 /dev/kvm /dev/vfio/[0-9]*; man -w ringfence-policy-set; systemctl start basic.target",

@@ -65,11 +65,13 @@ fn the_unit_follows_an_upgrade(container: &Container) {
     let main_process = || container.must("systemctl show -p MainPID --value ringfence@t1");
     let before = main_process();
     container.must("cp /usr/bin/ringfence /usr/bin/new; mv /usr/bin/new /usr/bin/ringfence; ringfence list | grep restart");
+    // This removes every user's ACL entry.
+    container.must("timeout 60 udevadm trigger --settle /dev/kvm");
     let said = container.must("ringfence upgrade t1");
     assert!(said.contains("runs on the new ringfence") && !said.contains("copied"), "{said}");
     let after = main_process();
     assert_ne!(after, before);
-    container.must(&format!("systemctl is-active ringfence@t1; ps -o user= -p {after} | grep rf-t1; grep ringfence@t1 /proc/{after}/cgroup"));
+    container.must(&format!("systemctl is-active ringfence@t1; grep ^Uid..$(id -u rf-t1) /proc/{after}/status; grep ringfence@t1 /proc/{after}/cgroup"));
     assert!(container.must("ringfence status t1").contains("reaches what the guest maps"));
 }
 

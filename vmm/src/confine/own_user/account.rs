@@ -13,14 +13,14 @@ use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use super::run_tool;
 use crate::process::{TenantName, stable_hash};
 
-/// The first group of every such user. It gives access to nothing but the reader of faults.
+/// The first group of every such user. It gives access to nothing but /dev/kvm and the reader of faults.
 const GROUP: &str = "ringfence-tenants";
 const LONGEST_NAME: usize = 31;
 
 pub struct Account {
     pub name: String,
     pub uid: u32,
-    gid: u32,
+    pub gid: u32,
     /// The user's groups, including those that the operator has put it in.
     groups: Vec<Gid>,
 }

@@ -39,20 +39,18 @@ pub fn entries(path: &Path) -> anyhow::Result<Vec<Entry>> {
     Ok(listed.lines().filter_map(entry).collect())
 }
 
-/// Gives a user these rights, or with `None` removes its entry.
-pub fn set(path: &Path, user: u32, rights: Option<&str>) -> anyhow::Result<()> {
-    let modify = |who, rights: &str| match who {
-        Who::User(id) => format!("--modify=user:{id}:{rights}"),
-        Who::Group(id) => {
-            format!("--modify=group:{}:{rights}", id.map_or(String::new(), |id| id.to_string()))
-        }
+/// Gives a user or a group these rights, or with `None` removes its entry.
+pub fn set(path: &Path, who: Who, rights: Option<&str>) -> anyhow::Result<()> {
+    let name = |who| match who {
+        Who::User(id) => format!("user:{id}"),
+        Who::Group(id) => format!("group:{}", id.map_or(String::new(), |id| id.to_string())),
     };
+    let modify = |who, rights: &str| format!("--modify={}:{rights}", name(who));
     // The mask is made anew, which must not bring back what a chmod has taken away.
     let masked = entries(path)?
         .into_iter()
         .filter(|it| it.rights != it.effective)
         .map(|it| modify(it.who, &it.effective));
-    let change =
-        rights.map_or(format!("--remove=user:{user}"), |rights| modify(Who::User(user), rights));
+    let change = rights.map_or(format!("--remove={}", name(who)), |rights| modify(who, rights));
     run_tool(Command::new("setfacl").args(masked).arg(change).arg("--").arg(path)).map(drop)
 }

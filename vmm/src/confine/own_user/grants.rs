@@ -64,7 +64,7 @@ impl<'a> Grants<'a> {
             it.who == Who::User(self.account.uid) && it.rights.as_bytes() == rights
         };
         match acl::entries(path)?.iter().any(is_ours) {
-            true => acl::set(path, self.account.uid, None),
+            true => acl::set(path, Who::User(self.account.uid), None),
             false => Ok(()),
         }
     }
@@ -101,10 +101,14 @@ impl<'a> Grants<'a> {
         if self.account.may(path, access)? {
             return Ok(());
         }
+        // udev and logind remove all users' entries from this file when they like, and an upgrade opens it again.
+        if path == Path::new("/dev/kvm") {
+            return acl::set(path, Who::Group(Some(self.account.gid)), Some(letters));
+        }
         self.record
             .write_all(&[letters.as_bytes(), path.as_os_str().as_bytes(), b"\0"].concat())?;
         self.record.sync_data()?;
-        acl::set(path, self.account.uid, Some(letters))
+        acl::set(path, Who::User(self.account.uid), Some(letters))
     }
 
     /// Lets the user pass through the folders above it, but not list them.
@@ -125,7 +129,7 @@ impl<'a> Grants<'a> {
             .filter_map(|it| if let Who::User(uid) = it.who { Some(uid) } else { None });
         for uid in users.filter(is_anothers) {
             ensure!(!is_locked(path), "it is in use, as a disk or as another tenant's log");
-            acl::set(path, uid, None)?;
+            acl::set(path, Who::User(uid), None)?;
         }
         let mode = path.metadata()?.mode();
         if mode & 0o7 != 0 {
