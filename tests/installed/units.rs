@@ -88,7 +88,7 @@ fn a_migrated_tenant_is_a_unit_at_its_destination(container: &Container) {
     );
     container.must("PATH=/opt/ssh:$PATH ringfence migrate t5 ssh://host2 --name t6");
     wait_until("the unit has ended", || {
-        container.sh("systemctl is-active ringfence@t5").trim() == "inactive"
+        container.must("systemctl show -p ActiveState --value ringfence@t5") == "inactive"
     });
     let states = container
         .sh("systemctl is-active ringfence@t6; systemctl is-enabled ringfence@t5 ringfence@t6");
