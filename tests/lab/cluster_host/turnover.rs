@@ -79,9 +79,9 @@ fn bytes_that_reach(pod: &Pod, address: &str) -> u64 {
 #[test]
 fn twenty_pods_get_the_same_vf_and_nothing_of_each_other() {
     cluster::start();
-    let mut earlier = Vec::<String>::new();
+    let mut earlier = None::<String>;
     for number in 1..=20 {
-        // Every other pod names its MAC address, which the next must not inherit.
+        // Every other pod names its MAC address, which the next must not inherit. The others get the VF's own.
         let (named, ip) =
             (format!("02:00:00:00:00:{number:02x}"), format!("192.0.2.{}/24", 10 + number));
         let mac = if number % 2 == 1 { format!(r#", "mac": "{named}""#) } else { String::new() };
@@ -91,11 +91,11 @@ fn twenty_pods_get_the_same_vf_and_nothing_of_each_other() {
         assert_eq!(pod.shell.sh("ip -o -4 addr show net1 | awk '{ print $4 }'"), ip);
         let own = pod.shell.sh("cat /sys/class/net/net1/address");
         assert!(
-            !earlier.contains(&own) && (own == named || mac.is_empty()),
+            own == named || mac.is_empty() && !own.starts_with("02:00:00:00:00:"),
             "pod {number} has {own}"
         );
         pod.shell.sh("until ping -c 1 -W 1 192.0.2.254; do true; done");
-        if let Some(last) = earlier.last() {
+        if let Some(last) = &earlier {
             assert!(
                 bytes_that_reach(&pod, last) < 10_000,
                 "pod {number} gets the packets for {last}"
@@ -103,7 +103,7 @@ fn twenty_pods_get_the_same_vf_and_nothing_of_each_other() {
         }
         assert!(bytes_that_reach(&pod, &own) > 50_000);
         println!("Pod {number} had {own}");
-        earlier.push(own);
+        earlier = Some(own);
         delete_example();
     }
 }
